@@ -1,0 +1,52 @@
+"""The errors that jobctl raises on purpose. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class JobctlError(Exception):
+    exit_code = 1
+
+
+class Problem(NamedTuple):
+    """One thing wrong with the user's input. `where` is "file:line" if there is one."""
+
+    where: str
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        place = f"{self.where}: " if self.where else ""
+        return f"{place}{self.cause}\n  {self.remedy}"
+
+
+class InputError(JobctlError):
+    """The user can mend this, and nothing was changed."""
+
+    exit_code = 2
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class SchedulerError(JobctlError):
+    """SLURM refused, or could not be reached."""
+
+
+def refuse(cause: str, remedy: str) -> InputError:
+    """An error about an argument, which has no file or line."""
+    return InputError(Problem("", cause, remedy))
+
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    """The remedy for a name that is not one of `options`."""
+    import difflib
+
+    names = sorted(options)
+    if close := difflib.get_close_matches(word, names, n=1, cutoff=0.7):
+        return f"did you mean {close[0]}?"
+    return f"choose from: {', '.join(names)}" if 0 < len(names) <= 25 else "remove it or correct its name"

@@ -1,0 +1,1 @@
+"""The run directory. Each process writes facts to files of its own; docs/architecture.md has the layout."""

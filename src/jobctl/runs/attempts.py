@@ -1,0 +1,114 @@
+"""attempts/<n>/: one start of the ranks. The supervisor writes attempt.json, and rank 0 its progress."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jobctl.runs import files
+from jobctl.runs.run import Run
+
+STARTING, TRAINING, SAVING, EVALUATING, FINISHING = (
+    "starting",
+    "training",
+    "saving",
+    "evaluating",
+    "finishing",
+)
+TIMELINE = "timeline.jsonl"  # rank 0's changes of phase: {phase, step, at}
+PROGRESS = "progress.json"
+SUPERVISOR_LOG = "supervisor.log"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str
+    summary: str
+    advice: str
+    evidence: list[str] = field(default_factory=list)
+    rank: int | None = None
+    node: str | None = None
+
+
+@dataclass
+class Attempt:
+    number: int
+    launch: int
+    job_key: str
+    restart: int
+    job_id: str | None
+    nodes: list[str]
+    gpus: int
+    started_at: float
+    resumed_from_step: int | None
+    ranks: list[files.Json] = field(default_factory=list)  # {rank, node, gpu}
+    ended_at: float | None = None
+    state: str = "running"  # | completed | interrupted | failed | stopped | cancelled
+    diagnosis: Diagnosis | None = None
+    progressed: bool = False  # left something to go on from
+    reports_progress: bool = False  # unlike a script that has not joined
+    silent_s: float = 0.0  # before the watchdog ended it
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int
+    at: float
+    max_steps: int | None = None
+    loss: float | None = None
+    step_s: float | None = None
+    usual_step_s: float | None = None
+    save_s: float | None = None  # the longest so far
+    evaluate_s: float | None = None
+    can_save: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a launch ended. Without one, a run is never `completed`."""
+
+    state: str  # completed | failed | cancelled | stopped
+    at: float
+    diagnosis: Diagnosis | None = None
+
+
+def rank_log(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}.log"
+
+
+def write(run: Run, attempt: Attempt) -> None:
+    files.write_json(run.attempt_dir(attempt.number) / "attempt.json", attempt)
+
+
+def read_all(run: Run) -> list[Attempt]:
+    stored = [files.read_json(run.attempt_dir(n) / "attempt.json") for n in files.numbers_in(run.dir / "attempts")]
+    return [files.build(Attempt, _with_diagnosis(data)) for data in stored if data]
+
+
+def next_number(run: Run) -> int:
+    return max(files.numbers_in(run.dir / "attempts"), default=0) + 1
+
+
+def read_progress(run: Run, number: int) -> Progress | None:
+    return files.read_as(Progress, run.attempt_dir(number) / PROGRESS)
+
+
+def last_progress(run: Run, launch: int) -> Progress | None:
+    """Within one launch, since another may have run at another speed on other GPUs."""
+    found = (read_progress(run, each.number) for each in reversed(read_all(run)) if each.launch == launch)
+    return next(filter(None, found), None)
+
+
+def read_timeline(run: Run, number: int) -> list[files.Json]:
+    return files.read_events(run.attempt_dir(number) / TIMELINE)
+
+
+def write_outcome(run: Run, launch: int, outcome: Outcome) -> None:
+    files.write_json(run.launch_dir(launch) / "outcome.json", outcome)
+
+
+def read_outcome(run: Run, launch: int) -> Outcome | None:
+    data = files.read_json(run.launch_dir(launch) / "outcome.json")
+    return files.build(Outcome, _with_diagnosis(data)) if data else None
+
+
+def _with_diagnosis(data: files.Json) -> files.Json:
+    return {**data, "diagnosis": data["diagnosis"] and files.build(Diagnosis, data["diagnosis"])}

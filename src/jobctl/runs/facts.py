@@ -1,0 +1,53 @@
+"""Everything that a run's state is derived from, read in one go."""
+
+from dataclasses import dataclass
+
+from jobctl.runs import attempts, checkpoints, evaluations, files, jobs, requests, spec
+from jobctl.runs.attempts import Progress
+from jobctl.runs.jobs import Job
+from jobctl.runs.run import Run
+
+
+@dataclass(frozen=True)
+class Facts:
+    run: Run
+    launch: int
+    spec: spec.JobSpec
+    jobs: list[Job]
+    outcome: attempts.Outcome | None
+    requests: set[str]
+    attempts: list[attempts.Attempt]
+    progress: Progress | None
+    checkpoints: list[checkpoints.Checkpoint]
+    evaluations: list[evaluations.Evaluation]
+    has_model: bool
+
+    @property
+    def cancel_requested(self) -> bool:
+        return requests.cancel(self.launch) in self.requests
+
+    @property
+    def training_jobs(self) -> list[Job]:
+        """Those of the current launch."""
+        return [job for job in self.jobs if job.submission.step is None and job.submission.launch == self.launch]
+
+
+def read(run: Run, known_jobs: list[Job] | None = None) -> Facts:
+    launch = run.last_launch()
+    # The outcome is read before what it sums up, so a finished run never lacks its last checkpoint.
+    outcome = attempts.read_outcome(run, launch)
+    started = attempts.read_all(run)
+    progress = (attempts.read_progress(run, attempt.number) for attempt in reversed(started))
+    return Facts(
+        run=run,
+        launch=launch,
+        spec=spec.read(run, launch),
+        jobs=jobs.read_all(run) if known_jobs is None else known_jobs,
+        outcome=outcome,
+        requests=requests.pending(run),
+        attempts=started,
+        progress=next(filter(None, progress), None),
+        checkpoints=checkpoints.read_all(run),
+        evaluations=evaluations.read_all(run),
+        has_model=bool(files.names_in(run.model_dir)),
+    )

@@ -1,0 +1,155 @@
+"""jobs/: what was submitted, the supervisor's own clock, and SLURM's final rows."""
+
+import re
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jobctl.runs import files
+from jobctl.runs.run import Run, current_user
+
+
+@dataclass(frozen=True)
+class Submission:
+    """Written before the scheduler is called, and again with its answer."""
+
+    key: str  # train-1, eval-100-1
+    name: str  # unique, so that a reused job id is never taken for this job
+    launch: int
+    backend: str
+    user: str
+    gpus: int
+    submitted_at: float
+    step: int | None = None  # of an evaluation
+    job_id: str | None = None
+    restart: int = 0  # under `jobctl run`: the allocation's restart count
+    host: str | None = None  # of a local job
+    pid: int | None = None
+
+
+@dataclass
+class Stay:
+    """One allocation, as its supervisor saw it."""
+
+    restart: int
+    job_id: str | None
+    nodes: list[str]
+    started_at: float
+    seen_at: float
+    account: str = ""
+    partition: str = ""
+    ended: bool = False
+    interrupted_by: str | None = None  # a cause, if the run should go on in another allocation
+
+
+@dataclass(frozen=True)
+class Allocation:
+    job_id: str | None
+    state: str
+    started_at: float | None
+    ended_at: float | None
+    elapsed_s: float
+    gpus: int
+    source: str  # sacct | squeue | clock
+    submitted_at: float | None = None
+    user: str = ""
+    account: str = ""
+    partition: str = ""
+    qos: str = ""
+    nodes: str = ""
+    tres: str = ""
+
+    @property
+    def gpu_hours(self) -> float:
+        return self.gpus * self.elapsed_s / 3600
+
+
+@dataclass(frozen=True)
+class Accounting:
+    """SLURM's rows for the allocations that have ended: all of them if `final`, else the first `restarts`."""
+
+    rows: list[Allocation]
+    restarts: int
+    final: bool
+    state: str | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    submission: Submission
+    stays: list[Stay] = field(default_factory=list)
+    accounting: Accounting | None = None
+
+    @property
+    def key(self) -> str:
+        return self.submission.key
+
+    @property
+    def job_id(self) -> str | None:
+        return self.submission.job_id or (self.stays[-1].job_id if self.stays else None)
+
+    @property
+    def is_final(self) -> bool:
+        return self.accounting is not None and self.accounting.final
+
+
+def new_submission(run: Run, key: str, launch: int, backend: str, gpus: int, step: int | None = None) -> Submission:
+    label = re.sub(r"[^A-Za-z0-9_-]+", "-", run.identity.name).strip("-")[:40] or "run"
+    return Submission(key, f"{label}.{run.id}.{key}", launch, backend, current_user(), gpus, time.time(), step)
+
+
+def next_key(known: list[Job], step: int | None) -> str:
+    numbers = [int(job.key.rpartition("-")[2]) for job in known if job.submission.step == step]
+    return f"{'train' if step is None else f'eval-{step}'}-{max(numbers, default=0) + 1}"
+
+
+def log_path(run: Run, key: str) -> Path:
+    return run.jobs_dir / f"{key}.log"
+
+
+def write_submission(run: Run, submission: Submission) -> None:
+    files.write_json(run.jobs_dir / f"{submission.key}.json", submission)
+
+
+def withdraw(run: Run, key: str) -> None:
+    """Forgets a job that the scheduler never took."""
+    (run.jobs_dir / f"{key}.json").unlink(missing_ok=True)
+
+
+def write_stay(run: Run, key: str, stay: Stay) -> None:
+    files.write_json(run.jobs_dir / f"{key}.stay-{stay.restart}.json", stay)
+
+
+def write_accounting(run: Run, key: str, accounting: Accounting) -> None:
+    # Two files, so that a slow reader's partial rows cannot replace the final ones.
+    files.write_json(run.jobs_dir / f"{key}.{'final' if accounting.final else 'partial'}.json", accounting)
+
+
+def any_open(run: Run) -> bool:
+    """From the file names alone."""
+    names = set(files.names_in(run.jobs_dir))
+    return any(f"{name.partition('.')[0]}.final.json" not in names for name in names)
+
+
+def read_all(run: Run) -> list[Job]:
+    """In the order of submission."""
+    parts: dict[str, list[str]] = {}
+    for name in files.names_in(run.jobs_dir):
+        if name.endswith(".json"):
+            parts.setdefault(name.partition(".")[0], []).append(name)
+    found = [job for key, names in parts.items() if (job := _read(run, key, names))]
+    return sorted(found, key=lambda job: job.submission.submitted_at)
+
+
+def _read(run: Run, key: str, names: list[str]) -> Job | None:
+    submission = files.read_as(Submission, run.jobs_dir / f"{key}.json")
+    if submission is None:
+        return None
+    stays = [stay for name in names if ".stay-" in name and (stay := files.read_as(Stay, run.jobs_dir / name))]
+    accounting = None
+    for name in (f"{key}.final.json", f"{key}.partial.json"):
+        if name in names and (stored := files.read_json(run.jobs_dir / name)):
+            rows = [files.build(Allocation, row) for row in stored["rows"]]
+            accounting = files.build(Accounting, {**stored, "rows": rows})
+            break
+    return Job(submission, sorted(stays, key=lambda stay: stay.restart), accounting)

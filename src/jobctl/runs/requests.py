@@ -1,0 +1,43 @@
+"""requests/: empty files that ask something of a job. A signal would also hit the ranks' children."""
+
+import os
+
+from jobctl.runs import files
+from jobctl.runs.run import Run
+
+_SAVE = "save-"
+
+
+def cancel(launch: int) -> str:
+    return f"cancel-{launch}"
+
+
+def stop(launch: int) -> str:
+    """The user's `save --stop`."""
+    return f"stop-{launch}"
+
+
+def make_way(attempt: int) -> str:
+    """The supervisor's: save and exit, since the allocation is ending."""
+    return f"make-way-{attempt}"
+
+
+def new_save() -> str:
+    return _SAVE + os.urandom(4).hex()
+
+
+def saves(pending: set[str]) -> set[str]:
+    return {name for name in pending if name.startswith(_SAVE)}
+
+
+def post(run: Run, name: str) -> None:
+    (run.dir / "requests").mkdir(exist_ok=True)
+    (run.dir / "requests" / name).touch()
+
+
+def remove(run: Run, name: str) -> None:
+    (run.dir / "requests" / name).unlink(missing_ok=True)
+
+
+def pending(run: Run) -> set[str]:
+    return set(files.names_in(run.dir / "requests"))

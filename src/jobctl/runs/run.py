@@ -1,0 +1,92 @@
+"""One run directory: its identity, and where everything in it lies."""
+
+import os
+import pwd
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jobctl.errors import refuse
+from jobctl.runs import files
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Identity:
+    """run.json, which never changes."""
+
+    format: int
+    id: str
+    name: str
+    user: str
+    created_at: float
+    scratch: str | None = None  # holds checkpoints/ and model/ in place of the run directory
+    origin: files.Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Run:
+    dir: Path
+    identity: Identity
+
+    @classmethod
+    def open(cls, folder: Path) -> "Run":
+        data = files.read_json(folder / "run.json")
+        if data is None:
+            raise refuse(f"{folder} is not a run directory", "`jobctl status --all` lists the runs")
+        if data["format"] > FORMAT_VERSION:
+            raise refuse(f"{folder} was written by a newer jobctl (format {data['format']})", "upgrade jobctl")
+        return cls(folder, files.build(Identity, data))
+
+    @property
+    def id(self) -> str:
+        return self.identity.id
+
+    @property
+    def home(self) -> Path:
+        return self.dir.parent.parent
+
+    @property
+    def storage(self) -> Path:
+        return Path(self.identity.scratch) if self.identity.scratch else self.dir
+
+    @property
+    def checkpoints_dir(self) -> Path:
+        return self.storage / "checkpoints"
+
+    @property
+    def model_dir(self) -> Path:
+        return self.storage / "model"
+
+    @property
+    def jobs_dir(self) -> Path:
+        return self.dir / "jobs"
+
+    def launch_dir(self, number: int) -> Path:
+        return self.dir / "launches" / str(number)
+
+    def attempt_dir(self, number: int) -> Path:
+        return self.dir / "attempts" / str(number)
+
+    def evaluation_dir(self, step: int) -> Path:
+        return self.dir / "evals" / str(step)
+
+    def snapshot(self, name: str) -> Path:
+        return self.home / "snapshots" / name
+
+    def last_launch(self) -> int:
+        return files.numbers_in(self.dir / "launches")[-1]
+
+
+def new_id() -> str:
+    """Milliseconds in base 36, then three random digits. It sorts by time, and never looks like a job id."""
+    number = int(time.time() * 1000) * 36**3 + int.from_bytes(os.urandom(4), "big") % 36**3
+    return "".join("0123456789abcdefghijklmnopqrstuvwxyz"[number // 36**i % 36] for i in range(10, -1, -1))
+
+
+def current_user() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # containers often lack the user's entry
+        return str(os.getuid())

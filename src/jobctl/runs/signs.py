@@ -1,0 +1,24 @@
+"""The words that pass between the supervisor, the rank starter and the program."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+PREFIX = "jobctl-rank "
+STARTED, BEAT, SIGNALLED, DUMPING, ENDED = "started", "beat", "signalled", "dumping", "ended"
+HELLO, TERMINATE, DUMP, KILL = "hello", "terminate", "dump", "kill"
+STACKS_HEADING = "jobctl: no progress, so this rank prints its Python stacks and is aborted"
+
+
+@dataclass
+class Beat:
+    """What a program that has joined says of itself."""
+
+    phase: str
+    step: int
+    count: int = 0
+    can_save: bool = False
+    stopping: bool = False
+
+
+def beat_path(node_dir: Path, rank: int) -> Path:
+    return node_dir / f"beat-{rank}"

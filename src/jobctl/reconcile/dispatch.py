@@ -1,0 +1,105 @@
+"""Submitting one more job of a run, at most once whoever else is trying."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+
+from jobctl.errors import SchedulerError
+from jobctl.runs import bad_nodes, claims, evaluations, jobs, requests
+from jobctl.runs.jobs import Submission
+from jobctl.runs.run import Run
+from jobctl.runs.spec import JobSpec, Options, Shape
+from jobctl.scheduler import commands, control, local, submitting
+from jobctl.scheduler.submitting import Refused, Request, Sender
+from jobctl.state.standing import Standing
+
+
+def submit(
+    run: Run,
+    launch: int,
+    spec: JobSpec,
+    key: str,
+    *,
+    step: int | None = None,
+    after: list[str] | None = None,
+    secrets: Mapping[str, str] | None = None,
+    send: Sender = submitting.sbatch,
+) -> Submission | None:
+    """None if another process has claimed this job. After Refused, nothing of it is left."""
+    if not claims.take(run, key):
+        claims.release_if_abandoned(run, key)
+        return None
+    shape = spec.train if step is None or spec.eval is None else spec.eval
+    backend = "local" if spec.backend == "local" else "sbatch" if send is submitting.sbatch else "submitit"
+    submission = jobs.new_submission(run, key, launch, backend, shape.gpus, step)
+    if step is not None:
+        evaluations.job_dir(run, step, key).mkdir(parents=True, exist_ok=True)
+    jobs.write_submission(run, submission)
+    request = _request(run, submission, shape, after or [], secrets or {})
+    try:
+        if backend == "local":
+            pid = local.submit(request, jobs.log_path(run, key))
+            submission = dataclasses.replace(submission, host=os.uname().nodename, pid=pid)
+        else:
+            submission = dataclasses.replace(submission, job_id=_queue(run, request, submission, shape, send))
+    except Refused:
+        jobs.withdraw(run, key)
+        if step is not None:
+            evaluations.job_dir(run, step, key).rmdir()
+        claims.release(run, key)
+        raise
+    jobs.write_submission(run, submission)
+    if requests.cancel(launch) in requests.pending(run):  # `cancel` came too early to see this job
+        control.cancel([submission.job_id] if submission.job_id else [])
+    return submission
+
+
+def cancel(standings: list[Standing]) -> None:
+    """Only ids that squeue has just shown under our own names, and never the user's own allocation."""
+    own = [each for each in standings if each.job.submission.backend != "allocation"]
+    for each in own:
+        local.cancel(each.job.submission)
+    control.cancel([each.row.allocation.job_id for each in own if each.row and each.row.allocation.job_id])
+
+
+def excluded_nodes(run: Run, shape: Shape) -> list[str]:
+    """The user's own list and the bad nodes, unless the job could then never start. Empty if none are bad."""
+    bad = {fact.node for fact in bad_nodes.to_avoid(run)}
+    if not bad:
+        return []
+    try:
+        partition = shape.sbatch.get("partition")
+        usable = control.usable_nodes(partition if isinstance(partition, str) else None)
+    except SchedulerError:
+        return []
+    if not bad & usable or len(usable - bad) < shape.nodes:
+        return []
+    return [*filter(None, [str(shape.sbatch.get("exclude", ""))]), *sorted(bad & usable)]
+
+
+def _request(run: Run, submission: Submission, shape: Shape, after: list[str], secrets: Mapping[str, str]) -> Request:
+    extra: Options = {name: value for name, value in shape.sbatch.items() if not submitting.fits_in_script(value)}
+    extra |= {
+        "job-name": submission.name,
+        "chdir": str(run.dir),
+        "output": submitting.output_pattern(jobs.log_path(run, submission.key)),
+    }
+    if after:
+        extra["dependency"] = f"afterany:{':'.join(after)}"
+    if submission.backend == "local":
+        env = {name: value for name, value in os.environ.items() if name != "SLURM_JOB_ID"} | dict(secrets)
+    else:
+        env = commands.submission_environment([*shape.sbatch, *extra], secrets)
+    script = run.launch_dir(submission.launch) / ("train.sbatch" if submission.step is None else "eval.sbatch")
+    return Request(script, [str(run.dir), submission.key], shape.sbatch, extra, env)
+
+
+def _queue(run: Run, request: Request, submission: Submission, shape: Shape, send: Sender) -> str:
+    if excluded := excluded_nodes(run, shape):
+        careful = dataclasses.replace(request, extra=request.extra | {"exclude": ",".join(excluded)})
+        try:
+            return submitting.submit(careful, submission, send)
+        except Refused as refusal:
+            if "node" not in refusal.words.lower():
+                raise
+    return submitting.submit(request, submission, send)

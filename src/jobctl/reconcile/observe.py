@@ -1,0 +1,110 @@
+"""Looking at runs: one squeue for any number of them, and one sacct if an allocation has newly ended."""
+
+import contextlib
+import dataclasses
+import time
+
+from jobctl.errors import SchedulerError
+from jobctl.runs import facts, jobs
+from jobctl.runs.jobs import Accounting, Job
+from jobctl.runs.run import Run
+from jobctl.scheduler import local, queries
+from jobctl.state import standing, view
+from jobctl.state.standing import OVER, Sighting
+from jobctl.state.view import View
+
+_RECORDS_OVERDUE_S = 7 * 86400  # sacct has had its chance by then
+
+
+def observe(runs: list[Run]) -> list[View]:
+    """Stores final accounting, and changes nothing else."""
+    known = {run.dir: jobs.read_all(run) for run in runs}
+    open_jobs = [(run, job) for run in runs for job in known[run.dir] if not job.is_final]
+    sightings, outage = _sight([job for _, job in open_jobs])
+    # A job may have ended, or submitted another, since it was read. Its files are newer than the sighting.
+    known |= {folder: jobs.read_all(run) for folder, run in {run.dir: run for run, _ in open_jobs}.items()}
+    now = time.time()
+    accounts = _account([(run, job) for run in runs for job in known[run.dir]], sightings, now)
+    views = []
+    for run in runs:
+        current = [
+            dataclasses.replace(job, accounting=accounts.get(job.submission.name, job.accounting))
+            for job in known[run.dir]
+        ]
+        unsure = outage if any(not job.is_final and job.submission.backend != "local" for job in current) else None
+        views.append(view.derive(facts.read(run, current), sightings, now, unsure))
+    return views
+
+
+def observe_one(run: Run) -> View:
+    return observe([run])[0]
+
+
+def _sight(open_jobs: list[Job]) -> tuple[dict[str, Sighting], str | None]:
+    sightings = {
+        job.submission.name: Sighting(alive=local.is_alive(job.submission))
+        for job in open_jobs
+        if job.submission.pid and local.is_here(job.submission)
+    }
+    queued = [job for job in open_jobs if job.submission.backend != "local"]
+    if not queued:
+        return sightings, None
+    try:
+        rows = queries.queue_of(job.submission.user for job in queued)
+    except SchedulerError as error:
+        return sightings, str(error).splitlines()[-1]
+    by_id = {row.allocation.job_id: row for row in rows}
+    # Should an unanswered sbatch have left two of a name, the one that lives counts.
+    by_name = {row.name: row for row in sorted(rows, key=lambda row: not row.has_ended)}
+    for job in queued:
+        own = job.submission
+        row = by_id.get(job.job_id) if own.backend == "allocation" else by_name.get(own.name)
+        if row is not None or job.job_id is not None or time.time() - own.submitted_at > 1:
+            sightings[own.name] = Sighting(row)
+    return sightings, None
+
+
+def _account(known: list[tuple[Run, Job]], sightings: dict[str, Sighting], now: float) -> dict[str, Accounting]:
+    due = [
+        (run, job, sighting)
+        for run, job in known
+        if (sighting := sightings.get(job.submission.name)) and standing.needs_accounting(job, sighting, now)
+    ]
+    ids = {job.submission.name: id_ for _, job, sighting in due if (id_ := _job_id(job, sighting))}
+    rows: dict[str, list[jobs.Allocation]] = {}
+    answered, recorded = True, True
+    try:
+        with_steps = any(job.submission.backend == "allocation" for _, job, _ in due)
+        for name, row in queries.accounted(ids.values(), with_steps=with_steps) if ids else []:
+            rows.setdefault(name, []).append(row)
+    except queries.NoAccounting:
+        recorded = False
+    except SchedulerError:
+        answered = False
+    accounts = {}
+    for run, job, sighting in due:
+        name = job.submission.name
+        accounting = standing.accounting_from(job, sighting, rows.get(name, []), now)
+        if accounting is None and standing.phase_of(job, sighting, now) == OVER:
+            last_seen = job.stays[-1].seen_at if job.stays else job.submission.submitted_at
+            overdue = answered and now - last_seen > _RECORDS_OVERDUE_S
+            accounting = _without_records(job, sighting, final=overdue or not recorded or name not in ids)
+        if accounting is not None and accounting != job.accounting:
+            accounts[name] = accounting
+            with contextlib.suppress(OSError):  # a colleague's run, or a full disk
+                jobs.write_accounting(run, job.key, accounting)
+    return accounts
+
+
+def _job_id(job: Job, sighting: Sighting) -> str | None:
+    return job.job_id or (sighting.row.allocation.job_id if sighting.row else None)
+
+
+def _without_records(job: Job, sighting: Sighting, *, final: bool) -> Accounting | None:
+    """The supervisor's clock stands in for what sacct lacks, and squeue's last word is kept before it fades."""
+    earlier = job.accounting or Accounting([], 0, final=False)
+    row = sighting.row if job.submission.backend != "allocation" else None
+    state = row.state if row and row.has_ended else earlier.state
+    if final:
+        return Accounting([], 0, True, state) if not earlier.rows else dataclasses.replace(earlier, state=state)
+    return dataclasses.replace(earlier, state=state) if state else None

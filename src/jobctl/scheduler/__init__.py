@@ -1,0 +1,1 @@
+"""SLURM and the local machine. No other code calls SLURM."""

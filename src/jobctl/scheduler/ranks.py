@@ -1,0 +1,57 @@
+"""Starting the ranks: as one srun step, or as local processes."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from typing import IO, Any
+
+from jobctl.runs.spec import Shape
+from jobctl.scheduler.commands import flags
+
+# srun reads these, and an allocation or an enclosing step may have set them for another layout.
+_LAYOUT = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_TASKS_PER_NODE", "SLURM_CPU_BIND", "SLURM_DISTRIBUTION")
+_REQUEST = ("SLURM_GPUS", "SLURM_CPUS_PER", "SLURM_TRES_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_LABELIO")
+
+
+def srun_command(shape: Shape) -> list[str]:
+    layout = [
+        f"--nodes={shape.nodes}",
+        f"--ntasks={shape.ranks}",
+        f"--ntasks-per-node={shape.ranks_per_node}",
+    ]
+    # Without --kill-on-bad-exit, a rank that dies unheard leaves the others waiting.
+    return ["srun", *layout, "--kill-on-bad-exit=1", "--export=ALL", *flags(shape.srun)]
+
+
+def start_step(
+    shape: Shape,
+    name: str,
+    nodes: list[str] | None,
+    command: list[str],
+    env: Mapping[str, str],
+    errors: IO[Any],
+) -> list[subprocess.Popen[bytes]]:
+    options = [f"--job-name={name}", *([f"--nodelist={','.join(nodes)}"] if nodes else [])]
+    return [_start([*srun_command(shape), *options, *command], _step_environment(env), errors)]
+
+
+def start_local(
+    shape: Shape, command: list[str], env: Mapping[str, str], errors: IO[Any]
+) -> list[subprocess.Popen[bytes]]:
+    return [_start(command, {**env, "JOBCTL_LOCAL_RANK": str(rank)}, errors) for rank in range(shape.ranks)]
+
+
+def start_beside(node: str, command: list[str]) -> subprocess.Popen[bytes]:
+    """One small task on a node of this allocation, next to whatever runs there."""
+    options = ["--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--gres=none", "--export=ALL"]
+    return _start(["srun", *options, "--job-name=jobctl-port", *command], _step_environment(os.environ), None)
+
+
+def _step_environment(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if not name.startswith(_LAYOUT + _REQUEST)}
+
+
+def _start(argv: list[str], env: Mapping[str, str], errors: IO[Any] | None) -> subprocess.Popen[bytes]:
+    # A session of its own, so that Ctrl-C under `jobctl run` reaches only the supervisor.
+    pipe = subprocess.PIPE
+    return subprocess.Popen(argv, env=env, stdin=pipe, stdout=pipe, stderr=errors, bufsize=0, start_new_session=True)

@@ -1,0 +1,83 @@
+"""The state of each evaluation, and the best checkpoint."""
+
+from dataclasses import dataclass, field
+
+from jobctl.diagnosis import waiting
+from jobctl.runs import evaluations
+from jobctl.runs.facts import Facts
+from jobctl.runs.spec import Evaluating
+from jobctl.state.standing import RUNNING, WAITING, Standing
+from jobctl.state.training import ACTIVE, describe_wait
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    step: int
+    job_id: str | None
+    state: str  # pending | running | completed | failed | cancelled
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Evaluations:
+    all: list[Evaluation]
+    unsubmitted: list[int]  # steps that wait for a job
+
+    @property
+    def outstanding(self) -> set[int]:
+        return {each.step for each in self.all if each.state in ACTIVE}
+
+
+def derive(facts: Facts, standings: dict[str, Standing], training_active: bool) -> Evaluations:
+    known = {each.step: each for each in facts.evaluations}
+    for checkpoint in facts.checkpoints:
+        if checkpoint.evaluate:
+            known.setdefault(checkpoint.step, evaluations.Evaluation(checkpoint.step))
+    saved = {checkpoint.step for checkpoint in facts.checkpoints}
+    found, unsubmitted = [], []
+    for step, stored in sorted(known.items()):
+        job = standings.get(stored.job_key or "")
+        setback = stored.setback
+        if stored.result:
+            found.append(Evaluation(step, stored.result.job_id, "completed", stored.result.metrics))
+        elif job and (setback is None or setback.job_key):
+            found.append(_of_job(stored, job, facts.cancel_requested))
+        elif setback and not setback.temporary:
+            found.append(Evaluation(step, None, "failed", reason=setback.reason))
+        elif facts.cancel_requested:
+            found.append(Evaluation(step, None, "cancelled"))
+        elif step not in saved:
+            found.append(Evaluation(step, None, "failed", reason="its checkpoint is gone"))
+        elif setback or (facts.spec.evaluating and facts.spec.evaluating.in_own_job):
+            found.append(Evaluation(step, None, "pending", reason=setback.reason if setback else "not yet submitted"))
+            unsubmitted.append(step)
+        elif training_active and step == max(saved):
+            found.append(Evaluation(step, None, "pending", reason="inside the training job"))
+        else:
+            found.append(Evaluation(step, None, "failed", reason="training was interrupted while evaluating"))
+    return Evaluations(found, unsubmitted)
+
+
+def _of_job(stored: evaluations.Evaluation, standing: Standing, run_cancelled: bool) -> Evaluation:
+    step, job_id = stored.step, standing.job.job_id
+    if stored.setback and stored.setback.job_key == stored.job_key:
+        return Evaluation(step, job_id, "failed", reason=stored.setback.reason)
+    if standing.phase == RUNNING:
+        return Evaluation(step, job_id, "running")
+    if standing.phase == WAITING:
+        reason = describe_wait(waiting.explain(standing.row.reason)) if standing.row else None
+        return Evaluation(step, job_id, "pending", reason=reason)
+    if standing.was_cancelled or run_cancelled:
+        return Evaluation(step, job_id, "cancelled")
+    ending = f"ended as {standing.slurm_state}" if standing.slurm_state else "ended"
+    return Evaluation(step, job_id, "failed", reason=f"its job {ending} without a result")
+
+
+def best_step(found: list[Evaluation], rule: Evaluating | None) -> int | None:
+    """The earliest, among equals."""
+    if rule is None:
+        return None
+    sign = -1 if rule.higher_is_better else 1
+    scores = [(sign * score, each.step) for each in found if (score := each.metrics.get(rule.best)) is not None]
+    return min(scores)[1] if scores else None

@@ -1,0 +1,78 @@
+"""The state of training. Only a marker makes a run `completed`; exit codes prove nothing."""
+
+from dataclasses import dataclass
+
+from jobctl.diagnosis import waiting
+from jobctl.diagnosis.causes import diagnose
+from jobctl.runs.attempts import Diagnosis
+from jobctl.runs.facts import Facts
+from jobctl.state.standing import OVER, RUNNING, WAITING, Standing
+
+ACTIVE = ("pending", "running")
+CAUSE_OF_SLURM_STATE = {
+    "TIMEOUT": "time_limit",
+    "DEADLINE": "time_limit",
+    "NODE_FAIL": "node_failure",
+    "BOOT_FAIL": "node_failure",
+    "PREEMPTED": "preempted",
+    "OUT_OF_MEMORY": "host_oom",
+}
+
+
+@dataclass(frozen=True)
+class Training:
+    state: str
+    reason: str | None = None
+    diagnosis: Diagnosis | None = None
+    job: Standing | None = None  # the one that the state speaks of
+
+
+def derive(facts: Facts, standings: dict[str, Standing]) -> Training:
+    jobs = [standings[job.key] for job in facts.training_jobs]
+    begun = [job for job in jobs if job.job.stays]
+    last = begun[-1] if begun else next(iter(jobs), None)
+    if outcome := facts.outcome:
+        return Training(outcome.state, _describe(outcome.diagnosis), outcome.diagnosis, last)
+    if facts.cancel_requested:
+        return Training("cancelled", job=last)
+    if running := next((job for job in jobs if job.phase == RUNNING), None):
+        return Training("running", job=running)
+    if cancelled := next((job for job in jobs if job.was_cancelled), None):
+        return Training("cancelled", "cancelled in SLURM", job=cancelled)
+    if queued := next((job for job in jobs if job.phase == WAITING), None):
+        diagnosis = waiting.explain(queued.row.reason) if queued.row else None
+        return Training("pending", describe_wait(diagnosis), diagnosis, queued)
+    return _without_outcome(last)
+
+
+def describe_wait(diagnosis: Diagnosis | None) -> str | None:
+    if diagnosis is None or diagnosis.cause == "None":
+        return diagnosis.summary if diagnosis else None
+    return f"{diagnosis.cause}: {diagnosis.summary}"
+
+
+def _describe(diagnosis: Diagnosis | None) -> str | None:
+    if diagnosis is None:
+        return None
+    place = "" if diagnosis.rank is None or diagnosis.cause == "hang" else f"rank {diagnosis.rank}: "
+    return place + diagnosis.summary
+
+
+def _without_outcome(last: Standing | None) -> Training:
+    """Every job is over, and no supervisor had the last word."""
+    if last is None or last.phase != OVER:
+        return Training("unknown", "no job was recorded for it")
+    stay = last.job.stays[-1] if last.job.stays else None
+    state = last.slurm_state
+    if stay and stay.interrupted_by and state != "TIMEOUT":
+        diagnosis = diagnose(stay.interrupted_by, advice="`jobctl resume` goes on from the last checkpoint")
+        return Training("stopped", f"{diagnosis.summary}, and no job follows it", diagnosis, last)
+    if state in CAUSE_OF_SLURM_STATE:
+        diagnosis = diagnose(CAUSE_OF_SLURM_STATE[state], evidence=[f"SLURM ended job {last.job.job_id} as {state}"])
+    elif state or last.job.submission.backend == "local":
+        summary = "the supervisor died" if stay else "the job ended before jobctl's supervisor started"
+        advice = "read `jobctl logs RUN --job`; check the profile's setup, and that the nodes see the run's folder"
+        diagnosis = diagnose("unknown", summary, advice=advice)
+    else:
+        return Training("unknown", "its job is gone, and SLURM has no record of how it ended", job=last)
+    return Training("failed", diagnosis.summary, diagnosis, last)

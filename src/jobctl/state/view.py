@@ -1,0 +1,35 @@
+"""A run as it stands now."""
+
+from dataclasses import dataclass
+
+from jobctl.runs.facts import Facts
+from jobctl.state import evaluating, standing, training
+from jobctl.state.standing import OVER, Sighting, Standing
+
+
+@dataclass(frozen=True)
+class View:
+    facts: Facts
+    standings: dict[str, Standing]  # by the job's key
+    training: training.Training
+    evaluations: evaluating.Evaluations
+    best_step: int | None
+    outage: str | None  # why this is only the last known state
+
+    @property
+    def live_jobs(self) -> list[Standing]:
+        return [job for job in self.standings.values() if job.phase != OVER]
+
+    @property
+    def settled(self) -> bool:
+        return not (self.training.state in training.ACTIVE or self.live_jobs or self.evaluations.outstanding)
+
+
+def derive(facts: Facts, sightings: dict[str, Sighting], now: float, outage: str | None = None) -> View:
+    """`sightings` are by the job's name."""
+    standings = {job.key: standing.of(job, sightings.get(job.submission.name), now) for job in facts.jobs}
+    state = training.derive(facts, standings)
+    still_working = any(standings[job.key].phase != OVER for job in facts.training_jobs)
+    evaluations = evaluating.derive(facts, standings, still_working)
+    best = evaluating.best_step(evaluations.all, facts.spec.evaluating)
+    return View(facts, standings, state, evaluations, best, outage)

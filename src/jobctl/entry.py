@@ -1,0 +1,22 @@
+"""The programs that a snapshot of jobctl can run: `python SNAPSHOT ROLE ARGS…`."""
+
+import importlib
+import runpy
+import sys
+
+_ROLES = {
+    "supervise": "jobctl.supervisor.main",
+    "reserve-ports": "jobctl.supervisor.ports",
+    "rank": "jobctl.rank.main",
+    "work": "jobctl.worker.main",
+}
+
+
+def main() -> None:
+    role, *args = sys.argv[1:]
+    if role == "module":
+        # `python -m` would put the working directory, and so the live checkout, on sys.path.
+        sys.argv = args
+        runpy.run_module(args[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.exit(importlib.import_module(_ROLES[role]).main(*args))

@@ -1,0 +1,150 @@
+"""Runs the program, relays its heartbeat, and takes the supervisor's orders."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from jobctl.rank import node_dir, processes
+from jobctl.rank.place import Place, environment
+from jobctl.runs import attempts, files, packages, signs
+from jobctl.runs import spec as specs
+from jobctl.runs.run import Run
+from jobctl.runs.spec import JobSpec
+
+_POLL_S = 0.2
+_BEATS_PER_S = 100  # from all ranks together, at most, so that the supervisor stays idle at any size
+
+
+def main() -> int:
+    wake_read, wake_write = os.pipe()
+    os.set_blocking(wake_write, False)
+    signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
+    for number in (signal.SIGTERM, signal.SIGCHLD):
+        signal.signal(number, lambda *_: None)
+    run = Run.open(Path(os.environ["JOBCTL_RUN_DIR"]))
+    spec = specs.read(run, int(os.environ["JOBCTL_LAUNCH"]), with_secrets=True)
+    shape = spec.eval if "JOBCTL_EVAL_STEP" in os.environ and spec.eval else spec.train
+    place = Place.find(shape)
+    _report(place, signs.STARTED, node=place.node, gpu=place.gpu)
+    os.umask(spec.umask)
+    processes.adopt_orphans()
+    folder = Path(os.environ["JOBCTL_LOG_DIR"])
+    with (
+        node_dir.unpacked(run, spec, place) as local_dir,
+        attempts.rank_log(folder, place.rank).open("ab", buffering=0) as log,
+    ):
+        program = _start(spec, environment(run, spec, shape, place, local_dir), local_dir, log)
+        if place.rank == 0:
+            with contextlib.suppress(OSError):
+                files.write_json(folder / "packages.json", packages.installed())
+        minder = _Minder(place, program, log, local_dir, interval_s=max(_POLL_S, shape.ranks / _BEATS_PER_S))
+        minder.mind(wake_read)
+        processes.send(list(processes.descendants()), signal.SIGKILL)
+    _report(place, signs.ENDED, code=program.returncode)
+    # A failure of ours would make srun kill ranks that are still saving or printing their stacks.
+    return 0 if minder.was_told or program.returncode == 0 else 1
+
+
+def _start(spec: JobSpec, env: dict[str, str], local_dir: Path, log: BinaryIO) -> subprocess.Popen[bytes]:
+    runtime, program = [sys.executable, str(local_dir / "jobctl.zip")], spec.program
+    if program is None:
+        command = [*runtime, "work"]
+    elif program.script is None:
+        command = [*runtime, "module", str(program.module), *program.args]
+    else:
+        interpreter = "bash" if program.script.endswith(".sh") else sys.executable
+        command = [interpreter, str(local_dir / "code" / program.script), *program.args]
+
+    def prepare() -> None:
+        processes.die_with_parent()
+        if program is None:  # preemption's TERM must not kill the trainer, which is about to be asked to save
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    cwd = spec.workdir if os.path.isdir(spec.workdir) else local_dir / "code"
+    return subprocess.Popen(
+        command,
+        env=env | {"PWD": str(cwd)},
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        preexec_fn=prepare,
+    )
+
+
+def _report(place: Place, sign: str, **details: Any) -> None:
+    with contextlib.suppress(OSError):
+        os.write(1, (signs.PREFIX + json.dumps({"rank": place.rank, "sign": sign, **details}) + "\n").encode())
+
+
+class _Minder:
+    def __init__(
+        self,
+        place: Place,
+        program: subprocess.Popen[bytes],
+        log: BinaryIO,
+        local_dir: Path,
+        interval_s: float,
+    ) -> None:
+        self.place, self.program, self.log, self.interval_s = place, program, log, interval_s
+        self.beat_path = signs.beat_path(local_dir, place.rank)
+        self.was_told = False
+        self.was_greeted = False
+        self.last_beat: files.Json = {"beat": None, "output_bytes": 0}
+        self.last_relayed_at = 0.0
+
+    def mind(self, wake: int) -> None:
+        sources = [wake, 0]
+        while self.program.poll() is None:
+            ready, _, _ = select.select(sources, [], [], _POLL_S)
+            if 0 in ready and not self._obey(os.read(0, 4096).decode().split()):
+                sources.remove(0)
+            self._note_signals(wake)
+            self._relay_beat()
+        self._note_signals(wake)
+        self._relay_beat(at_once=True)
+
+    def _note_signals(self, wake: int) -> None:
+        if select.select([wake], [], [], 0)[0] and signal.SIGTERM in os.read(wake, 4096):
+            self.was_told = True
+            _report(self.place, signs.SIGNALLED)
+
+    def _obey(self, orders: list[str]) -> bool:
+        """False once no more can come."""
+        # The end of input means that the supervisor died, except at sites that never pass input on.
+        for order in orders or ([signs.KILL] if self.was_greeted else []):
+            if order == signs.HELLO:
+                self.was_greeted = True
+                continue
+            self.was_told = True
+            found = processes.descendants()
+            if order == signs.DUMP:
+                self._dump_stacks(found)
+            else:
+                processes.send(list(found), signal.SIGTERM if order == signs.TERMINATE else signal.SIGKILL)
+        return bool(orders)
+
+    def _dump_stacks(self, found: dict[int, str]) -> None:
+        _report(self.place, signs.DUMPING, stopped="T" in found.values())
+        with contextlib.suppress(OSError):
+            self.log.write(f"\n{signs.STACKS_HEADING}\n".encode())
+        if pid := processes.outermost_python(list(found)):
+            processes.abort(pid)
+        else:
+            processes.send(list(found), signal.SIGKILL)
+
+    def _relay_beat(self, *, at_once: bool = False) -> None:
+        beat = files.read_json(self.beat_path) or self.last_beat["beat"]
+        current = {"beat": beat, "output_bytes": os.fstat(self.log.fileno()).st_size}
+        new_phase = (beat or {}).get("phase") != (self.last_beat["beat"] or {}).get("phase")
+        due = time.monotonic() - self.last_relayed_at >= self.interval_s
+        if current != self.last_beat and (at_once or new_phase or due):
+            self.last_beat, self.last_relayed_at = current, time.monotonic()
+            _report(self.place, signs.BEAT, **current)

@@ -1,0 +1,89 @@
+"""A rank's place in the job, and the environment that says so."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from jobctl.runs.run import Run
+from jobctl.runs.spec import JobSpec, Shape
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    on_node: int  # its number among this node's ranks
+    node_ranks: int
+    node_number: int
+    node: str
+
+    @classmethod
+    def find(cls, shape: Shape) -> "Place":
+        env = os.environ
+        if "JOBCTL_LOCAL_RANK" in env:
+            rank = int(env.pop("JOBCTL_LOCAL_RANK"))
+            return cls(rank, rank, shape.ranks, 0, os.uname().nodename)
+        rank, on_node, node_number = (int(env[f"SLURM_{name}ID"]) for name in ("PROC", "LOCAL", "NODE"))
+        return cls(rank, on_node, shape.ranks_per_node, node_number, env["SLURMD_NODENAME"])
+
+    @property
+    def device_index(self) -> int:
+        """Some sites show each task only its own GPU."""
+        return 0 if len(_visible_gpus()) == 1 else self.on_node
+
+    @property
+    def gpu(self) -> str | None:
+        visible = _visible_gpus()
+        return visible[self.device_index] if self.device_index < len(visible) else None
+
+
+def environment(run: Run, spec: JobSpec, shape: Shape, place: Place, node_dir: Path) -> dict[str, str]:
+    defaults = {
+        "PYTHONUNBUFFERED": "1",
+        "OMP_NUM_THREADS": str(shape.srun.get("cpus-per-task", 1)),
+        # On a shared file system these caches corrupt, and a lock left by a kill hangs the next start.
+        "TRITON_CACHE_DIR": str(node_dir / "triton"),
+        "TORCH_EXTENSIONS_DIR": str(node_dir / "torch_extensions"),
+    }
+    sources = {
+        "TRAIN": spec.train_data,
+        "EVAL": [source for each in spec.eval_data.values() for source in each],
+    }
+    data = {
+        f"JOBCTL_DATA_{role}": os.pathsep.join(str(file.found_in(node_dir)) for each in listed for file in each.files)
+        for role, listed in sources.items()
+        if listed
+    }
+    ours = {
+        "RANK": place.rank,
+        "LOCAL_RANK": place.device_index,
+        "WORLD_SIZE": shape.ranks,
+        "LOCAL_WORLD_SIZE": place.node_ranks,
+        "NODE_RANK": place.node_number,
+        "GROUP_RANK": place.node_number,
+        "JOBCTL_RANK_ON_NODE": place.on_node,
+        "JOBCTL_NODE_DIR": node_dir,
+        "JOBCTL_CHECKPOINT_DIR": run.checkpoints_dir,
+        "JOBCTL_MODEL_DIR": run.model_dir,
+        "PYTHONFAULTHANDLER": 1,  # so that SIGABRT prints the stacks of a hung rank
+        "PYTHONPATH": _import_path(spec, node_dir),
+    }
+    if spec.program and spec.deepspeed:
+        ours["JOBCTL_DEEPSPEED_CONFIG"] = run.launch_dir(int(os.environ["JOBCTL_LAUNCH"])) / "deepspeed.json"
+    if os.path.isabs(spec.python):  # its environment's programs, such as ninja, without activating it
+        ours["PATH"] = os.pathsep.join([os.path.dirname(spec.python), os.environ.get("PATH", os.defpath)])
+    return defaults | dict(os.environ) | data | {name: str(value) for name, value in ours.items()}
+
+
+def _import_path(spec: JobSpec, node_dir: Path) -> str:
+    """The user's own PYTHONPATH, with what points into the live checkout moved to the snapshot."""
+    code_dir = node_dir / "code"
+    paths = [str(node_dir / "jobctl.zip"), *(str(code_dir / path) for path in spec.code.import_paths)]
+    for entry in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
+        live = Path(os.path.normpath(Path(spec.workdir, entry)))
+        copy = code_dir / os.path.relpath(live, spec.code.root)
+        paths.append(str(copy) if live.is_relative_to(spec.code.root) and copy.exists() else entry)
+    return os.pathsep.join(paths)
+
+
+def _visible_gpus() -> list[str]:
+    return [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]

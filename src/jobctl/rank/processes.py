@@ -1,0 +1,55 @@
+"""The program's processes, seen through /proc. They stay in our process group, where SLURM finds them."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+from pathlib import Path
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_libc = ctypes.CDLL(None)
+
+
+def adopt_orphans() -> None:
+    """So that what the program leaves behind is still ours to find, and holds no GPU in the next attempt."""
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def descendants() -> dict[int, str]:
+    """Each process below this one with its state, such as T for stopped, parents first."""
+    children: dict[int, list[tuple[int, str]]] = {}
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError, ValueError):
+            state, parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:2]
+            children.setdefault(int(parent), []).append((int(pid), state.decode()))
+    found = list(children.get(os.getpid(), []))
+    for child, _ in found:
+        found += children.get(child, [])
+    return dict(found)
+
+
+def send(pids: list[int], *signals: signal.Signals) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            for number in signals:
+                os.kill(pid, number)
+
+
+def abort(pid: int) -> None:
+    """Makes Python print its stacks and die, even if stopped, without a core file of many gigabytes."""
+    with contextlib.suppress(OSError):
+        resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
+    send([pid], signal.SIGABRT, signal.SIGCONT)
+
+
+def outermost_python(pids: list[int]) -> int | None:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            if "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe")):
+                return pid
+    return None

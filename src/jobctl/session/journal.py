@@ -1,0 +1,88 @@
+"""What a rank says of its progress: a heartbeat from each, and from rank 0 the run's own record."""
+
+import contextlib
+import json
+import math
+import os
+import time
+from pathlib import Path
+
+from jobctl.runs import attempts, files, signs
+from jobctl.runs.attempts import Progress
+from jobctl.session.pace import Pace
+
+_PROGRESS_EVERY_S = 1.0
+_BEAT_BYTES = 160
+
+
+class Journal:
+    def __init__(self, beat_path: Path, attempt_dir: Path | None, step: int, earlier: Progress | None) -> None:
+        """`attempt_dir` is None on ranks that only beat. `earlier` is the last attempt's progress."""
+        self.beat = signs.Beat(attempts.STARTING, step)
+        self.max_steps: int | None = None
+        self.loss: float | None = None
+        self._beat_file = os.open(beat_path, os.O_WRONLY | os.O_CREAT, 0o600)
+        self._attempt_dir = attempt_dir
+        self._pace = Pace(earlier.usual_step_s if earlier else None)
+        self._longest_s = {
+            attempts.SAVING: earlier.save_s if earlier else None,
+            attempts.EVALUATING: earlier.evaluate_s if earlier else None,
+        }
+        self._phase_began = self._step_began = time.monotonic()
+        self._written_at = -math.inf
+        self.pulse()
+
+    def pulse(self) -> None:
+        self.beat.count += 1
+        with contextlib.suppress(OSError):
+            os.pwrite(self._beat_file, json.dumps(vars(self.beat)).encode().ljust(_BEAT_BYTES), 0)
+
+    def enter(self, phase: str) -> None:
+        if phase == self.beat.phase:
+            return
+        now = time.monotonic()
+        if self.beat.phase in self._longest_s:
+            self._longest_s[self.beat.phase] = max(self._longest_s[self.beat.phase] or 0, now - self._phase_began)
+        self.beat.phase, self._phase_began, self._step_began = phase, now, now
+        self.pulse()
+        self._record(phase)
+
+    def begin_training(self) -> None:
+        """The first step counts as training, though it warms up and so keeps start-up's allowance."""
+        self._record(attempts.TRAINING)
+
+    def _record(self, phase: str) -> None:
+        if self._attempt_dir:
+            with contextlib.suppress(OSError):  # a full disk must not stop training here
+                event = {"phase": phase, "step": self.beat.step, "at": time.time()}
+                files.append_event(self._attempt_dir / attempts.TIMELINE, event)
+        self.write_progress()
+
+    def reach(self, step: int) -> None:
+        now = time.monotonic()
+        if self.beat.phase == attempts.TRAINING and step > self.beat.step:
+            self._pace.add(step - self.beat.step, now - self._step_began)
+            self._step_began = now
+        self.beat.step = step
+        self.enter(attempts.TRAINING)
+        self.pulse()
+        if now - self._written_at >= _PROGRESS_EVERY_S:
+            self.write_progress()
+
+    def write_progress(self) -> None:
+        self._written_at = time.monotonic()
+        if self._attempt_dir is None:
+            return
+        progress = Progress(
+            step=self.beat.step,
+            at=time.time(),
+            max_steps=self.max_steps,
+            loss=self.loss if self.loss is not None and math.isfinite(self.loss) else None,
+            step_s=self._pace.step_s,
+            usual_step_s=self._pace.usual_step_s,
+            save_s=self._longest_s[attempts.SAVING],
+            evaluate_s=self._longest_s[attempts.EVALUATING],
+            can_save=self.beat.can_save,
+        )
+        with contextlib.suppress(OSError):
+            files.write_json(self._attempt_dir / attempts.PROGRESS, progress)

@@ -1,0 +1,165 @@
+"""The ranks of one start, as the supervisor hears from them."""
+
+import contextlib
+import json
+import os
+import selectors
+import subprocess
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from jobctl.runs import attempts, files, signs
+from jobctl.scheduler import ranks
+from jobctl.supervisor import ports
+from jobctl.supervisor.post import Post
+
+_KILL_PATIENCE_S = 5
+_PER_START = (
+    "JOBCTL_ATTEMPT",
+    "JOBCTL_EVAL_STEP",
+    "JOBCTL_RESUME_FROM",
+    "JOBCTL_RESUME_STEP",
+    "JOBCTL_JOB_ID",
+)
+
+
+@dataclass
+class Rank:
+    number: int
+    node: str | None = None  # None until it has started
+    gpu: str | None = None
+    beat: signs.Beat | None = None  # None unless its program has joined
+    output_bytes: int = 0
+    heard_at: float = 0.0
+    signalled: bool = False
+    dumped: bool = False
+    was_stopped: bool = False  # by SIGSTOP
+    code: int | None = None
+
+
+class Crew:
+    def __init__(self, processes: list[subprocess.Popen[bytes]], size: int) -> None:
+        self.ranks = [Rank(number) for number in range(size)]
+        self.failures: list[Rank] = []  # in order, and only those that we did not end ourselves
+        self.beats = self.outputs = 0
+        self.signalled = self.ordered_to_end = False
+        self._processes = processes
+        self._selector = selectors.DefaultSelector()
+        for process in processes:
+            assert process.stdout is not None
+            self._selector.register(process.stdout, selectors.EVENT_READ, bytearray())
+        self._send(signs.HELLO)
+
+    @property
+    def running(self) -> bool:
+        return bool(self._selector.get_map())
+
+    @property
+    def lost(self) -> bool:
+        """A local rank starter died without a word. Under SLURM, srun notices that."""
+        return any(process.poll() not in (None, 0) for process in self._processes)
+
+    def listen(self, timeout_s: float) -> None:
+        for source, _ in self._selector.select(timeout_s):
+            received = os.read(source.fd, 1 << 16)
+            if not received:
+                self._selector.unregister(source.fileobj)
+            *lines, source.data[:] = (source.data + received).split(b"\n")
+            for line in lines:
+                with contextlib.suppress(ValueError):  # a site's prolog may print here too
+                    self._hear(json.loads(line.partition(signs.PREFIX.encode())[2]))
+
+    def order(self, order: str) -> None:
+        self.ordered_to_end = True
+        self._send(order)
+
+    def await_end(self, patience_s: float) -> None:
+        deadline = time.monotonic() + patience_s
+        while self.running and time.monotonic() < deadline:
+            self.listen(0.1)
+
+    def dismiss(self) -> None:
+        """Asking first lets the rank starters clean up. TERM to srun kills every task at once."""
+        if self.running:
+            self.order(signs.KILL)
+            self.await_end(_KILL_PATIENCE_S)
+        for process in self._processes:
+            for end in (None, process.terminate, process.kill):
+                if end:
+                    end()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(0 if end is None and self.running else _KILL_PATIENCE_S)
+                    break
+        self._selector.close()
+
+    def _send(self, order: str) -> None:
+        for process in self._processes:
+            with contextlib.suppress(OSError):
+                assert process.stdin is not None
+                process.stdin.write(f"{order}\n".encode())
+
+    def _hear(self, message: files.Json) -> None:
+        rank, sign = self.ranks[message["rank"]], message["sign"]
+        if sign == signs.STARTED:
+            rank.node, rank.gpu = message["node"], message["gpu"]
+        elif sign == signs.BEAT and not rank.dumped:
+            beat = message["beat"] and signs.Beat(**message["beat"])
+            self.beats += beat != rank.beat
+            self.outputs += message["output_bytes"] != rank.output_bytes
+            rank.beat, rank.output_bytes, rank.heard_at = beat, message["output_bytes"], time.monotonic()
+        elif sign == signs.SIGNALLED:
+            rank.signalled = self.signalled = True
+        elif sign == signs.DUMPING:
+            rank.dumped, rank.was_stopped = True, message["stopped"]
+        elif sign == signs.ENDED:
+            rank.code = message["code"]
+            if rank.code and not self.ordered_to_end:
+                self.failures.append(rank)
+
+
+@contextlib.contextmanager
+def started(post: Post, log_dir: Path, variables: dict[str, str]) -> Iterator[Crew]:
+    """No rank outlives the block."""
+    log_dir.mkdir(parents=True, exist_ok=True)
+    post.log_dir = log_dir
+    runtime = [post.spec.python, str(post.run.snapshot(post.spec.runtime))]
+    here = post.here
+    elsewhere = here is not None and not here.on_first_node
+    with (
+        ports.reserved_on(post.stay.nodes[0], runtime) if elsewhere else ports.reserved_here() as meeting,
+        (log_dir / attempts.SUPERVISOR_LOG).open("ab") as errors,
+    ):
+        env = _environment(post, log_dir, meeting) | variables
+        if here:
+            nodes = post.stay.nodes if len(here.nodes) > post.shape.nodes else None
+            processes = ranks.start_step(post.shape, post.submission.name, nodes, [*runtime, "rank"], env, errors)
+        else:
+            processes = ranks.start_local(post.shape, [*runtime, "rank"], env, errors)
+        crew = Crew(processes, post.shape.ranks)
+        try:
+            yield crew
+        finally:
+            crew.dismiss()
+
+
+def _environment(post: Post, log_dir: Path, meeting: ports.Meeting) -> dict[str, str]:
+    one_machine = len(post.stay.nodes) == 1
+    host = post.shape.env.get("MASTER_ADDR") or ("127.0.0.1" if one_machine else meeting.host)
+    defaults = {"GLOO_SOCKET_IFNAME": "lo"} if one_machine else {}
+    ours = {
+        "MASTER_ADDR": host,
+        "MASTER_PORT": meeting.torch_port,
+        "JOBCTL_AGREEMENT_ADDRESS": f"{host}:{meeting.agreement_port}",
+        "JOBCTL_AGREEMENT_PASSWORD": os.urandom(8).hex(),
+        "JOBCTL_START_ID": os.urandom(8).hex(),
+        "JOBCTL_RUN_DIR": post.run.dir,
+        "JOBCTL_RUN_ID": post.run.id,
+        "JOBCTL_LAUNCH": post.launch,
+        "JOBCTL_LOG_DIR": log_dir,
+        **({"JOBCTL_JOB_ID": post.here.job_id} if post.here else {}),
+    }
+    # A run that a rank of another run submitted must not inherit that one's place.
+    inherited = {name: value for name, value in os.environ.items() if name not in _PER_START}
+    return defaults | inherited | post.shape.env | {name: str(value) for name, value in ours.items()}

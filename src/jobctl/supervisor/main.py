@@ -1,0 +1,70 @@
+"""What every batch script ends in."""
+
+import contextlib
+import time
+import traceback
+from pathlib import Path
+
+from jobctl.diagnosis.causes import diagnose
+from jobctl.runs import attempts
+from jobctl.runs.run import Run
+from jobctl.supervisor import chores, evaluation, succession, training
+from jobctl.supervisor.decision import Next
+from jobctl.supervisor.post import Post
+
+# Two jobs that end together each count against the other's submit limit for a moment.
+_LAST_JOB_RETRIES_S = (1, 2, 4)
+
+
+def main(run_dir: str, key: str) -> int:
+    """Non-zero unless the work is done, so that nothing which depends on the job starts early."""
+    post = Post(Run.open(Path(run_dir)), key)
+    step = post.submission.step
+    if step is None:
+        return _train(post)
+    if post.here is None:
+        evaluation.await_turn(post)
+    post.clock()
+    with chores.in_background(post):
+        succeeded = not post.terminated_by and evaluation.supervise(post, step)
+    _wind_up(post)
+    return 0 if succeeded else 1
+
+
+def _train(post: Post) -> int:
+    post.clock()
+    with chores.in_background(post):
+        try:
+            verdict = training.supervise(post)
+        except Exception as error:
+            _record_crash(post, error)
+            verdict = None
+    # Records first: a requeue ends this process's time at once.
+    _wind_up(post)
+    if verdict and verdict.diagnosis and verdict.next in (Next.MOVE, Next.LEAVE):
+        if verdict.next is Next.MOVE:
+            succession.move(post, verdict.diagnosis)
+        succession.pass_on_exclusions(post, requeued=verdict.next is Next.LEAVE)
+    return 0 if verdict and verdict.state == "completed" else 1
+
+
+def _record_crash(post: Post, error: Exception) -> None:
+    post.say(f"the supervisor failed:\n{traceback.format_exc()}")
+    full = any(words in str(error) for words in ("No space left", "quota exceeded"))
+    diagnosis = diagnose("disk_full" if full else "unknown", f"the supervisor failed: {error}")
+    with contextlib.suppress(OSError):
+        attempts.write_outcome(post.run, post.launch, attempts.Outcome("failed", time.time(), diagnosis))
+
+
+def _wind_up(post: Post) -> None:
+    post.stay.ended = True
+    post.clock()
+    view = chores.reconcile_safely(post)
+    for pause_s in () if post.stay.interrupted_by or post.terminated_by else _LAST_JOB_RETRIES_S:
+        if view is None or not view.evaluations.unsubmitted or not post.spec.may_submit:
+            break
+        if any(not (each.job.stays and each.job.stays[-1].ended) for each in view.live_jobs):
+            break  # that job will try when it ends
+        time.sleep(pause_s)
+        view = chores.reconcile_safely(post)
+    post.clock()

@@ -1,0 +1,71 @@
+"""The job that a supervisor heads: its record, its allocation, and whether it has been told to end."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
+from jobctl.errors import SchedulerError
+from jobctl.runs import attempts, jobs, requests
+from jobctl.runs import spec as specs
+from jobctl.runs.run import Run
+from jobctl.scheduler import allocation, queries
+from jobctl.scheduler.queries import QueueRow
+
+
+class Post:
+    def __init__(self, run: Run, key: str) -> None:
+        self.terminated_by: int | None = None
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._note_signal)
+        self.run = run
+        self.submission = next(job.submission for job in jobs.read_all(run) if job.key == key)
+        self.launch = self.submission.launch
+        self.spec = specs.read(run, self.launch, with_secrets=True)
+        self.shape = self.spec.eval if self.submission.step is not None and self.spec.eval else self.spec.train
+        self.here = None if self.submission.backend == "local" else allocation.here()
+        self.is_guest = self.submission.backend == "allocation"  # in the user's own allocation
+        self.log_dir: Path | None = None
+        os.umask(self.spec.umask)
+        self.stay = jobs.Stay(
+            restart=self.here.restart if self.here and not self.is_guest else 0,
+            job_id=self.here.job_id if self.here else None,
+            nodes=self.here.nodes[: self.shape.nodes] if self.here else [os.uname().nodename],
+            started_at=0,
+            seen_at=0,
+            account=os.environ.get("SLURM_JOB_ACCOUNT", "") if self.here else "",
+            partition=os.environ.get("SLURM_JOB_PARTITION", "") if self.here else "",
+        )
+
+    @property
+    def cancel_requested(self) -> bool:
+        """Training of an earlier launch is as good as cancelled."""
+        superseded = self.submission.step is None and self.run.last_launch() != self.launch
+        return superseded or requests.cancel(self.run.last_launch()) in requests.pending(self.run)
+
+    def clock(self) -> None:
+        self.stay.seen_at = time.time()
+        self.stay.started_at = self.stay.started_at or self.stay.seen_at
+        with contextlib.suppress(OSError):
+            jobs.write_stay(self.run, self.submission.key, self.stay)
+
+    def look(self) -> QueueRow | None:
+        """SLURM's view of this job. None on the local backend, or if the controller does not answer."""
+        try:
+            return queries.queue_row(self.here.job_id) if self.here else None
+        except SchedulerError as error:
+            self.say(f"squeue failed: {error}")
+            return None
+
+    def say(self, message: str) -> None:
+        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} jobctl: {message}\n".encode(errors="replace")
+        with contextlib.suppress(OSError):
+            os.write(2, line)
+        with contextlib.suppress(OSError):
+            if self.log_dir:
+                with (self.log_dir / attempts.SUPERVISOR_LOG).open("ab") as log:
+                    log.write(line)
+
+    def _note_signal(self, number: int, _frame: object) -> None:
+        self.terminated_by = number

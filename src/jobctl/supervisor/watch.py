@@ -1,0 +1,161 @@
+"""Watching one start of the ranks until it ends, or has to."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from jobctl.diagnosis.causes import diagnose
+from jobctl.runs import attempts, requests, signs
+from jobctl.runs.attempts import Diagnosis
+from jobctl.scheduler.queries import QueueRow
+from jobctl.supervisor import lead_time, watchdog
+from jobctl.supervisor.crew import Crew
+from jobctl.supervisor.post import Post
+from jobctl.units import short_duration
+
+_TICK_S = 0.25
+_FILES_EVERY_S = 1.0
+_LAST_WORDS_S = 0.5  # for the other ranks to say how they ended, before they are killed
+_OWN_HANDLER_S = 30  # for a script that saves on TERM by itself
+_STACKS_SHOWN = 8
+
+
+class Watch:
+    """For an evaluation, which has nothing to save."""
+
+    def __init__(self, post: Post, crew: Crew, log_dir: Path) -> None:
+        self.post, self.crew, self.log_dir = post, crew, log_dir
+        self.watchdog = watchdog.Watchdog(post.spec.recovery.timeouts_s, bool(post.spec.program), time.monotonic())
+        self.hang: Diagnosis | None = None
+        self.cancelled = False
+        self._files_read_at = 0.0
+
+    def until_end(self, on_all_started: Callable[[], None] = lambda: None) -> None:
+        announced = False
+        while self.crew.running and not self.post.terminated_by:
+            began = time.monotonic()
+            self.crew.listen(_TICK_S)
+            if not announced and all(rank.node for rank in self.crew.ranks):
+                announced = True
+                on_all_started()
+            if self._must_end():
+                return
+            time.sleep(max(0, 0.02 - (time.monotonic() - began)))  # many ranks' beats are read together
+
+    def _must_end(self) -> bool:
+        now = time.monotonic()
+        if self._has_failed():
+            self.crew.await_end(_LAST_WORDS_S)
+            return True
+        if self.watchdog.expired(self.crew, now):
+            self._record_hang()
+            return True
+        if now - self._files_read_at >= _FILES_EVERY_S:
+            self._files_read_at = now
+            self._read_files()
+        return self.cancelled
+
+    def _has_failed(self) -> bool:
+        return bool(self.crew.failures) or self.crew.lost
+
+    def _read_files(self) -> None:
+        self.cancelled = self.post.cancel_requested
+
+    def _record_hang(self) -> None:
+        self.hang, stacks = watchdog.investigate(self.crew, self.watchdog, self.log_dir)
+        shown = sorted(stacks, key=lambda number: number != (self.hang and self.hang.rank))[:_STACKS_SHOWN]
+        for number in shown:
+            lines = "\n".join(stacks[number][:15]) or "  (it printed none)"
+            self.post.say(f"stack of rank {number}, innermost call first:\n{lines}")
+
+
+class TrainingWatch(Watch):
+    """Also has the ranks save and make way, before the time limit and on preemption."""
+
+    def __init__(self, post: Post, crew: Crew, log_dir: Path, attempt: int, row: QueueRow | None) -> None:
+        super().__init__(post, crew, log_dir)
+        self.attempt = attempt
+        self.interruption: Diagnosis | None = None
+        self.user_stops = False
+        self._row = row
+        self._progress = attempts.last_progress(post.run, post.launch)
+        # A step that starts in the grace time hears no signal, so look once more when it is under way.
+        self._recheck_at: float | None = time.monotonic() + 3
+        self._signal_seen = False
+        self._give_up_at: float | None = None
+
+    @property
+    def _beat(self) -> signs.Beat | None:
+        return self.crew.ranks[0].beat
+
+    @property
+    def _is_plain_script(self) -> bool:
+        return self.post.spec.program is not None and self._beat is None
+
+    def _has_failed(self) -> bool:
+        # One rank of a plain script may die of the TERM while another is still saving.
+        return super()._has_failed() and not (self._is_plain_script and self.interruption)
+
+    def _read_files(self) -> None:
+        super()._read_files()
+        self._progress = attempts.read_progress(self.post.run, self.attempt) or self._progress
+        if not self.user_stops and requests.stop(self.post.launch) in requests.pending(self.post.run):
+            self.user_stops = True
+            self.post.say("asked to save and stop")
+            self._end_if_it_cannot_save(_OWN_HANDLER_S)
+
+    def _must_end(self) -> bool:
+        now = time.monotonic()
+        newly_signalled = self.crew.signalled and not self._signal_seen
+        if newly_signalled or (self._recheck_at and now >= self._recheck_at):
+            self._signal_seen, self._recheck_at = self.crew.signalled, None
+            self._row = self.post.look() or self._row
+            if self._row and self._row.preempted:
+                self._make_way(diagnose("preempted"))
+                self._end_if_it_cannot_save(float("inf"))
+            elif newly_signalled and not self.interruption and not self.crew.ordered_to_end:
+                self.crew.await_end(_LAST_WORDS_S)  # srun's answer to a lost task, or the end of the job
+                return True
+        return super()._must_end() or self._out_of_time() or now >= (self._give_up_at or float("inf"))
+
+    def _out_of_time(self) -> bool:
+        left_s, lead_s = self._time_left()
+        if left_s <= lead_s and not self.interruption:
+            self._row = self.post.look() or self._row  # an administrator may have extended the job
+            left_s, lead_s = self._time_left()
+            if left_s <= lead_s:
+                self._make_way(diagnose("time_limit"), f"; {short_duration(max(0, left_s))} left")
+                if self._is_plain_script and self.post.spec.recovery.save_before_limit_s:
+                    self.crew.order(signs.TERMINATE)
+        busy = self._beat is not None and self._beat.phase in (attempts.SAVING, attempts.FINISHING)
+        return self.interruption is not None and left_s <= lead_time.LAST_CALL_S and not busy
+
+    def _time_left(self) -> tuple[float, float]:
+        """Seconds until the allocation ends, and how many of them a save needs."""
+        allocation = self._row and self._row.allocation
+        if not allocation or not allocation.started_at or not allocation.ended_at:
+            return float("inf"), 0
+        limit_s, asked_s = (
+            allocation.ended_at - allocation.started_at,
+            self.post.spec.recovery.save_before_limit_s,
+        )
+        lead_s = max(lead_time.lead_s(limit_s, asked_s, self._progress), lead_time.LAST_CALL_S)
+        return allocation.ended_at - time.time(), lead_s
+
+    def _make_way(self, why: Diagnosis, detail: str = "") -> None:
+        if self.interruption is None or why.cause == "preempted":
+            self.interruption = why
+            news = "preempted" if why.cause == "preempted" else "the time limit is near"
+            self.post.say(f"{news}{detail}" + ("" if self._is_plain_script else "; asking the ranks to save"))
+            try:
+                requests.post(self.post.run, requests.make_way(self.attempt))
+            except OSError as error:
+                self.post.say(f"could not ask: {error}")
+
+    def _end_if_it_cannot_save(self, patience_s: float) -> None:
+        if self._is_plain_script:
+            if not self.crew.signalled:
+                self.crew.order(signs.TERMINATE)
+            self._give_up_at = time.monotonic() + patience_s
+        elif self._beat is None or not self._beat.can_save:
+            self._give_up_at = time.monotonic()  # still starting, so there is nothing to lose

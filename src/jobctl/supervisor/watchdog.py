@@ -1,0 +1,105 @@
+"""Noticing that the ranks have stopped making progress, and which of them is to blame."""
+
+import re
+from pathlib import Path
+
+from jobctl.diagnosis.causes import diagnose
+from jobctl.runs import attempts, files, signs
+from jobctl.runs.attempts import Diagnosis
+from jobctl.supervisor.crew import Crew, Rank
+from jobctl.units import short_duration
+
+_LONGEST_TICK_S = 5  # a longer gap means that we were suspended too
+_DUMP_PATIENCE_S = 5
+_IN_A_COLLECTIVE = re.compile(
+    r"torch/(distributed|autograd|cuda)/|deepspeed/comm/|accelerate/utils/operations|jobctl/session/agreement"
+)
+_TIMEOUT_KEYS = {
+    attempts.STARTING: "startup_timeout",
+    attempts.TRAINING: "hang_timeout",
+    attempts.SAVING: "save_timeout",
+    attempts.EVALUATING: "eval_timeout",
+    attempts.FINISHING: "save_timeout",
+}
+
+
+class Watchdog:
+    def __init__(self, timeouts_s: dict[str, float | None], is_script: bool, now: float) -> None:
+        self.silent_s = 0.0
+        self.phase = attempts.STARTING
+        self._timeouts_s, self._is_script = timeouts_s, is_script
+        self._ticked_at = now
+        self._beats = self._outputs = 0
+
+    def expired(self, crew: Crew, now: float) -> bool:
+        # A trainer's output proves nothing once it trains: a retry loop prints too.
+        output_counts = self._is_script or self.phase == attempts.STARTING
+        if crew.beats != self._beats or (output_counts and crew.outputs != self._outputs):
+            self.silent_s, self.phase = 0.0, self._slowest_phase(crew.ranks)
+        else:
+            self.silent_s += min(now - self._ticked_at, _LONGEST_TICK_S)
+        self._beats, self._outputs, self._ticked_at = crew.beats, crew.outputs, now
+        timeout_s = self._timeouts_s[self.phase]
+        return timeout_s is not None and self.silent_s > timeout_s
+
+    def _slowest_phase(self, ranks: list[Rank]) -> str:
+        phases = {rank.beat.phase for rank in ranks if rank.beat}
+        if phases == {attempts.STARTING, attempts.TRAINING} and self._is_script:
+            phases = {attempts.TRAINING}  # a script may beat on one rank only
+        if not phases:
+            spoke = self._is_script and any(rank.output_bytes for rank in ranks)
+            return attempts.TRAINING if spoke else attempts.STARTING
+        return max(sorted(phases), key=lambda phase: self._timeouts_s[phase] or float("inf"))
+
+
+def investigate(crew: Crew, watchdog: Watchdog, log_dir: Path) -> tuple[Diagnosis, dict[int, list[str]]]:
+    """Ends the ranks. Also returns each one's stack, innermost call first."""
+    alive = [rank for rank in crew.ranks if rank.code is None]
+    crew.order(signs.DUMP)
+    crew.await_end(_DUMP_PATIENCE_S)
+    stacks = {rank.number: _main_stack(attempts.rank_log(log_dir, rank.number)) for rank in alive}
+    suspects, ground = stalled(alive, stacks)
+    culprit = suspects[0] if len(suspects) < len(alive) or len(alive) == 1 else None
+    silence = f"no progress for {short_duration(watchdog.silent_s)} while {watchdog.phase}"
+    if culprit is None:
+        summary = f"{silence}; every rank stalled"
+    else:
+        others = f" and {len(suspects) - 1} more" if len(suspects) > 1 else ""
+        summary = f"{silence}; rank {culprit.number} on {culprit.node}{others} stalled: {ground}"
+    diagnosis = diagnose(
+        "hang",
+        summary,
+        advice=f"read the stalled rank's stack; if it was only slow, raise recovery.{_TIMEOUT_KEYS[watchdog.phase]}",
+        evidence=stacks[suspects[0].number][:8] if suspects else [],
+        rank=culprit.number if culprit else None,
+        node=culprit.node if culprit else None,
+    )
+    return diagnosis, stacks
+
+
+def stalled(ranks: list[Rank], stacks: dict[int, list[str]]) -> tuple[list[Rank], str]:
+    """The ranks that the others wait for, by the strongest sign that singles any out."""
+    fewest_beats = min((rank.beat.count if rank.beat else 0 for rank in ranks), default=0)
+    last_heard = max((rank.heard_at for rank in ranks), default=0)
+    spots = {number: "".join(stack[:1]) for number, stack in stacks.items()}
+    grounds = {
+        "its process was stopped": [rank for rank in ranks if rank.was_stopped],
+        "it does not answer": [rank for rank in ranks if not rank.dumped],
+        "the others wait for it": [rank for rank in ranks if not _IN_A_COLLECTIVE.search(spots[rank.number])],
+        "it fell behind": [rank for rank in ranks if (rank.beat.count if rank.beat else 0) == fewest_beats],
+        "it fell silent first": [rank for rank in ranks if last_heard - rank.heard_at > 1],
+        "it is somewhere else than the others": [
+            rank for rank in ranks if list(spots.values()).count(spots[rank.number]) < len(ranks) / 2
+        ],
+    }
+    for ground, suspects in grounds.items():
+        if 0 < len(suspects) < len(ranks):
+            return suspects, ground
+    return ranks, "its process was stopped" if any(rank.was_stopped for rank in ranks) else "it is the only one"
+
+
+def _main_stack(log: Path) -> list[str]:
+    """faulthandler prints the main thread last."""
+    _, heading, dump = files.read_tail(log, 1 << 17).decode(errors="replace").rpartition(signs.STACKS_HEADING)
+    last_thread = dump.rpartition("(most recent call first):")[2] if heading else ""
+    return [line for line in last_thread.splitlines() if line.startswith("  File ")]

@@ -1,0 +1,1 @@
+"""The built-in tasks: one process per GPU. It never calls SLURM."""

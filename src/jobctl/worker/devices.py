@@ -1,0 +1,65 @@
+"""The device, the process group and the precision."""
+
+import os
+from datetime import timedelta
+
+import torch
+
+from jobctl.runs import files
+from jobctl.session.participant import Participant
+from jobctl.worker.failure import Failure
+
+
+def set_up(participant: Participant, gpus_per_node: int, *, with_deepspeed: bool) -> bool:
+    """Joins the other ranks. Returns whether they run on GPUs."""
+    spec = participant.spec
+    on_gpu = spec.device != "cpu" and gpus_per_node > 0 and torch.cuda.is_available()
+    if spec.device == "cuda" and gpus_per_node > 0 and not on_gpu:
+        raise Failure(
+            "cuda_mismatch",
+            f"GPUs were allocated, but torch {torch.__version__} sees none. Install a CUDA build of torch "
+            "that fits the driver, or set device: cpu in the profile.",
+        )
+    if on_gpu:
+        _take_gpu()
+    else:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    backend, timeout = "nccl" if on_gpu else "gloo", timedelta(seconds=spec.training.get("ddp_timeout", 1800))
+    if with_deepspeed:
+        import deepspeed
+
+        if not on_gpu:
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # takes a minute to compile
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout)
+    else:
+        # For a lone rank too, or Trainer would spread it over every GPU in sight.
+        torch.distributed.init_process_group(backend, timeout=timeout)
+    if participant.rank == 0:
+        name = torch.cuda.get_device_name() if on_gpu else "cpu"
+        files.write_json(participant.log_dir / "device.json", {"name": name, "cuda": torch.version.cuda})
+    return on_gpu
+
+
+def tear_down() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def precision(training: files.Json, on_gpu: bool) -> dict[str, bool]:
+    """What the user chose, else bf16 from Ampere on, fp16 on older GPUs and fp32 on a CPU."""
+    bf16, fp16 = training.get("bf16"), training.get("fp16")
+    if bf16 is None and fp16 is None and on_gpu:
+        bf16 = torch.cuda.get_device_capability()[0] >= 8
+        fp16 = not bf16
+    elif bf16 is None and fp16 is False and on_gpu:
+        bf16 = torch.cuda.get_device_capability()[0] >= 8
+    return {"bf16": bool(bf16), "fp16": bool(fp16)}
+
+
+def _take_gpu() -> None:
+    index, visible = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    if visible == 1:  # the site shows each task only its own GPU
+        index, os.environ["LOCAL_RANK"] = 0, "0"
+    if index >= visible:
+        raise Failure("config_mismatch", f"this node runs more ranks than its {visible} GPUs; lower resources")
+    torch.cuda.set_device(index)

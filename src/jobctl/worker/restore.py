@@ -1,0 +1,88 @@
+"""Going on from a checkpoint, where the libraries alone would get it silently wrong."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerState
+
+from jobctl.runs import checkpoints
+from jobctl.session.participant import Participant
+
+_SETTINGS = ("lr", "weight_decay", "betas", "eps")
+
+
+def changes_rank_count(participant: Participant) -> bool:
+    """DeepSpeed's optimizer shards fit only the number of ranks that wrote them."""
+    saved = participant.resume_from and checkpoints.read(participant.resume_from)
+    stage = (participant.spec.deepspeed or {}).get("zero_optimization", {}).get("stage", 0)
+    return bool(saved and stage and saved.ranks != participant.world_size)
+
+
+def checkpoint_to_load(participant: Participant) -> Path | None:
+    """The checkpoint itself, or a rearranged copy that the supervisor removes after this attempt."""
+    source = participant.resume_from
+    inherited = source is not None and participant.resumed_step == 0
+    if source is None or not (inherited or changes_rank_count(participant)):
+        return source
+    copy = checkpoints.partial_root(participant.run) / "restored"
+    if participant.rank == 0:
+        copy.parent.mkdir(exist_ok=True)
+        checkpoints.link_tree(source, copy, skipped=("rng_state", "trainer_state") if inherited else ())
+        if inherited:  # another run's weights and optimizer, at the start of our own data and schedule
+            TrainerState().save_to_json(str(copy / "trainer_state.json"))
+        if changes_rank_count(participant):
+            _make_universal(copy)
+    participant.agreement.on_any_rank()
+    return copy
+
+
+def _make_universal(checkpoint: Path) -> None:
+    shards = checkpoint / (checkpoint / "latest").read_text().strip()
+    print(f"converting {shards.name} for the new number of GPUs")
+    folders = ["--input_folder", str(shards), "--output_folder", f"{shards}_universal"]
+    converter = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--inject_missing_state"]
+    subprocess.run([*converter, *folders], cwd=checkpoint, check=True)
+    shutil.rmtree(shards)
+
+
+def settings_of(optimizer: Any) -> list[dict[str, Any]]:
+    """Also drops empty groups, as DeepSpeed would later, so that the groups can be matched after a load."""
+    optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+    return [{key: group[key] for key in _SETTINGS if key in group} for group in optimizer.param_groups]
+
+
+def reassert_settings(trainer: Any, settings: list[dict[str, Any]] | None) -> None:
+    """A loaded checkpoint overrules the learning rate, weight decay and logging that were asked for.
+
+    `settings` are the optimizer's groups before the load, or None if DeepSpeed built the optimizer.
+    """
+    args, state = trainer.args, trainer.state
+    state.compute_steps(args, state.max_steps)
+    groups = trainer.optimizer.param_groups
+    if settings is None:
+        adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        wanted = {"lr": args.learning_rate, "weight_decay": args.weight_decay} | adam
+        settings = [{key: value for key, value in wanted.items() if key in group} for group in groups]
+    for group, fresh in zip(groups, settings, strict=True):
+        group.update(fresh, initial_lr=fresh["lr"])
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    if hasattr(scheduler, "lr_lambdas"):
+        if state.global_step == 0:
+            scheduler.last_epoch = 0
+        scheduler.base_lrs = [group["initial_lr"] for group in groups]
+        for group, shape in zip(groups, scheduler.lr_lambdas, strict=True):
+            group["lr"] = group["initial_lr"] * shape(scheduler.last_epoch)
+        scheduler._last_lr = [group["lr"] for group in groups]
+    else:  # one of DeepSpeed's own, which takes its rates from the new config
+        scheduler.step(scheduler.last_batch_iteration if state.global_step else 0)
+
+
+def unshare_step_counts(trainer: Any) -> None:
+    """ZeRO-3's universal load gives every group the same Adam step tensor, which then counts too fast."""
+    for state in trainer.deepspeed.optimizer.optimizer.state.values():
+        if isinstance(state.get("step"), torch.Tensor):
+            state["step"] = state["step"].clone()

@@ -1,0 +1,26 @@
+"""What is saved and evaluated after a step."""
+
+import math
+
+from jobctl.runs.checkpoints import Checkpoint
+from jobctl.runs.spec import Interval, JobSpec
+from jobctl.session.participant import Verdict
+
+
+def checkpoint_after(
+    step: int, max_steps: int, ends_epoch: bool, verdict: Verdict, spec: JobSpec, launch: int
+) -> Checkpoint | None:
+    def due(interval: Interval) -> bool:
+        steps = interval.steps or 0
+        every = math.ceil(steps * max_steps) if steps < 1 else int(steps)
+        return (interval.epoch and ends_epoch) or (every > 0 and step % every == 0)
+
+    saving, evaluating = spec.saving, spec.evaluating
+    last = step >= max_steps
+    milestone = due(Interval(saving.milestone_steps))
+    wanted = last or verdict.by_user or due(saving.every)
+    evaluate = evaluating is not None and (last or (due(evaluating.every) if evaluating.every else wanted or milestone))
+    if not (wanted or milestone or evaluate or verdict.save):
+        return None
+    resumable = verdict.save or (wanted and not saving.weights_only)
+    return Checkpoint(step, launch, spec.train.ranks, resumable, wanted, evaluate, milestone, last)

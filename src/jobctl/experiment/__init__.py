@@ -1,0 +1,1 @@
+"""From YAML files and the command line to a validated Experiment, with every problem's file and line."""

@@ -1,0 +1,88 @@
+"""`extends` and command-line overrides: several documents become one."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from jobctl.errors import InputError, Problem
+from jobctl.experiment import document
+from jobctl.experiment.document import Node, Origin
+from jobctl.experiment.secrets import Secrets
+
+_COMMAND_LINE = "command line"
+
+
+def absolute(text: str, folder: Path) -> Path:
+    """Links are kept: a virtual environment's python is one, and nodes may mount a folder under another name."""
+    return Path(os.path.normpath(folder / os.path.expanduser(text)))
+
+
+def read_with_bases(
+    path: Path, problems: list[Problem], secrets: Secrets, named_at: str = "", chain: tuple[Path, ...] = ()
+) -> Node:
+    if path.resolve() in chain:
+        circle = " → ".join(each.name for each in (*chain, path))
+        raise InputError(Problem(named_at, f"extends goes in a circle: {circle}", "remove one of these links"))
+    root = document.read_file(path, problems, named_at)
+    secrets.learn_from(root)
+    assert isinstance(root.value, dict)
+    extends = root.value.pop("extends", None)
+    bases = (
+        [] if extends is None or extends.is_null else extends.value if isinstance(extends.value, list) else [extends]
+    )
+    merged = Node({}, root.origin)
+    for base in bases:
+        if base.text is None:
+            raise InputError(Problem(base.origin.where, "extends must be a path", "give one path, or a list"))
+        found = absolute(os.path.expandvars(base.text.replace("${env:", "${")), path.parent)
+        merged = merge(merged, read_with_bases(found, problems, secrets, base.origin.where, (*chain, path.resolve())))
+    return merge(merged, root)
+
+
+def merge(base: Node, top: Node) -> Node:
+    """Mappings merge key by key. A list or a scalar replaces what was there."""
+    if not (isinstance(base.value, dict) and isinstance(top.value, dict)):
+        return top
+    merged = dict(base.value)
+    for key, node in top.value.items():
+        merged[key] = merge(merged[key], node) if key in merged else node
+    return Node(merged, top.origin)
+
+
+def override(root: Node, overrides: Sequence[str], problems: list[Problem], secrets: Secrets) -> None:
+    for text in overrides:
+        try:
+            _apply(root, text, problems, secrets)
+        except InputError as error:
+            problems.extend(error.problems)
+
+
+def _apply(root: Node, text: str, problems: list[Problem], secrets: Secrets) -> None:
+    key, equals, value = text.partition("=")
+    path = key.split(".")
+    origin = Origin(_COMMAND_LINE, Path.cwd())
+    if not equals or not all(path):
+        raise InputError(Problem(_COMMAND_LINE, f"{key!r} is not an override", "write key.path=value"))
+    # Anything else is taken as it stands, so that `#` and `: ` need no second layer of quotes.
+    structured = value[:1] + value[-1:] in ("[]", "{}", '""', "''") and len(value) > 1
+    if structured and not (path[0] == "env" and len(path) == 2):
+        node = document.parse(value, origin, problems, numbered=False)
+    else:
+        node = Node(value, origin)
+    alone = node
+    for name in reversed(path):
+        alone = Node({name: alone}, origin)
+    secrets.learn_from(alone)
+    parent = root
+    for depth, name in enumerate(path):
+        if parent.is_null:
+            parent.value = {}
+        if isinstance(parent.value, str) or (isinstance(parent.value, list) and parent.child(name) is None):
+            above = ".".join(path[:depth])
+            raise InputError(Problem(_COMMAND_LINE, f"{above} has no part {name}", f"set {above} as a whole"))
+        child = node if depth == len(path) - 1 else parent.child(name) or Node({}, origin)
+        if isinstance(parent.value, dict):
+            parent.value[name] = child
+        else:
+            parent.value[int(name)] = child
+        parent = child

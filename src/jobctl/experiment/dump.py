@@ -1,0 +1,73 @@
+"""A resolved experiment or profile, as plain data and as YAML that reads back the same."""
+
+from typing import Any
+
+import yaml
+
+from jobctl.experiment.document import typed
+from jobctl.experiment.schema import Experiment, Profile, Source
+from jobctl.experiment.validation import AsWritten
+from jobctl.runs import placeholders
+from jobctl.runs.files import Json
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, None if typed(text) is text else "'")
+
+
+def _represent_as_written(dumper: yaml.SafeDumper, number: AsWritten) -> yaml.Node:
+    tag = dumper.resolve(yaml.ScalarNode, number.text, (True, False))  # type: ignore[no-untyped-call]
+    return dumper.represent_scalar(tag, number.text)
+
+
+_Dumper.add_representer(str, _represent_text)
+_Dumper.add_representer(AsWritten, _represent_as_written)
+
+
+def to_yaml(data: Json) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def stored_experiment(experiment: Experiment) -> Json:
+    data = _without_empties(experiment.model_dump(exclude={"args", "training", "deepspeed", "env"}))
+    sets = {name: _sources(sources) for name, sources in experiment.data.eval.items()}
+    data["data"] = _without_empties({"train": _sources(experiment.data.train), "eval": sets.get("", sets)})
+    if not experiment.model.model_fields_set:
+        del data["model"]
+    if not experiment.data.eval:
+        del data["evaluation"]
+    data |= {key: getattr(experiment, key) for key in ("args", "training", "deepspeed", "env")}
+    ordered = {key: data[key] for key in Experiment.model_fields if data.get(key) not in (None, [], {})}
+    stored: Json = placeholders.to_stored(ordered)
+    return stored
+
+
+def stored_profile(profile: Profile) -> Json:
+    data = _without_empties(profile.model_dump())
+    stored: Json = placeholders.to_stored(data)
+    # Shell lines are never interpolated, so they need no escapes.
+    for section, original in [
+        (stored, data),
+        *zip(*(each.get("gpu_types", {}).values() for each in (stored, data)), strict=True),
+    ]:
+        if "setup" in original:
+            section["setup"] = original["setup"]
+    return stored
+
+
+def _sources(sources: list[Source]) -> Any:
+    short = [
+        each.name if len(each.model_dump(exclude_defaults=True)) == 1 else each.model_dump(exclude_defaults=True)
+        for each in sources
+    ]
+    return short[0] if len(short) == 1 else short
+
+
+def _without_empties(data: Json) -> Json:
+    pruned = {key: _without_empties(value) if isinstance(value, dict) else value for key, value in data.items()}
+    return {key: value for key, value in pruned.items() if value not in (None, [], {})}

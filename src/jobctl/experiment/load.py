@@ -1,0 +1,148 @@
+"""File and overrides in, Experiment out. Problems are collected, for later stages to add to and raise."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jobctl.catalog import SCRIPT_TASK
+from jobctl.errors import InputError, Problem
+from jobctl.experiment import compose, inputs, profiles
+from jobctl.experiment.document import Node, Origin
+from jobctl.experiment.findings import Findings
+from jobctl.experiment.inputs import Inputs
+from jobctl.experiment.interpolation import interpolate
+from jobctl.experiment.schema import Experiment, Profile
+from jobctl.experiment.secrets import Secrets
+from jobctl.experiment.validation import validate
+
+
+@dataclass
+class Loaded:
+    file: Path
+    experiment: Experiment
+    profile: Profile
+    inputs: Inputs
+    secrets: Secrets
+    findings: Findings
+    profile_findings: Findings
+
+    @property
+    def is_script(self) -> bool:
+        return self.experiment.task == SCRIPT_TASK
+
+
+def load(
+    file: str | Path, overrides: Sequence[str] = (), cluster: str | None = None, earlier: Inputs | None = None
+) -> Loaded:
+    """`earlier` is what a run that is resumed already has, where the original files may be gone."""
+    path = compose.absolute(str(file), Path.cwd())
+    problems: list[Problem] = []
+    secrets = Secrets()
+    root = compose.read_with_bases(path, problems, secrets)
+    compose.override(root, overrides, problems, secrets)
+    findings = Findings(root, problems, [])
+    assert isinstance(root.value, dict)
+    if (name := root.child("name")) is None or name.is_null:
+        root.value["name"] = Node(path.stem.replace("${", "$${"), root.origin, plain=False)
+    _declare_secrets(findings, secrets)
+    interpolate(findings, secrets)
+    secrets.hide_in(root)
+    inputs.anchor_paths(root)
+    profile_findings = _read_profile(root, cluster, path.parent, problems, secrets)
+    experiment = validate(Experiment, findings)
+    if experiment.task is None and not findings.spoils("task"):
+        is_script = experiment.script or experiment.module or findings.spoils("script") or findings.spoils("module")
+        experiment.task = SCRIPT_TASK if is_script else "sft"
+    _check_task(experiment, findings)
+    found = _read_inputs(experiment, findings, earlier, {text.partition("=")[0] for text in overrides})
+    return Loaded(path, experiment, validate(Profile, profile_findings), found, secrets, findings, profile_findings)
+
+
+def _declare_secrets(findings: Findings, secrets: Secrets) -> None:
+    listed = findings.root.child("secrets")
+    for path, node in listed.scalars(("secrets",)) if listed else []:
+        if name := node.text:
+            secrets.declared.add(name)
+            if name in os.environ:
+                secrets.require(name, os.environ[name])
+            elif findings.root.find("env", name) is None:
+                findings.add(path, f"the secret {name} is not set", f"export {name} before submitting")
+    secrets.learn_from(findings.root)
+
+
+def _read_profile(
+    root: Node, cluster: str | None, project: Path, problems: list[Problem], secrets: Secrets
+) -> Findings:
+    """--cluster, else the experiment's own, else JOBCTL_CLUSTER. The key is left naming the file that was read."""
+    assert isinstance(root.value, dict)
+    choices = [
+        Node(cluster or "", Origin("--cluster", Path.cwd())),
+        root.child("cluster"),
+        Node(os.environ.get("JOBCTL_CLUSTER", ""), Origin("JOBCTL_CLUSTER", Path.cwd())),
+    ]
+    if choice := next((node for node in choices if node and node.text), None):
+        try:
+            path = profiles.locate(str(choice.value), choice.origin, project)
+            root.value["cluster"] = Node(str(path), choice.origin)
+            return profiles.read(path, choice.origin.where, problems, secrets)
+        except InputError as error:
+            problems.extend(error.problems)
+    return Findings(Node({}, root.origin), problems, [])
+
+
+def _check_task(experiment: Experiment, findings: Findings) -> None:
+    def require(present: object, path: tuple[str, ...], example: str) -> None:
+        if not present and not findings.spoils(*path):
+            findings.add(path, f"task: {experiment.task} needs {'.'.join(path)}", f"add {example}")
+
+    def forbid(key: str, remedy: str) -> None:
+        if getattr(experiment, key) and key in experiment.model_fields_set:
+            findings.add((key,), f"task: {experiment.task} does not use {key}", remedy)
+
+    if experiment.task == SCRIPT_TASK:
+        require(
+            experiment.script or experiment.module or findings.spoils("module"),
+            ("script",),
+            "script: train.py, or module: pkg.train",
+        )
+        if experiment.script and experiment.module:
+            findings.add(("module",), "script and module are both set", "remove one")
+        forbid("start_from", "pass the folder in args")
+        if experiment.evaluation.slurm_eval:
+            findings.add(("evaluation", "slurm_eval"), "task: script has no evaluation of its own", "remove it")
+    elif experiment.task:
+        require(
+            experiment.model.name or experiment.start_from,
+            ("model", "name"),
+            "model: {name: distilbert/distilgpt2}, for example",
+        )
+        require(experiment.data.train, ("data", "train"), "data: {train: train.jsonl}, for example")
+        for key in ("script", "module", "args"):
+            forbid(key, "remove it, or set task: script")
+
+
+def _read_inputs(experiment: Experiment, findings: Findings, earlier: Inputs | None, changed: set[str]) -> Inputs:
+    def is_new(key: str) -> bool:
+        return earlier is None or any(
+            f"{each}.".startswith(f"{key}.") or key.startswith(f"{each}.") for each in changed
+        )
+
+    found = dataclasses.replace(earlier) if earlier else Inputs()
+    data, any_format = experiment.data, experiment.task == SCRIPT_TASK
+    if is_new("data.train"):
+        found.train_data = inputs.read_data(data.train, ("data", "train"), findings, any_format=any_format)
+    if is_new("data.eval"):
+        found.eval_data = {
+            name: inputs.read_data(sources, ("data", "eval", *filter(None, [name])), findings, any_format=any_format)
+            for name, sources in data.eval.items()
+            if sources
+        }
+    if is_new("deepspeed"):
+        found.deepspeed = inputs.read_deepspeed(experiment.deepspeed, findings)
+    if is_new("model"):
+        found.chat_template = inputs.read_model(experiment, findings)
+    if is_new("script") and experiment.script and not os.path.isfile(experiment.script):
+        inputs.report_missing(("script",), experiment.script, findings)
+    return found

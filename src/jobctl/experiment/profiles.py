@@ -1,0 +1,60 @@
+"""Finding and reading a cluster profile. pydantic is not needed until it is validated."""
+
+import os
+from pathlib import Path
+
+from jobctl.errors import InputError, Problem, suggest
+from jobctl.experiment import compose
+from jobctl.experiment.document import Node, Origin
+from jobctl.experiment.findings import Findings
+from jobctl.experiment.interpolation import interpolate
+from jobctl.experiment.secrets import Secrets, literal_assignments
+from jobctl.runs.homes import config_dir
+
+_SUFFIXES = (".yaml", ".yml")
+
+
+def locate(reference: str, origin: Origin, project: Path) -> Path:
+    """A path, or a name in a `clusters` folder at or above the experiment, or in the user's config folder."""
+    if "/" in reference or reference.endswith(_SUFFIXES):
+        return compose.absolute(reference, origin.folder)
+    above = dict.fromkeys([project, *project.parents, Path.cwd()])
+    folders = [
+        *(folder / name for folder in above for name in ("clusters", ".jobctl/clusters")),
+        config_dir() / "clusters",
+    ]
+    known: dict[str, Path] = {}
+    for folder in reversed(folders):
+        if os.access(folder, os.R_OK) and folder.is_dir():
+            known |= {path.stem: path for path in folder.iterdir() if path.suffix in _SUFFIXES}
+    if reference in known:
+        return known[reference]
+    places = f"write clusters/{reference}.yaml in the project or in {config_dir()}"
+    remedy = suggest(reference, known) if known else places
+    raise InputError(Problem(origin.where, f"there is no cluster profile {reference!r}", remedy))
+
+
+def read(path: Path, named_at: str, problems: list[Problem], secrets: Secrets) -> Findings:
+    findings = Findings(compose.read_with_bases(path, problems, secrets, named_at), problems, [])
+    interpolate(findings, secrets)
+    secrets.hide_in(findings.root)
+    for key in ("home", "scratch", "template", "python"):
+        node = findings.root.child(key)
+        if node and node.text and (key != "python" or "/" in node.text):
+            node.value = str(compose.absolute(os.path.expandvars(node.text), node.origin.folder))
+    for where, line in findings.root.scalars():
+        if "setup" in where[-2:]:
+            _refuse_secrets(findings, where, line)
+    return findings
+
+
+def home_of(reference: str) -> str | None:
+    origin = Origin("--cluster", Path.cwd())
+    home = read(locate(reference, origin, Path.cwd()), origin.where, [], Secrets()).root.child("home")
+    return home.text if home else None
+
+
+def _refuse_secrets(findings: Findings, path: tuple[str | int, ...], line: Node) -> None:
+    for name, _ in literal_assignments(str(line.value)):
+        cause = f"this setup line would write the value of {name} into the batch script"
+        findings.add(path, cause, f"export {name} in your own shell instead; the job inherits it")

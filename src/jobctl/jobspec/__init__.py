@@ -1,0 +1,1 @@
+"""Experiment → JobSpec → batch scripts and DeepSpeed config. Nothing here touches a file or SLURM."""

@@ -1,0 +1,157 @@
+"""Experiment → JobSpec. What is derived on the way is written back, so the record shows what really ran."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from jobctl.experiment import schema
+from jobctl.experiment.load import Loaded
+from jobctl.jobspec import batch, deepspeed, resources, schedule
+from jobctl.jobspec.resources import Room
+from jobctl.runs import attempts
+from jobctl.runs.files import Json
+from jobctl.runs.spec import Code, JobSpec, Program, Recovery
+from jobctl.units import parse_duration_s
+
+_MAX_RESTARTS = 3
+_LONG_PHASE_S = 1800
+_PRECISION_OF_DTYPE = {"bfloat16": "bf16", "float16": "fp16"}
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT")
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the spec takes from the place where it is submitted."""
+
+    python: str
+    runtime: str
+    workdir: str
+    umask: int
+    code: Code
+    script: str | None  # within the code snapshot
+    room: Room | None = None
+
+
+def build(loaded: Loaded, around: Surroundings) -> JobSpec:
+    """Problems are added to `loaded.findings`, and the spec is only of use if there are none."""
+    experiment, profile, findings = loaded.experiment, loaded.profile, loaded.findings
+    experiment.resources = resources.settle_training(loaded, around.room)
+    train = resources.shape_of(experiment.resources, loaded, ("resources",), around.room)
+    for name in experiment.env.keys() & _RANK_VARIABLES:
+        findings.add(("env", name), f"jobctl sets {name} itself, for each rank and attempt", "remove it")
+    local = experiment.backend == "local" and around.room is None
+    task_parts = _script_parts(loaded, around) if loaded.is_script else _trainer_parts(loaded, train.ranks)
+    return JobSpec(
+        name=experiment.name,
+        task=experiment.task or "",
+        backend="allocation" if around.room else experiment.backend,
+        python=profile.python or around.python,
+        runtime=around.runtime,
+        workdir=around.workdir,
+        umask=around.umask,
+        device="auto" if local and profile.device == "cuda" else profile.device,
+        may_submit=profile.submit_from_job or local,
+        secrets=sorted(loaded.secrets.needed),
+        code=around.code,
+        train=train,
+        recovery=_recovery(
+            experiment.recovery, chained=not (local or train.sbatch.get("requeue") or profile.submit_from_job)
+        ),
+        saving=schedule.saving(loaded),
+        train_data=loaded.inputs.train_data,
+        eval_data=loaded.inputs.eval_data,
+        **task_parts,
+    )
+
+
+def _script_parts(loaded: Loaded, around: Surroundings) -> Json:
+    experiment = loaded.experiment
+    program = Program(around.script, experiment.module, command_line(experiment.args))
+    config = loaded.inputs.deepspeed
+    return {
+        "program": program,
+        "deepspeed": config if config and deepspeed.is_sound(config, loaded.findings) else None,
+    }
+
+
+def _trainer_parts(loaded: Loaded, ranks: int) -> Json:
+    experiment, findings = loaded.experiment, loaded.findings
+    training, config = experiment.training, loaded.inputs.deepspeed
+    if config is not None and not deepspeed.is_sound(config, findings):
+        config = None
+    if config is not None:
+        deepspeed.adopt(config, training, findings)
+    _settle_precision(loaded, under_deepspeed=config is not None)
+    if not any(findings.spoils("resources", key) for key in ("nodes", "gpus", "gpus_per_node")):
+        batch.settle(training, ranks, findings)
+    evaluating = schedule.evaluating(loaded)
+    parts: Json = {
+        "model": experiment.model.model_dump() | {"chat_template": loaded.inputs.chat_template},
+        "training": schedule.for_trainer(training, findings),
+        "deepspeed": None if config is None else deepspeed.completed(config, training, findings),
+        "evaluating": evaluating,
+    }
+    if evaluating:  # with slurm_eval off too, since `jobctl eval` uses a job
+        experiment.evaluation.resources = resources.settle_evaluation(loaded, experiment.resources)
+        parts["eval"] = resources.shape_of(experiment.evaluation.resources, loaded, ("evaluation", "resources"))
+    return parts
+
+
+def _settle_precision(loaded: Loaded, *, under_deepspeed: bool) -> None:
+    training, dtype, findings = loaded.experiment.training, loaded.experiment.model.dtype, loaded.findings
+    if training.get("bf16") is True and training.get("fp16") is True:
+        findings.add(("training", "fp16"), "bf16 and fp16 are both on", "choose one; bf16 needs an A100 or newer")
+        return
+    implied = _PRECISION_OF_DTYPE.get(dtype or "")
+    chosen = next((name for name in ("bf16", "fp16") if training.get(name) is True), None)
+    if implied and (chosen not in (None, implied) or (under_deepspeed and training.get(implied) is False)):
+        cause = f"model.dtype is {dtype}, but training is set to {chosen or 'fp32'}"
+        findings.add(("model", "dtype"), cause, "remove model.dtype, or make the two agree")
+    elif implied == "fp16" and not under_deepspeed:
+        cause = "float16 weights cannot be trained without DeepSpeed, which keeps a float32 copy of them"
+        findings.add(("model", "dtype"), cause, "remove model.dtype and set training.fp16: true")
+    elif implied:
+        training.setdefault(implied, True)
+
+
+def _recovery(section: schema.Recovery, *, chained: bool) -> Recovery:
+    def seconds(text: str | None) -> float | None:
+        return None if text in (None, "off") else parse_duration_s(str(text))
+
+    hang_s = seconds(section.hang_timeout)
+
+    def allowance(text: str | None) -> float | None:
+        return seconds(text) if text else hang_s and max(hang_s, _LONG_PHASE_S)
+
+    return Recovery(
+        max_restarts=_MAX_RESTARTS if section.max_restarts is None else section.max_restarts,
+        restart_unjoined=section.max_restarts is not None,
+        timeouts_s={
+            attempts.STARTING: allowance(section.startup_timeout),
+            attempts.TRAINING: hang_s,
+            attempts.SAVING: allowance(section.save_timeout),
+            attempts.EVALUATING: allowance(section.eval_timeout),
+            attempts.FINISHING: allowance(section.save_timeout),
+        },
+        save_before_limit_s=seconds(section.save_before_limit),
+        save_every_s=seconds(section.save_every),
+        jobs_ahead=section.chain if chained else 1,
+    )
+
+
+def command_line(args: list[Any] | Json) -> list[str]:
+    """In a mapping, true is a bare flag, and false or null leaves the flag out."""
+    if isinstance(args, list):
+        return [_word(item) for item in args]
+    words = []
+    for key, value in args.items():
+        if value is not None and value is not False:
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            words += [key if key.startswith("-") else f"--{key}", *map(_word, values)]
+    return words
+
+
+def _word(value: Any) -> str:
+    if isinstance(value, dict | list | bool | None):
+        return json.dumps(value, ensure_ascii=False).replace("\\u0000", "\0")  # placeholders stay placeholders
+    return str(value)

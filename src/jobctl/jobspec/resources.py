@@ -1,0 +1,161 @@
+"""What the jobs ask of SLURM: the experiment's resources over the profile's, as sbatch and srun options."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jobctl import units
+from jobctl.experiment.document import KeyPath
+from jobctl.experiment.findings import Findings, dotted
+from jobctl.experiment.load import Loaded
+from jobctl.experiment.schema import GpuType, Profile, Resources
+from jobctl.runs.spec import Options, Shape
+
+_SIZE = {"nodes", "gpus", "gpus_per_node"}
+_INHERITED_BY_EVALUATION = {"account", "partition", "qos", "gpu_type"}
+_EVALUATION_TIME_S = 3600
+_NAMED = {
+    "partition": "partition",
+    "account": "account",
+    "qos": "qos",
+    "constraint": "constraint",
+    "exclude": "exclude",
+    "time": "time",
+    "memory": "mem",
+}
+_OURS = {
+    "job-name": "set name",
+    **dict.fromkeys(
+        ("output", "error", "input", "open-mode", "label", "multi-prog", "pty"),
+        "read the output with `jobctl logs`",
+    ),
+    **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu"), "set resources.nodes and gpus_per_node"),
+    **dict.fromkeys(("gpus", "gpus-per-task"), "set resources.gpus or gpus_per_node"),
+    **dict.fromkeys(("export", "export-file"), "set variables under env"),
+    **dict.fromkeys(("array", "wait", "wrap", "chdir", "clusters", "test-only", "kill-on-bad-exit"), "remove it"),
+    "signal": "set recovery.save_before_limit",
+}
+
+
+@dataclass(frozen=True)
+class Room:
+    """The user's own allocation, under `jobctl run`."""
+
+    nodes: int
+    gpus_per_node: int
+    cpus_per_node: int
+    settings: dict[str, str]  # its account, partition and QOS
+
+
+def settle_training(loaded: Loaded, room: Room | None) -> Resources:
+    profile, own = loaded.profile, loaded.experiment.resources
+    gpu_type = own.gpu_type or profile.resources.gpu_type
+    defaults = _layered(profile.resources, gpu_type_of(profile, gpu_type).resources)
+    if room:
+        defaults = _layered(
+            defaults,
+            Resources.model_validate({"nodes": room.nodes, "gpus_per_node": room.gpus_per_node, **room.settings}),
+        )
+    settled = _sized(own, defaults, ("resources",), loaded.findings)
+    if room and ((settled.nodes or 0) > room.nodes or (settled.gpus_per_node or 0) > room.gpus_per_node):
+        asked, held = (f"{each.nodes} × {each.gpus_per_node}" for each in (settled, room))
+        cause = f"resources asks for {asked} GPUs, but this allocation has {held}"
+        loaded.findings.add(
+            ("resources",), cause, "ask SLURM for more, or leave the size out to use the whole allocation"
+        )
+    return settled
+
+
+def settle_evaluation(loaded: Loaded, training: Resources) -> Resources:
+    profile, own = loaded.profile, loaded.experiment.evaluation.resources
+    inherited = Resources(**training.model_dump(include=_INHERITED_BY_EVALUATION))
+    of_type = gpu_type_of(profile, own.gpu_type or training.gpu_type).resources
+    # With another GPU type, that type's account and partition beat those that training uses.
+    layers = (inherited, of_type) if own.gpu_type not in (None, training.gpu_type) else (of_type, inherited)
+    defaults = _layered(profile.resources, *layers)
+    limit_s = min(_EVALUATION_TIME_S, units.parse_duration_s(training.time) if training.time else _EVALUATION_TIME_S)
+    node_size = defaults.gpus_per_node if own.gpus else 1
+    defaults = defaults.model_copy(
+        update={"nodes": 1, "gpus": None, "gpus_per_node": node_size, "time": units.slurm_time(limit_s)}
+    )
+    return _sized(own, defaults, ("evaluation", "resources"), loaded.findings)
+
+
+def gpu_type_of(profile: Profile, name: str | None) -> GpuType:
+    return profile.gpu_types.get(name or "") or GpuType()
+
+
+def shape_of(resources: Resources, loaded: Loaded, path: KeyPath, room: Room | None = None) -> Shape:
+    profile = loaded.profile
+    nodes, gpus = resources.nodes or 1, resources.gpus_per_node or 0
+    sbatch: Options = {"nodes": str(nodes), "ntasks-per-node": str(max(1, gpus))}
+    srun: Options = {}
+    if gpus and profile.gpu_request != "none":
+        count = f"{resources.gpu_type}:{gpus}" if resources.gpu_type else str(gpus)
+        sbatch[profile.gpu_request] = f"gpu:{count}" if profile.gpu_request == "gres" else count
+        srun[profile.gpu_request] = f"gpu:{gpus}" if profile.gpu_request == "gres" else str(gpus)
+    if resources.cpus_per_gpu:
+        sbatch["cpus-per-task"] = str(resources.cpus_per_gpu)
+    sbatch |= {option: value for key, option in _NAMED.items() if (value := getattr(resources, key))}
+    own = _own_options(resources.sbatch, (*path, "sbatch"), loaded, taken=sbatch)
+    requeue = profile.requeue and not own.pop("no-requeue", False) and own.pop("requeue", True)
+    sbatch |= {"requeue" if requeue else "no-requeue": True, "open-mode": "append", "export": "ALL", **own}
+    if cpus := sbatch.get("cpus-per-task"):
+        srun["cpus-per-task"] = cpus  # srun does not inherit it
+    if room:
+        srun |= _share_of(room, gpus, resources.cpus_per_gpu)
+    srun |= _own_options(resources.srun, (*path, "srun"), loaded, taken={})
+    env = profile.env | gpu_type_of(profile, resources.gpu_type).env | loaded.experiment.env
+    given: list[Options] = [
+        {name: value for name, value in options.items() if value is not False} for options in (sbatch, srun)
+    ]
+    return Shape(nodes, gpus, resources.gpu_type, given[0], given[1], env)
+
+
+def _share_of(room: Room, gpus: int, cpus_per_gpu: int | None) -> Options:
+    """The user's script may have asked for one task, or one CPU, a node."""
+    cpus = min(cpus_per_gpu or room.cpus_per_node, room.cpus_per_node // max(1, room.gpus_per_node if gpus else 1))
+    share: Options = {"cpus-per-task": str(cpus)} if cpus else {"cpus-per-task": False, "overcommit": True}
+    return share if gpus else share | {"gres": "none"}
+
+
+def _layered(*layers: Resources) -> Resources:
+    merged: dict[str, Any] = {"sbatch": {}, "srun": {}}
+    for layer in layers:
+        given = layer.model_dump(exclude_none=True)
+        merged |= given | {key: merged[key] | given[key] for key in ("sbatch", "srun")}
+    return Resources.model_construct(**merged)
+
+
+def _sized(own: Resources, defaults: Resources, path: KeyPath, findings: Findings) -> Resources:
+    total = own.gpus if own.model_fields_set & _SIZE else defaults.gpus
+    per_node = next((count for count in (own.gpus_per_node, defaults.gpus_per_node) if count is not None), None)
+    nodes = own.nodes or defaults.nodes or 1
+    if total is None:
+        per_node = 1 if per_node is None else per_node
+    elif own.nodes:
+        per_node = total // nodes if own.gpus_per_node is None else own.gpus_per_node
+    else:
+        per_node = min(total, per_node or total)
+        nodes = total // per_node if per_node else 1
+    if total is not None and nodes * per_node != total:
+        cause = f"{dotted(path)}.gpus is {total}, which is not {units.counted(nodes, 'node')} of {per_node}"
+        findings.add((*path, "gpus"), cause, "give whole nodes of equal size, or set only nodes and gpus_per_node")
+    return _layered(defaults, own).model_copy(update={"nodes": nodes, "gpus_per_node": per_node, "gpus": None})
+
+
+def _own_options(given: dict[str, object], path: KeyPath, loaded: Loaded, taken: Options) -> Options:
+    options: Options = {}
+    for key, value in given.items():
+        name = key.lstrip("-").replace("_", "-")
+        in_experiment = loaded.findings.root.find(*path, key) is not None
+        findings = loaded.findings if in_experiment else loaded.profile_findings
+        where = (*path, key) if in_experiment else ("resources", path[-1], key)
+        if name in _OURS or name in taken:
+            findings.add(where, f"jobctl sets --{name} itself", _OURS.get(name, "set it through its key in resources"))
+        elif isinstance(value, str | bool):
+            options[name] = value
+        elif isinstance(value, list) and all(isinstance(item, str) for item in value):
+            options[name] = ",".join(value)
+        else:
+            findings.add(where, f"{dotted(where)} must be a single value", "write true for an option without one")
+    return options

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: install demo lint test test-full benchmark
+
+install: $(INSTALLED)
+
+# DeepSpeed looks for torch while it builds, so torch comes first.
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt torch ninja
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[train,dev]'
+	touch $@
+
+jobs/tiny-model/config.json: jobs/make_tiny_model.py | $(INSTALLED)
+	$(BIN)/python jobs/make_tiny_model.py jobs/tiny-model
+
+demo: $(INSTALLED) jobs/tiny-model/config.json
+	$(BIN)/jobctl submit jobs/demo.yaml --local --cluster cpu --wait >/dev/null
+	$(BIN)/jobctl show demo
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -m 'not full'
+
+test-full: lint
+	$(BIN)/pytest
+
+benchmark: $(INSTALLED)
+	$(BIN)/python benchmarks/login_node.py

@@ -1,0 +1,95 @@
+"""Acting on a run that exists."""
+
+import time
+
+from jobctl.api.following import follow
+from jobctl.api.locating import Reference, locate_own
+from jobctl.errors import JobctlError, SchedulerError, refuse
+from jobctl.reconcile import dispatch
+from jobctl.reconcile.observe import observe_one
+from jobctl.reconcile.outstanding import reconcile, submit_evaluation
+from jobctl.report import details
+from jobctl.report.details import RunDetails
+from jobctl.runs import attempts, evaluations, requests
+from jobctl.runs.attempts import Outcome
+from jobctl.state.evaluating import Evaluation
+from jobctl.state.training import ACTIVE
+from jobctl.state.view import View
+
+
+def cancel(run: Reference, *, cluster: str | None = None) -> RunDetails:
+    """Ends training and its evaluations, for good. A run that has settled is left as it is."""
+    found = locate_own(run, cluster)
+    view = observe_one(found)
+    if view.settled:
+        return details.of(view)
+    # First the request, so that a job submitted from now on ends itself; then a fresh look for the others.
+    requests.post(found, requests.cancel(view.facts.launch))
+    view = view if view.outage else observe_one(found)
+    if view.outage:
+        raise SchedulerError(f"{view.outage}\n  the run will end itself when it sees the request; try again to be sure")
+    dispatch.cancel(view.live_jobs)
+    return details.of(observe_one(found))
+
+
+def save(
+    run: Reference | None = None, *, stop: bool = False, wait: bool = True, cluster: str | None = None
+) -> RunDetails:
+    """Saves a checkpoint at the end of the current step. With `stop`, training ends there, as `stopped`."""
+    found = locate_own(run, cluster)
+    view = observe_one(found)
+    facts, state = view.facts, view.training.state
+    if state != "running" and not (stop and state == "pending"):
+        raise refuse(f"{found.id} is {state}, so there is nothing to save", "`jobctl show` lists its checkpoints")
+    if facts.spec.program and not stop and not (facts.progress and facts.progress.can_save):
+        raise refuse(
+            f"the script of {found.id} cannot save on request, or not yet",
+            "it must call jobctl.join() and should_save()",
+        )
+    request = requests.stop(facts.launch) if stop else requests.new_save()
+    requests.post(found, request)
+    if state == "pending":
+        attempts.write_outcome(found, facts.launch, Outcome("stopped", time.time()))
+        return details.of(reconcile(found))
+    for view in follow(found, observe_one) if wait else []:
+        if view.training.state not in ACTIVE or request not in view.facts.requests:
+            break
+    if wait and not stop and request in view.facts.requests:
+        requests.remove(found, request)
+        if view.training.state != "completed":
+            raise JobctlError(f"{found.id} was {view.training.state} before it could save")
+    return details.of(view)
+
+
+def evaluate(run: Reference | None = None, *, step: int | None = None, cluster: str | None = None) -> list[Evaluation]:
+    """Submits a job for each evaluation that is missing or failed, or for one saved `step`. Returns those."""
+    found = locate_own(run, cluster)
+    view = observe_one(found)
+    if view.outage:
+        raise SchedulerError(view.outage)
+    if view.facts.spec.evaluating is None:
+        raise refuse(f"{found.id} has no data to evaluate on", "give the experiment data.eval")
+    saved = [checkpoint.step for checkpoint in view.facts.checkpoints]
+    if step is not None and step not in saved:
+        raise refuse(f"{found.id} has no checkpoint of step {step}", f"it has: {', '.join(map(str, saved)) or 'none'}")
+    if missing := view.facts.spec.missing_secrets():
+        raise refuse(f"the run needs {', '.join(missing)}", "export it first")
+    gaps = [each.step for each in view.evaluations.all if each.state in ("failed", "cancelled") and each.step in saved]
+    taken = {each.step for each in view.evaluations.all} - {*gaps, *view.evaluations.unsubmitted}
+    wanted = sorted({*gaps, *view.evaluations.unsubmitted} if step is None else {step} - taken)
+    if wanted and view.facts.cancel_requested:
+        _lift_cancellation(view)
+    for each in wanted:
+        submit_evaluation(view, each)
+    return [each for each in observe_one(found).evaluations.all if each.step in wanted or each.step == step]
+
+
+def _lift_cancellation(view: View) -> None:
+    """The request would end the new jobs too. Training stays cancelled, as do the evaluations not asked for."""
+    run, launch = view.facts.run, view.facts.launch
+    if view.facts.outcome is None:
+        attempts.write_outcome(run, launch, Outcome("cancelled", time.time()))
+    for each in view.evaluations.all:
+        if each.state == "cancelled" and each.job_id is None:
+            evaluations.write_setback(run, each.step, evaluations.Setback("it was cancelled with the run"))
+    requests.remove(run, requests.cancel(launch))

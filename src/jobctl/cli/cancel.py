@@ -1,0 +1,19 @@
+import click
+
+import jobctl
+from jobctl.cli import options, output
+
+
+@click.command("cancel")
+@click.argument("run")
+@options.cluster
+@options.as_json
+def command(run: str, cluster: str | None, as_json: bool) -> None:
+    """End training and its evaluations at once. `save --stop` saves first."""
+    details = jobctl.cancel(run, cluster=cluster)
+    if as_json:
+        output.print_json(details)
+    elif details.state == "cancelled":
+        click.echo(f"Cancelled {output.visible(details.name)} (run {details.id}).")
+    else:
+        click.echo(f"Training of run {details.id} had already ended ({details.state}); no evaluation goes on.")

@@ -1,0 +1,24 @@
+import click
+
+import jobctl
+from jobctl.cli import options, output
+
+
+@click.command("eval")
+@options.run
+@click.option("--step", type=int, metavar="N", help="This checkpoint, whether or not it was due.")
+@options.cluster
+@options.as_json
+def command(run: str | None, step: int | None, cluster: str | None, as_json: bool) -> None:
+    """Submit the evaluations that are missing or failed."""
+    found = jobctl.evaluate(run, step=step, cluster=cluster)
+    if as_json:
+        output.print_json({"evaluations": found})
+    else:
+        for each in found:
+            job = f" as job {each.job_id}" if each.job_id else ""
+            click.echo(f"step {each.step}: {each.state}{job}" + (f" ({each.reason})" if each.reason else ""))
+        if not found:
+            output.message("No evaluation is missing.")
+    if any(each.state == "failed" for each in found):
+        raise SystemExit(1)

@@ -1,0 +1,40 @@
+import click
+
+import jobctl
+from jobctl.cli import options, output, watching
+
+
+@click.command("resume")
+@options.run
+@options.overrides
+@click.option("--from-step", type=click.IntRange(min=0), metavar="N", help="Go back to this checkpoint.")
+@click.option("--new-code", is_flag=True, help="Take a new snapshot of the code.")
+@options.wait
+@options.no_check
+@options.cluster
+@options.as_json
+def command(
+    run: str | None,
+    overrides: tuple[str, ...],
+    from_step: int | None,
+    new_code: bool,
+    wait: bool,
+    no_check: bool,
+    cluster: str | None,
+    as_json: bool,
+) -> None:
+    """Go on with a run that has ended."""
+    if run and "=" in run and "/" not in run.partition("=")[0]:  # no run was named
+        overrides = (run, *overrides)
+        run = None
+    with output.reassuring():
+        runs = jobctl.resume(
+            run,
+            overrides,
+            from_step=from_step,
+            new_code=new_code,
+            check=not no_check,
+            cluster=cluster,
+            command=options.command_line(),
+        )
+    watching.announce(runs, wait=wait, as_json=as_json)

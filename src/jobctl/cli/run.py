@@ -1,0 +1,23 @@
+import click
+
+import jobctl
+from jobctl.cli import options, watching
+
+
+@click.command("run")
+@options.file
+@options.overrides
+@options.no_check
+@options.cluster
+@options.as_json
+def command(file: str, overrides: tuple[str, ...], no_check: bool, cluster: str | None, as_json: bool) -> None:
+    """Train inside your own sbatch script or salloc."""
+    details = jobctl.run(
+        file,
+        overrides,
+        cluster=cluster,
+        check=not no_check,
+        on_output=lambda piece: click.echo(piece.text, nl=False, err=as_json or piece.from_supervisor),
+        command=options.command_line(),
+    )
+    watching.conclude(details, as_json)

@@ -1,0 +1,139 @@
+import click
+
+import jobctl
+from jobctl.cli import options, output
+from jobctl.units import short_duration
+
+_PARTS = {"startup": "start-up", "redone": "redone work"}
+
+
+@click.command("show")
+@options.run
+@options.cluster
+@options.as_json
+def command(run: str | None, cluster: str | None, as_json: bool) -> None:
+    """Show one run in full."""
+    details = jobctl.show(run, cluster=cluster)
+    if as_json:
+        output.print_json(details)
+        return
+    print_summary(details)
+    _print_record(details)
+    _print_tables(details)
+
+
+def print_summary(run: "jobctl.RunDetails") -> None:
+    from jobctl.cli import tables
+
+    tables.console().print(f"{output.visible(run.name)} (run {run.id}):", tables.state(run.state), soft_wrap=True)
+    total, train, evaluation = map(output.hours, vars(run.gpu_hours).values())
+    best = next((each for each in run.evaluations if run.best and each.step == run.best.step), None)
+    _print_fields(
+        [
+            ("reason", run.reason and (f"{run.cause}: " if run.cause else "") + run.reason),
+            ("", run.state == "failed" and f"`jobctl why {run.id}` says more"),
+            *(("warning", warning) for warning in run.warnings),
+            (
+                "step",
+                run.step is not None and str(run.step) + (f" of {run.max_steps}" if run.max_steps else ""),
+            ),
+            ("loss", run.loss is not None and f"{run.loss:.4g}"),
+            (
+                "best",
+                best
+                and f"step {best.step}: "
+                + ", ".join(f"{name} {_score(value)}" for name, value in best.metrics.items()),
+            ),
+            ("model", run.model),
+            (
+                "GPU-hours",
+                f"{total} (training {train}, evaluation jobs {evaluation})",
+            ),
+            ("", output.SOURCES.get(run.gpu_hours_source)),
+        ]
+    )
+
+
+def _print_record(run: "jobctl.RunDetails") -> None:
+    git, parent = run.git, run.origin.get("start_from")
+    versions = [
+        f"{name} {run.packages[name]}"
+        for name in ("python", "torch", "transformers", "trl", "deepspeed")
+        if name in run.packages
+    ]
+    _print_fields(
+        [
+            ("folder", run.dir),
+            ("command", run.command),
+            ("from", run.cwd),
+            *(("then", launch["command"]) for launch in run.launches[1:]),
+            ("parent", parent and f"run {parent['run']}, step {parent['step']}"),
+            (
+                "git",
+                git
+                and f"{(git['commit'] or 'no commit')[:12]} on {git['branch']}"
+                + (", with uncommitted changes" if git["dirty"] else ""),
+            ),
+            ("packages", ", ".join(versions)),
+            (
+                "saved",
+                ", ".join(f"{each.step}{'' if each.resumable else ' (weights)'}" for each in run.checkpoints),
+            ),
+            ("excluded", ", ".join(run.excluded_nodes)),
+        ]
+    )
+
+
+def _print_tables(run: "jobctl.RunDetails") -> None:
+    from jobctl.cli import tables
+
+    console = tables.console()
+    if run.attempts:
+        rows = [
+            (
+                each.number,
+                each.job_id,
+                tables.state(each.state),
+                ",".join(each.nodes),
+                each.gpus,
+                each.resumed_from_step,
+                short_duration(each.elapsed_s),
+                each.cause,
+            )
+            for each in run.attempts
+        ]
+        headings = ("ATTEMPT>", "JOB", "STATE", "NODES", "GPUS>", "FROM>", "TIME>", "CAUSE")
+        console.print("", tables.table(headings, rows, wrapping=["NODES"]))
+    if run.evaluations:
+        names = list(dict.fromkeys(name for each in run.evaluations for name in each.metrics))
+        scores = [
+            (
+                each.step,
+                each.job_id,
+                tables.state(each.state),
+                *(_score(each.metrics[name]) if name in each.metrics else None for name in names),
+                "best" if run.best and run.best.step == each.step else each.reason or "",
+            )
+            for each in run.evaluations
+        ]
+        console.print(
+            "",
+            tables.table(("STEP>", "JOB", "EVALUATION", *(f"{name}>" for name in names), ""), scores, wrapping=[""]),
+        )
+    if run.gpu_hours.total:
+        parts = [
+            (_PARTS.get(name, name), output.hours(spent), f"{spent / run.gpu_hours.total:.0%}")
+            for name, spent in vars(run.gpu_hours_breakdown).items()
+        ]
+        console.print("", tables.table(("SPENT ON", "GPU-HOURS>", "SHARE>"), parts))
+
+
+def _print_fields(fields: list[tuple[str, object]]) -> None:
+    """Never wrapped, so that a path or a command can be copied."""
+    for name, value in fields:
+        if value:
+            click.echo(f"  {name:<10} {output.visible(str(value))}")
+
+
+def _score(value: float | None) -> str:
+    return "nan" if value is None else f"{value:.4f}"

@@ -1,0 +1,36 @@
+import click
+
+import jobctl
+from jobctl.cli import options, output, watching
+
+
+@click.command("submit")
+@options.file
+@options.overrides
+@options.wait
+@options.local
+@click.option("--dry-run", is_flag=True, help="Show what would be submitted, as `plan` does.")
+@options.no_check
+@options.cluster
+@options.as_json
+def command(
+    file: str,
+    overrides: tuple[str, ...],
+    wait: bool,
+    local: bool,
+    dry_run: bool,
+    no_check: bool,
+    cluster: str | None,
+    as_json: bool,
+) -> None:
+    """Validate an experiment, record it and submit it."""
+    with output.reassuring():
+        if dry_run:
+            from jobctl.cli.plan import print_plans
+
+            print_plans(jobctl.plan(file, overrides, cluster=cluster, local=local, check=not no_check), as_json)
+            return
+        runs = jobctl.submit(
+            file, overrides, cluster=cluster, local=local, check=not no_check, command=options.command_line()
+        )
+    watching.announce(runs, wait=wait, as_json=as_json)

@@ -1,0 +1,13 @@
+import click
+
+from jobctl.cli import options, watching
+
+
+@click.command("wait")
+@options.run
+@click.option("--timeout", "timeout_s", type=float, metavar="SECONDS", help="Give up waiting, and exit 1.")
+@options.cluster
+@options.as_json
+def command(run: str | None, timeout_s: float | None, cluster: str | None, as_json: bool) -> None:
+    """Wait for training and its evaluations. Exits 1 unless the run completed."""
+    watching.conclude(watching.watch(run, cluster, timeout_s), as_json)

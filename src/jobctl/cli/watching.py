@@ -1,0 +1,100 @@
+"""The progress bar of `wait` and `--wait`."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+import jobctl
+from jobctl.cli import output
+from jobctl.units import counted, short_duration
+
+if TYPE_CHECKING:
+    from jobctl import RunDetails, RunStatus, Submitted
+
+
+def watch(run: str | None, cluster: str | None, timeout_s: float | None = None) -> "RunDetails":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    console = Console(stderr=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(20),
+        TextColumn("{task.fields[detail]}", markup=False),
+    )
+    last: list[tuple[object, ...]] = [()]
+    watched = [run or ""]
+    try:
+        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+            task = bar.add_task("", total=None, detail="")
+
+            def update(status: "RunStatus") -> None:
+                watched[0] = status.id
+                bar.update(
+                    task,
+                    description=status.state,
+                    completed=status.step or 0,
+                    total=status.max_steps,
+                    detail=_detail(status),
+                )
+                # In a pipe or a file: a line for each change, and for each tenth of the run.
+                tenth = 10 * (status.step or 0) // (status.max_steps or 10**9)
+                stage = (
+                    status.state,
+                    status.reason,
+                    tenth,
+                    status.stale,
+                    status.state != "running" and status.evaluations_left,
+                )
+                if not console.is_terminal and stage != last[0] and not status.settled:
+                    output.message(f"{status.state}  {_detail(status)}".rstrip())
+                last[0] = stage
+
+            return jobctl.wait(run, timeout_s=timeout_s, on_update=update, cluster=cluster)
+    except KeyboardInterrupt:
+        output.message(f"Stopped watching. The run goes on: `jobctl wait {watched[0]}`, `jobctl cancel {watched[0]}`.")
+        raise
+
+
+def conclude(details: "RunDetails", as_json: bool, json_value: object = None) -> None:
+    """Prints how the run ended, and exits 1 unless it completed."""
+    if as_json:
+        output.print_json(json_value or details)
+    else:
+        from jobctl.cli.show import print_summary
+
+        print_summary(details)
+    if details.state != "completed":
+        raise SystemExit(1)
+
+
+def announce(runs: "list[Submitted]", *, wait: bool, as_json: bool) -> None:
+    (run,) = runs
+    output.print_notes(run.notes)
+    where = f"as job {run.job_id}" if run.job_id else "on this machine"
+    if not as_json:
+        click.echo(f"Submitted {output.visible(run.name)} {where}: run {run.id}")
+    if wait:
+        details = watch(run.dir, None)
+        conclude(details, as_json, {"runs": [vars(run) | {"state": details.state}]})
+    elif as_json:
+        output.print_json({"runs": runs})
+    else:
+        output.message(f"Follow it with `jobctl status`, `jobctl logs -f {run.id}` or `jobctl wait {run.id}`.")
+
+
+def _detail(status: "RunStatus") -> str:
+    parts = []
+    if status.step is not None:
+        parts.append(f"step {status.step}" + (f"/{status.max_steps}" if status.max_steps else ""))
+    if status.loss is not None:
+        parts.append(f"loss {status.loss:.4g}")
+    if status.time_left_s:
+        parts.append(f"{short_duration(status.time_left_s)} left")
+    if status.evaluations_left:
+        parts.append(f"{counted(status.evaluations_left, 'evaluation')} to go")
+    if status.state == "pending" and status.reason:
+        parts.append(status.reason)
+    if status.stale:
+        parts.append("(SLURM does not answer)")
+    return "  ".join(parts)

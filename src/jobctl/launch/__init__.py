@@ -1,0 +1,1 @@
+"""Writes the run directory, and makes the first submission."""

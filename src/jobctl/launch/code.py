@@ -1,0 +1,206 @@
+"""The snapshot of the user's code."""
+
+import fnmatch
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from jobctl.experiment.document import label
+from jobctl.experiment.load import Loaded
+from jobctl.experiment.secrets import literal_assignments
+from jobctl.launch import archives, git
+from jobctl.launch.archives import Archive, Member
+from jobctl.runs.files import Json
+from jobctl.runs.spec import SMALL_DATA_BYTES, Code
+from jobctl.units import short_size
+
+_VARIABLE_FILES = (".env", ".env.*", "*.env", ".envrc")
+_SECRET_FILES = (
+    *_VARIABLE_FILES,
+    ".netrc",
+    ".git-credentials",
+    ".pypirc",
+    "id_rsa",
+    "id_ed25519",
+    "id_ecdsa",
+)
+_LITTER = ("slurm-*.out", "*.pyc", "core.[0-9]*", ".git")
+_TOOL_FOLDERS = {
+    ".git",
+    "__pycache__",
+    ".cache",
+    ".ssh",
+    "node_modules",
+    ".mypy_cache",
+    ".ruff_cache",
+    ".ipynb_checkpoints",
+}
+_MOST_FILES = 50_000
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    code: Code
+    script: str | None
+    archive: Archive | None = None
+    git: Json | None = None
+    diff: bytes = b""
+
+
+def take(loaded: Loaded, outputs: list[Path]) -> Snapshot:
+    """`outputs` are jobctl's own folders, which may lie inside the project."""
+    script = Path(loaded.experiment.script) if loaded.experiment.script else None
+    root = _root(loaded, script)
+    sizes = _choose(loaded, root, script, outputs)
+    if sizes is None:
+        return Snapshot(Code(str(root), None, []), None)
+    archive = archives.of("code", _members(loaded, root, list(sizes), script))
+    found, diff = git.state(root, _SECRET_FILES)
+    code = Code(str(root), archive.name, _import_paths(loaded, root, list(sizes)))
+    return Snapshot(
+        code, os.path.relpath(script, root) if script else None, archive, found, loaded.secrets.redact(diff)
+    )
+
+
+def _root(loaded: Loaded, script: Path | None) -> Path:
+    """The repository that holds the program. Without one: the experiment's folder, or the program's."""
+    if loaded.experiment.code.root:
+        return Path(loaded.experiment.code.root)
+    home = loaded.file.parent
+    if script and not script.is_relative_to(home):
+        home = script.parent
+    elif (module := loaded.experiment.module) and not _holds(home, module) and _holds(Path.cwd(), module):
+        home = Path.cwd()
+    top = git.top_level(home)
+    # A folder that its repository ignores, as under a home directory kept in git, stands alone.
+    return top if top and (top == home or git.listed_files(home)) else home
+
+
+def _holds(folder: Path, module: str) -> bool:
+    first = module.partition(".")[0]
+    return any(os.path.exists(folder / above / name) for above in (".", "src") for name in (first, f"{first}.py"))
+
+
+def _choose(loaded: Loaded, root: Path, script: Path | None, outputs: list[Path]) -> dict[str, int] | None:
+    """The size of each file to copy, or None after a problem."""
+    experiment, findings = loaded.experiment, loaded.findings
+    if not root.is_dir() or (script and not script.is_relative_to(root)):
+        if not findings.spoils("script"):
+            findings.add(
+                ("code", "root"),
+                f"code.root, {label(root)}, is not a folder that holds the program",
+                "correct it",
+            )
+        return None
+    sources = [
+        *loaded.inputs.train_data,
+        *(source for each in loaded.inputs.eval_data.values() for source in each),
+    ]
+    large = [file.path for source in sources if source.size_bytes >= SMALL_DATA_BYTES for file in source.files]
+    models = [name for name in (experiment.model.name, experiment.model.tokenizer_path) if name and os.path.isabs(name)]
+    skipped = {os.path.relpath(path, root) for path in [*map(str, outputs), *large, *models]}
+    sizes = {}
+    for name in _candidates(root, "", skipped, experiment.code.exclude):
+        sizes[name] = 0 if _link_target(root, name) else os.path.getsize(root / name)
+        if len(sizes) > _MOST_FILES:
+            break
+    if script and script.is_file():
+        sizes[os.path.relpath(script, root)] = script.stat().st_size
+    if len(sizes) <= _MOST_FILES and sum(sizes.values()) <= experiment.code.max_size_mb * 1e6:
+        return sizes
+    largest = ", ".join(
+        f"{name} ({short_size(sizes[name])})" for name in sorted(sizes, key=lambda name: -sizes[name])[:5]
+    )
+    excess = f"{_MOST_FILES} files" if len(sizes) > _MOST_FILES else f"{experiment.code.max_size_mb} MB"
+    cause = f"the code in {root} is {short_size(sum(sizes.values()))}, past the limit of {excess}; largest: {largest}"
+    findings.add(("code",), cause, "list them in .gitignore or code.exclude, or set code.root or code.max_size_mb")
+    return None
+
+
+def _candidates(root: Path, folder: str, skipped: set[str], excluded: list[str]) -> Iterator[str]:
+    def is_left_out(name: str) -> bool:
+        base = os.path.basename(name)
+        patterns = [pattern.strip("/").removeprefix("./") for pattern in excluded]
+        return (
+            name in skipped
+            or base in _TOOL_FOLDERS
+            or any(fnmatch.fnmatch(base, pattern) for pattern in _LITTER)
+            or any(fnmatch.fnmatch(name, pattern) or fnmatch.fnmatch(base, pattern) for pattern in patterns)
+        )
+
+    folders: dict[str, bool] = {folder: False}
+
+    def is_in_left_out_folder(name: str) -> bool:
+        parent = os.path.dirname(name)
+        if parent not in folders:
+            environment = any(os.path.exists(root / parent / sign) for sign in ("pyvenv.cfg", "conda-meta"))
+            folders[parent] = environment or is_left_out(parent) or is_in_left_out_folder(parent)
+        return folders[parent]
+
+    in_git = not folder or os.path.exists(root / folder / ".git")
+    entries = (in_git and git.listed_files(root / folder)) or os.listdir(root / folder)
+    for entry in entries:
+        name = os.path.join(folder, entry.rstrip("/"))
+        path = root / name
+        if is_left_out(name) or is_in_left_out_folder(name) or not os.access(path, os.R_OK):
+            continue
+        if path.is_symlink() or path.is_file():
+            yield name
+        elif path.is_dir() and not is_in_left_out_folder(os.path.join(name, "_")):
+            yield from _candidates(root, name, skipped, excluded)
+
+
+def _link_target(root: Path, name: str) -> str | None:
+    """A link stays one if it leads to a folder or a large file. Otherwise its content is copied."""
+    path = root / name
+    if not path.is_symlink() or (path.is_file() and path.stat().st_size < SMALL_DATA_BYTES):
+        return None
+    target = path.resolve()
+    return (
+        os.path.relpath(target, path.parent.resolve())
+        if target.is_relative_to(root.resolve()) and target.is_dir()
+        else str(target)
+    )
+
+
+def _members(loaded: Loaded, root: Path, names: list[str], script: Path | None) -> Iterator[Member]:
+    def matches(name: str, patterns: tuple[str, ...]) -> bool:
+        return any(fnmatch.fnmatch(os.path.basename(name), pattern) for pattern in patterns)
+
+    # An ignored .env is not among the names, but its values may have been pasted elsewhere.
+    for name in {".env", *names}:
+        if matches(name, _VARIABLE_FILES) and os.path.isfile(root / name) and os.access(root / name, os.R_OK):
+            for variable, value in literal_assignments((root / name).read_text(errors="replace")):
+                loaded.secrets.learn(variable, value)
+    for name in names:
+        path = root / name
+        if matches(name, _SECRET_FILES) or not _is_utf8(name):
+            continue
+        if path != script and (target := _link_target(root, name)):
+            yield Member(name, os.fsencode(target), stat.S_IFLNK | 0o777)
+            continue
+        content = path.read_bytes()
+        redacted = loaded.secrets.redact(content)
+        if redacted != content and loaded.is_script and path.suffix not in (".yaml", ".yml"):
+            loaded.findings.notes.append(
+                f"{name} holds a secret, which the job's copy lacks; read it from the environment"
+            )
+        yield Member(name, redacted, stat.S_IFREG | (0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644))
+
+
+def _is_utf8(name: str) -> bool:
+    return not any("\udc80" <= character <= "\udcff" for character in name)
+
+
+def _import_paths(loaded: Loaded, root: Path, names: list[str]) -> list[str]:
+    """Ahead of site-packages, so that an editable install of the project yields to the snapshot."""
+    if not loaded.is_script:
+        return []
+    starts = [loaded.file.parent, Path.cwd()] if loaded.experiment.module else []
+    folders = [os.path.relpath(folder, root) for folder in [*starts, root] if folder.is_relative_to(root)]
+    sources = [os.path.normpath(os.path.join(folder, "src")) for folder in folders]
+    return list(
+        dict.fromkeys([*folders, *(path for path in sources if any(name.startswith(f"{path}/") for name in names))])
+    )

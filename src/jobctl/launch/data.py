@@ -1,0 +1,35 @@
+"""The snapshot of small data. Larger data stays where it is, and the job hashes it."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+
+from jobctl.experiment.inputs import Inputs
+from jobctl.launch import archives
+from jobctl.launch.archives import Archive, Member
+from jobctl.runs.spec import SMALL_DATA_BYTES, DataSource
+
+
+def take(inputs: Inputs) -> list[Archive]:
+    """One archive a source, so that runs which share a source share its copy. Updates `inputs`."""
+    taken = []
+    for sources in (inputs.train_data, *inputs.eval_data.values()):
+        for index, source in enumerate(sources):
+            if source.files and source.size_bytes < SMALL_DATA_BYTES and not source.files[0].snapshot:
+                sources[index], archive = _copied(source)
+                taken.append(archive)
+    return taken
+
+
+def _copied(source: DataSource) -> tuple[DataSource, Archive]:
+    contents = [Path(file.path).read_bytes() for file in source.files]
+    hashed = [
+        dataclasses.replace(file, sha256=hashlib.sha256(content).hexdigest())
+        for file, content in zip(source.files, contents, strict=True)
+    ]
+    archive = archives.of(
+        "data", {Member(file.member, content) for file, content in zip(hashed, contents, strict=True)}
+    )
+    return dataclasses.replace(
+        source, files=[dataclasses.replace(file, snapshot=archive.name) for file in hashed]
+    ), archive

@@ -1,0 +1,71 @@
+"""Starting a launch: its first job, or the whole chain where jobs can neither requeue nor submit."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+
+from jobctl.errors import SchedulerError
+from jobctl.launch import inherit, record
+from jobctl.launch.prepare import Prepared
+from jobctl.reconcile import dispatch
+from jobctl.runs import bad_nodes, jobs
+from jobctl.runs.files import Json
+from jobctl.runs.jobs import Submission
+from jobctl.runs.run import Run
+from jobctl.scheduler import submitting
+from jobctl.scheduler.submitting import Refused, Unanswered
+from jobctl.units import short_duration
+
+
+def create(prepared: Prepared, argv: Sequence[str], origin: Json | None = None) -> Run:
+    parent = inherit.find(prepared)
+    run = record.new_run(prepared, (origin or {}) | (parent.origin if parent else {}))
+    try:
+        if parent:
+            prepared = dataclasses.replace(prepared, spec=inherit.adopt(parent, run, prepared.spec))
+        record.write_launch(run, 1, prepared, argv)
+        record.publish(run)
+    except BaseException:
+        record.remove(run)
+        raise
+    return run
+
+
+def submit_new(prepared: Prepared, argv: Sequence[str]) -> tuple[Run, Submission]:
+    run = create(prepared, argv)
+    try:
+        return run, submit_launch(run, 1, prepared)
+    except Refused:
+        record.remove(run)
+        raise
+
+
+def submit_launch(run: Run, launch: int, prepared: Prepared) -> Submission:
+    spec, send = prepared.spec, submitting.sbatch
+    if spec.backend == "submitit":
+        from jobctl.launch.through_submitit import send
+    chain: list[Submission] = []
+    while len(chain) < spec.recovery.jobs_ahead:
+        key, after = jobs.next_key(jobs.read_all(run), None), [str(link.job_id) for link in chain]
+        try:
+            link = dispatch.submit(
+                run, launch, spec, key, after=after, secrets=prepared.loaded.secrets.needed, send=send
+            )
+        except (Refused, Unanswered) as error:
+            if chain:
+                prepared.notes.append(f"only {len(chain)} of the chain's jobs were queued: {error}")
+                break
+            if isinstance(error, Refused):
+                raise
+            advice = f"SLURM may still have taken the job: check `jobctl status {run.id}` before you submit again"
+            raise SchedulerError(f"{error}\n  {advice}") from None
+        if link is None:
+            raise SchedulerError(f"another process is submitting {run.id}")
+        chain.append(link)
+    if spec.backend != "local":
+        excluded = dispatch.excluded_nodes(run, spec.train)
+        for fact in bad_nodes.to_avoid(run):
+            if fact.node in excluded:
+                ago = short_duration(time.time() - fact.at)
+                prepared.notes.append(f"keeping off {fact.node}: {fact.cause} in run {fact.run_id}, {ago} ago")
+    return chain[0]

@@ -1,0 +1,169 @@
+"""One run in full."""
+
+from dataclasses import dataclass
+
+from jobctl.report import status
+from jobctl.report.status import RunStatus
+from jobctl.runs import attempts, bad_nodes, checkpoints, files, placeholders
+from jobctl.runs.files import Json
+from jobctl.state import hours
+from jobctl.state.evaluating import Evaluation
+from jobctl.state.hours import Breakdown
+from jobctl.state.standing import OVER
+from jobctl.state.view import View
+from jobctl.units import iso_time
+
+
+@dataclass(frozen=True)
+class Attempt:
+    number: int
+    job_id: str | None
+    state: str
+    cause: str | None
+    reason: str | None
+    nodes: list[str]
+    gpus: int
+    device: str | None
+    ranks: list[Json]
+    started_at: str | None
+    ended_at: str | None
+    elapsed_s: float
+    resumed_from_step: int | None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    path: str
+    resumable: bool
+    saved_at: str | None
+
+
+@dataclass(frozen=True)
+class Best:
+    step: int
+    path: str
+
+
+@dataclass(frozen=True)
+class RunDetails(RunStatus):
+    command: str
+    cwd: str
+    launches: list[Json]  # the first, and each resume
+    origin: Json
+    experiment: Json
+    git: Json | None
+    packages: dict[str, str]
+    data: list[Json]
+    model_revision: str | None
+    attempts: list[Attempt]
+    checkpoints: list[Checkpoint]
+    evaluations: list[Evaluation]
+    best: Best | None
+    model: str | None
+    allocations: list[Json]
+    gpu_hours_breakdown: Breakdown
+    excluded_nodes: list[str]
+
+
+def of(view: View) -> RunDetails:
+    facts, run = view.facts, view.facts.run
+    launches = [files.read_json(run.launch_dir(number) / "launch.json") for number in range(1, facts.launch + 1)]
+    traces = [
+        hours.Trace(each, attempts.read_timeline(run, each.number), attempts.read_progress(run, each.number))
+        for each in facts.attempts
+    ]
+    best = None if view.best_step is None else Best(view.best_step, str(checkpoints.path(run, view.best_step)))
+    # The job's own Python is the one that counts, once it has run.
+    sources = [
+        *(run.attempt_dir(each.number) for each in reversed(facts.attempts)),
+        run.launch_dir(facts.launch),
+    ]
+    revisions = (files.read_json(run.launch_dir(number) / "model.json") for number in range(facts.launch, 0, -1))
+    return RunDetails(
+        **vars(status.of(view)),
+        command=launches[0]["command"],
+        cwd=launches[0]["cwd"],
+        launches=[
+            {key: each[key] for key in ("command", "cwd", "host", "user", "git")} | {"at": iso_time(each["at"])}
+            for each in launches
+        ],
+        origin=run.identity.origin,
+        experiment=placeholders.from_stored(launches[-1]["experiment"], placeholders.run_values(run)),
+        git=launches[-1]["git"],
+        packages=next(filter(None, (files.read_json(folder / "packages.json") for folder in sources)), {}),
+        data=_data(view),
+        model_revision=next((each["revision"] for each in revisions if each), None),
+        attempts=[_attempt(view, each) for each in facts.attempts],
+        checkpoints=[
+            Checkpoint(each.step, str(checkpoints.path(run, each.step)), each.resumable, iso_time(each.saved_at))
+            for each in facts.checkpoints
+        ],
+        evaluations=view.evaluations.all,
+        best=best,
+        model=_model(view, best),
+        allocations=_allocations(view),
+        gpu_hours_breakdown=hours.breakdown(list(view.standings.values()), traces),
+        excluded_nodes=[fact.node for fact in bad_nodes.own(run)],
+    )
+
+
+def _model(view: View, best: Best | None) -> str | None:
+    if view.training.state != "completed":
+        return None
+    evaluating = view.facts.spec.evaluating
+    if evaluating and evaluating.best_is_model and (best or view.evaluations.outstanding):
+        saved = best and any(each.step == best.step for each in view.facts.checkpoints)
+        return best.path if best and saved and not view.evaluations.outstanding else None
+    return str(view.facts.run.model_dir) if view.facts.has_model else None
+
+
+def _attempt(view: View, attempt: attempts.Attempt) -> Attempt:
+    job = view.standings[attempt.job_key]
+    until = hours.end_of(attempt, job.allocations)
+    state = attempt.state
+    if state == "running" and (job.phase == OVER or view.training.state == "pending"):  # its supervisor died
+        state = "cancelled" if view.training.state == "cancelled" else "interrupted"
+    device = files.read_json(view.facts.run.attempt_dir(attempt.number) / "device.json")
+    return Attempt(
+        number=attempt.number,
+        job_id=attempt.job_id,
+        state=state,
+        cause=attempt.diagnosis.cause if attempt.diagnosis else None,
+        reason=attempt.diagnosis.summary if attempt.diagnosis else None,
+        nodes=attempt.nodes,
+        gpus=attempt.gpus,
+        device=device["name"] if device else None,
+        ranks=attempt.ranks,
+        started_at=iso_time(attempt.started_at),
+        ended_at=None if state == "running" else iso_time(until),
+        elapsed_s=until - attempt.started_at,
+        resumed_from_step=attempt.resumed_from_step,
+    )
+
+
+def _data(view: View) -> list[Json]:
+    facts = view.facts
+    hashed_in_job = files.read_json(facts.run.launch_dir(facts.launch) / "data-hashes.json") or {}
+    found = []
+    for file in facts.spec.data_files():
+        known = {"size_bytes": file.size_bytes, "sha256": file.sha256} | hashed_in_job.get(file.path, {})
+        found.append(
+            {
+                "path": file.path,
+                "size_bytes": known["size_bytes"],
+                "sha256": known["sha256"],
+                "copied": bool(file.snapshot),
+            }
+        )
+    return found
+
+
+def _allocations(view: View) -> list[Json]:
+    return [
+        vars(each)
+        | {name: iso_time(getattr(each, name)) for name in ("submitted_at", "started_at", "ended_at")}
+        | {"kind": "train" if job.job.submission.step is None else "eval", "gpu_hours": each.gpu_hours}
+        for job in view.standings.values()
+        for each in job.allocations
+    ]

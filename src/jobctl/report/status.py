@@ -1,0 +1,113 @@
+"""One run in a line."""
+
+from dataclasses import dataclass
+
+from jobctl.diagnosis import first_cause
+from jobctl.runs import jobs
+from jobctl.runs.attempts import Diagnosis
+from jobctl.state.view import View
+from jobctl.units import counted, iso_time
+
+_SLOWDOWN = 2
+
+
+@dataclass(frozen=True)
+class GpuHours:
+    total: float
+    train: float
+    eval: float
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    id: str
+    name: str
+    dir: str
+    user: str
+    created_at: str | None
+    state: str
+    reason: str | None
+    cause: str | None
+    settled: bool
+    stale: bool  # SLURM did not answer, so this is the last known state
+    job_id: str | None
+    expected_start: str | None
+    step: int | None
+    max_steps: int | None
+    loss: float | None
+    time_left_s: float | None  # of training, at its present pace
+    evaluations_left: int
+    gpu_hours: GpuHours
+    gpu_hours_source: str  # slurm | clock | mixed
+    warnings: list[str]
+
+
+def of(view: View) -> RunStatus:
+    facts, training = view.facts, view.training
+    progress, job, diagnosis = facts.progress, training.job, diagnosis_of(view)
+    row = job.row if job else None
+    time_left_s = None
+    if training.state == "running" and progress and progress.max_steps and progress.step_s:
+        time_left_s = max(0, progress.max_steps - progress.step) * progress.step_s
+    return RunStatus(
+        id=facts.run.id,
+        name=facts.run.identity.name,
+        dir=str(facts.run.dir),
+        user=facts.run.identity.user,
+        created_at=iso_time(facts.run.identity.created_at),
+        state=training.state,
+        reason=diagnosis.summary if diagnosis and diagnosis is not training.diagnosis else training.reason,
+        cause=diagnosis.cause if diagnosis and training.state != "pending" else None,
+        settled=view.settled,
+        stale=view.outage is not None,
+        job_id=job.job.job_id if job else None,
+        expected_start=iso_time(row.allocation.started_at)
+        if row and row.state == training.state.upper() == "PENDING"
+        else None,
+        step=progress.step if progress else None,
+        max_steps=progress.max_steps if progress else None,
+        loss=progress.loss if progress else None,
+        time_left_s=time_left_s,
+        evaluations_left=len(view.evaluations.outstanding),
+        gpu_hours=gpu_hours_of(view),
+        gpu_hours_source=source_of([each for job in view.standings.values() for each in job.allocations]),
+        warnings=_warnings(view),
+    )
+
+
+def gpu_hours_of(view: View) -> GpuHours:
+    train = sum(job.gpu_hours for job in view.standings.values() if job.job.submission.step is None)
+    evaluation = sum(job.gpu_hours for job in view.standings.values() if job.job.submission.step is not None)
+    return GpuHours(train + evaluation, train, evaluation)
+
+
+def source_of(allocations: list[jobs.Allocation]) -> str:
+    by_clock = [each.source == "clock" for each in allocations]
+    return "slurm" if not any(by_clock) else "clock" if all(by_clock) else "mixed"
+
+
+def diagnosis_of(view: View) -> Diagnosis | None:
+    """Where no supervisor had the last word, the job's own log may know more than SLURM."""
+    training = view.training
+    diagnosis = training.diagnosis
+    if view.facts.outcome or training.state != "failed" or diagnosis is None or training.job is None:
+        return diagnosis
+    log = jobs.log_path(view.facts.run, training.job.job.key)
+    evidence = [*diagnosis.evidence, *first_cause.last_lines(log)]
+    if not training.job.job.stays and (clue := first_cause.in_tail(log)):
+        summary, advice = clue.stated or diagnosis.summary, diagnosis.advice
+        return Diagnosis(clue.cause, summary, advice, evidence)
+    return Diagnosis(diagnosis.cause, diagnosis.summary, diagnosis.advice, evidence)
+
+
+def _warnings(view: View) -> list[str]:
+    found = []
+    if view.outage:
+        found.append(f"last known state; SLURM does not answer: {view.outage}")
+    progress = view.facts.progress
+    pace = progress and progress.step_s and progress.usual_step_s and (progress.step_s, progress.usual_step_s)
+    if view.training.state == "running" and pace and pace[0] > _SLOWDOWN * pace[1]:
+        found.append(f"slow: a step takes {pace[0]:.3g} s, against {pace[1]:.3g} s earlier")
+    if failed := sum(each.state == "failed" for each in view.evaluations.all):
+        found.append(f"{counted(failed, 'evaluation')} failed; `jobctl eval` tries again")
+    return found

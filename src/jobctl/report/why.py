@@ -1,0 +1,38 @@
+"""Why a run failed, or waits."""
+
+from dataclasses import dataclass, field, replace
+
+from jobctl.report.status import diagnosis_of
+from jobctl.runs.attempts import Diagnosis
+from jobctl.state.view import View
+
+
+@dataclass(frozen=True)
+class Explanation:
+    cause: str | None  # None where nothing is wrong; for a waiting job, SLURM's reason
+    summary: str
+    advice: str | None = None
+    evidence: list[str] = field(default_factory=list)
+    rank: int | None = None
+    node: str | None = None
+
+
+def of_diagnosis(diagnosis: Diagnosis, prefix: str = "") -> Explanation:
+    return Explanation(**vars(replace(diagnosis, summary=prefix + diagnosis.summary)))
+
+
+def of(view: View) -> Explanation:
+    state = view.training.state
+    if diagnosis := diagnosis_of(view):
+        return of_diagnosis(diagnosis)
+    if view.outage:
+        return Explanation(None, f"the run was last known to be {state}", "try again later", [view.outage])
+    if state == "unknown":
+        return Explanation("unknown", view.training.reason or "", "read `jobctl logs RUN --job`")
+    troubled = [attempt for attempt in view.facts.attempts if attempt.diagnosis]
+    if troubled and (last := troubled[-1]).diagnosis:
+        return of_diagnosis(last.diagnosis, f"the run is {state}; attempt {last.number} ended because: ")
+    failed = [f"step {each.step}: {each.reason}" for each in view.evaluations.all if each.state == "failed"]
+    if failed:
+        return Explanation(None, f"the run is {state}, but evaluations failed", "`jobctl eval RUN` tries again", failed)
+    return Explanation(None, f"nothing went wrong: the run is {state}")

@@ -7,6 +7,7 @@ from jobctl.catalog import TASKS
 from jobctl.checks import trainer_source
 from jobctl.errors import suggest
 from jobctl.experiment.load import Loaded
+from jobctl.jobspec import batch
 from jobctl.runs import placeholders
 
 _OURS = ("global_batch_size",)
@@ -32,7 +33,7 @@ def check(loaded: Loaded, python: str, cache_dir: Path | None) -> None:
         return
     for name, value in loaded.experiment.training.items():
         path = ("training", name)
-        if name in _OURS or findings.spoils(*path):
+        if name in _OURS or findings.spoils(*path) or (name in batch.KEYS and value is None):
             continue
         if name not in known.annotations:
             remedy = f"it is now {_RENAMED[name]}" if name in _RENAMED else suggest(name, [*known.annotations, *_OURS])

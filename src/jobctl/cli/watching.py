@@ -38,7 +38,7 @@ def watch(run: str | None, cluster: str | None, timeout_s: float | None = None) 
                     detail=_detail(status),
                 )
                 # In a pipe or a file: a line for each change, and for each tenth of the run.
-                tenth = 10 * (status.step or 0) // (status.max_steps or 10**9)
+                tenth = None if status.step is None else 10 * status.step // (status.max_steps or 10**9)
                 stage = (
                     status.state,
                     status.reason,

@@ -31,6 +31,12 @@ def in_tail(path: Path) -> Clue | None:
     return choose(clues[::-1] if all(clue.cause == "user_code" for clue in clues) else clues)
 
 
+def slurms_notices(path: Path) -> list[Clue]:
+    """What SLURM wrote on ending a step. A node that failed may be back before `sinfo` can be asked."""
+    clues = scan(io.BytesIO(files.read_tail(path, _TAIL_BYTES))).clues
+    return [clue for clue in clues if CAUSES[clue.cause].kind is Kind.ENDING and clue.stated is None]
+
+
 def choose(clues: list[Clue]) -> Clue | None:
     """`clues` are in the order in which they happened, as far as that is known."""
 

@@ -17,7 +17,7 @@ _CROWDED = 200  # lines in a chunk, past which it pays to drop the repeats first
 
 _SIGNS = [(name, re.compile("|".join(cause.signs))) for name, cause in CAUSES.items() if cause.signs]
 _OURS = re.compile(r"jobctl: error \[(\w+)\]: ")
-_EXCEPTION = re.compile(r"(?:^|[\s\]:])([A-Za-z_][\w.]*(?:Error|Exception)|Exception)(?:: |$)")
+_EXCEPTION = re.compile(r"(?:^|[\s\]:])([A-Za-z_][\w.]*(?:Error|Exception|Invalid)|Exception)(?:: |$)")
 _AFTERMATH = re.compile(
     r"ChildFailedError|SignalException|BrokenPipeError|EOFError|ProcessExitedException|ProcessRaisedException"
     r"|DataLoader worker|CalledProcessError.*(torchrun|launch|srun|python)|^\s+(raise|except) "
@@ -153,7 +153,7 @@ def _traceback_before(before: bytes, rank: str | None) -> list[str] | None:
         elif "Traceback (most recent call last)" in line:
             heading = " ".join(lines[max(0, index - 1) : index + 1])
             return None if _announces_swallowing(heading) else frame or [line]
-        elif frame and _EXCEPTION.search(line) and not re.search(r"(^|:) {3,}", line):
+        elif _EXCEPTION.search(line) and not re.search(r"(^|:) {3,}", line):
             break
     return frame
 

@@ -34,16 +34,22 @@ class AsWritten(float):
 
 
 def validate(kind: type[M], findings: Findings) -> M:
+    first = True
     while True:
         try:
             return kind.model_validate(plain_data(findings.root))
         except ValidationError as failure:
             errors = failure.errors()
         paths = [_path_in(findings.root, error["loc"]) for error in errors]
-        for path, error in zip(paths, errors, strict=True):
+        # Taking one value out can spoil what held it, which is no further mistake.
+        fresh = [
+            (path, error) for path, error in zip(paths, errors, strict=True) if first or not findings.spoils(*path)
+        ]
+        first = False
+        for path, error in fresh:
             _report(kind, findings, path, dict(error))
         for path in paths:
-            _blank(findings.root, path)
+            _remove(findings.root, path)
 
 
 def plain_data(node: Node, path: KeyPath = ()) -> Any:
@@ -85,13 +91,12 @@ def _path_in(root: Node, location: KeyPath) -> KeyPath:
     return tuple(path)
 
 
-def _blank(root: Node, path: KeyPath) -> None:
+def _remove(root: Node, path: KeyPath) -> None:
+    """An item of a list is made null instead, so that the others keep their places."""
     parent = root.find(*path[:-1])
-    if parent is None or (node := parent.child(path[-1])) is None:
-        return
-    if isinstance(parent.value, dict) and path[-2:-1] == ("env",):
-        del parent.value[str(path[-1])]
-    else:
+    if parent and isinstance(parent.value, dict):
+        parent.value.pop(str(path[-1]), None)
+    elif parent and (node := parent.child(path[-1])):
         node.value, node.plain = "", True
 
 
@@ -124,7 +129,9 @@ def _report_unknown(kind: type[BaseModel], findings: Findings, path: KeyPath, lo
     key = str(path[-1])
     remedy = suggest(key, section.model_fields)
     if remedy.endswith("?"):  # its absence is the same mistake
-        findings.spoiled.append((*path[:-1], remedy.split()[-1].rstrip("?")))
+        meant = (*path[:-1], remedy.split()[-1].rstrip("?"))
+        if findings.root.find(*meant) is None:
+            findings.spoiled.append(meant)
     elif section is kind:
         homes = [name for name, field in kind.model_fields.items() if key in _fields_of(field.annotation)]
         remedy = f"move it under {homes[0]}" if homes else remedy

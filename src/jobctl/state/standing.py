@@ -126,6 +126,8 @@ def _allocations(job: Job, row: QueueRow | None, now: float | None) -> list[Allo
 def _shows_own_allocation(job: Job, row: QueueRow) -> bool:
     if job.submission.backend == "allocation" or row.is_waiting or not row.allocation.nodes:
         return False
+    if row.has_ended:  # it is sacct's now, or else the clock's, lest the figure change when squeue forgets the job
+        return not job.stays
     # A requeued job counts the restart while its old allocation is still completing.
     return row.state != "COMPLETING" or not row.restarts or any(stay.restart == row.restarts for stay in job.stays)
 

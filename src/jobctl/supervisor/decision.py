@@ -84,17 +84,21 @@ def given_up(diagnosis: Diagnosis, setbacks: int) -> Diagnosis:
     return dataclasses.replace(diagnosis, summary=summary)
 
 
-def eviction(row: QueueRow | None, restart: int, nodes_down: list[str]) -> Diagnosis | None:
-    """Why SLURM ended this allocation. None means scancel, which leaves no other sign."""
+def eviction(row: QueueRow | None, restart: int, noticed: set[str], nodes_down: list[str]) -> Diagnosis | None:
+    """Why SLURM ended this allocation, given the causes that it wrote to the log. None means scancel."""
     if row is None:
         return diagnose("unknown", "SLURM ended the job, and did not say why")
     requeued = row.restarts > restart
     if row.state == "CANCELLED":
         return None
-    if nodes_down and (requeued or not row.requeueable):
-        return diagnose("node_failure", f"{', '.join(nodes_down)} went down", node=nodes_down[0])
+    if "node_failure" in noticed or row.state == "NODE_FAIL" or (nodes_down and (requeued or not row.requeueable)):
+        return node_failure(nodes_down)
     if requeued:
-        return diagnose("preempted", None if row.preempted else "SLURM requeued the job")
+        return diagnose("preempted", None if row.preempted or "preempted" in noticed else "SLURM requeued the job")
     if row.reason == "TimeLimit" or row.state == "TIMEOUT":
         return diagnose("time_limit")
     return diagnose("preempted") if row.state == "PREEMPTED" else None
+
+
+def node_failure(nodes: list[str]) -> Diagnosis:
+    return diagnose("node_failure", f"{', '.join(nodes)} went down" if nodes else None, node=next(iter(nodes), None))

@@ -1,19 +1,15 @@
 """A training job: attempt after attempt, for as long as this allocation is of use."""
 
 import contextlib
-import os
-import signal
 import time
 
-from jobctl.diagnosis.causes import CAUSES, diagnose
-from jobctl.errors import SchedulerError
+from jobctl.diagnosis.causes import diagnose
 from jobctl.runs import attempts, checkpoints, requests
 from jobctl.runs.attempts import Attempt, Diagnosis, Outcome
-from jobctl.scheduler import control
 from jobctl.scheduler.queries import QueueRow
 from jobctl.supervisor import crew as crews
-from jobctl.supervisor import decision, fault, lead_time, succession
-from jobctl.supervisor.decision import Decision, Ending, Next
+from jobctl.supervisor import decision, ending, lead_time, succession
+from jobctl.supervisor.decision import Decision, Next
 from jobctl.supervisor.post import Post
 from jobctl.supervisor.watch import TrainingWatch
 from jobctl.units import counted
@@ -52,25 +48,13 @@ def _before_first_attempt(post: Post) -> Decision | None:
         return Decision(Next.END, "failed", diagnose("config_mismatch", summary, advice=advice))
     history = _history(post)
     if history and history[-1].ended_at is None:
-        _close_orphan(post, history[-1])
-    if _last_checkpoint(post):
+        ending.close_orphan(post, history[-1])
+    if ending.last_checkpoint(post):
         return Decision(Next.END, "completed")
     setbacks = decision.setbacks_since_progress(history)
     if setbacks > post.spec.recovery.max_restarts:
         return Decision(Next.END, "failed", decision.given_up(history[-1].diagnosis or diagnose("unknown"), setbacks))
     return None
-
-
-def _close_orphan(post: Post, attempt: Attempt) -> None:
-    """Its supervisor died with it, so the first node is the likely culprit."""
-    down = _nodes_down(post, attempt.nodes)
-    succession.avoid(post, down, "node_failure")
-    attempt.state, attempt.progressed = "interrupted", _progressed(post, attempt)
-    attempt.reports_progress |= attempts.read_progress(post.run, attempt.number) is not None
-    attempt.diagnosis = diagnose("unknown", "the job ended without warning")
-    if down:
-        attempt.diagnosis = diagnose("node_failure", f"{', '.join(down)} went down", node=down[0])
-    attempts.write(post.run, attempt)
 
 
 def _allocation_is_ending(post: Post, row: QueueRow | None) -> Decision | None:
@@ -104,13 +88,13 @@ def _run_attempt(post: Post, row: QueueRow | None) -> tuple[Decision, QueueRow |
         watch = TrainingWatch(post, crew, log_dir, attempt.number, row)
         watch.until_end(record_ranks)
     attempt.ended_at = time.time()
-    ending, row = _ending(post, watch, attempt)
+    ended, row = ending.of(post, watch, attempt)
     checkpoints.sweep_leftovers(run)  # first, since the disk may be full of them
-    attempt.progressed = _progressed(post, attempt)
+    attempt.progressed = ending.progressed(post, attempt)
     attempt.reports_progress |= any(rank.beat and rank.beat.can_save for rank in crew.ranks)
     attempt.silent_s = watch.watchdog.silent_s if watch.hang else 0.0
     history = [*_history(post)[:-1], attempt]
-    verdict = decision.decide(ending, history, post.spec.recovery, can_move=bool(post.here) and not post.is_guest)
+    verdict = decision.decide(ended, history, post.spec.recovery, can_move=bool(post.here) and not post.is_guest)
     attempt.state, attempt.diagnosis = verdict.state, verdict.diagnosis
     _announce(post, attempt, verdict)
     with contextlib.suppress(OSError):
@@ -150,77 +134,6 @@ def _begin(post: Post) -> tuple[Attempt, dict[str, str]]:
     return attempt, variables
 
 
-def _ending(post: Post, watch: TrainingWatch, attempt: Attempt) -> tuple[Ending, QueueRow | None]:
-    if _finished(post, watch.crew):
-        return Ending(finished=True), None
-    row = post.look()
-    if watch.cancelled or post.cancel_requested:
-        return Ending(cancelled=True), row
-    if watch.user_stops or requests.stop(post.launch) in requests.pending(post.run):
-        return Ending(stopped_by_user=True), row
-    if post.here is None and post.terminated_by:
-        return Ending(cancelled=True), row
-    if post.here and (post.terminated_by or (row and row.state != "RUNNING")):
-        return _eviction(post, row, attempt), row
-    diagnosis = watch.hang or (diagnose("preempted") if row and row.preempted else watch.interruption)
-    if diagnosis is None or (watch.crew.failures and not watch.crew.signalled):
-        found = fault.explain(watch.crew, post.run.attempt_dir(attempt.number), attempt.nodes, post.run.storage)
-        if diagnosis is None or not CAUSES[found.cause].transient:
-            diagnosis = found
-    if diagnosis.cause in ("hang", "network", "nccl_timeout", "unknown") and (down := _nodes_down(post, attempt.nodes)):
-        diagnosis = diagnose("node_failure", f"{', '.join(down)} stopped answering", node=down[0])
-    if post.here and diagnosis.cause in ("node_failure", "gpu_hardware") and diagnosis.node:
-        succession.avoid(post, [diagnosis.node], diagnosis.cause)
-    return Ending(diagnosis=diagnosis), row
-
-
-def _eviction(post: Post, row: QueueRow | None, attempt: Attempt) -> Ending:
-    assert post.here is not None
-    if post.terminated_by in (signal.SIGINT, signal.SIGHUP):
-        return Ending(cancelled=True)
-    down = _nodes_down(post, attempt.nodes)
-    diagnosis = decision.eviction(row, post.here.restart, down)
-    if diagnosis is None:
-        return Ending(cancelled=True)
-    if diagnosis.cause == "node_failure":
-        succession.avoid(post, down, diagnosis.cause)
-    return Ending(evicted=True, diagnosis=diagnosis)
-
-
-def _finished(post: Post, crew: crews.Crew) -> bool:
-    if post.spec.program is None:
-        return _last_checkpoint(post) is not None
-    if any(rank.code != 0 for rank in crew.ranks):
-        return False
-    # A script that has joined ignores TERM, so for it only its own word counts.
-    told = crew.signalled or crew.ordered_to_end
-    return not any(rank.beat.stopping if rank.beat else told for rank in crew.ranks)
-
-
-def _last_checkpoint(post: Post) -> checkpoints.Checkpoint | None:
-    return next((each for each in checkpoints.read_all(post.run) if each.last and each.launch == post.launch), None)
-
-
-def _progressed(post: Post, attempt: Attempt) -> bool:
-    if checkpoint := checkpoints.latest_resumable(post.run):
-        return checkpoint.step > (attempt.resumed_from_step or 0)
-    if post.spec.program is None:
-        return False
-    # A script that keeps its own checkpoints, in the folder that it is given.
-    for folder, _, names in os.walk(post.run.checkpoints_dir):
-        with contextlib.suppress(OSError):
-            if any(os.path.getmtime(os.path.join(folder, name)) >= attempt.started_at for name in names):
-                return True
-    return False
-
-
-def _nodes_down(post: Post, nodes: list[str]) -> list[str]:
-    try:
-        return control.nodes_down(nodes) if post.here else []
-    except SchedulerError:
-        return []
-
-
 def _history(post: Post) -> list[Attempt]:
     return [attempt for attempt in attempts.read_all(post.run) if attempt.launch == post.launch]
 
@@ -241,6 +154,6 @@ def _announce(post: Post, attempt: Attempt, verdict: Decision) -> None:
 def _conclude(post: Post, verdict: Decision) -> None:
     if attempts.read_outcome(post.run, post.launch):
         return
-    if verdict.state == "completed" and (last := _last_checkpoint(post)):
+    if verdict.state == "completed" and (last := ending.last_checkpoint(post)):
         checkpoints.export_model(post.run, last.step)
     attempts.write_outcome(post.run, post.launch, Outcome(verdict.state, time.time(), verdict.diagnosis))

@@ -33,7 +33,9 @@ def checkpoint_to_load(participant: Participant) -> Path | None:
         copy.parent.mkdir(exist_ok=True)
         checkpoints.link_tree(source, copy, skipped=("rng_state", "trainer_state") if inherited else ())
         if inherited:  # another run's weights and optimizer, at the start of our own data and schedule
-            TrainerState().save_to_json(str(copy / "trainer_state.json"))
+            TrainerState(train_batch_size=participant.spec.training["per_device_train_batch_size"]).save_to_json(
+                str(copy / "trainer_state.json")
+            )
         if changes_rank_count(participant):
             _make_universal(copy)
     participant.agreement.on_any_rank()

@@ -1,0 +1,111 @@
+"""Finding out how an attempt ended, once its ranks are gone."""
+
+import contextlib
+import os
+import signal
+
+from jobctl.diagnosis import first_cause
+from jobctl.diagnosis.causes import CAUSES, diagnose
+from jobctl.diagnosis.scan import Clue
+from jobctl.errors import SchedulerError
+from jobctl.runs import attempts, checkpoints, requests
+from jobctl.runs.attempts import Attempt
+from jobctl.scheduler import control
+from jobctl.scheduler.queries import QueueRow
+from jobctl.supervisor import decision, fault, succession
+from jobctl.supervisor.crew import Crew
+from jobctl.supervisor.decision import Ending
+from jobctl.supervisor.post import Post
+from jobctl.supervisor.watch import TrainingWatch
+
+_LOOK_LIKE_A_DEAD_NODE = ("hang", "network", "nccl_timeout", "unknown")
+
+
+def of(post: Post, watch: TrainingWatch, attempt: Attempt) -> tuple[Ending, QueueRow | None]:
+    """Also gives SLURM's latest word on the job, and records the nodes that are to blame."""
+    if _finished(post, watch.crew):
+        return Ending(finished=True), None
+    row = post.look()
+    by_hand = post.terminated_by in (signal.SIGINT, signal.SIGHUP) or (post.here is None and post.terminated_by)
+    if post.cancel_requested or by_hand:
+        return Ending(cancelled=True), row
+    if requests.stop(post.launch) in requests.pending(post.run):
+        return Ending(stopped_by_user=True), row
+    if post.terminated_by or (row and row.state != "RUNNING"):
+        return _eviction(post, row, attempt), row
+    diagnosis = watch.hang or (diagnose("preempted") if row and row.preempted else watch.interruption)
+    if diagnosis is None or (watch.crew.failures and not watch.crew.signalled):
+        found = fault.explain(watch.crew, watch.log_dir, attempt.nodes, post.run.storage)
+        if diagnosis is None or not CAUSES[found.cause].transient:
+            diagnosis = found
+    if diagnosis.cause in _LOOK_LIKE_A_DEAD_NODE and (down := _nodes_down(post, attempt)):
+        diagnosis = decision.node_failure(down)
+    if post.here and diagnosis.cause in ("node_failure", "gpu_hardware") and diagnosis.node:
+        succession.avoid(post, [diagnosis.node], diagnosis.cause)
+    return Ending(diagnosis=diagnosis), row
+
+
+def close_orphan(post: Post, attempt: Attempt) -> None:
+    """For an earlier attempt whose supervisor died with it."""
+    down = _nodes_down(post, attempt)
+    succession.avoid(post, down, "node_failure")
+    attempt.state, attempt.progressed = "interrupted", progressed(post, attempt)
+    attempt.reports_progress |= attempts.read_progress(post.run, attempt.number) is not None
+    attempt.diagnosis = decision.node_failure(down) if down else diagnose("unknown", "the job ended without warning")
+    attempts.write(post.run, attempt)
+
+
+def last_checkpoint(post: Post) -> checkpoints.Checkpoint | None:
+    """The marker of a built-in task's end."""
+    return next((each for each in checkpoints.read_all(post.run) if each.last and each.launch == post.launch), None)
+
+
+def progressed(post: Post, attempt: Attempt) -> bool:
+    if checkpoint := checkpoints.latest_resumable(post.run):
+        return checkpoint.step > (attempt.resumed_from_step or 0)
+    if post.spec.program is None:
+        return False
+    # A script that keeps its own checkpoints, in the folder that it is given.
+    for folder, _, names in os.walk(post.run.checkpoints_dir):
+        with contextlib.suppress(OSError):
+            if any(os.path.getmtime(os.path.join(folder, name)) >= attempt.started_at for name in names):
+                return True
+    return False
+
+
+def _finished(post: Post, crew: Crew) -> bool:
+    if post.spec.program is None:
+        return last_checkpoint(post) is not None
+    if any(rank.code != 0 for rank in crew.ranks):
+        return False
+    # A script that has joined ignores TERM, so for it only its own word counts.
+    told = crew.signalled or crew.ordered_to_end
+    return not any(rank.beat.stopping if rank.beat else told for rank in crew.ranks)
+
+
+def _eviction(post: Post, row: QueueRow | None, attempt: Attempt) -> Ending:
+    assert post.here is not None
+    down = _nodes_down(post, attempt)
+    noticed = {clue.cause for clue in _notices(post, attempt)}
+    diagnosis = decision.eviction(row, post.here.restart, noticed, down)
+    if diagnosis is None:
+        return Ending(cancelled=True)
+    if diagnosis.cause == "node_failure":
+        succession.avoid(post, down, diagnosis.cause)
+    return Ending(evicted=True, diagnosis=diagnosis)
+
+
+def _notices(post: Post, attempt: Attempt) -> list[Clue]:
+    return first_cause.slurms_notices(post.run.attempt_dir(attempt.number) / attempts.SUPERVISOR_LOG)
+
+
+def _nodes_down(post: Post, attempt: Attempt) -> list[str]:
+    if post.here is None:
+        return []
+    failures = [clue for clue in _notices(post, attempt) if clue.cause == "node_failure"]
+    down = {node for clue in failures if clue.node for node in clue.node.split(",") if node in attempt.nodes}
+    if failures and len(attempt.nodes) == 1:
+        down.update(attempt.nodes)
+    with contextlib.suppress(SchedulerError):
+        down.update(control.nodes_down(attempt.nodes))
+    return sorted(down)

@@ -1,0 +1,47 @@
+import dataclasses
+import sys
+
+import pytest
+
+from jobctl.catalog import TASKS
+from jobctl.checks import trainer_source
+
+
+def test_the_arguments_read_from_source_are_those_of_the_real_class():
+    from trl import SFTConfig
+
+    found = trainer_source.signature(TASKS["sft"], sys.path, None)
+    assert set(found.annotations) == {field.name for field in dataclasses.fields(SFTConfig) if field.init}
+
+
+def test_a_check_that_cannot_be_made_is_a_note_and_no_check_skips_it(project):
+    project.sft(settings="training: {learning_rte: 1}")
+    project.write("site.yaml", "python: /only/on/the/nodes/python")
+    assert "were not checked" in project.plan(cluster="site.yaml").notes[0]
+    assert project.plan(check=False).notes == []
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (b'{"text": "a",}', "not JSON"),
+        (b'{"txt": "a"}', "no column to train on among txt"),
+        (b'{"text": null}', "text cannot be null"),
+        (b'{"prompt": "a", "completion": "b"}', "same form"),
+        (b'{"messages": [{"role": "user", "contents": "a"}]}', "did you mean content?"),
+        (b'{"text": "\xe9"}', "save the file as UTF-8"),
+        (b"[1]", "not a JSON object"),
+    ],
+)
+def test_a_bad_record_is_named_by_file_and_line(project, line, words):
+    project.sft()
+    (project.dir / "data/train.jsonl").write_bytes(b'\xef\xbb\xbf{"text": "fine", "id": 1}\r\n\r\n' + line)
+    (problem,) = project.problems()
+    assert problem.startswith("data/train.jsonl:3: ")
+    assert words in problem
+
+
+def test_conversations_need_a_chat_template(project, tiny_model):
+    project.sft(tiny_model)
+    project.write("data/train.jsonl", '{"messages": [{"role": "user", "content": "a"}]}')
+    assert "no chat template" in project.problems()[0]

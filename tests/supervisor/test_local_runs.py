@@ -1,0 +1,124 @@
+"""The supervisor with real processes, on the local backend."""
+
+import json
+import os
+import signal
+import socket
+import tempfile
+from pathlib import Path
+
+import pytest
+from project import until
+
+import jobctl
+from jobctl.supervisor import ports
+
+
+def run_script(project, code, settings="", state="completed"):
+    project.script(code, settings)
+    return project.finish(project.submit(local=True), state)
+
+
+def test_a_reserved_port_is_given_to_nobody_else_yet_rank_0_can_listen():
+    with ports.reserved_here() as meeting:
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", meeting.torch_port))
+        socket.create_server(("127.0.0.1", meeting.torch_port)).close()
+
+
+def test_a_rank_that_sleeps_is_named_while_the_others_wait_for_it(project):
+    code = """
+        import os, time, jobctl
+        job = jobctl.join()
+        def load_batch():
+            time.sleep(600)
+        for step in (1, 2):
+            if (job.rank, step) == (2, 2):
+                load_batch()
+            job.should_save(step)
+    """
+    details = run_script(project, code, "resources: {gpus: 3}\nrecovery: {hang_timeout: 1s, max_restarts: 0}", "failed")
+    why = jobctl.why(details.id)
+    assert (why.cause, why.rank) == ("hang", 2)
+    assert why.evidence[0].endswith("in load_batch")
+
+
+def test_output_and_heartbeats_are_progress_and_saving_has_its_own_allowance(project):
+    code = """
+        import time, jobctl
+        time.sleep(2)
+        for _ in range(5):
+            print("alive")
+            time.sleep(0.4)
+        job = jobctl.join()
+        for _ in range(5):
+            job.heartbeat()
+            time.sleep(0.4)
+        with job.checkpoint(1):
+            time.sleep(2.5)
+    """
+    assert len(run_script(project, code, "recovery: {hang_timeout: 1.5s}").attempts) == 1
+
+
+def test_a_silent_start_ends_after_the_start_up_allowance(project):
+    details = run_script(
+        project, "import time\ntime.sleep(600)", "recovery: {startup_timeout: 1s, max_restarts: 1}", "failed"
+    )
+    assert [each.cause for each in details.attempts] == ["hang", "hang"]
+    assert "recovery.startup_timeout" in jobctl.why(details.id).advice
+
+
+def test_saves_by_the_clock_and_a_limit_on_checkpoints(project):
+    project.countdown("args: {steps: 60, step-seconds: 0.05}\nrecovery: {save_every: 0.5s}\ncheckpoints: {limit: 2}")
+    details = project.finish(project.submit(local=True))
+    assert len(details.checkpoints) == 2
+    assert details.checkpoints[0].step > 30
+
+
+def test_a_script_that_exits_0_when_told_to_stop_has_not_finished(project):
+    project.script("import signal, sys, time\nsignal.signal(15, lambda *_: sys.exit(0))\nprint('up')\ntime.sleep(600)")
+    run = project.submit(local=True)
+    until(lambda: project.output(run))
+    with pytest.raises(jobctl.InputError, match="cannot save on request"):
+        jobctl.save(run.id)
+    assert jobctl.save(run.id, stop=True).state == "stopped"
+
+
+def test_an_error_that_a_rank_survived_is_not_blamed_for_its_later_death(project):
+    code = """
+        import os, traceback
+        if os.environ["JOBCTL_ATTEMPT"] == "1":
+            try:
+                import optional_package
+            except ImportError:
+                traceback.print_exc()
+            print("training\\n" * 20)
+            os.kill(os.getpid(), 9)
+    """
+    assert [each.cause for each in run_script(project, code).attempts] == ["unknown", None]
+
+
+def test_nothing_outlives_an_attempt(project):
+    code = """
+        import os, subprocess
+        print(subprocess.Popen(["setsid", "sleep", "600"]).pid, os.environ["JOBCTL_NODE_DIR"])
+    """
+    pid, node_dir = project.output(run_script(project, code)).split()
+    until(lambda: not Path(f"/proc/{pid}/exe").exists(), 5)
+    assert node_dir.startswith(tempfile.gettempdir())
+    assert not Path(node_dir).exists()
+
+
+def test_ranks_die_with_their_supervisor_and_the_run_shows_as_failed(project):
+    project.countdown("args: {steps: 9999, step-seconds: 0.1}")
+    run = project.submit(local=True)
+    project.reach_step(run, 1)
+    os.kill(json.loads(Path(run.dir, "jobs/train-1.json").read_text())["pid"], signal.SIGKILL)
+    until(lambda: project.rank_process(run, 0) is None, 10)
+    assert project.finish(run, "failed").reason == "the supervisor died"
+
+
+def test_a_rank_that_sees_one_gpu_uses_it(project):
+    code = "import os\nprint(os.environ['LOCAL_RANK'])"
+    details = run_script(project, code, "resources: {gpus: 2}\nenv: {CUDA_VISIBLE_DEVICES: 3}")
+    assert project.output(details, rank=1) == "0\n"

@@ -11,6 +11,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch ninja
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[train,dev]'
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 jobs/tiny-model/config.json: jobs/make_tiny_model.py | $(INSTALLED)
@@ -34,3 +35,5 @@ test-full: lint
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/login_node.py
+	$(BIN)/python benchmarks/why.py
+	$(BIN)/python benchmarks/recovery.py

@@ -22,7 +22,8 @@ def train(project, *overrides, state="completed"):
     return project.finish(project.submit(*overrides, local=True), state)
 
 
-def test_evaluation_inside_the_job_is_reported_alike_and_saving_by_epoch_keeps_the_best(project, tiny_model):
+@pytest.mark.parametrize("preset", ["zero3", pytest.param("none", marks=pytest.mark.full)])
+def test_evaluation_inside_the_job_is_reported_alike_and_saving_by_epoch_keeps_the_best(project, tiny_model, preset):
     settings = """
         training: {learning_rate: 3e-3, num_train_epochs: 3, per_device_train_batch_size: 16, save_strategy: epoch,
                    save_total_limit: 1, load_best_model_at_end: true, metric_for_best_model: eval_other_loss}
@@ -32,7 +33,7 @@ def test_evaluation_inside_the_job_is_reported_alike_and_saving_by_epoch_keeps_t
     """
     project.sft(tiny_model, settings)
     project.write("other.jsonl", json.dumps({"prompt": "7", "completion": "#~#~#~#~#~#~#~#~#~#~#~#~"}))
-    details = train(project)
+    details = train(project, f"deepspeed={preset}")
 
     assert [(each.step, each.state) for each in details.evaluations] == [(step, "completed") for step in (6, 12, 18)]
     assert details.evaluations[-1].metrics["valid/loss"] == pytest.approx(

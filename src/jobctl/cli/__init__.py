@@ -1,5 +1,6 @@
 """The command line. It parses and prints; each command is a module, loaded only when it is called."""
 
+import gc
 import importlib
 import os
 import sys
@@ -32,6 +33,7 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        gc.set_threshold(100_000)  # most of a command's time is imports, which leave no garbage
         return importlib.import_module(f"jobctl.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -48,6 +50,8 @@ class _Commands(click.Group):
             raise SystemExit(1) from None
         except KeyboardInterrupt:
             raise SystemExit(130) from None
+        finally:
+            gc.freeze()  # or Python's exit would walk them all once more
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

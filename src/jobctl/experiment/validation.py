@@ -1,6 +1,9 @@
 """A document becomes a model. What is wrong is reported and left out, so that the rest can still be checked."""
 
+import contextlib
+import os
 import typing
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -37,7 +40,8 @@ def validate(kind: type[M], findings: Findings) -> M:
     first = True
     while True:
         try:
-            return kind.model_validate(plain_data(findings.root))
+            with _without_plugins():
+                return kind.model_validate(plain_data(findings.root))
         except ValidationError as failure:
             errors = failure.errors()
         paths = [_path_in(findings.root, error["loc"]) for error in errors]
@@ -50,6 +54,18 @@ def validate(kind: type[M], findings: Findings) -> M:
             _report(kind, findings, path, dict(error))
         for path in paths:
             _remove(findings.root, path)
+
+
+@contextlib.contextmanager
+def _without_plugins() -> Iterator[None]:
+    """To look for them, pydantic opens a file of every installed package."""
+    ours = "PYDANTIC_DISABLE_PLUGINS" not in os.environ
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    try:
+        yield
+    finally:
+        if ours:
+            del os.environ["PYDANTIC_DISABLE_PLUGINS"]
 
 
 def plain_data(node: Node, path: KeyPath = ()) -> Any:

@@ -1,5 +1,6 @@
 """JobSpec → batch script."""
 
+import functools
 import re
 import shlex
 
@@ -24,6 +25,20 @@ def quoted(value: str) -> str:
 
 
 def render(template: str, spec: JobSpec, shape: Shape, *, kind: str, setup: list[str], supervisor: list[str]) -> str:
+    return _compiled(template).render(
+        name=spec.name,
+        kind=kind,
+        directives=directives(shape.sbatch),
+        workdir=spec.workdir,
+        setup=setup,
+        variables=list(shape.env),
+        srun=shlex.join(srun_command(shape)),
+        supervisor=f'{shlex.join(supervisor)} "$@"',
+    )
+
+
+@functools.cache
+def _compiled(template: str) -> jinja2.Template:
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -35,13 +50,4 @@ def render(template: str, spec: JobSpec, shape: Shape, *, kind: str, setup: list
     )
     environment.filters["shell"] = shlex.quote
     environment.filters["one_line"] = lambda text: " ".join(str(text).split())
-    return environment.from_string(template).render(
-        name=spec.name,
-        kind=kind,
-        directives=directives(shape.sbatch),
-        workdir=spec.workdir,
-        setup=setup,
-        variables=list(shape.env),
-        srun=shlex.join(srun_command(shape)),
-        supervisor=f'{shlex.join(supervisor)} "$@"',
-    )
+    return environment.from_string(template)

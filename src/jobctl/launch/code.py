@@ -1,6 +1,5 @@
 """The snapshot of the user's code."""
 
-import fnmatch
 import os
 import stat
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from jobctl.experiment.load import Loaded
 from jobctl.experiment.secrets import literal_assignments
 from jobctl.launch import archives, git
 from jobctl.launch.archives import Archive, Member
+from jobctl.launch.project_files import ProjectFiles, any_of
 from jobctl.runs.files import Json
 from jobctl.runs.spec import SMALL_DATA_BYTES, Code
 from jobctl.units import short_size
@@ -26,17 +26,6 @@ _SECRET_FILES = (
     "id_ed25519",
     "id_ecdsa",
 )
-_LITTER = ("slurm-*.out", "*.pyc", "core.[0-9]*", ".git")
-_TOOL_FOLDERS = {
-    ".git",
-    "__pycache__",
-    ".cache",
-    ".ssh",
-    "node_modules",
-    ".mypy_cache",
-    ".ruff_cache",
-    ".ipynb_checkpoints",
-}
 _MOST_FILES = 50_000
 
 
@@ -100,10 +89,9 @@ def _choose(loaded: Loaded, root: Path, script: Path | None, outputs: list[Path]
     ]
     large = [file.path for source in sources if source.size_bytes >= SMALL_DATA_BYTES for file in source.files]
     models = [name for name in (experiment.model.name, experiment.model.tokenizer_path) if name and os.path.isabs(name)]
-    skipped = {os.path.relpath(path, root) for path in [*map(str, outputs), *large, *models]}
     sizes = {}
-    for name in _candidates(root, "", skipped, experiment.code.exclude):
-        sizes[name] = 0 if _link_target(root, name) else os.path.getsize(root / name)
+    for name in ProjectFiles(root, [*map(str, outputs), *large, *models], experiment.code.exclude):
+        sizes[name] = 0 if _link_target(root, name) else os.path.getsize(f"{root}/{name}")
         if len(sizes) > _MOST_FILES:
             break
     if script and script.is_file():
@@ -119,43 +107,12 @@ def _choose(loaded: Loaded, root: Path, script: Path | None, outputs: list[Path]
     return None
 
 
-def _candidates(root: Path, folder: str, skipped: set[str], excluded: list[str]) -> Iterator[str]:
-    def is_left_out(name: str) -> bool:
-        base = os.path.basename(name)
-        patterns = [pattern.strip("/").removeprefix("./") for pattern in excluded]
-        return (
-            name in skipped
-            or base in _TOOL_FOLDERS
-            or any(fnmatch.fnmatch(base, pattern) for pattern in _LITTER)
-            or any(fnmatch.fnmatch(name, pattern) or fnmatch.fnmatch(base, pattern) for pattern in patterns)
-        )
-
-    folders: dict[str, bool] = {folder: False}
-
-    def is_in_left_out_folder(name: str) -> bool:
-        parent = os.path.dirname(name)
-        if parent not in folders:
-            environment = any(os.path.exists(root / parent / sign) for sign in ("pyvenv.cfg", "conda-meta"))
-            folders[parent] = environment or is_left_out(parent) or is_in_left_out_folder(parent)
-        return folders[parent]
-
-    in_git = not folder or os.path.exists(root / folder / ".git")
-    entries = (in_git and git.listed_files(root / folder)) or os.listdir(root / folder)
-    for entry in entries:
-        name = os.path.join(folder, entry.rstrip("/"))
-        path = root / name
-        if is_left_out(name) or is_in_left_out_folder(name) or not os.access(path, os.R_OK):
-            continue
-        if path.is_symlink() or path.is_file():
-            yield name
-        elif path.is_dir() and not is_in_left_out_folder(os.path.join(name, "_")):
-            yield from _candidates(root, name, skipped, excluded)
-
-
 def _link_target(root: Path, name: str) -> str | None:
     """A link stays one if it leads to a folder or a large file. Otherwise its content is copied."""
+    if not os.path.islink(f"{root}/{name}"):
+        return None
     path = root / name
-    if not path.is_symlink() or (path.is_file() and path.stat().st_size < SMALL_DATA_BYTES):
+    if path.is_file() and path.stat().st_size < SMALL_DATA_BYTES:
         return None
     target = path.resolve()
     return (
@@ -166,32 +123,35 @@ def _link_target(root: Path, name: str) -> str | None:
 
 
 def _members(loaded: Loaded, root: Path, names: list[str], script: Path | None) -> Iterator[Member]:
-    def matches(name: str, patterns: tuple[str, ...]) -> bool:
-        return any(fnmatch.fnmatch(os.path.basename(name), pattern) for pattern in patterns)
-
+    variable_file, secret_file = any_of(_VARIABLE_FILES), any_of(_SECRET_FILES)
     # An ignored .env is not among the names, but its values may have been pasted elsewhere.
     for name in {".env", *names}:
-        if matches(name, _VARIABLE_FILES) and os.path.isfile(root / name) and os.access(root / name, os.R_OK):
+        if (
+            variable_file.match(os.path.basename(name))
+            and os.path.isfile(root / name)
+            and os.access(root / name, os.R_OK)
+        ):
             for variable, value in literal_assignments((root / name).read_text(errors="replace")):
                 loaded.secrets.learn(variable, value)
     for name in names:
-        path = root / name
-        if matches(name, _SECRET_FILES) or not _is_utf8(name):
+        path = f"{root}/{name}"
+        if secret_file.match(os.path.basename(name)) or not _is_utf8(name):
             continue
-        if path != script and (target := _link_target(root, name)):
+        if path != str(script) and (target := _link_target(root, name)):
             yield Member(name, os.fsencode(target), stat.S_IFLNK | 0o777)
             continue
-        content = path.read_bytes()
+        with open(path, "rb") as file:
+            content, is_program = file.read(), os.fstat(file.fileno()).st_mode & stat.S_IXUSR
         redacted = loaded.secrets.redact(content)
-        if redacted != content and loaded.is_script and path.suffix not in (".yaml", ".yml"):
+        if redacted != content and loaded.is_script and not name.endswith((".yaml", ".yml")):
             loaded.findings.notes.append(
                 f"{name} holds a secret, which the job's copy lacks; read it from the environment"
             )
-        yield Member(name, redacted, stat.S_IFREG | (0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644))
+        yield Member(name, redacted, stat.S_IFREG | (0o755 if is_program else 0o644))
 
 
 def _is_utf8(name: str) -> bool:
-    return not any("\udc80" <= character <= "\udcff" for character in name)
+    return name.isascii() or not any("\udc80" <= character <= "\udcff" for character in name)
 
 
 def _import_paths(loaded: Loaded, root: Path, names: list[str]) -> list[str]:

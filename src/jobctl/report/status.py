@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from jobctl.diagnosis import first_cause
 from jobctl.runs import jobs
 from jobctl.runs.attempts import Diagnosis
 from jobctl.state.view import View
@@ -92,6 +91,8 @@ def diagnosis_of(view: View) -> Diagnosis | None:
     diagnosis = training.diagnosis
     if view.facts.outcome or training.state != "failed" or diagnosis is None or training.job is None:
         return diagnosis
+    from jobctl.diagnosis import first_cause  # its patterns are slow to compile, and seldom needed
+
     log = jobs.log_path(view.facts.run, training.job.job.key)
     evidence = [*diagnosis.evidence, *first_cause.last_lines(log)]
     if not training.job.job.stays and (clue := first_cause.in_tail(log)):

@@ -14,7 +14,6 @@ from jobctl.worker.failure import Failure
 
 
 def load(participant: Participant, sources: list[DataSource], arguments: Any) -> Any:
-    datasets.disable_progress_bars()
     with arguments.main_process_first(local=True):  # the others on its node then read its cache
         parts = [_load_source(participant, source, arguments.dataset_text_field) for source in sources]
     forms = {sft_records.columns_of(part[0], arguments.dataset_text_field) for part in parts}

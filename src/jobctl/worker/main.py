@@ -1,22 +1,32 @@
 """Trains, or evaluates one checkpoint."""
 
+import gc
 import importlib
 import os
 import sys
 import traceback
+from types import ModuleType
 from typing import NoReturn
 
 from jobctl.catalog import TASKS
 from jobctl.session.participant import Participant
 from jobctl.worker.failure import Failure
 
+_DEFAULTS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # Progress bars show the watchdog that a long download or tokenization is alive. A log needs few of them.
+    "TQDM_MININTERVAL": "30",
+    "TQDM_DELAY": "5",
+}
+
 
 def main() -> NoReturn:
     participant = Participant()
-    for name, value in {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}.items():
+    for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     try:
-        task = importlib.import_module(TASKS[participant.spec.task].module)
+        task = _import_quickly(TASKS[participant.spec.task].module)
         if step := os.environ.get("JOBCTL_EVAL_STEP"):
             task.evaluate(participant, int(step))
         else:
@@ -28,6 +38,16 @@ def main() -> NoReturn:
         traceback.print_exc()
         _abandon()
     sys.exit(0)
+
+
+def _import_quickly(module: str) -> ModuleType:
+    """The libraries make millions of objects that never die, and the collector would visit them over and over."""
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _abandon() -> NoReturn:

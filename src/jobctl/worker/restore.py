@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerState
 
-from jobctl.runs import checkpoints
+from jobctl.runs import checkpoints, files
 from jobctl.session.participant import Participant
 
+_AT_THE_START = {"global_step": 0, "epoch": 0, "log_history": [], "total_flos": 0, "num_input_tokens_seen": 0}
 _SETTINGS = ("lr", "weight_decay", "betas", "eps")
 
 
@@ -31,11 +31,10 @@ def checkpoint_to_load(participant: Participant) -> Path | None:
     copy = checkpoints.partial_root(participant.run) / "restored"
     if participant.rank == 0:
         copy.parent.mkdir(exist_ok=True)
-        checkpoints.link_tree(source, copy, skipped=("rng_state", "trainer_state") if inherited else ())
+        checkpoints.link_tree(source, copy, skipped=("rng_state",) if inherited else ())
         if inherited:  # another run's weights and optimizer, at the start of our own data and schedule
-            TrainerState(train_batch_size=participant.spec.training["per_device_train_batch_size"]).save_to_json(
-                str(copy / "trainer_state.json")
-            )
+            state = copy / "trainer_state.json"
+            files.write_json(state, files.read_json(state) | _AT_THE_START)
         if changes_rank_count(participant):
             _make_universal(copy)
     participant.agreement.on_any_rank()

@@ -1,6 +1,7 @@
 """Supervised fine-tuning with TRL's SFTTrainer."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -29,12 +30,13 @@ def train(participant: Participant) -> None:
         processing_class=models.load_tokenizer(spec.model, origin),
         train_dataset=data.load(participant, spec.train_data, arguments),
         eval_dataset=_evaluation_sets(participant, arguments) if in_job else None,
-        model=_model(participant, arguments, origin, "float32"),
+        model=_model(participant, arguments, origin, _training_dtype(arguments)),
         args=arguments,
     )
     if participant.rank == 0 and origin is None:
         revision = getattr(trainer.model.config, "_commit_hash", None)
         files.write_json(participant.run.launch_dir(participant.launch) / "model.json", {"revision": revision})
+    transformers.logging.disable_progress_bar()
     trainer.conductor = Conductor(participant, trainer)
     trainer.add_callback(trainer.conductor)
     trainer.remove_callback(PrinterCallback)
@@ -60,12 +62,11 @@ def evaluate(participant: Participant, step: int) -> None:
         eval_dataset=sets,
         processing_class=models.load_tokenizer(spec.model, folder),
     )
-    scoring.evaluate(participant, trainer, trainer.model, step)
+    scoring.evaluate(participant, trainer, trainer.model.to(arguments.device), step)
     devices.tear_down()
 
 
 def _arguments(participant: Participant, on_gpu: bool, **ours: Any) -> Any:
-    transformers.logging.disable_progress_bar()
     training = participant.spec.training
     defaults = {"disable_tqdm": True, "run_name": participant.spec.name, "logging_nan_inf_filter": False}
     ours |= {
@@ -93,7 +94,14 @@ def _deepspeed_config(participant: Participant, on_gpu: bool) -> files.Json | No
     return config
 
 
-def _model(participant: Participant, arguments: Any, checkpoint: Any, default_dtype: str) -> Any:
+def _training_dtype(arguments: Any) -> str:
+    """DeepSpeed would cast the weights anyway, so loading them in full would only waste memory."""
+    if arguments.deepspeed and (arguments.bf16 or arguments.fp16):
+        return "bfloat16" if arguments.bf16 else "float16"
+    return "float32"
+
+
+def _model(participant: Participant, arguments: Any, checkpoint: Path | None, default_dtype: str) -> Any:
     transformers.set_seed(arguments.seed)  # for weights that the model's files lack
     extra = participant.spec.training.get("model_init_kwargs") or {}
     return models.load_model(participant.spec.model, checkpoint, default_dtype, extra)

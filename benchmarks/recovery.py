@@ -122,9 +122,8 @@ def report(sides: list[Side], gpu_hours: list[float]) -> bool:
     for n, fault in enumerate(FAULTS):
         for side in sides:
             cost, startup_s = side.costs[n], side.costs[n + 1]["start-up"]
-            print(
-                f"| {fault} | {side.name} | {cost['steps']} | {cost['redone']:.0f} | {cost['stalled']:.0f} | {startup_s:.1f} |"
-            )
+            cells = [fault, side.name, cost["steps"], round(cost["redone"]), round(cost["stalled"]), f"{startup_s:.1f}"]
+            print("| " + " | ".join(map(str, cells)) + " |")
     lost_s = [sum(cost["redone"] + cost["stalled"] for cost in side.costs[:-1]) for side in sides]
     startup_s = [sum(cost["start-up"] for cost in side.costs) for side in sides]
     graceful = sum(cost["steps"] for cost in sides[0].costs[:3])

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "jobctl.api.launching": ("submit", "plan", "run", "resume", "Submitted", "Plan"),
+    "jobctl.api.submitting": ("submit", "plan", "Submitted", "Plan"),
+    "jobctl.api.resuming": ("resume",),
+    "jobctl.api.running": ("run",),
     "jobctl.api.inspecting": ("status", "show", "usage", "why"),
     "jobctl.api.following": ("wait", "logs"),
     "jobctl.api.steering": ("cancel", "save", "evaluate"),
@@ -25,8 +27,10 @@ _HOMES = {
 if TYPE_CHECKING:
     from jobctl.api.following import logs, wait
     from jobctl.api.inspecting import show, status, usage, why
-    from jobctl.api.launching import Plan, Submitted, plan, resume, run, submit
+    from jobctl.api.resuming import resume
+    from jobctl.api.running import run
     from jobctl.api.steering import cancel, evaluate, save
+    from jobctl.api.submitting import Plan, Submitted, plan, submit
     from jobctl.errors import InputError, JobctlError, SchedulerError
     from jobctl.report.details import RunDetails
     from jobctl.report.logs import LogText

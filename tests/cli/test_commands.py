@@ -77,7 +77,7 @@ def test_without_slurm_submit_says_so_and_never_trains_here(project, monkeypatch
 @pytest.mark.parametrize(
     ("args", "unwanted"),
     [
-        (["status", "--json"], {"yaml", "pydantic", "jinja2", "rich", "submitit", "torch"}),
+        (["status", "--json"], {"yaml", "jinja2", "rich", "submitit", "torch"}),
         (["plan", "exp.yaml"], {"rich", "submitit", "torch", "transformers", "trl"}),
     ],
 )

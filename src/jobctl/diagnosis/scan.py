@@ -1,19 +1,29 @@
 """Finding the lines of a log that may be a cause, at the speed of a plain search."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from jobctl.diagnosis.causes import CAUSES
 
-_CHUNK_BYTES = 1 << 20
-_CONTEXT_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 18
+_CONTEXT_BYTES = 1 << 15
 _LINE_BYTES = 2000
-# Every failure prints one of the first words near its cause. Only such parts are searched for the rest.
-_ALARMS = (b"rror", b"xception", b"nan", b"Xid", b"Watchdog")
-_WORDS = (*_ALARMS, b"DUE TO", b"NCCL WARN", b"No space", b"uota ex", b"GPU", b"oom", b"ERROR", b"imed out")
-_CROWDED = 200  # lines in a chunk, past which it pays to drop the repeats first
+_TRACEBACK = b"Traceback (most recent call last)"
+_NANS = (b" nan", b"=nan", b"'nan")
+_WORDS = (
+    b"rror:",
+    b"Error",
+    b"Exception",
+    b"error [",
+    b"Xid",
+    b"Watchdog",
+    b"NCCL WARN",
+    b"No space",
+    b"handle for GPU",
+)
+_MOST_SHAPES = 50_000
 
 _SIGNS = [(name, re.compile("|".join(cause.signs))) for name, cause in CAUSES.items() if cause.signs]
 _OURS = re.compile(r"jobctl: error \[(\w+)\]: ")
@@ -49,15 +59,14 @@ class Findings:
 
 def scan(log: BinaryIO) -> Findings:
     findings = Findings()
-    seen: set[bytes] = set()
+    dull: set[bytes] = set()
     context, position = b"", 0
     chunk = _read_chunk(log)
     while chunk:
         following = _read_chunk(log)
-        if not following or any(word in chunk for word in _ALARMS):
-            text = context + chunk
-            for start, end in _suspect_lines(text, len(context), seen):
-                _examine(text, start, end, position + start - len(context), findings)
+        if not following or _is_alarming(chunk, context):
+            # At the end, a line that was harmless earlier may be the fatal one.
+            _search(context, chunk, position, dull if following else set(), findings)
         context, position, chunk = chunk[-_CONTEXT_BYTES:], position + len(chunk), following
     return findings
 
@@ -66,44 +75,53 @@ def _read_chunk(log: BinaryIO) -> bytes:
     return (log.read(_CHUNK_BYTES) + log.readline(_LINE_BYTES)).replace(b"\r", b"\n")
 
 
+def _is_alarming(chunk: bytes, context: bytes) -> bool:
+    """Every failure prints one of these near its cause. Each short word costs most of a second per gigabyte."""
+    if b"rror:" in chunk or _TRACEBACK in chunk or _TRACEBACK in context:
+        return True
+    return (b"nan" in chunk and any(word in chunk for word in _NANS)) or (b"X" in chunk and b"NVRM: Xid" in chunk)
+
+
+def _search(context: bytes, chunk: bytes, position: int, dull: set[bytes], findings: Findings) -> None:
+    """A line's shape is the line less its digits. `dull` has the shapes that can tell nothing new."""
+    fresh = b"\n".join(_distinct_shapes(chunk) - dull)
+    shapes = {fresh[start:end] for start, end in _lines_with_words(fresh, 0)}
+    if len(dull) < _MOST_SHAPES:
+        dull.update(shape for shape in shapes if len(shape) < 400)
+    telling = {shape for shape in shapes if _may_matter(_decode(shape[:_LINE_BYTES]))}
+    text, counts = context + chunk, Counter[bytes]()
+    for start, end in _lines_with_words(text, len(context)) if telling else []:
+        shape = _shape(text[start:end])
+        counts[shape] += 1
+        if shape in telling and (counts[shape] <= 3 or shape.startswith(b"srun: ")):
+            _examine(text, start, end, position + start - len(context), findings)
+
+
 def _shape(text: bytes) -> bytes:
     return text.translate(None, b"0123456789")
 
 
-def _suspect_lines(text: bytes, begin: int, seen: set[bytes]) -> Iterator[tuple[int, int]]:
-    """Lines with one of the words. Of those that differ only in their numbers, a flood gives the first."""
-    spans = _spans(text, begin, _CROWDED)
-    if spans is not None:
-        yield from spans
-        return
-    shapes = set(_shape(text[begin:]).split(b"\n")) - seen
-    fresh = b"\n".join(shapes)
-    wanted = {fresh[start:end] for start, end in _spans(fresh, 0, None) or []}
-    if len(seen) < 50_000:
-        seen.update(shape for shape in wanted if len(shape) < 400)
-    wanted = {shape for shape in wanted if _may_matter(shape)}
-    for start, end in (_spans(text, begin, None) or []) if wanted else []:
-        if (shape := _shape(text[start:end])) in wanted:
-            wanted.remove(shape)
-            yield start, end
+def _distinct_shapes(chunk: bytes) -> set[bytes]:
+    """Most of a log is one line over and over, and squeezing that is quicker than splitting it."""
+    shapes = _shape(chunk)
+    usual = shapes[: shapes.find(b"\n") + 1]
+    if 0 < len(usual) < _LINE_BYTES:
+        shapes = shapes.replace(b"\n" + 16 * usual, b"\n")
+    return set(shapes.split(b"\n"))
 
 
-def _may_matter(line: bytes) -> bool:
-    text = line[:_LINE_BYTES].decode(errors="replace")
-    return bool(_EXCEPTION.search(text) or _OURS.search(text) or any(sign.search(text) for _, sign in _SIGNS))
+def _may_matter(shape: str) -> bool:
+    return bool(_cause_of(shape) or _OURS.search(shape) or "srun: error: " in shape)
 
 
-def _spans(text: bytes, begin: int, limit: int | None) -> list[tuple[int, int]] | None:
-    """None if there are more than `limit`."""
+def _lines_with_words(text: bytes, begin: int) -> list[tuple[int, int]]:
     spans = set()
-    for word in _WORDS:
+    for word in (*_WORDS, *_NANS):
         found = text.find(word, begin)
         while found != -1:
             end = text.find(b"\n", found)
             end = len(text) if end == -1 else end
             spans.add((text.rfind(b"\n", 0, found) + 1, end))
-            if limit and len(spans) > limit:
-                return None
             found = text.find(word, end)
     return sorted(spans)
 
@@ -144,6 +162,8 @@ def _cause_of(line: str) -> str | None:
 
 def _traceback_before(before: bytes, rank: str | None) -> list[str] | None:
     """The innermost frame above an exception's line: empty if there is none, None if the program went on."""
+    if b'File "' not in before and _TRACEBACK not in before:
+        return []
     lines = [line for line in _decode(before).split("\n")[-400:] if _first_group(_RANK, line) == rank]
     frame: list[str] = []
     for index in range(len(lines) - 1, -1, -1):

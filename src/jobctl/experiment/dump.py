@@ -1,12 +1,13 @@
 """A resolved experiment or profile, as plain data and as YAML that reads back the same."""
 
+from dataclasses import asdict
 from typing import Any
 
 import yaml
 
 from jobctl.experiment.document import typed
-from jobctl.experiment.schema import Experiment, Profile, Source
-from jobctl.experiment.validation import AsWritten
+from jobctl.experiment.readers import AsWritten
+from jobctl.experiment.schema import Experiment, Model, Profile, Source
 from jobctl.runs import placeholders
 from jobctl.runs.files import Json
 
@@ -34,21 +35,21 @@ def to_yaml(data: Json) -> str:
 
 
 def stored_experiment(experiment: Experiment) -> Json:
-    data = _without_empties(experiment.model_dump(exclude={"args", "training", "deepspeed", "env"}))
+    data = _without_empties(asdict(experiment))
     sets = {name: _sources(sources) for name, sources in experiment.data.eval.items()}
     data["data"] = _without_empties({"train": _sources(experiment.data.train), "eval": sets.get("", sets)})
-    if not experiment.model.model_fields_set:
+    if experiment.model == Model():
         del data["model"]
     if not experiment.data.eval:
-        del data["evaluation"]
+        data.pop("evaluation", None)
     data |= {key: getattr(experiment, key) for key in ("args", "training", "deepspeed", "env")}
-    ordered = {key: data[key] for key in Experiment.model_fields if data.get(key) not in (None, [], {})}
+    ordered = {key: data[key] for key in vars(experiment) if data.get(key) not in (None, [], {})}
     stored: Json = placeholders.to_stored(ordered)
     return stored
 
 
 def stored_profile(profile: Profile) -> Json:
-    data = _without_empties(profile.model_dump())
+    data = _without_empties(asdict(profile))
     stored: Json = placeholders.to_stored(data)
     # Shell lines are never interpolated, so they need no escapes.
     for section, original in [
@@ -61,10 +62,7 @@ def stored_profile(profile: Profile) -> Json:
 
 
 def _sources(sources: list[Source]) -> Any:
-    short = [
-        each.name if len(each.model_dump(exclude_defaults=True)) == 1 else each.model_dump(exclude_defaults=True)
-        for each in sources
-    ]
+    short = [each.name if each == Source(each.name) else _without_empties(asdict(each)) for each in sources]
     return short[0] if len(short) == 1 else short
 
 

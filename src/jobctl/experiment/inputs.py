@@ -14,8 +14,8 @@ from jobctl.experiment import document
 from jobctl.experiment.compose import absolute
 from jobctl.experiment.document import KeyPath, Node, label
 from jobctl.experiment.findings import Findings, dotted
+from jobctl.experiment.readers import passed_through
 from jobctl.experiment.schema import Experiment, Source
-from jobctl.experiment.validation import plain_data
 from jobctl.runs.files import Json
 from jobctl.runs.spec import DataFile, DataSource
 
@@ -74,13 +74,17 @@ def read_data(sources: list[Source], path: KeyPath, findings: Findings, *, any_f
                 cause = f"{dotted(path)} names the hub dataset {source.name}, but no split of it"
                 findings.add(where, cause, f"write {{name: {source.name}, split: test}}")
             found.append(
-                DataSource(source.name, [], source.config, source.split or "train", source.revision, source.fraction)
+                DataSource(
+                    source.name, [], source.config, source.split or "train", source.revision, source.fraction or 1.0
+                )
             )
         elif source.config or source.split or source.revision:
             findings.add(where, "config, split and revision are for hub datasets", "name the file itself")
         else:
             found.append(
-                DataSource(source.name, _files(source.name, where, findings, any_format), fraction=source.fraction)
+                DataSource(
+                    source.name, _files(source.name, where, findings, any_format), fraction=source.fraction or 1.0
+                )
             )
     return found
 
@@ -142,7 +146,7 @@ def read_deepspeed(choice: str | Json, findings: Findings) -> Json | None:
         # From here on, a problem under `deepspeed` gets its line in that file.
         assert isinstance(findings.root.value, dict)
         findings.root.value["deepspeed"] = Node(node.value, findings.root.value["deepspeed"].origin)
-        own: Json = plain_data(node, ("deepspeed",))
+        own: Json = passed_through(node)
         return own
     return None
 

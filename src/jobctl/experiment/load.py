@@ -13,9 +13,9 @@ from jobctl.experiment.document import Node, Origin
 from jobctl.experiment.findings import Findings
 from jobctl.experiment.inputs import Inputs
 from jobctl.experiment.interpolation import interpolate
+from jobctl.experiment.readers import read_section
 from jobctl.experiment.schema import Experiment, Profile
 from jobctl.experiment.secrets import Secrets
-from jobctl.experiment.validation import validate
 
 
 @dataclass
@@ -51,13 +51,14 @@ def load(
     secrets.hide_in(root)
     inputs.anchor_paths(root)
     profile_findings = _read_profile(root, cluster, path.parent, problems, secrets)
-    experiment = validate(Experiment, findings)
+    experiment = read_section(Experiment, root, (), findings)
+    profile = read_section(Profile, profile_findings.root, (), profile_findings)
     if experiment.task is None and not findings.spoils("task"):
         is_script = experiment.script or experiment.module or findings.spoils("script") or findings.spoils("module")
         experiment.task = SCRIPT_TASK if is_script else "sft"
     _check_task(experiment, findings)
     found = _read_inputs(experiment, findings, earlier, {text.partition("=")[0] for text in overrides})
-    return Loaded(path, experiment, validate(Profile, profile_findings), found, secrets, findings, profile_findings)
+    return Loaded(path, experiment, profile, found, secrets, findings, profile_findings)
 
 
 def _declare_secrets(findings: Findings, secrets: Secrets) -> None:
@@ -98,7 +99,7 @@ def _check_task(experiment: Experiment, findings: Findings) -> None:
             findings.add(path, f"task: {experiment.task} needs {'.'.join(path)}", f"add {example}")
 
     def forbid(key: str, remedy: str) -> None:
-        if getattr(experiment, key) and key in experiment.model_fields_set:
+        if getattr(experiment, key):
             findings.add((key,), f"task: {experiment.task} does not use {key}", remedy)
 
     if experiment.task == SCRIPT_TASK:

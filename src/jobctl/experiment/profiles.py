@@ -1,4 +1,4 @@
-"""Finding and reading a cluster profile. pydantic is not needed until it is validated."""
+"""Finding and reading a cluster profile."""
 
 import os
 from pathlib import Path

@@ -1,229 +1,247 @@
-"""The keys of an experiment and of a cluster profile. Scalars arrive as text, and are read by these types."""
+"""The keys of an experiment and of a cluster profile. A scalar is read by its key's type, not by YAML's guess."""
 
 import re
-from typing import Annotated, Any, Literal
-
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from dataclasses import dataclass
+from typing import Any
 
 from jobctl import units
 from jobctl.catalog import METRICS, SCRIPT_TASK, TASKS
-from jobctl.errors import suggest
+from jobctl.experiment import readers
+from jobctl.experiment.document import KeyPath, Node, typed
+from jobctl.experiment.findings import Findings
+from jobctl.experiment.readers import (
+    Invalid,
+    boolean,
+    key,
+    listed,
+    mapping,
+    matching,
+    one_of,
+    scalar,
+    subsection,
+    text,
+    whole_number,
+)
 
 
-class Invalid(ValueError):
-    def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(cause)
-        self.cause, self.remedy = cause, remedy
-
-
-def _one_of(*names: str) -> AfterValidator:
-    def check(value: str) -> str:
-        if value not in names:
-            raise Invalid(f"cannot be {value!r}", suggest(value, names))
-        return value
-
-    return AfterValidator(check)
-
-
-def _matching(pattern: str, what: str, remedy: str) -> AfterValidator:
-    def check(value: str) -> str:
-        if not re.fullmatch(pattern, value):
-            raise Invalid(f"is not {what}: {value!r}", remedy)
-        return value
-
-    return AfterValidator(check)
-
-
-def _seconds(text: str, example: str) -> float:
+def _check_duration(value: str, example: str) -> float:
     try:
-        if (duration_s := units.parse_duration_s(text)) > 0:
+        if (duration_s := units.parse_duration_s(value)) > 0:
             return duration_s
     except ValueError:
         pass
-    raise Invalid(f"is not a length of time: {text!r}", f"write it like {example}")
+    raise Invalid(f"is not a length of time: {value!r}", f"write it like {example}")
 
 
-def _time_limit(text: str) -> str:
-    return units.slurm_time(_seconds(text, "30m, 12h, 12:00:00 or 2-00:00:00"))
+def _time_limit(value: str) -> str:
+    return units.slurm_time(_check_duration(value, "30m, 12h, 12:00:00 or 2-00:00:00"))
 
 
-def _duration(text: str) -> str:
-    if text in ("off", "never", "false", "0"):
+def _duration(value: str) -> str:
+    if value in ("off", "never", "false", "0"):
         return "off"
-    if text.isdecimal():
-        raise Invalid(f"needs a unit: {text!r}", f"write {text}s or {text}m")
-    _seconds(text, "90s, 15m, 1h30m or off")
-    return text
+    if value.isdecimal():
+        raise Invalid(f"needs a unit: {value!r}", f"write {value}s or {value}m")
+    _check_duration(value, "90s, 15m, 1h30m or off")
+    return value
 
 
-def _memory(text: str) -> str:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(?:i?B)?", text, re.I)
+def _memory(value: str) -> str:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(?:i?B)?", value, re.I)
     if found is None or (found[2].upper() not in ("G", "T") and "." in found[1]):
-        raise Invalid(f"is not an amount of memory: {text!r}", "write it like 64G, or 0 for all of a node's")
-    count, unit = float(found[1]), found[2].upper()
-    return f"{count:.0f}{unit}" if count.is_integer() else f"{count * 1024:.0f}{'M' if unit == 'G' else 'G'}"
+        raise Invalid(f"is not an amount of memory: {value!r}", "write it like 64G, or 0 for all of a node's")
+    amount, unit = float(found[1]), found[2].upper()
+    return f"{amount:.0f}{unit}" if amount.is_integer() else f"{amount * 1024:.0f}{'M' if unit == 'G' else 'G'}"
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
+def _fraction(value: str) -> float:
+    number = typed(value)
+    if type(number) not in (int, float) or not 0 < number <= 1:
+        raise Invalid(f"cannot be {value!r}", "give a number above 0 and at most 1")
+    return float(number)
 
 
-def _joined(value: Any) -> Any:
-    return ",".join(value) if isinstance(value, list) and all(isinstance(item, str) for item in value) else value
+def _unsupported(_value: Node, _path: KeyPath, _findings: Findings) -> None:
+    raise Invalid("is not supported by this version of jobctl", "remove it")
 
 
-def _as_source(value: Any) -> Any:
-    return {"name": value} if isinstance(value, str) else value
+def _names(node: Node, path: KeyPath, findings: Findings) -> str:
+    return ",".join(listed(_name)(node, path, findings))
 
 
-def _as_named_sets(value: Any) -> Any:
-    return value if isinstance(value, dict) and not value.keys() & Source.model_fields.keys() else {"": value}
+def _option(node: Node, path: KeyPath, findings: Findings) -> str | bool:
+    flag = typed(node.value) if isinstance(node.value, str) and node.plain else None
+    return flag if isinstance(flag, bool) else ",".join(listed(text)(node, path, findings))
 
 
-def _as_named_model(value: Any) -> Any:
-    if isinstance(value, str):
-        raise Invalid("must be a mapping", f"write model: {{name: {value}}}")
-    return value
+def _source(node: Node, path: KeyPath, findings: Findings) -> "Source":
+    if isinstance(node.value, str):
+        return Source(node.value)
+    source = readers.read_section(Source, node, path, findings)
+    if not source.name and not findings.spoils(*path):
+        raise Invalid("lacks name", "add the file's path, or the dataset's name on the hub")
+    return source
 
 
-def _deepspeed(value: Any) -> Any:
-    if not isinstance(value, str | dict):
+def _sources(node: Node, path: KeyPath, findings: Findings) -> "list[Source]":
+    return [source for source in listed(_source)(node, path, findings) if source.name]
+
+
+def _named_sets(node: Node, path: KeyPath, findings: Findings) -> Any:
+    """A lone set has the empty name."""
+    if isinstance(node.value, dict) and not node.value.keys() & Source.__dataclass_fields__.keys():
+        return mapping(_sources, matching(r"[^/]+", "a name for a set", "leave out the /"))(node, path, findings)
+    return {"": _sources(node, path, findings)}
+
+
+def _model(node: Node, path: KeyPath, findings: Findings) -> "Model":
+    if isinstance(node.value, str):
+        raise Invalid("must be a mapping", f"write model: {{name: {node.value}}}")
+    return readers.read_section(Model, node, path, findings)
+
+
+def _training(node: Node, path: KeyPath, findings: Findings) -> Any:
+    return mapping(lambda child, *_: readers.passed_through(child), keep_null=True)(node, path, findings)
+
+
+def _deepspeed(node: Node, _path: KeyPath, _findings: Findings) -> Any:
+    if isinstance(node.value, list):
         raise Invalid("must be a preset, a path, a mapping or none", "write deepspeed: zero2, for example")
-    return value
+    return node.value if isinstance(node.value, str) else readers.passed_through(node)
 
 
-def _arguments(value: Any) -> Any:
-    if not isinstance(value, list | dict):
+def _arguments(node: Node, _path: KeyPath, _findings: Findings) -> Any:
+    if isinstance(node.value, str):
         raise Invalid("must be a list or a mapping", "write args: [--lr, 2e-5] or args: {lr: 2e-5}")
-    return value
+    return readers.passed_through(node, readers.as_argument)
 
 
-Count = Annotated[int, Field(ge=1)]
-Duration = Annotated[str, AfterValidator(_duration)]
-Word = Annotated[str, _matching(r"\S+", "a name", "remove the white space")]
-Words = Annotated[Word, BeforeValidator(_joined)]
-Texts = Annotated[list[str], BeforeValidator(_listed)]
-Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "a variable's name", "use letters, digits and _")]
-OptionName = Annotated[str, _matching(r"-{0,2}[A-Za-z][\w-]+", "a long option", "write mail-type, not -m")]
-Options = dict[OptionName, Any]
-Metric = Annotated[str, _one_of(*METRICS)]
+_count = whole_number(1)
+_name = scalar(matching(r"\S+", "a name", "remove the white space"))
+_variable = matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name", "use letters, digits and _")
+_variables = mapping(text, _variable, keep_null=True)
+_options = mapping(_option, matching(r"-{0,2}[A-Za-z][\w-]+", "a long option", "write mail-type, not -m"))
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", protected_namespaces=(), defer_build=True)
+@dataclass
+class Model:
+    name: str | None = key(text)
+    revision: str | None = key(text)
+    dtype: str | None = key(one_of("auto", "float32", "bfloat16", "float16"))
+    tokenizer_path: str | None = key(text)
+    chat_template: str | None = key(text)
+    attn_implementation: str | None = key(text)
+    trust_remote_code: bool = key(boolean, False)
 
 
-class Model(Section):
-    name: str | None = None
-    revision: str | None = None
-    dtype: Annotated[str, _one_of("auto", "float32", "bfloat16", "float16")] | None = None
-    tokenizer_path: str | None = None
-    chat_template: str | None = None
-    attn_implementation: str | None = None
-    trust_remote_code: bool = False
+@dataclass
+class Source:
+    name: str = key(text, "")
+    config: str | None = key(text)
+    split: str | None = key(text)
+    revision: str | None = key(text)
+    fraction: float | None = key(scalar(_fraction, "a number"))
 
 
-class Source(Section):
-    name: str
-    config: str | None = None
-    split: str | None = None
-    revision: str | None = None
-    fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+@dataclass
+class Data:
+    train: list[Source] = key(_sources, factory=list)
+    eval: dict[str, list[Source]] = key(_named_sets, factory=dict)
 
 
-Sources = Annotated[list[Annotated[Source, BeforeValidator(_as_source)]], BeforeValidator(_listed)]
+@dataclass
+class Resources:
+    nodes: int | None = key(_count)
+    gpus_per_node: int | None = key(whole_number(0))
+    gpus: int | None = key(whole_number(0))
+    gpu_type: str | None = key(_name)
+    time: str | None = key(scalar(_time_limit))
+    partition: str | None = key(_names)
+    account: str | None = key(_name)
+    qos: str | None = key(_name)
+    cpus_per_gpu: int | None = key(_count)
+    memory: str | None = key(scalar(_memory))
+    constraint: str | None = key(text)
+    exclude: str | None = key(_names)
+    sbatch: dict[str, str | bool] = key(_options, factory=dict)
+    srun: dict[str, str | bool] = key(_options, factory=dict)
 
 
-class Data(Section):
-    train: Sources = []
-    eval: Annotated[dict[str, Sources], BeforeValidator(_as_named_sets)] = {}
+@dataclass
+class Evaluation:
+    slurm_eval: bool | None = key(boolean)
+    metrics: list[str] = key(listed(one_of(*METRICS)), factory=list)
+    best: str | None = key(text)
+    resources: Resources = subsection(Resources)
 
 
-class Resources(Section):
-    nodes: Count | None = None
-    gpus_per_node: Annotated[int, Field(ge=0)] | None = None
-    gpus: Annotated[int, Field(ge=0)] | None = None
-    gpu_type: Word | None = None
-    time: Annotated[str, AfterValidator(_time_limit)] | None = None
-    partition: Words | None = None
-    account: Word | None = None
-    qos: Word | None = None
-    cpus_per_gpu: Count | None = None
-    memory: Annotated[str, AfterValidator(_memory)] | None = None
-    constraint: str | None = None
-    exclude: Words | None = None
-    sbatch: Options = {}
-    srun: Options = {}
+@dataclass
+class Recovery:
+    max_restarts: int | None = key(whole_number(0))
+    hang_timeout: str = key(scalar(_duration), "15m")
+    startup_timeout: str | None = key(scalar(_duration))
+    save_timeout: str | None = key(scalar(_duration))
+    eval_timeout: str | None = key(scalar(_duration))
+    save_before_limit: str | None = key(scalar(_duration))
+    save_every: str = key(scalar(_duration), "30m")
+    chain: int = key(whole_number(1, 100), 4)
 
 
-class Evaluation(Section):
-    slurm_eval: bool | None = None
-    metrics: Annotated[list[Metric], BeforeValidator(_listed), Field(min_length=1)] = ["loss", "perplexity"]
-    best: str | None = None
-    resources: Resources = Field(default_factory=Resources)
+@dataclass
+class Checkpoints:
+    milestone_steps: int | None = key(_count)
+    limit: int | None = key(_count)
 
 
-class Recovery(Section):
-    max_restarts: Annotated[int, Field(ge=0)] | None = None
-    hang_timeout: Duration = "15m"
-    startup_timeout: Duration | None = None
-    save_timeout: Duration | None = None
-    eval_timeout: Duration | None = None
-    save_before_limit: Duration | None = None
-    save_every: Duration = "30m"
-    chain: Annotated[int, Field(ge=1, le=100)] = 4
+@dataclass
+class Code:
+    root: str | None = key(text)
+    exclude: list[str] = key(listed(text), factory=list)
+    max_size_mb: int = key(_count, 100)
 
 
-class Checkpoints(Section):
-    milestone_steps: Count | None = None
-    limit: Count | None = None
+@dataclass
+class Experiment:
+    name: str = key(text, "")
+    task: str | None = key(one_of(*TASKS, SCRIPT_TASK))
+    script: str | None = key(text)
+    module: str | None = key(scalar(matching(r"\w+(\.\w+)*", "a module's name", "write it like pkg.train")))
+    args: list[Any] | dict[str, Any] = key(_arguments, factory=list)
+    model: Model = subsection(Model, _model)
+    start_from: str | None = key(text)
+    data: Data = subsection(Data)
+    training: dict[str, Any] = key(_training, factory=dict)
+    deepspeed: str | dict[str, Any] = key(_deepspeed, "none")
+    resources: Resources = subsection(Resources)
+    evaluation: Evaluation = subsection(Evaluation)
+    recovery: Recovery = subsection(Recovery)
+    checkpoints: Checkpoints = subsection(Checkpoints)
+    code: Code = subsection(Code)
+    env: dict[str, str] = key(_variables, factory=dict)
+    secrets: list[str] = key(listed(scalar(_variable)), factory=list)
+    cluster: str | None = key(text)
+    backend: str = key(one_of("sbatch", "submitit", "local"), "sbatch")
 
 
-class Code(Section):
-    root: str | None = None
-    exclude: Texts = []
-    max_size_mb: Count = 100
+@dataclass
+class GpuType:
+    resources: Resources = subsection(Resources)
+    setup: list[str] = key(listed(text), factory=list)
+    env: dict[str, str] = key(_variables, factory=dict)
 
 
-class Experiment(Section):
-    name: str = ""
-    task: Annotated[str, _one_of(*TASKS, SCRIPT_TASK)] | None = None
-    script: str | None = None
-    module: Annotated[str, _matching(r"\w+(\.\w+)*", "a module's name", "write it like pkg.train")] | None = None
-    args: Annotated[Any, AfterValidator(_arguments)] = []
-    model: Annotated[Model, BeforeValidator(_as_named_model)] = Field(default_factory=Model)
-    start_from: str | None = None
-    data: Data = Field(default_factory=Data)
-    training: dict[str, Any] = {}
-    deepspeed: Annotated[Any, AfterValidator(_deepspeed)] = "none"
-    resources: Resources = Field(default_factory=Resources)
-    evaluation: Evaluation = Field(default_factory=Evaluation)
-    recovery: Recovery = Field(default_factory=Recovery)
-    checkpoints: Checkpoints = Field(default_factory=Checkpoints)
-    code: Code = Field(default_factory=Code)
-    env: dict[Variable, str] = {}
-    secrets: Annotated[list[Variable], BeforeValidator(_listed)] = []
-    cluster: str | None = None
-    backend: Literal["sbatch", "submitit", "local"] = "sbatch"
-
-
-class GpuType(Section):
-    resources: Resources = Field(default_factory=Resources)
-    setup: Texts = []
-    env: dict[Variable, str] = {}
-
-
-class Profile(Section):
-    resources: Resources = Field(default_factory=Resources)
-    gpu_request: Literal["gres", "gpus-per-node", "none"] = "gres"
-    gpu_types: dict[str, GpuType] = {}
-    setup: Texts = []
-    env: dict[Variable, str] = {}
-    python: str | None = None
-    template: str | None = None
-    container: None = None
-    home: str | None = None
-    scratch: str | None = None
-    device: Literal["cuda", "cpu"] = "cuda"
-    requeue: bool = True
-    submit_from_job: bool = True
+@dataclass
+class Profile:
+    resources: Resources = subsection(Resources)
+    gpu_request: str = key(one_of("gres", "gpus-per-node", "none"), "gres")
+    gpu_types: dict[str, GpuType] = key(mapping(readers.section(GpuType)), factory=dict)
+    setup: list[str] = key(listed(text), factory=list)
+    env: dict[str, str] = key(_variables, factory=dict)
+    python: str | None = key(text)
+    template: str | None = key(text)
+    container: None = key(_unsupported)
+    home: str | None = key(text)
+    scratch: str | None = key(text)
+    device: str = key(one_of("cuda", "cpu"), "cuda")
+    requeue: bool = key(boolean, True)
+    submit_from_job: bool = key(boolean, True)

@@ -86,7 +86,7 @@ def _trainer_parts(loaded: Loaded, ranks: int) -> Json:
         batch.settle(training, ranks, findings)
     evaluating = schedule.evaluating(loaded)
     parts: Json = {
-        "model": experiment.model.model_dump() | {"chat_template": loaded.inputs.chat_template},
+        "model": vars(experiment.model) | {"chat_template": loaded.inputs.chat_template},
         "training": schedule.for_trainer(training, findings),
         "deepspeed": None if config is None else deepspeed.completed(config, training, findings),
         "evaluating": evaluating,

@@ -1,6 +1,6 @@
 """What the jobs ask of SLURM: the experiment's resources over the profile's, as sbatch and srun options."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jobctl import units
@@ -10,7 +10,6 @@ from jobctl.experiment.load import Loaded
 from jobctl.experiment.schema import GpuType, Profile, Resources
 from jobctl.runs.spec import Options, Shape
 
-_SIZE = {"nodes", "gpus", "gpus_per_node"}
 _INHERITED_BY_EVALUATION = {"account", "partition", "qos", "gpu_type"}
 _EVALUATION_TIME_S = 3600
 _NAMED = {
@@ -43,7 +42,9 @@ class Room:
     nodes: int
     gpus_per_node: int
     cpus_per_node: int
-    settings: dict[str, str]  # its account, partition and QOS
+    account: str | None
+    partition: str | None
+    qos: str | None
 
 
 def settle_training(loaded: Loaded, room: Room | None) -> Resources:
@@ -51,14 +52,12 @@ def settle_training(loaded: Loaded, room: Room | None) -> Resources:
     gpu_type = own.gpu_type or profile.resources.gpu_type
     defaults = _layered(profile.resources, gpu_type_of(profile, gpu_type).resources)
     if room:
-        defaults = _layered(
-            defaults,
-            Resources.model_validate({"nodes": room.nodes, "gpus_per_node": room.gpus_per_node, **room.settings}),
-        )
+        held = Resources(room.nodes, room.gpus_per_node, partition=room.partition, account=room.account, qos=room.qos)
+        defaults = _layered(defaults, held)
     settled = _sized(own, defaults, ("resources",), loaded.findings)
     if room and ((settled.nodes or 0) > room.nodes or (settled.gpus_per_node or 0) > room.gpus_per_node):
-        asked, held = (f"{each.nodes} × {each.gpus_per_node}" for each in (settled, room))
-        cause = f"resources asks for {asked} GPUs, but this allocation has {held}"
+        asked, has = (f"{each.nodes} × {each.gpus_per_node}" for each in (settled, room))
+        cause = f"resources asks for {asked} GPUs, but this allocation has {has}"
         loaded.findings.add(
             ("resources",), cause, "ask SLURM for more, or leave the size out to use the whole allocation"
         )
@@ -67,16 +66,14 @@ def settle_training(loaded: Loaded, room: Room | None) -> Resources:
 
 def settle_evaluation(loaded: Loaded, training: Resources) -> Resources:
     profile, own = loaded.profile, loaded.experiment.evaluation.resources
-    inherited = Resources(**training.model_dump(include=_INHERITED_BY_EVALUATION))
+    inherited = Resources(**{key: getattr(training, key) for key in _INHERITED_BY_EVALUATION})
     of_type = gpu_type_of(profile, own.gpu_type or training.gpu_type).resources
     # With another GPU type, that type's account and partition beat those that training uses.
     layers = (inherited, of_type) if own.gpu_type not in (None, training.gpu_type) else (of_type, inherited)
     defaults = _layered(profile.resources, *layers)
     limit_s = min(_EVALUATION_TIME_S, units.parse_duration_s(training.time) if training.time else _EVALUATION_TIME_S)
     node_size = defaults.gpus_per_node if own.gpus else 1
-    defaults = defaults.model_copy(
-        update={"nodes": 1, "gpus": None, "gpus_per_node": node_size, "time": units.slurm_time(limit_s)}
-    )
+    defaults = replace(defaults, nodes=1, gpus=None, gpus_per_node=node_size, time=units.slurm_time(limit_s))
     return _sized(own, defaults, ("evaluation", "resources"), loaded.findings)
 
 
@@ -121,13 +118,13 @@ def _share_of(room: Room, gpus: int, cpus_per_gpu: int | None) -> Options:
 def _layered(*layers: Resources) -> Resources:
     merged: dict[str, Any] = {"sbatch": {}, "srun": {}}
     for layer in layers:
-        given = layer.model_dump(exclude_none=True)
+        given = {key: value for key, value in vars(layer).items() if value is not None}
         merged |= given | {key: merged[key] | given[key] for key in ("sbatch", "srun")}
-    return Resources.model_construct(**merged)
+    return Resources(**merged)
 
 
 def _sized(own: Resources, defaults: Resources, path: KeyPath, findings: Findings) -> Resources:
-    total = own.gpus if own.model_fields_set & _SIZE else defaults.gpus
+    total = defaults.gpus if (own.gpus, own.nodes, own.gpus_per_node) == (None, None, None) else own.gpus
     per_node = next((count for count in (own.gpus_per_node, defaults.gpus_per_node) if count is not None), None)
     nodes = own.nodes or defaults.nodes or 1
     if total is None:
@@ -140,10 +137,10 @@ def _sized(own: Resources, defaults: Resources, path: KeyPath, findings: Finding
     if total is not None and nodes * per_node != total:
         cause = f"{dotted(path)}.gpus is {total}, which is not {units.counted(nodes, 'node')} of {per_node}"
         findings.add((*path, "gpus"), cause, "give whole nodes of equal size, or set only nodes and gpus_per_node")
-    return _layered(defaults, own).model_copy(update={"nodes": nodes, "gpus_per_node": per_node, "gpus": None})
+    return replace(_layered(defaults, own), nodes=nodes, gpus_per_node=per_node, gpus=None)
 
 
-def _own_options(given: dict[str, object], path: KeyPath, loaded: Loaded, taken: Options) -> Options:
+def _own_options(given: Options, path: KeyPath, loaded: Loaded, taken: Options) -> Options:
     options: Options = {}
     for key, value in given.items():
         name = key.lstrip("-").replace("_", "-")
@@ -152,10 +149,6 @@ def _own_options(given: dict[str, object], path: KeyPath, loaded: Loaded, taken:
         where = (*path, key) if in_experiment else ("resources", path[-1], key)
         if name in _OURS or name in taken:
             findings.add(where, f"jobctl sets --{name} itself", _OURS.get(name, "set it through its key in resources"))
-        elif isinstance(value, str | bool):
-            options[name] = value
-        elif isinstance(value, list) and all(isinstance(item, str) for item in value):
-            options[name] = ",".join(value)
         else:
-            findings.add(where, f"{dotted(where)} must be a single value", "write true for an option without one")
+            options[name] = value
     return options

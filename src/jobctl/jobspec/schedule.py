@@ -33,6 +33,7 @@ _CONFLICTS = {
     "eval_on_start": "remove it; evaluations are of checkpoints",
     "eval_delay": "remove it; eval_steps sets when to evaluate",
 }
+_DEFAULT_METRICS = ("loss", "perplexity")
 _TRAINERS_SAVE_STEPS, _TRAINERS_LOGGING_STEPS = 500, 10
 
 
@@ -79,6 +80,7 @@ def evaluating(loaded: Loaded) -> Evaluating | None:
         section.slurm_eval = loaded.profile.submit_from_job
     elif section.slurm_eval and not loaded.profile.submit_from_job:
         findings.notes.append("jobs cannot submit jobs here, so evaluations wait for `jobctl wait` or `jobctl eval`")
+    section.metrics = section.metrics or list(_DEFAULT_METRICS)
     section.best = _best_metric(loaded, sets)
     higher = METRICS[section.best.rpartition("/")[2]].higher_is_better
     if training.get("greater_is_better") not in (None, higher):

@@ -42,13 +42,8 @@ def room_of(here: Here) -> Room:
     with contextlib.suppress(SchedulerError):
         if (row := queries.queue_row(here.job_id)) and row.allocation.gpus:
             gpus_per_node = row.allocation.gpus // len(here.nodes)
-    settings = {key: os.environ.get(f"SLURM_JOB_{key.upper()}") for key in ("account", "partition", "qos")}
-    return Room(
-        len(here.nodes),
-        gpus_per_node,
-        here.cpus_per_node,
-        {key: value for key, value in settings.items() if value},
-    )
+    account, partition, qos = (os.environ.get(f"SLURM_JOB_{key}") for key in ("ACCOUNT", "PARTITION", "QOS"))
+    return Room(len(here.nodes), gpus_per_node, here.cpus_per_node, account, partition, qos)
 
 
 def origin_of(here: Here, file: str | Path) -> Json:

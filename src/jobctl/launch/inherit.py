@@ -6,7 +6,6 @@ from pathlib import Path
 
 from jobctl.errors import InputError, Problem
 from jobctl.launch.prepare import Prepared
-from jobctl.reconcile.observe import observe_one
 from jobctl.runs import checkpoints, homes
 from jobctl.runs.files import Json
 from jobctl.runs.run import Run
@@ -23,6 +22,7 @@ def find(prepared: Prepared) -> Parent | None:
     reference = prepared.loaded.experiment.start_from
     if reference is None:
         return None
+    from jobctl.reconcile.observe import observe_one  # most submissions can do without
 
     def problem(cause: str, remedy: str) -> InputError:
         return InputError(Problem(prepared.loaded.findings.where(("start_from",)), f"start_from: {cause}", remedy))

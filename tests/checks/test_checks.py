@@ -45,3 +45,10 @@ def test_conversations_need_a_chat_template(project, tiny_model):
     project.sft(tiny_model)
     project.write("data/train.jsonl", '{"messages": [{"role": "user", "content": "a"}]}')
     assert "no chat template" in project.problems()[0]
+
+
+def test_the_files_of_one_set_must_share_a_form(project):
+    project.sft(settings="data: {train: data}")
+    project.write("data/valid.jsonl", '{"text": "a"}')
+    (problem,) = project.problems()
+    assert problem.startswith("data/valid.jsonl: its records have another form than those of data/train.jsonl")

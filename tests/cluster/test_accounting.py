@@ -62,3 +62,13 @@ def test_without_slurms_record_the_supervisors_clock_counts_and_says_so(slurm, p
     assert details.gpu_hours.total == pytest.approx(2 * details.allocations[0]["elapsed_s"] / 3600)
     assert "own clock" in project.cli("show").stdout
     assert "own clock" in project.cli("usage").stderr
+
+
+def test_while_sacct_is_down_the_figure_is_marked_and_later_corrected(slurm, project, monkeypatch):
+    wrapper = project.wrap(monkeypatch, "sacct", 'echo "sacct: error: Connection refused" >&2; exit 1')
+    project.script("import time\ntime.sleep(1)")
+    details = project.finish(project.submit())
+    assert (details.stale, details.gpu_hours_source) == (True, "clock")
+    wrapper.unlink()
+    details = project.finish(details)
+    assert (details.stale, details.gpu_hours.total) == (False, slurm.gpu_hours(slurm.rows([details.job_id])))

@@ -160,6 +160,8 @@ def test_time_limits_are_crossed_by_requeue_by_a_new_job_and_by_a_chain(slurm, p
     runs = [project.submit("resources.time=1", cluster=str(project.write("site.yaml", each))) for each in profiles]
     project.write("main.sh", "sleep 600")
     plain = project.submit("script=main.sh", "resources.time=1")
+    own_job = ["--parsable", "--time=1", "--nodes=2", "--gres=gpu:1", "-o", "/dev/null"]
+    own_id = slurm("sbatch", *own_job, "--wrap", "jobctl run exp.yaml")
 
     for run, jobs in zip(runs, (1, 2, 2), strict=True):
         details = project.finish(run)
@@ -170,6 +172,29 @@ def test_time_limits_are_crossed_by_requeue_by_a_new_job_and_by_a_chain(slurm, p
         check_total(project, run, 70)
     details = project.finish(plain, "failed")
     assert causes(details) == ["time_limit"]
+    guest = jobctl.show(own_id)
+    assert (guest.state, guest.cause, guest.checkpoints[-1].step) == ("stopped", "time_limit", guest.step)
+
+
+def test_where_requeueing_is_refused_without_warning_a_new_job_takes_over(slurm, project, monkeypatch):
+    project.wrap(monkeypatch, "scontrol", '[ "$1" = requeue ] && { echo "Access denied" >&2; exit 1; }; $real "$@"')
+    fault = "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')"
+    project.script(f"import os\nif os.environ['JOBCTL_ATTEMPT'] == '1':\n    {fault}")
+    first, second = project.finish(project.submit()).attempts
+    assert first.job_id != second.job_id
+    assert first.nodes != second.nodes
+
+
+@pytest.mark.full
+def test_a_limit_that_comes_unannounced_is_survived_too(slurm, project):
+    project.countdown("args: {steps: 100000, step-seconds: 0.02}\nresources: {time: 1h}")
+    run = project.submit()
+    project.reach_step(run, 101)
+    slurm("scontrol", "update", f"JobId={run.job_id}", "TimeLimit=1")
+    until(Path(run.dir, "attempts/2/progress.json").exists, 180)
+    details = jobctl.show(run.id)
+    assert (details.state, causes(details)) == ("running", ["time_limit", None])
+    assert details.attempts[1].resumed_from_step >= 100
 
 
 @pytest.mark.full

@@ -107,6 +107,30 @@ def test_evaluations_beyond_a_submit_limit_go_in_after_training_has_ended(slurm,
     )
 
 
+@pytest.mark.full
+def test_an_evaluation_held_back_by_another_runs_job_goes_in_when_that_ends(slurm, project, tiny_model):
+    project.script("import os, time\nwhile not os.path.exists('go'):\n    time.sleep(0.1)")
+    project.submit("resources.qos=two-jobs")
+    project.sft(tiny_model, "training: {max_steps: 1}\nresources: {qos: two-jobs}")
+    run = project.submit()
+    slurm.await_end(run.job_id)
+    (status,) = jobctl.status(run.id)
+    assert (status.state, status.settled, len(status.warnings)) == ("completed", False, 1)
+    project.write("go", "")
+    until(Path(run.dir, "evals/1/result.json").exists)
+
+
+@pytest.mark.full
+def test_an_evaluation_that_crashes_is_reported_and_training_completes(slurm, project, tiny_model):
+    project.sft(tiny_model, "training: {max_steps: 2, save_steps: 1}\ndata: {eval: broken.jsonl}")
+    project.write("broken.jsonl", "{")
+    details = project.finish(project.submit(check=False))
+    assert [each.state for each in details.evaluations] == ["failed", "failed"]
+    assert "broken.jsonl:1" in details.evaluations[0].reason
+    assert "broken.jsonl:1" in project.output(details, eval_step=1)
+    assert (details.best, bool(details.model)) == (None, True)
+
+
 def test_a_job_fails_at_once_if_torch_sees_none_of_its_gpus(slurm, project, tiny_model, monkeypatch):
     monkeypatch.delenv("JOBCTL_CLUSTER")
     project.sft(tiny_model, "env: {CUDA_VISIBLE_DEVICES: ''}")

@@ -58,10 +58,10 @@ def test_no_secret_is_written_anywhere_yet_each_reaches_the_job(project, monkeyp
     project.write("notes.txt", f"hush-exported hush-dotenv {HF_SHAPED}")
     settings = """
         secrets: [LICENCE]
-        env: {HF_TOKEN: hush-overridden, A: "x${env:LICENCE}"}
+        env: {HF_TOKEN: hush-overridden, A: "x${env:LICENCE}", B: HF_SHAPED}
         args: [--api-key, hush-argument, "${env:WANDB_API_KEY}"]
     """
-    project.script(code, settings)
+    project.script(code, settings.replace("HF_SHAPED", HF_SHAPED))
 
     project.cli("submit", "exp.yaml", "env.HF_TOKEN=hush-typed", "--local", "--wait")
     expected = ["hush-typed", "xhush-declared", "--api-key", "hush-argument", "hush-exported"]

@@ -10,7 +10,11 @@ from weights import completion_loss, largest_difference
 
 import jobctl
 
-TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{{ eos_token }}"
+TEMPLATE = (
+    "{% if tools and 'tool_calls' not in messages[-1] or 'tool_calls' in messages[-1] and not tools %}"
+    "{{ raise_exception('a key was lost or made up') }}{% endif %}"
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{{ eos_token }}"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +55,8 @@ def test_dtype_tokenizer_and_chat_template_reach_evaluations_and_the_model(proje
     tokenizer = AutoTokenizer.from_pretrained(tiny_model, model_max_length=77)
     tokenizer.save_pretrained(project.dir / "tokenizer")
     turns = [{"role": "user", "content": "The boat?"}, {"role": "assistant", "content": "It is red."}]
-    project.write("chat.jsonl", "\n".join([json.dumps({"messages": turns})] * 8))
+    with_tool = {"messages": [turns[0], turns[1] | {"tool_calls": [{"name": "look"}]}], "tools": [{"name": "look"}]}
+    project.write("chat.jsonl", "\n".join(map(json.dumps, [*[{"messages": turns}] * 1100, with_tool])))
     project.write("chat.jinja", TEMPLATE)
     settings = """
         model: {dtype: bfloat16, tokenizer_path: tokenizer, chat_template: chat.jinja}

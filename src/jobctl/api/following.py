@@ -17,7 +17,7 @@ from jobctl.runs import facts
 from jobctl.runs.run import Run
 from jobctl.state.view import View
 
-_TICK_S = 0.5
+_TICK_S, _PATIENT_TICK_S, _EAGER_FOR_S = 0.5, 2.0, 120
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
 _ACCOUNTING_TRIES = 4
 
@@ -57,12 +57,12 @@ def logs(
 
 
 def follow(run: Run, look: Callable[[Run], View]) -> Iterator[View]:
-    """Reads the run's files twice a second. SLURM is asked when they change, and else ever more rarely."""
+    """Keeps reading the run's files. SLURM is asked when they change, and else ever more rarely."""
     view, pause_s = look(run), _SHORTEST_PAUSE_S
-    looked_at = time.monotonic()
+    began = looked_at = time.monotonic()
     while True:
         yield view
-        time.sleep(_TICK_S)
+        time.sleep(_TICK_S if time.monotonic() - began < _EAGER_FOR_S else _PATIENT_TICK_S)
         current = facts.read(run)
         changed = _milestones(current) != _milestones(view.facts)
         if changed or time.monotonic() - looked_at >= pause_s:
@@ -75,7 +75,7 @@ def follow(run: Run, look: Callable[[Run], View]) -> Iterator[View]:
 def with_final_accounting(view: View) -> View:
     """sacct is usually a moment behind squeue."""
     for _ in range(_ACCOUNTING_TRIES):
-        if view.outage or all(
+        if view.staleness or all(
             job.is_final for job in view.facts.jobs if job.key not in {each.job.key for each in view.live_jobs}
         ):
             break

@@ -41,8 +41,7 @@ def resume(
         raise SchedulerError(f"{view.outage}\n  cannot tell whether {found.id} still runs; try again later")
     if view.training.state in ACTIVE:
         raise refuse(
-            f"{found.id} is still {view.training.state}",
-            f"stop it first with `jobctl save {found.id} --stop`",
+            f"{found.id} is still {view.training.state}", f"stop it first with `jobctl save {found.id} --stop`"
         )
     prepared, checkpoint = prepare_resume(
         view, overrides, from_step=from_step, new_code=new_code, check=check, cluster=cluster
@@ -52,8 +51,5 @@ def resume(
     )
     submission = relaunch(view, prepared, checkpoint, argv)
     reconcile(found)
-    notes = [
-        f"going on from step {checkpoint.step}" if checkpoint else "starting from the beginning",
-        *prepared.notes,
-    ]
+    notes = [f"going on from step {checkpoint.step}" if checkpoint else "starting from the beginning", *prepared.notes]
     return [Submitted(found.id, found.identity.name, str(found.dir), submission.job_id, notes)]

@@ -7,7 +7,7 @@ from jobctl.api.locating import Reference, locate_own
 from jobctl.errors import JobctlError, SchedulerError, refuse
 from jobctl.reconcile import dispatch
 from jobctl.reconcile.observe import observe_one
-from jobctl.reconcile.outstanding import reconcile, submit_evaluation
+from jobctl.reconcile.outstanding import next_evaluation_key, reconcile, submit_evaluation
 from jobctl.report import details
 from jobctl.report.details import RunDetails
 from jobctl.runs import attempts, evaluations, requests
@@ -91,5 +91,6 @@ def _lift_cancellation(view: View) -> None:
         attempts.write_outcome(run, launch, Outcome("cancelled", time.time()))
     for each in view.evaluations.all:
         if each.state == "cancelled" and each.job_id is None:
-            evaluations.write_setback(run, each.step, evaluations.Setback("it was cancelled with the run"))
+            setback = evaluations.Setback("cancelled with the run", next_evaluation_key(view, each.step), refused=True)
+            evaluations.write_setback(run, each.step, setback)
     requests.remove(run, requests.cancel(launch))

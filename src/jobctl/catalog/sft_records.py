@@ -1,5 +1,6 @@
 """The forms that a record for `task: sft` may take. Submitting and the job read files with the same code."""
 
+import codecs
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -37,14 +38,28 @@ def read_records(lines: Iterable[bytes], file: str, text_field: str) -> Iterator
         if form != first_form or len(set(form.values())) > 1:
             cause = f"this record has {_describe(form)}, but the file began with {_describe(first_form)}"
             raise InputError(Problem(where, cause, "give every record of a file the same form"))
-        extras = ("tools", "chat_template_kwargs", "labels", "completion_mask", "assistant_masks")
-        wanted = columns + (extras if is_chat(record) or "input_ids" in record else ())
-        yield {column: record[column] for column in wanted if column in record}
+        yield _trimmed(record, columns)
     if first_form is None:
         raise InputError(Problem(file, "this file has no records", _FORMS))
 
 
+def _trimmed(record: dict[str, Any], columns: tuple[str, ...]) -> dict[str, Any]:
+    """Every conversation gets the optional columns, since a dataset takes its columns from its first row."""
+    kept = {column: record[column] for column in columns}
+    if is_chat(kept):
+        tools = record.get("tools")
+        kept["tools"] = tools if isinstance(tools, str) else json.dumps(tools)
+        kept["chat_template_kwargs"] = record.get("chat_template_kwargs") or {}
+    elif "input_ids" in kept:
+        kept |= {
+            column: record[column] for column in ("labels", "completion_mask", "assistant_masks") if column in record
+        }
+    return kept
+
+
 def _parse(line: bytes, where: str) -> dict[str, Any]:
+    if line.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
+        raise InputError(Problem(where, "this is a JSON array, not a JSON object", "convert it with `jq -c '.[]'`"))
     try:
         record = json.loads(line.decode("utf-8-sig"))
     except UnicodeDecodeError:

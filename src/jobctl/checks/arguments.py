@@ -40,9 +40,7 @@ def check(loaded: Loaded, python: str, cache_dir: Path | None) -> None:
             findings.add(path, f"training.{name} is not an argument of {task.config_class} ({known.version})", remedy)
         elif expected := _expected(known.annotations[name], value):
             findings.add(
-                path,
-                f"training.{name} must be {expected}, not {value!r}",
-                "write it without quotes, units or commas",
+                path, f"training.{name} must be {expected}, not {value!r}", "write it without quotes, units or commas"
             )
 
 

@@ -4,6 +4,7 @@ import jobctl
 from jobctl.cli import options, output
 from jobctl.units import short_duration
 
+_PACKAGES = ("python", "torch", "transformers", "trl", "deepspeed")
 _PARTS = {"startup": "start-up", "redone": "redone work"}
 
 
@@ -26,62 +27,37 @@ def print_summary(run: "jobctl.RunDetails") -> None:
     from jobctl.cli import tables
 
     tables.console().print(f"{output.visible(run.name)} (run {run.id}):", tables.state(run.state), soft_wrap=True)
+    _field("reason", ": ".join(filter(None, [run.cause, run.reason])))
+    if run.state == "failed":
+        _field("", f"`jobctl why {run.id}` says more")
+    for warning in run.warnings:
+        _field("warning", warning)
+    _field("step", f"{run.step} of {run.max_steps}" if run.max_steps else run.step)
+    if run.loss is not None:
+        _field("loss", f"{run.loss:.4g}")
+    if run.best:
+        metrics = next(each.metrics for each in run.evaluations if each.step == run.best.step)
+        _field("best", f"step {run.best.step}: " + ", ".join(f"{name} {_score(metrics[name])}" for name in metrics))
+    _field("model", run.model)
     total, train, evaluation = map(output.hours, vars(run.gpu_hours).values())
-    best = next((each for each in run.evaluations if run.best and each.step == run.best.step), None)
-    _print_fields(
-        [
-            ("reason", run.reason and (f"{run.cause}: " if run.cause else "") + run.reason),
-            ("", run.state == "failed" and f"`jobctl why {run.id}` says more"),
-            *(("warning", warning) for warning in run.warnings),
-            (
-                "step",
-                run.step is not None and str(run.step) + (f" of {run.max_steps}" if run.max_steps else ""),
-            ),
-            ("loss", run.loss is not None and f"{run.loss:.4g}"),
-            (
-                "best",
-                best
-                and f"step {best.step}: "
-                + ", ".join(f"{name} {_score(value)}" for name, value in best.metrics.items()),
-            ),
-            ("model", run.model),
-            (
-                "GPU-hours",
-                f"{total} (training {train}, evaluation jobs {evaluation})",
-            ),
-            ("", output.SOURCES.get(run.gpu_hours_source)),
-        ]
-    )
+    _field("GPU-hours", f"{total} (training {train}, evaluation jobs {evaluation})")
+    _field("", output.SOURCES.get(run.gpu_hours_source))
 
 
 def _print_record(run: "jobctl.RunDetails") -> None:
-    git, parent = run.git, run.origin.get("start_from")
-    versions = [
-        f"{name} {run.packages[name]}"
-        for name in ("python", "torch", "transformers", "trl", "deepspeed")
-        if name in run.packages
-    ]
-    _print_fields(
-        [
-            ("folder", run.dir),
-            ("command", run.command),
-            ("from", run.cwd),
-            *(("then", launch["command"]) for launch in run.launches[1:]),
-            ("parent", parent and f"run {parent['run']}, step {parent['step']}"),
-            (
-                "git",
-                git
-                and f"{(git['commit'] or 'no commit')[:12]} on {git['branch']}"
-                + (", with uncommitted changes" if git["dirty"] else ""),
-            ),
-            ("packages", ", ".join(versions)),
-            (
-                "saved",
-                ", ".join(f"{each.step}{'' if each.resumable else ' (weights)'}" for each in run.checkpoints),
-            ),
-            ("excluded", ", ".join(run.excluded_nodes)),
-        ]
-    )
+    _field("folder", run.dir)
+    _field("command", run.command)
+    _field("from", run.cwd)
+    for launch in run.launches[1:]:
+        _field("then", launch["command"])
+    if parent := run.origin.get("start_from"):
+        _field("parent", f"run {parent['run']}, step {parent['step']}")
+    if git := run.git:
+        changes = ", with uncommitted changes" if git["dirty"] else ""
+        _field("git", f"{(git['commit'] or 'no commit')[:12]} on {git['branch']}{changes}")
+    _field("packages", ", ".join(f"{name} {run.packages[name]}" for name in _PACKAGES if name in run.packages))
+    _field("saved", ", ".join(f"{each.step}{'' if each.resumable else ' (weights)'}" for each in run.checkpoints))
+    _field("excluded", ", ".join(run.excluded_nodes))
 
 
 def _print_tables(run: "jobctl.RunDetails") -> None:
@@ -117,8 +93,7 @@ def _print_tables(run: "jobctl.RunDetails") -> None:
             for each in run.evaluations
         ]
         console.print(
-            "",
-            tables.table(("STEP>", "JOB", "EVALUATION", *(f"{name}>" for name in names), ""), scores, wrapping=[""]),
+            "", tables.table(("STEP>", "JOB", "EVALUATION", *(f"{name}>" for name in names), ""), scores, wrapping=[""])
         )
     if run.gpu_hours.total:
         parts = [
@@ -128,11 +103,10 @@ def _print_tables(run: "jobctl.RunDetails") -> None:
         console.print("", tables.table(("SPENT ON", "GPU-HOURS>", "SHARE>"), parts))
 
 
-def _print_fields(fields: list[tuple[str, object]]) -> None:
+def _field(name: str, value: str | int | None) -> None:
     """Never wrapped, so that a path or a command can be copied."""
-    for name, value in fields:
-        if value:
-            click.echo(f"  {name:<10} {output.visible(str(value))}")
+    if value not in (None, ""):
+        click.echo(f"  {name:<10} {output.visible(str(value))}")
 
 
 def _score(value: float | None) -> str:

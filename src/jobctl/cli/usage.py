@@ -37,14 +37,7 @@ def _print_csv(usage: "jobctl.Usage") -> None:
 
     writer = csv.writer(sys.stdout)
     writer.writerow(
-        [
-            usage.by,
-            "name" if usage.by == "run" else "runs",
-            "train_gpu_hours",
-            "eval_gpu_hours",
-            "gpu_hours",
-            "source",
-        ]
+        [usage.by, "name" if usage.by == "run" else "runs", "train_gpu_hours", "eval_gpu_hours", "gpu_hours", "source"]
     )
     for row in usage.rows:
         cost = row.gpu_hours
@@ -68,11 +61,5 @@ def _print_table(usage: "jobctl.Usage") -> None:
         (key, detail, *map(output.hours, (cost.train, cost.eval, cost.total)))
         for key, detail, cost in [*lines, ("total", "", usage.gpu_hours)]
     ]
-    headings = (
-        usage.by.upper(),
-        "NAME" if usage.by == "run" else "RUNS>",
-        "TRAINING>",
-        "EVALUATION>",
-        "GPU-HOURS>",
-    )
+    headings = (usage.by.upper(), "NAME" if usage.by == "run" else "RUNS>", "TRAINING>", "EVALUATION>", "GPU-HOURS>")
     tables.console().print(tables.table(headings, rows, wrapping=["NAME"]))

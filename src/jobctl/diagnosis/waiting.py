@@ -30,16 +30,8 @@ _REASONS = (
     ),
     (r"[Hh]eld|Hold", "it is held", "`scontrol release JOB`, or ask your administrators"),
     (r"Grp\w*(?<!Run)Min|GrpWall", "the account's hours are used up", "ask for more, or use another account"),
-    (
-        r"Invalid|NotAllowed",
-        "its account or QOS is not valid here",
-        "cancel it; check resources.account and qos",
-    ),
-    (
-        r"QOS|Assoc|Max",
-        "you or your account are at a limit",
-        "it starts when other jobs of yours or the lab's end",
-    ),
+    (r"Invalid|NotAllowed", "its account or QOS is not valid here", "cancel it; check resources.account and qos"),
+    (r"QOS|Assoc|Max", "you or your account are at a limit", "it starts when other jobs of yours or the lab's end"),
 )
 
 

@@ -32,6 +32,9 @@ class Inputs:
     deepspeed: Json | None = None
     chat_template: str | None = None
 
+    def sources(self) -> list[DataSource]:
+        return [source for each in (self.train_data, *self.eval_data.values()) for source in each]
+
 
 def anchor_paths(root: Node) -> None:
     """A relative path starts at the file that names it."""
@@ -98,9 +101,7 @@ def _files(name: str, where: KeyPath, findings: Findings, any_format: bool) -> l
     paths = sorted(filter(os.path.isfile, paths))
     if not paths and os.path.isdir(name):
         findings.add(
-            where,
-            f"{dotted(where[:2])}: {label(Path(name))} has no .jsonl files",
-            "name the data file itself",
+            where, f"{dotted(where[:2])}: {label(Path(name))} has no .jsonl files", "name the data file itself"
         )
     elif not paths:
         report_missing(where[:2], name, findings, where)
@@ -131,9 +132,7 @@ def read_deepspeed(choice: str | Json, findings: Findings) -> Json | None:
         return preset
     if not os.path.isabs(choice):
         findings.add(
-            ("deepspeed",),
-            f"there is no DeepSpeed preset {choice!r}",
-            suggest(choice, [*DEEPSPEED_PRESETS, "none"]),
+            ("deepspeed",), f"there is no DeepSpeed preset {choice!r}", suggest(choice, [*DEEPSPEED_PRESETS, "none"])
         )
     elif not os.path.isfile(choice):
         report_missing(("deepspeed",), choice, findings)

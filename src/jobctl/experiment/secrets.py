@@ -23,12 +23,13 @@ _TOKEN_SHAPES = {
     b"sk-ant-": rb"sk-ant-[\w-]{40,}",
 }
 _ASSIGNMENT = re.compile(r"""(?<![\w$])([A-Za-z_]\w*)[ \t]*=[ \t]*("[^"\n]*"|'[^'\n]*'|[^\s;"']*)""")
+_OUR_PREFIX = "JOBCTL_SECRET_"  # for a secret that came under some other key than a variable's name
 _PASSED_ON = ("env", "args", "training")
 
 
 def is_secret_name(name: str) -> bool:
     name = re.sub(r"\W", "_", name.upper())
-    return bool(_SECRET_NAME.search(name)) and not _A_MODELS_TOKEN.search(name)
+    return name.startswith(_OUR_PREFIX) or bool(_SECRET_NAME.search(name) and not _A_MODELS_TOKEN.search(name))
 
 
 def literal_assignments(shell: str) -> Iterator[tuple[str, str]]:
@@ -77,8 +78,12 @@ class Secrets:
                 node.value = str(node.value).removesuffix(value) + self.require(name, value)
                 node.plain = False
         for path, node in root.scalars():
+            if not _is_passed_on(path):
+                continue
+            for token in re.findall(b"|".join(_TOKEN_SHAPES.values()).decode(), str(node.value)):
+                self.learn(str(path[-1]) if path[-2:-1] == ("env",) else _variable_for("_".join(map(str, path))), token)
             for value, name in list(self._names.items()):
-                if _is_passed_on(path) and value in str(node.value):
+                if value in str(node.value):
                     node.value, node.plain = str(node.value).replace(value, self.require(name, value)), False
 
     def redact(self, content: bytes) -> bytes:
@@ -107,12 +112,11 @@ class Secrets:
                 if value.startswith("-"):
                     key, _, value = value.partition("=")
             if _is_passed_on(path) and self.is_secret(key) and value.lower() not in ("", "true", "false"):
-                own_variable = path[-2:-1] == ("env",)
-                yield (
-                    key if own_variable else "JOBCTL_SECRET_" + re.sub(r"\W", "_", key.strip("-")).upper(),
-                    node,
-                    value,
-                )
+                yield key if path[-2:-1] == ("env",) else _variable_for(key), node, value
+
+
+def _variable_for(key: str) -> str:
+    return _OUR_PREFIX + re.sub(r"\W", "_", key.strip("-")).upper()
 
 
 def _is_passed_on(path: KeyPath) -> bool:

@@ -16,7 +16,7 @@ def settle(training: Json, ranks: int, findings: Findings) -> None:
             findings.add(
                 ("training", key),
                 f"training.{key} must be a whole number above 0, not {value!r}",
-                "correct it",
+                "write it without quotes",
             )
     if any(findings.spoils("training", key) for key in KEYS):
         return

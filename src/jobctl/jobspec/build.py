@@ -68,10 +68,7 @@ def _script_parts(loaded: Loaded, around: Surroundings) -> Json:
     experiment = loaded.experiment
     program = Program(around.script, experiment.module, command_line(experiment.args))
     config = loaded.inputs.deepspeed
-    return {
-        "program": program,
-        "deepspeed": config if config and deepspeed.is_sound(config, loaded.findings) else None,
-    }
+    return {"program": program, "deepspeed": config if config and deepspeed.is_sound(config, loaded.findings) else None}
 
 
 def _trainer_parts(loaded: Loaded, ranks: int) -> Json:

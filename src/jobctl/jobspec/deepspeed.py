@@ -15,11 +15,7 @@ _BATCH = {
     ("gradient_accumulation_steps",): "gradient_accumulation_steps",
     ("train_batch_size",): "global_batch_size",
 }
-_ALWAYS = {
-    ("gradient_clipping",): "max_grad_norm",
-    ("bf16", "enabled"): "bf16",
-    ("fp16", "enabled"): "fp16",
-}
+_ALWAYS = {("gradient_clipping",): "max_grad_norm", ("bf16", "enabled"): "bf16", ("fp16", "enabled"): "fp16"}
 _OPTIMIZER = {
     ("optimizer", "params", "lr"): "learning_rate",
     ("optimizer", "params", "eps"): "adam_epsilon",
@@ -49,9 +45,7 @@ def is_sound(config: Json, findings: Findings) -> bool:
     for path in _SECTIONS:
         if not isinstance(_get(config, path), dict | None):
             findings.add(
-                ("deepspeed", *path),
-                f"DeepSpeed's {dotted(path)} must be a mapping",
-                "see DeepSpeed's manual",
+                ("deepspeed", *path), f"DeepSpeed's {dotted(path)} must be a mapping", "see DeepSpeed's manual"
             )
             return False
     if (_get(config, ("zero_optimization", "stage")) or 0) not in (0, 1, 2, 3):

@@ -24,8 +24,7 @@ _NAMED = {
 _OURS = {
     "job-name": "set name",
     **dict.fromkeys(
-        ("output", "error", "input", "open-mode", "label", "multi-prog", "pty"),
-        "read the output with `jobctl logs`",
+        ("output", "error", "input", "open-mode", "label", "multi-prog", "pty"), "read the output with `jobctl logs`"
     ),
     **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu"), "set resources.nodes and gpus_per_node"),
     **dict.fromkeys(("gpus", "gpus-per-task"), "set resources.gpus or gpus_per_node"),

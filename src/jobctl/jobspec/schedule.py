@@ -109,9 +109,7 @@ def _best_metric(loaded: Loaded, sets: list[str]) -> str:
             chosen[name] = path
         elif not findings.spoils("evaluation", "metrics"):
             findings.add(
-                path,
-                f"{'.'.join(path)} is {given}, which is not among the metrics",
-                suggest(str(given), names),
+                path, f"{'.'.join(path)} is {given}, which is not among the metrics", suggest(str(given), names)
             )
     if len(chosen) > 1:
         cause = f"evaluation.best and training.metric_for_best_model differ: {' and '.join(chosen)}"
@@ -126,16 +124,12 @@ def _interval(training: Json, action: str, default_steps: float, findings: Findi
         cause = f"training.{action}_strategy cannot be {strategy!r}"
         remedy = "set save_total_limit; the best checkpoint is always kept" if strategy == "best" else None
         findings.add(
-            ("training", f"{action}_strategy"),
-            cause,
-            remedy or suggest(str(strategy), ("no", "steps", "epoch")),
+            ("training", f"{action}_strategy"), cause, remedy or suggest(str(strategy), ("no", "steps", "epoch"))
         )
     if steps is not None and (type(steps) not in (int, float) or not steps > 0 or (steps > 1 and steps % 1)):
         cause = f"training.{action}_steps cannot be {steps!r}"
         findings.add(
-            ("training", f"{action}_steps"),
-            cause,
-            "give a whole number of steps, or a share of the run below 1",
+            ("training", f"{action}_steps"), cause, "give a whole number of steps, or a share of the run below 1"
         )
         steps = None
     if strategy == "no":

@@ -17,15 +17,7 @@ from jobctl.runs.spec import SMALL_DATA_BYTES, Code
 from jobctl.units import short_size
 
 _VARIABLE_FILES = (".env", ".env.*", "*.env", ".envrc")
-_SECRET_FILES = (
-    *_VARIABLE_FILES,
-    ".netrc",
-    ".git-credentials",
-    ".pypirc",
-    "id_rsa",
-    "id_ed25519",
-    "id_ecdsa",
-)
+_SECRET_FILES = (*_VARIABLE_FILES, ".netrc", ".git-credentials", ".pypirc", "id_rsa", "id_ed25519", "id_ecdsa")
 _MOST_FILES = 50_000
 
 
@@ -59,7 +51,8 @@ def _root(loaded: Loaded, script: Path | None) -> Path:
         return Path(loaded.experiment.code.root)
     home = loaded.file.parent
     if script and not script.is_relative_to(home):
-        home = script.parent
+        shared = Path(os.path.commonpath([home, script]))
+        home = shared if shared == Path.cwd() != Path.home() else script.parent
     elif (module := loaded.experiment.module) and not _holds(home, module) and _holds(Path.cwd(), module):
         home = Path.cwd()
     top = git.top_level(home)
@@ -80,13 +73,10 @@ def _choose(loaded: Loaded, root: Path, script: Path | None, outputs: list[Path]
             findings.add(
                 ("code", "root"),
                 f"code.root, {label(root)}, is not a folder that holds the program",
-                "correct it",
+                "name a folder above the program",
             )
         return None
-    sources = [
-        *loaded.inputs.train_data,
-        *(source for each in loaded.inputs.eval_data.values() for source in each),
-    ]
+    sources = loaded.inputs.sources()
     large = [file.path for source in sources if source.size_bytes >= SMALL_DATA_BYTES for file in source.files]
     models = [name for name in (experiment.model.name, experiment.model.tokenizer_path) if name and os.path.isabs(name)]
     sizes = {}

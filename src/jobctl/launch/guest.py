@@ -26,13 +26,11 @@ def find_allocation() -> Here:
     here = allocation.here()
     if here is None:
         raise refuse(
-            "`jobctl run` works inside an sbatch script or salloc",
-            "use `jobctl submit`, with --local for this machine",
+            "`jobctl run` works inside an sbatch script or salloc", "use `jobctl submit`, with --local for this machine"
         )
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         raise refuse(
-            "`jobctl run` was started by srun, once for each task",
-            "remove srun; jobctl starts the ranks itself",
+            "`jobctl run` was started by srun, once for each task", "remove srun; jobctl starts the ranks itself"
         )
     return here
 

@@ -42,13 +42,11 @@ def find(prepared: Prepared) -> Parent | None:
         raise problem(f"{run.id} has no checkpoint with an optimizer at {which}", f"it has steps: {steps or 'none'}")
     if theirs.program or ours.model["name"] not in (None, theirs.model["name"]):
         raise problem(
-            f"{run.id} did not train {ours.model['name'] or 'a built-in task'}",
-            "remove model.name, or start_from",
+            f"{run.id} did not train {ours.model['name'] or 'a built-in task'}", "remove model.name, or start_from"
         )
     if optimizer_layout(theirs) != optimizer_layout(ours):
         raise problem(
-            f"{run.id} used another ZeRO stage or optimizer",
-            "use the same, or set model.name to its folder instead",
+            f"{run.id} used another ZeRO stage or optimizer", "use the same, or set model.name to its folder instead"
         )
     return Parent(checkpoints.path(run, step), {"start_from": {"run": run.id, "step": step}})
 

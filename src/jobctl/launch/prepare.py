@@ -49,24 +49,12 @@ def prepare(
     """The last three are for a run that is resumed, which keeps its own."""
     findings, profile = loaded.findings, loaded.profile
     home = home or homes.home_for(profile.home)
-    outputs = [home / name for name in ("runs", "snapshots", "cache", "bad-nodes")]
+    outputs = [home / name for name in ("runs", "snapshots", "cache", "bad-nodes", "backlog")]
     snapshot = snapshot or code.take(loaded, [*outputs, *([Path(profile.scratch)] if profile.scratch else [])])
     own = runtime.snapshot()
     if check and loaded.experiment.task and not loaded.is_script:
         arguments.check(loaded, profile.python or sys.executable, home / "cache" if home.is_dir() else None)
-        sets = {
-            "train": loaded.inputs.train_data,
-            "eval": [s for each in loaded.inputs.eval_data.values() for s in each],
-        }
-        fresh = [source for role, each in sets.items() if not findings.spoils("data", role) for source in each]
-        records.check(
-            loaded,
-            [
-                source
-                for source in fresh
-                if not any(file.snapshot or not os.path.exists(file.path) for file in source.files)
-            ],
-        )
+        records.check(loaded)
     copies = [] if findings.problems else data.take(loaded.inputs)
     umask = os.umask(0o077)
     os.umask(umask)
@@ -79,14 +67,7 @@ def prepare(
     findings.raise_if_any()
     archives = [own, *copies, *filter(None, [snapshot.archive])]
     return Prepared(
-        loaded,
-        home,
-        spec,
-        dump.stored_experiment(loaded.experiment),
-        train_script,
-        eval_script,
-        snapshot,
-        archives,
+        loaded, home, spec, dump.stored_experiment(loaded.experiment), train_script, eval_script, snapshot, archives
     )
 
 

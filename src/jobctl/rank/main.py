@@ -86,12 +86,7 @@ def _report(place: Place, sign: str, **details: Any) -> None:
 
 class _Minder:
     def __init__(
-        self,
-        place: Place,
-        program: subprocess.Popen[bytes],
-        log: BinaryIO,
-        local_dir: Path,
-        interval_s: float,
+        self, place: Place, program: subprocess.Popen[bytes], log: BinaryIO, local_dir: Path, interval_s: float
     ) -> None:
         self.place, self.program, self.log, self.interval_s = place, program, log, interval_s
         self.beat_path = signs.beat_path(local_dir, place.rank)

@@ -44,10 +44,7 @@ def environment(run: Run, spec: JobSpec, shape: Shape, place: Place, node_dir: P
         "TRITON_CACHE_DIR": str(node_dir / "triton"),
         "TORCH_EXTENSIONS_DIR": str(node_dir / "torch_extensions"),
     }
-    sources = {
-        "TRAIN": spec.train_data,
-        "EVAL": [source for each in spec.eval_data.values() for source in each],
-    }
+    sources = {"TRAIN": spec.train_data, "EVAL": [source for each in spec.eval_data.values() for source in each]}
     data = {
         f"JOBCTL_DATA_{role}": os.pathsep.join(str(file.found_in(node_dir)) for each in listed for file in each.files)
         for role, listed in sources.items()

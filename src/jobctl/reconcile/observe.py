@@ -6,9 +6,11 @@ import time
 
 from jobctl.errors import SchedulerError
 from jobctl.runs import facts, jobs
+from jobctl.runs.claims import ABANDONED_AFTER_S
 from jobctl.runs.jobs import Accounting, Job
 from jobctl.runs.run import Run
 from jobctl.scheduler import local, queries
+from jobctl.scheduler.commands import CommandMissing
 from jobctl.state import standing, view
 from jobctl.state.standing import OVER, Sighting
 from jobctl.state.view import View
@@ -24,7 +26,7 @@ def observe(runs: list[Run]) -> list[View]:
     # A job may have ended, or submitted another, since it was read. Its files are newer than the sighting.
     known |= {folder: jobs.read_all(run) for folder, run in {run.dir: run for run, _ in open_jobs}.items()}
     now = time.time()
-    accounts = _account([(run, job) for run in runs for job in known[run.dir]], sightings, now)
+    accounts, unaccounted = _account([(run, job) for run in runs for job in known[run.dir]], sightings, now)
     views = []
     for run in runs:
         current = [
@@ -32,7 +34,8 @@ def observe(runs: list[Run]) -> list[View]:
             for job in known[run.dir]
         ]
         unsure = outage if any(not job.is_final and job.submission.backend != "local" for job in current) else None
-        views.append(view.derive(facts.read(run, current), sightings, now, unsure))
+        complaint = next(filter(None, (unaccounted.get(job.submission.name) for job in current)), None)
+        views.append(view.derive(facts.read(run, current), sightings, now, unsure, complaint))
     return views
 
 
@@ -59,12 +62,16 @@ def _sight(open_jobs: list[Job]) -> tuple[dict[str, Sighting], str | None]:
     for job in queued:
         own = job.submission
         row = by_id.get(job.job_id) if own.backend == "allocation" else by_name.get(own.name)
-        if row is not None or job.job_id is not None or time.time() - own.submitted_at > 1:
+        # While sbatch has not answered, a job's absence means nothing.
+        if row is not None or job.job_id is not None or time.time() - own.submitted_at > ABANDONED_AFTER_S:
             sightings[own.name] = Sighting(row)
     return sightings, None
 
 
-def _account(known: list[tuple[Run, Job]], sightings: dict[str, Sighting], now: float) -> dict[str, Accounting]:
+def _account(
+    known: list[tuple[Run, Job]], sightings: dict[str, Sighting], now: float
+) -> tuple[dict[str, Accounting], dict[str, str]]:
+    """What is newly known, and sacct's complaint if it is down; both by the job's name."""
     due = [
         (run, job, sighting)
         for run, job in known
@@ -73,14 +80,17 @@ def _account(known: list[tuple[Run, Job]], sightings: dict[str, Sighting], now: 
     ids = {job.submission.name: id_ for _, job, sighting in due if (id_ := _job_id(job, sighting))}
     rows: dict[str, list[jobs.Allocation]] = {}
     answered, recorded = True, True
+    complaints: dict[str, str] = {}
     try:
         with_steps = any(job.submission.backend == "allocation" for _, job, _ in due)
         for name, row in queries.accounted(ids.values(), with_steps=with_steps) if ids else []:
             rows.setdefault(name, []).append(row)
     except queries.NoAccounting:
         recorded = False
-    except SchedulerError:
+    except CommandMissing:
         answered = False
+    except SchedulerError as error:
+        answered, complaints = False, dict.fromkeys(ids, str(error).splitlines()[-1])
     accounts = {}
     for run, job, sighting in due:
         name = job.submission.name
@@ -93,7 +103,7 @@ def _account(known: list[tuple[Run, Job]], sightings: dict[str, Sighting], now: 
             accounts[name] = accounting
             with contextlib.suppress(OSError):  # a colleague's run, or a full disk
                 jobs.write_accounting(run, job.key, accounting)
-    return accounts
+    return accounts, complaints
 
 
 def _job_id(job: Job, sighting: Sighting) -> str | None:

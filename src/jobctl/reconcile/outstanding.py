@@ -1,17 +1,16 @@
 """reconcile(run): submits missing evaluations, cancels jobs that have no work left, and prunes checkpoints."""
 
 import contextlib
-import os
 
 from jobctl.errors import SchedulerError
 from jobctl.reconcile import dispatch
 from jobctl.reconcile.observe import observe_one
-from jobctl.runs import checkpoints, evaluations, jobs
+from jobctl.runs import backlog, checkpoints, evaluations, jobs
 from jobctl.runs.evaluations import Setback
 from jobctl.runs.run import Run, current_user
 from jobctl.scheduler.submitting import Refused, Unanswered
 from jobctl.state import retention
-from jobctl.state.standing import WAITING
+from jobctl.state.standing import OVER, WAITING
 from jobctl.state.training import ACTIVE
 from jobctl.state.view import View
 
@@ -26,38 +25,40 @@ def reconcile(run: Run, *, in_job: bool = False) -> View:
     return observe_one(run) if changed else view
 
 
-def submit_evaluation(view: View, step: int) -> bool:
-    """Whether there is a job for it now. A refusal is recorded with the evaluation, never raised."""
-    run, spec = view.facts.run, view.facts.spec
+def submit_evaluation(view: View, step: int) -> Setback | None:
+    """A refusal is recorded with the evaluation and returned, never raised."""
+    run, spec, key = view.facts.run, view.facts.spec, next_evaluation_key(view, step)
     if missing := spec.missing_secrets():
-        reason = f"{', '.join(missing)} must be set where `jobctl eval` submits it"
-        evaluations.write_setback(run, step, Setback(reason, temporary=view.training.state in ACTIVE))
-        return False
-    try:
-        submitted = dispatch.submit(run, view.facts.launch, spec, jobs.next_key(view.facts.jobs, step), step=step)
-    except Refused as refusal:
-        reason = " ".join(refusal.words.replace("sbatch: error: ", "").split())
-        evaluations.write_setback(run, step, Setback(f"refused: {reason}", temporary=refusal.temporary))
-        return False
-    except Unanswered:  # it counts as waiting, until it shows up or its claim is abandoned
-        submitted = None
+        reason, temporary = f"it needs {', '.join(missing)}, which is not set here", True
     else:
-        if submitted is None:
-            return True
-    evaluations.clear_setback(run, step)
-    return True
+        try:
+            # Unanswered, it counts as waiting until it shows up or its claim is abandoned.
+            with contextlib.suppress(Unanswered):
+                dispatch.submit(run, view.facts.launch, spec, key, step=step)
+            return None
+        except Refused as refusal:
+            reason = "refused: " + " ".join(refusal.words.replace("sbatch: error: ", "").split())
+            temporary = refusal.temporary
+    setback = Setback(reason, key, refused=True, temporary=temporary)
+    evaluations.write_setback(run, step, setback)
+    return setback
+
+
+def next_evaluation_key(view: View, step: int) -> str:
+    """Only jobs that are over count, so that processes which race for one evaluation claim the same key."""
+    return jobs.next_key([each.job for each in view.standings.values() if each.phase == OVER], step)
 
 
 def _submit_evaluations(view: View, in_job: bool) -> bool:
-    steps = view.evaluations.unsubmitted
-    if view.outage or not steps or (in_job and not view.facts.spec.may_submit and "SLURM_JOB_ID" in os.environ):
+    run, steps = view.facts.run, view.evaluations.unsubmitted
+    if view.outage or (in_job and not view.facts.spec.may_submit):
         return False
     for step in steps:
-        if not submit_evaluation(view, step):
-            setback = evaluations.read(view.facts.run, step).setback
-            if setback and setback.temporary:  # the rest would meet the same limit
-                break
-    return True
+        if (setback := submit_evaluation(view, step)) and setback.temporary:
+            backlog.add(run)
+            return True  # the rest would meet the same limit
+    backlog.remove(run)
+    return bool(steps)
 
 
 def _cancel_idle_jobs(view: View) -> bool:
@@ -73,9 +74,7 @@ def _cancel_idle_jobs(view: View) -> bool:
 def _prune(view: View) -> None:
     run = view.facts.run
     resumable = checkpoints.latest_resumable(run)
-    # The newest that this view knows stays too: a newer one may be the first of another history.
-    known = [each.step for each in view.facts.checkpoints if each.resumable][-1:]
-    needed = {*view.evaluations.outstanding, *known, view.best_step or 0, resumable.step if resumable else 0}
+    needed = {*view.evaluations.outstanding, view.best_step or 0, resumable.step if resumable else 0}
     for checkpoint in retention.surplus(view.facts.checkpoints, view.facts.spec.saving.limit, needed):
         if not checkpoint.milestone:
             if checkpoint.evaluate:  # so that an evaluation which never ran stays on the record

@@ -75,10 +75,7 @@ def of(view: View) -> RunDetails:
     ]
     best = None if view.best_step is None else Best(view.best_step, str(checkpoints.path(run, view.best_step)))
     # The job's own Python is the one that counts, once it has run.
-    sources = [
-        *(run.attempt_dir(each.number) for each in reversed(facts.attempts)),
-        run.launch_dir(facts.launch),
-    ]
+    sources = [*(run.attempt_dir(each.number) for each in reversed(facts.attempts)), run.launch_dir(facts.launch)]
     revisions = (files.read_json(run.launch_dir(number) / "model.json") for number in range(facts.launch, 0, -1))
     return RunDetails(
         **vars(status.of(view)),

@@ -58,8 +58,8 @@ def of(view: View) -> RunStatus:
         reason=diagnosis.summary if diagnosis and diagnosis is not training.diagnosis else training.reason,
         cause=diagnosis.cause if diagnosis and training.state != "pending" else None,
         settled=view.settled,
-        stale=view.outage is not None,
-        job_id=job.job.job_id if job else None,
+        stale=view.staleness is not None,
+        job_id=job.job_id if job else None,
         expected_start=iso_time(row.allocation.started_at)
         if row and row.state == training.state.upper() == "PENDING"
         else None,
@@ -103,12 +103,14 @@ def diagnosis_of(view: View) -> Diagnosis | None:
 
 def _warnings(view: View) -> list[str]:
     found = []
-    if view.outage:
-        found.append(f"last known state; SLURM does not answer: {view.outage}")
+    if view.staleness:
+        found.append(f"last known state; SLURM does not answer: {view.staleness}")
     progress = view.facts.progress
     pace = progress and progress.step_s and progress.usual_step_s and (progress.step_s, progress.usual_step_s)
     if view.training.state == "running" and pace and pace[0] > _SLOWDOWN * pace[1]:
         found.append(f"slow: a step takes {pace[0]:.3g} s, against {pace[1]:.3g} s earlier")
+    if view.evaluations.unsubmitted and not view.live_jobs:
+        found.append("evaluations wait to be submitted; `jobctl eval` or `jobctl wait` does it")
     if failed := sum(each.state == "failed" for each in view.evaluations.all):
         found.append(f"{counted(failed, 'evaluation')} failed; `jobctl eval` tries again")
     return found

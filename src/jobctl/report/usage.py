@@ -64,7 +64,7 @@ def of(views: list[View], by: str, since: float | None) -> Usage:
         for key, charges in sorted(groups.items())
     ]
     total, source = _total([charge for charges in groups.values() for charge in charges])
-    return Usage(by, total, source, any(view.outage for view in views), rows)
+    return Usage(by, total, source, any(view.staleness for view in views), rows)
 
 
 def _total(charges: list[_Charge]) -> tuple[GpuHours, str]:

@@ -25,8 +25,8 @@ def of(view: View) -> Explanation:
     state = view.training.state
     if diagnosis := diagnosis_of(view):
         return of_diagnosis(diagnosis)
-    if view.outage:
-        return Explanation(None, f"the run was last known to be {state}", "try again later", [view.outage])
+    if view.staleness:
+        return Explanation(None, f"the run was last known to be {state}", "try again later", [view.staleness])
     if state == "unknown":
         return Explanation("unknown", view.training.reason or "", "read `jobctl logs RUN --job`")
     troubled = [attempt for attempt in view.facts.attempts if attempt.diagnosis]

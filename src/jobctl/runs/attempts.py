@@ -6,13 +6,7 @@ from pathlib import Path
 from jobctl.runs import files
 from jobctl.runs.run import Run
 
-STARTING, TRAINING, SAVING, EVALUATING, FINISHING = (
-    "starting",
-    "training",
-    "saving",
-    "evaluating",
-    "finishing",
-)
+STARTING, TRAINING, SAVING, EVALUATING, FINISHING = ("starting", "training", "saving", "evaluating", "finishing")
 TIMELINE = "timeline.jsonl"  # rank 0's changes of phase: {phase, step, at}
 PROGRESS = "progress.json"
 SUPERVISOR_LOG = "supervisor.log"

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from jobctl.runs import files
+from jobctl.runs import files, jobs
 from jobctl.runs.run import Run
 
 
@@ -17,10 +17,11 @@ class Result:
 
 @dataclass(frozen=True)
 class Setback:
-    """Why there is no result. `job_key` is None where no job could be submitted."""
+    """Why a job gave no result, or was never queued. It says nothing of later jobs."""
 
     reason: str
-    job_key: str | None = None
+    job_key: str
+    refused: bool = False
     temporary: bool = False
 
 
@@ -45,17 +46,13 @@ def write_setback(run: Run, step: int, setback: Setback) -> None:
     files.write_json(run.evaluation_dir(step) / "setback.json", setback)
 
 
-def clear_setback(run: Run, step: int) -> None:
-    (run.evaluation_dir(step) / "setback.json").unlink(missing_ok=True)
-
-
 def read(run: Run, step: int) -> Evaluation:
     folder = run.evaluation_dir(step)
     names = files.names_in(folder)
     tries = [name for name in names if name.startswith("eval-")]
     return Evaluation(
         step,
-        max(tries, key=lambda key: int(key.rpartition("-")[2]), default=None),
+        max(tries, key=jobs.number_of, default=None),
         files.read_as(Result, folder / "result.json") if "result.json" in names else None,
         files.read_as(Setback, folder / "setback.json") if "setback.json" in names else None,
     )

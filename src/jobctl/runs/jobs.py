@@ -98,8 +98,12 @@ def new_submission(run: Run, key: str, launch: int, backend: str, gpus: int, ste
     return Submission(key, f"{label}.{run.id}.{key}", launch, backend, current_user(), gpus, time.time(), step)
 
 
+def number_of(key: str) -> int:
+    return int(key.rpartition("-")[2])
+
+
 def next_key(known: list[Job], step: int | None) -> str:
-    numbers = [int(job.key.rpartition("-")[2]) for job in known if job.submission.step == step]
+    numbers = [number_of(job.key) for job in known if job.submission.step == step]
     return f"{'train' if step is None else f'eval-{step}'}-{max(numbers, default=0) + 1}"
 
 

@@ -14,22 +14,13 @@ _REQUEST = ("SLURM_GPUS", "SLURM_CPUS_PER", "SLURM_TRES_PER_TASK", "SRUN_CPUS_PE
 
 
 def srun_command(shape: Shape) -> list[str]:
-    layout = [
-        f"--nodes={shape.nodes}",
-        f"--ntasks={shape.ranks}",
-        f"--ntasks-per-node={shape.ranks_per_node}",
-    ]
+    layout = [f"--nodes={shape.nodes}", f"--ntasks={shape.ranks}", f"--ntasks-per-node={shape.ranks_per_node}"]
     # Without --kill-on-bad-exit, a rank that dies unheard leaves the others waiting.
     return ["srun", *layout, "--kill-on-bad-exit=1", "--export=ALL", *flags(shape.srun)]
 
 
 def start_step(
-    shape: Shape,
-    name: str,
-    nodes: list[str] | None,
-    command: list[str],
-    env: Mapping[str, str],
-    errors: IO[Any],
+    shape: Shape, name: str, nodes: list[str] | None, command: list[str], env: Mapping[str, str], errors: IO[Any]
 ) -> list[subprocess.Popen[bytes]]:
     options = [f"--job-name={name}", *([f"--nodelist={','.join(nodes)}"] if nodes else [])]
     return [_start([*srun_command(shape), *options, *command], _step_environment(env), errors)]

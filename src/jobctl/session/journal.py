@@ -64,9 +64,13 @@ class Journal:
             self._pace.add(step - self.beat.step, now - self._step_began)
             self._step_began = now
         self.beat.step = step
-        self.enter(attempts.TRAINING)
+        self.stay_alive()
+
+    def stay_alive(self) -> None:
+        if self.beat.phase == attempts.STARTING:
+            self.enter(attempts.TRAINING)
         self.pulse()
-        if now - self._written_at >= _PROGRESS_EVERY_S:
+        if time.monotonic() - self._written_at >= _PROGRESS_EVERY_S:
             self.write_progress()
 
     def write_progress(self) -> None:

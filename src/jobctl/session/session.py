@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from jobctl.runs import attempts
 from jobctl.runs.checkpoints import Checkpoint
 from jobctl.session.participant import Participant, Verdict
 
@@ -25,8 +24,7 @@ class Session:
 
     def heartbeat(self) -> None:
         """Tells the watchdog that this rank is at work. Any rank may call it at any time."""
-        self._participant.journal.enter(attempts.TRAINING)
-        self._participant.journal.pulse()
+        self._participant.journal.stay_alive()
 
     def should_save(self, step: int, *, loss: float | None = None, max_steps: int | None = None) -> bool:
         """Call on every rank after each step. All get the same answer; on True, write a `checkpoint`."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from jobctl.diagnosis import waiting
-from jobctl.runs import evaluations
+from jobctl.runs import evaluations, jobs
 from jobctl.runs.facts import Facts
 from jobctl.runs.spec import Evaluating
 from jobctl.state.standing import RUNNING, WAITING, Standing
@@ -41,7 +41,7 @@ def derive(facts: Facts, standings: dict[str, Standing], training_active: bool) 
         setback = stored.setback
         if stored.result:
             found.append(Evaluation(step, stored.result.job_id, "completed", stored.result.metrics))
-        elif job and (setback is None or setback.job_key):
+        elif job and (setback is None or jobs.number_of(job.job.key) >= jobs.number_of(setback.job_key)):
             found.append(_of_job(stored, job, facts.cancel_requested))
         elif setback and not setback.temporary:
             found.append(Evaluation(step, None, "failed", reason=setback.reason))
@@ -60,16 +60,18 @@ def derive(facts: Facts, standings: dict[str, Standing], training_active: bool) 
 
 
 def _of_job(stored: evaluations.Evaluation, standing: Standing, run_cancelled: bool) -> Evaluation:
-    step, job_id = stored.step, standing.job.job_id
-    if stored.setback and stored.setback.job_key == stored.job_key:
-        return Evaluation(step, job_id, "failed", reason=stored.setback.reason)
+    step, job_id = stored.step, standing.job_id
     if standing.phase == RUNNING:
         return Evaluation(step, job_id, "running")
     if standing.phase == WAITING:
         reason = describe_wait(waiting.explain(standing.row.reason)) if standing.row else None
         return Evaluation(step, job_id, "pending", reason=reason)
-    if standing.was_cancelled or run_cancelled:
+    setback = stored.setback
+    explained = setback is not None and setback.job_key == stored.job_key and not setback.refused
+    if standing.was_cancelled or (run_cancelled and not explained):
         return Evaluation(step, job_id, "cancelled")
+    if setback and explained:
+        return Evaluation(step, job_id, "failed", reason=setback.reason)
     ending = f"ended as {standing.slurm_state}" if standing.slurm_state else "ended"
     return Evaluation(step, job_id, "failed", reason=f"its job {ending} without a result")
 

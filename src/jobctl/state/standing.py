@@ -3,12 +3,11 @@
 import dataclasses
 from dataclasses import dataclass
 
-from jobctl.runs.claims import ABANDONED_AFTER_S
 from jobctl.runs.jobs import Accounting, Allocation, Job, Stay
 from jobctl.scheduler.queries import ENDED, QueueRow
 
 WAITING, RUNNING, OVER = "waiting", "running", "over"
-_SILENT_FOR_S = 300  # a supervisor writes its stay far more often
+_FRESH_FOR_S, _SILENT_FOR_S = 30, 300  # a supervisor writes its stay every 10 s
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,11 @@ class Standing:
     slurm_state: str | None  # how it ended
     row: QueueRow | None
     allocations: list[Allocation]
+
+    @property
+    def job_id(self) -> str | None:
+        """From squeue, if sbatch's answer was lost."""
+        return self.job.job_id or (self.row.allocation.job_id if self.row else None)
 
     @property
     def gpu_hours(self) -> float:
@@ -51,8 +55,9 @@ def phase_of(job: Job, sighting: Sighting | None, now: float) -> str:
         return RUNNING if stay else WAITING
     row = sighting.row
     if row is None:
-        unanswered = job.job_id is None and job.submission.pid is None and stay is None
-        return WAITING if unanswered and now - job.submission.submitted_at < ABANDONED_AFTER_S else OVER
+        # squeue may hide a colleague's jobs, or be another cluster's, while the supervisor is plainly alive.
+        alive = stay is not None and not stay.ended and now - stay.seen_at < _FRESH_FOR_S
+        return RUNNING if alive and job.submission.backend != "local" else OVER
     if job.submission.backend == "allocation":
         return _phase_as_guest(job, row, now)
     if row.has_ended:

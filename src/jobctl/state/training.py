@@ -68,7 +68,7 @@ def _without_outcome(last: Standing | None) -> Training:
         diagnosis = diagnose(stay.interrupted_by, advice="`jobctl resume` goes on from the last checkpoint")
         return Training("stopped", f"{diagnosis.summary}, and no job follows it", diagnosis, last)
     if state in CAUSE_OF_SLURM_STATE:
-        diagnosis = diagnose(CAUSE_OF_SLURM_STATE[state], evidence=[f"SLURM ended job {last.job.job_id} as {state}"])
+        diagnosis = diagnose(CAUSE_OF_SLURM_STATE[state], evidence=[f"SLURM ended job {last.job_id} as {state}"])
     elif state or last.job.submission.backend == "local":
         summary = "the supervisor died" if stay else "the job ended before jobctl's supervisor started"
         advice = "read `jobctl logs RUN --job`; check the profile's setup, and that the nodes see the run's folder"

@@ -14,7 +14,13 @@ class View:
     training: training.Training
     evaluations: evaluating.Evaluations
     best_step: int | None
-    outage: str | None  # why this is only the last known state
+    outage: str | None  # squeue's complaint, if it did not answer
+    accounts_outage: str | None  # sacct's
+
+    @property
+    def staleness(self) -> str | None:
+        """Why this is only the last known state."""
+        return self.outage or self.accounts_outage
 
     @property
     def live_jobs(self) -> list[Standing]:
@@ -25,11 +31,13 @@ class View:
         return not (self.training.state in training.ACTIVE or self.live_jobs or self.evaluations.outstanding)
 
 
-def derive(facts: Facts, sightings: dict[str, Sighting], now: float, outage: str | None = None) -> View:
+def derive(
+    facts: Facts, sightings: dict[str, Sighting], now: float, outage: str | None, accounts_outage: str | None
+) -> View:
     """`sightings` are by the job's name."""
     standings = {job.key: standing.of(job, sightings.get(job.submission.name), now) for job in facts.jobs}
     state = training.derive(facts, standings)
     still_working = any(standings[job.key].phase != OVER for job in facts.training_jobs)
     evaluations = evaluating.derive(facts, standings, still_working)
     best = evaluating.best_step(evaluations.all, facts.spec.evaluating)
-    return View(facts, standings, state, evaluations, best, outage)
+    return View(facts, standings, state, evaluations, best, outage, accounts_outage)

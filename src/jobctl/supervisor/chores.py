@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from jobctl.reconcile.outstanding import reconcile
 from jobctl.runs import files
+from jobctl.runs.run import Run
 from jobctl.state.view import View
 from jobctl.supervisor.post import Post
 
@@ -36,10 +37,10 @@ def in_background(post: Post) -> Iterator[None]:
             thread.join(patience_s if not (post.terminated_by or post.stay.interrupted_by) else min(patience_s, 2))
 
 
-def reconcile_safely(post: Post) -> View | None:
+def reconcile_safely(post: Post, run: Run | None = None) -> View | None:
     """Whatever goes wrong with an evaluation or a deletion must not harm training."""
     try:
-        return reconcile(post.run, in_job=True)
+        return reconcile(run or post.run, in_job=True)
     except Exception:
         post.say(f"could not bring the run up to date:\n{traceback.format_exc()}")
         return None

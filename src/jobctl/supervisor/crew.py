@@ -16,13 +16,7 @@ from jobctl.supervisor import ports
 from jobctl.supervisor.post import Post
 
 _KILL_PATIENCE_S = 5
-_PER_START = (
-    "JOBCTL_ATTEMPT",
-    "JOBCTL_EVAL_STEP",
-    "JOBCTL_RESUME_FROM",
-    "JOBCTL_RESUME_STEP",
-    "JOBCTL_JOB_ID",
-)
+_PER_START = ("JOBCTL_ATTEMPT", "JOBCTL_EVAL_STEP", "JOBCTL_RESUME_FROM", "JOBCTL_RESUME_STEP", "JOBCTL_JOB_ID")
 
 
 @dataclass

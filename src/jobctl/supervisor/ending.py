@@ -103,9 +103,8 @@ def _nodes_down(post: Post, attempt: Attempt) -> list[str]:
     if post.here is None:
         return []
     failures = [clue for clue in _notices(post, attempt) if clue.cause == "node_failure"]
-    down = {node for clue in failures if clue.node for node in clue.node.split(",") if node in attempt.nodes}
-    if failures and len(attempt.nodes) == 1:
-        down.update(attempt.nodes)
+    down = set(attempt.nodes) if failures and len(attempt.nodes) == 1 else set()
     with contextlib.suppress(SchedulerError):
+        down.update(node for clue in failures if clue.node for node in control.host_names(clue.node))
         down.update(control.nodes_down(attempt.nodes))
-    return sorted(down)
+    return sorted(down.intersection(attempt.nodes))

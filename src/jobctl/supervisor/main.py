@@ -6,14 +6,16 @@ import traceback
 from pathlib import Path
 
 from jobctl.diagnosis.causes import diagnose
-from jobctl.runs import attempts
+from jobctl.runs import attempts, backlog
 from jobctl.runs.run import Run
+from jobctl.state.view import View
 from jobctl.supervisor import chores, evaluation, succession, training
 from jobctl.supervisor.decision import Next
 from jobctl.supervisor.post import Post
 
 # Two jobs that end together each count against the other's submit limit for a moment.
 _LAST_JOB_RETRIES_S = (1, 2, 4)
+_MOST_OTHER_RUNS = 5  # the GPUs are idle meanwhile
 
 
 def main(run_dir: str, key: str) -> int:
@@ -60,11 +62,21 @@ def _wind_up(post: Post) -> None:
     post.stay.ended = True
     post.clock()
     view = chores.reconcile_safely(post)
-    for pause_s in () if post.stay.interrupted_by or post.terminated_by else _LAST_JOB_RETRIES_S:
-        if view is None or not view.evaluations.unsubmitted or not post.spec.may_submit:
-            break
+    if not (post.stay.interrupted_by or post.terminated_by):
+        _pass_on_room(post, view)
+    post.clock()
+
+
+def _pass_on_room(post: Post, view: View | None) -> None:
+    """Under a submit limit, this job's end may be the last chance for the evaluations that wait."""
+    for pause_s in _LAST_JOB_RETRIES_S:
+        if view is None or not post.spec.may_submit:
+            return
+        if not view.evaluations.unsubmitted:
+            for other in backlog.others(post.run)[:_MOST_OTHER_RUNS]:
+                chores.reconcile_safely(post, other)
+            return
         if any(not (each.job.stays and each.job.stays[-1].ended) for each in view.live_jobs):
-            break  # that job will try when it ends
+            return  # that job will try when it ends
         time.sleep(pause_s)
         view = chores.reconcile_safely(post)
-    post.clock()

@@ -45,7 +45,7 @@ def avoid(post: Post, nodes: list[str], cause: str) -> None:
 def pass_on_exclusions(post: Post, *, requeued: bool) -> None:
     """To this job if SLURM has requeued it, and to the jobs that follow it. SLURM would not."""
     if post.here and not post.is_guest and (nodes := dispatch.excluded_nodes(post.run, post.shape)):
-        followers = [each.job.job_id for each in _other_training_jobs(post) if each.phase != OVER and each.row]
+        followers = [each.job_id for each in _other_training_jobs(post) if each.phase != OVER and each.row]
         for job_id in filter(None, [post.here.job_id if requeued else None, *followers]):
             control.keep_away(job_id, nodes)
 

@@ -18,6 +18,8 @@ _FILES_EVERY_S = 1.0
 _LAST_WORDS_S = 0.5  # for the other ranks to say how they ended, before they are killed
 _OWN_HANDLER_S = 30  # for a script that saves on TERM by itself
 _STACKS_SHOWN = 8
+_RECHECK_S = 600  # the limit may have been lowered
+_RETRY_S = 20  # while the limit is not known at all
 
 
 class Watch:
@@ -80,7 +82,7 @@ class TrainingWatch(Watch):
         self._row = row
         self._progress = attempts.last_progress(post.run, post.launch)
         # A step that starts in the grace time hears no signal, so look once more when it is under way.
-        self._recheck_at: float | None = time.monotonic() + 3
+        self._recheck_at = time.monotonic() + 3
         self._signal_seen = False
         self._give_up_at: float | None = None
 
@@ -107,9 +109,10 @@ class TrainingWatch(Watch):
     def _must_end(self) -> bool:
         now = time.monotonic()
         newly_signalled = self.crew.signalled and not self._signal_seen
-        if newly_signalled or (self._recheck_at and now >= self._recheck_at):
-            self._signal_seen, self._recheck_at = self.crew.signalled, None
-            self._row = self.post.look() or self._row
+        if newly_signalled or now >= self._recheck_at:
+            row = self.post.look()
+            self._signal_seen, self._row = self.crew.signalled, row or self._row
+            self._recheck_at = now + (_RECHECK_S if self._row else _RETRY_S)
             if self._row and self._row.preempted:
                 self._make_way(diagnose("preempted"))
                 self._end_if_it_cannot_save(float("inf"))
@@ -135,10 +138,7 @@ class TrainingWatch(Watch):
         allocation = self._row and self._row.allocation
         if not allocation or not allocation.started_at or not allocation.ended_at:
             return float("inf"), 0
-        limit_s, asked_s = (
-            allocation.ended_at - allocation.started_at,
-            self.post.spec.recovery.save_before_limit_s,
-        )
+        limit_s, asked_s = (allocation.ended_at - allocation.started_at, self.post.spec.recovery.save_before_limit_s)
         lead_s = max(lead_time.lead_s(limit_s, asked_s, self._progress), lead_time.LAST_CALL_S)
         return allocation.ended_at - time.time(), lead_s
 

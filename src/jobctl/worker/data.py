@@ -44,13 +44,20 @@ def _load_files(participant: Participant, source: DataSource, text_field: str) -
     try:
         return datasets.Dataset.from_generator(
             _records,
+            features=_features(next(_records(copies, text_field))),
             gen_kwargs={"copies": copies, "text_field": text_field},
             cache_dir=str(participant.node_dir / "datasets"),  # its lock would fail on Lustre
         )
-    except datasets.exceptions.DatasetGenerationError as error:
-        if isinstance(error.__cause__, InputError | FileNotFoundError):
-            raise Failure("bad_data", str(error.__cause__).replace("\n", ";")) from None
-        raise
+    except (InputError, FileNotFoundError, datasets.exceptions.DatasetGenerationError) as error:
+        raise Failure("bad_data", str(error.__cause__ or error).replace("\n", ";")) from None
+
+
+def _features(first: dict[str, Any]) -> Any:
+    """Turns differ in their keys, and a type guessed from the first rows would lose those that come later."""
+    if not sft_records.is_chat(first):
+        return None
+    turns = {column: datasets.List(datasets.Json()) for column, value in first.items() if isinstance(value, list)}
+    return datasets.Features(turns | {"tools": datasets.Value("string"), "chat_template_kwargs": datasets.Json()})
 
 
 def _records(copies: tuple[tuple[str, str], ...], text_field: str) -> Iterator[dict[str, Any]]:

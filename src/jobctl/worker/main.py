@@ -25,6 +25,8 @@ def main() -> NoReturn:
     participant = Participant()
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    if token := participant.spec.training.get("hub_token"):
+        os.environ["HF_TOKEN"] = token
     try:
         task = _import_quickly(TASKS[participant.spec.task].module)
         if step := os.environ.get("JOBCTL_EVAL_STEP"):

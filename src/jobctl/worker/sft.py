@@ -75,6 +75,7 @@ def _arguments(participant: Participant, on_gpu: bool, **ours: Any) -> Any:
         "eval_strategy": "no",
         "use_cpu": not on_gpu,
         "model_init_kwargs": None,
+        "hub_token": None,  # it would be pickled into every checkpoint
         **devices.precision(training, on_gpu),
     }
     try:

@@ -49,6 +49,7 @@ def _import_quickly(module: str) -> ModuleType:
         return importlib.import_module(module)
     finally:
         gc.freeze()
+        gc.set_threshold(10_000)  # DeepSpeed and torch go on importing until the first step
         gc.enable()
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 
 def largest_difference(first, second):
-    from safetensors.numpy import load_file
+    from safetensors.torch import load_file
 
     ours, theirs = (load_file(Path(folder, "model.safetensors")) for folder in (first, second))
     assert ours.keys() == theirs.keys()
-    return max(float(abs(ours[name] - theirs[name]).max()) for name in ours)
+    return max(float((ours[name].float() - theirs[name].float()).abs().max()) for name in ours)
 
 
 def completion_loss(folder, data):

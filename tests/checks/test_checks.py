@@ -30,7 +30,7 @@ def test_a_check_that_cannot_be_made_is_a_note_and_no_check_skips_it(project):
         (b'{"prompt": "a", "completion": "b"}', "same form"),
         (b'{"messages": [{"role": "user", "contents": "a"}]}', "did you mean content?"),
         (b'{"text": "\xe9"}', "save the file as UTF-8"),
-        (b"[1]", "not a JSON object"),
+        (b"[1]", "a JSON array"),
     ],
 )
 def test_a_bad_record_is_named_by_file_and_line(project, line, words):

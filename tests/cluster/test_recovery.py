@@ -104,6 +104,15 @@ def test_a_gpu_hardware_error_moves_the_run_off_that_node(slurm, project):
     assert details.excluded_nodes == details.attempts[0].nodes != details.attempts[1].nodes
 
 
+@pytest.mark.full
+def test_a_node_that_takes_no_tasks_is_left_before_slurm_notices(slurm, project, monkeypatch):
+    lament = "srun: error: Task launch for StepId=1.0 failed on node gpu01: Communication connection failure"
+    project.wrap(monkeypatch, "srun", f'[ "$SLURMD_NODENAME" = gpu01 ] || exec $real "$@"; echo "{lament}" >&2; exit 1')
+    project.script("")
+    details = project.finish(project.submit())
+    assert (causes(details), details.excluded_nodes) == (["node_failure", None], ["gpu01"])
+
+
 def test_a_kill_during_a_save_leaves_the_last_good_checkpoint(slurm, project):
     code = """
         import os, signal, jobctl

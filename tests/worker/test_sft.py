@@ -182,6 +182,19 @@ def test_a_new_learning_rate_and_max_steps_take_effect_on_a_completed_run(projec
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("scheduler", [{}, {"scheduler": {"type": "WarmupLR", "params": {}}}], ids=["ours", "its own"])
+def test_a_config_with_deepspeeds_own_optimizer_trains_in_bf16_and_takes_a_new_rate(project, tiny_model, scheduler):
+    optimizer = {"type": "AdamW", "params": {"lr": 3e-3, "torch_adam": True}}
+    config = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}, "optimizer": optimizer, **scheduler}
+    project.write("own.json", json.dumps(config))
+    project.sft(tiny_model, RESUMABLE)
+    first = train(project, "deepspeed=own.json", "training.max_steps=4")
+    assert largest_difference(first.model, tiny_model) > 3e-3
+    second = resume(project, first, "training.max_steps=6", "training.learning_rate=1e-12")
+    assert largest_difference(second.model, first.checkpoints[-1].path) < 1e-6
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("preset", ["none", "zero2"])
 def test_a_new_run_starts_from_anothers_weights_and_optimizer(project, tiny_model, preset):
     import torch

@@ -194,7 +194,7 @@ CAUSES = {
         True,
         "a node failed",
         "nothing is wrong with the experiment; `jobctl resume` goes on from the last checkpoint",
-        (r"DUE TO NODE FAILURE|error: Node failure on",),
+        (r"DUE TO NODE FAILURE|error: Node failure on|Task launch for .* failed on node",),
     ),
     "time_limit": Cause(
         Kind.ENDING,

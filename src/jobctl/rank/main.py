@@ -120,18 +120,21 @@ class _Minder:
                 continue
             self.was_told = True
             found = processes.descendants()
-            if order == signs.DUMP:
+            if order == signs.FREEZE:
+                processes.send(list(found), signal.SIGSTOP)
+                _report(self.place, signs.FROZEN, stopped="T" in found.values())
+            elif order == signs.DUMP:
                 self._dump_stacks(found)
             else:
                 processes.send(list(found), signal.SIGTERM if order == signs.TERMINATE else signal.SIGKILL)
         return bool(orders)
 
     def _dump_stacks(self, found: dict[int, str]) -> None:
-        _report(self.place, signs.DUMPING, stopped="T" in found.values())
         with contextlib.suppress(OSError):
             self.log.write(f"\n{signs.STACKS_HEADING}\n".encode())
         if pid := processes.outermost_python(list(found)):
             processes.abort(pid)
+            processes.send(list(found), signal.SIGCONT)  # a shell around it must see it end
         else:
             processes.send(list(found), signal.SIGKILL)
 

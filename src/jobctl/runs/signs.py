@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PREFIX = "jobctl-rank "
-STARTED, BEAT, SIGNALLED, DUMPING, ENDED = "started", "beat", "signalled", "dumping", "ended"
-HELLO, TERMINATE, DUMP, KILL = "hello", "terminate", "dump", "kill"
+STARTED, BEAT, SIGNALLED, FROZEN, ENDED = "started", "beat", "signalled", "frozen", "ended"
+HELLO, TERMINATE, FREEZE, DUMP, KILL = "hello", "terminate", "freeze", "dump", "kill"
 STACKS_HEADING = "jobctl: no progress, so this rank prints its Python stacks and is aborted"
 
 

@@ -6,7 +6,7 @@ import os
 import selectors
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,7 +28,7 @@ class Rank:
     output_bytes: int = 0
     heard_at: float = 0.0
     signalled: bool = False
-    dumped: bool = False
+    frozen: bool = False
     was_stopped: bool = False  # by SIGSTOP
     code: int | None = None
 
@@ -69,9 +69,9 @@ class Crew:
         self.ordered_to_end = True
         self._send(order)
 
-    def await_end(self, patience_s: float) -> None:
+    def await_end(self, patience_s: float, or_until: Callable[[], bool] = lambda: False) -> None:
         deadline = time.monotonic() + patience_s
-        while self.running and time.monotonic() < deadline:
+        while self.running and not or_until() and time.monotonic() < deadline:
             self.listen(0.1)
 
     def dismiss(self) -> None:
@@ -98,15 +98,15 @@ class Crew:
         rank, sign = self.ranks[message["rank"]], message["sign"]
         if sign == signs.STARTED:
             rank.node, rank.gpu = message["node"], message["gpu"]
-        elif sign == signs.BEAT and not rank.dumped:
+        elif sign == signs.BEAT and not rank.frozen:
             beat = message["beat"] and signs.Beat(**message["beat"])
             self.beats += beat != rank.beat
             self.outputs += message["output_bytes"] != rank.output_bytes
             rank.beat, rank.output_bytes, rank.heard_at = beat, message["output_bytes"], time.monotonic()
         elif sign == signs.SIGNALLED:
             rank.signalled = self.signalled = True
-        elif sign == signs.DUMPING:
-            rank.dumped, rank.was_stopped = True, message["stopped"]
+        elif sign == signs.FROZEN:
+            rank.frozen, rank.was_stopped = True, message["stopped"]
         elif sign == signs.ENDED:
             rank.code = message["code"]
             if rank.code and not self.ordered_to_end:

@@ -55,6 +55,9 @@ class Watchdog:
 def investigate(crew: Crew, watchdog: Watchdog, log_dir: Path) -> tuple[Diagnosis, dict[int, list[str]]]:
     """Ends the ranks. Also returns each one's stack, innermost call first."""
     alive = [rank for rank in crew.ranks if rank.code is None]
+    # All stand still first, or one's death would wake the next before it shows where it was waiting.
+    crew.order(signs.FREEZE)
+    crew.await_end(_DUMP_PATIENCE_S, or_until=lambda: all(rank.frozen for rank in alive))
     crew.order(signs.DUMP)
     crew.await_end(_DUMP_PATIENCE_S)
     stacks = {rank.number: _main_stack(attempts.rank_log(log_dir, rank.number)) for rank in alive}
@@ -84,7 +87,7 @@ def stalled(ranks: list[Rank], stacks: dict[int, list[str]]) -> tuple[list[Rank]
     spots = {number: "".join(stack[:1]) for number, stack in stacks.items()}
     grounds = {
         "its process was stopped": [rank for rank in ranks if rank.was_stopped],
-        "it does not answer": [rank for rank in ranks if not rank.dumped],
+        "it does not answer": [rank for rank in ranks if not rank.frozen],
         "the others wait for it": [rank for rank in ranks if not _IN_A_COLLECTIVE.search(spots[rank.number])],
         "it fell behind": [rank for rank in ranks if (rank.beat.count if rank.beat else 0) == fewest_beats],
         "it fell silent first": [rank for rank in ranks if last_heard - rank.heard_at > 1],

@@ -23,7 +23,9 @@ class Supervised:
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().create_optimizer(*args, **kwargs)  # type: ignore[misc]
-        self.optimizer_settings = self.optimizer_settings or restore.settings_of(optimizer)
+        # With an optimizer in DeepSpeed's own config, this is only a placeholder.
+        if self.optimizer_settings is None and isinstance(optimizer, torch.optim.Optimizer):
+            self.optimizer_settings = restore.settings_of(optimizer)
         return optimizer
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:

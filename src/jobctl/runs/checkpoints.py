@@ -11,7 +11,7 @@ from jobctl.runs.run import Run
 
 MARKER = "jobctl-checkpoint.json"
 _PREFIX = "checkpoint-"
-_TRAINING_STATE = ("global_step", "optimizer.", "scheduler.", "scaler.", "rng_state", "latest", "zero_to_fp32")
+_TRAINING_STATE = ("global_step", "optimizer.", "scheduler.", "scaler.", "rng_state", "latest", "zero_to_")
 
 
 @dataclass(frozen=True)

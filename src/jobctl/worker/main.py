@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 import traceback
+import warnings
 from types import ModuleType
 from typing import NoReturn
 
@@ -29,6 +30,8 @@ def main() -> NoReturn:
         os.environ["HF_TOKEN"] = token
     try:
         task = _import_quickly(TASKS[participant.spec.task].module)
+        # DeepSpeed sets these off many times a step, and no user can act on them.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         if step := os.environ.get("JOBCTL_EVAL_STEP"):
             task.evaluate(participant, int(step))
         else:

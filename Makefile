@@ -36,4 +36,5 @@ test-full: lint
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/login_node.py
 	$(BIN)/python benchmarks/why.py
+	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/recovery.py

@@ -59,11 +59,11 @@ def prepare() -> None:
     Path("data.jsonl").write_text("\n".join(rows))
 
 
-def submit_with_jobctl(side: Side) -> None:
+def submit_with_jobctl(side: Side, training: dict = TRAINING) -> None:
     experiment = {
         "model": {"name": "./model", "trust_remote_code": True},
         "data": {"train": "data.jsonl"},
-        "training": TRAINING,
+        "training": training,
         "deepspeed": "zero2",
         "resources": {"nodes": 2, "time": LIMIT_MINUTES, "partition": "scavenger", "sbatch": {"nodelist": side.nodes}},
         "recovery": {"hang_timeout": f"{TIMEOUT_S}s"},
@@ -73,9 +73,9 @@ def submit_with_jobctl(side: Side) -> None:
     side.job_id = json.loads(answer)["runs"][0]["job_id"]
 
 
-def submit_by_hand(side: Side) -> None:
+def submit_by_hand(side: Side, training: dict = TRAINING) -> None:
     options = ["--parsable", f"--time={LIMIT_MINUTES}", "--partition=scavenger", f"--nodelist={side.nodes}"]
-    config, arguments = REPOSITORY / "deepspeed_configs/zero2.json", json.dumps(TRAINING | {"ddp_timeout": TIMEOUT_S})
+    config, arguments = REPOSITORY / "deepspeed_configs/zero2.json", json.dumps(training | {"ddp_timeout": TIMEOUT_S})
     program = [sys.executable, PEER / "train.py", "model", "data.jsonl", config, arguments]
     answer = subprocess.check_output(["sbatch", *options, PEER / "train.sbatch", *program], env=side.env, text=True)
     side.job_id = answer.strip()

@@ -48,6 +48,15 @@ class Project:
         """The example script, which saves on request and sums the steps that it has done."""
         return self.script((REPOSITORY / "jobs/countdown.py").read_text(), settings)
 
+    def dawdling_countdown(self, settings=""):
+        """130 steps. The first attempt saves at 100 and then slows down, which leaves time to strike it."""
+        self.countdown("args: {steps: 130, step-seconds: 0.01}\n" + settings)
+        pause = 'time.sleep(1 if step > 102 and os.environ["JOBCTL_ATTEMPT"] == "1" else args.step_seconds)'
+        self.write(
+            "main.py",
+            "import os\n" + (self.dir / "main.py").read_text().replace("time.sleep(args.step_seconds)", pause),
+        )
+
     def sft(self, model="org/model", settings=""):
         """exp.yaml holds only `settings`, from its second line on."""
         shutil.copytree(REPOSITORY / "jobs/data", self.dir / "data", dirs_exist_ok=True)

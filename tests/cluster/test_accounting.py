@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from project import until
 
@@ -6,7 +8,7 @@ import jobctl
 
 @pytest.mark.parametrize("backend", ["sbatch", pytest.param("submitit", marks=pytest.mark.full)])
 def test_requeued_job_counts_every_allocation_and_outlives_slurms_records(slurm, project, monkeypatch, backend):
-    project.countdown("args: {steps: 150, step-seconds: 0.05}\nresources: {nodes: 2, gpus_per_node: 2, gpu_type: a100}")
+    project.dawdling_countdown("resources: {nodes: 2, gpus_per_node: 2, gpu_type: a100}")
     run = project.submit(f"backend={backend}")
     project.reach_step(run, 101)
     slurm("scontrol", "requeue", run.job_id)
@@ -33,8 +35,8 @@ def test_requeued_job_counts_every_allocation_and_outlives_slurms_records(slurm,
 def test_status_asks_squeue_once_and_sacct_only_for_what_newly_ended(slurm, project, monkeypatch):
     project.script("import sys, time\ntime.sleep(int(sys.argv[1]))")
     ended = [project.submit("args=[0]") for _ in range(2)]
-    for _ in range(2):
-        project.submit("args=[600]")
+    for running in [project.submit("args=[600]") for _ in range(2)]:
+        until(Path(running.dir, "attempts/1").exists)
     until(lambda: [row["State"] for row in slurm.rows([run.job_id for run in ended])] == ["COMPLETED"] * 2)
     calls = project.dir / "calls"
     for command in ("sacct", "squeue"):

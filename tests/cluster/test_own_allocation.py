@@ -13,7 +13,7 @@ def queue_own_script(slurm, project, body, *options):
 
 
 def test_run_charges_its_own_steps_and_goes_on_after_a_requeue(slurm, project):
-    project.countdown("args: {steps: 160, step-seconds: 0.05}\nresources: {gpus_per_node: 1}")
+    project.dawdling_countdown("resources: {gpus_per_node: 1}")
     body = "sleep 3\njobctl run exp.yaml\necho $? >exit-code"
     job_id = queue_own_script(slurm, project, body, "--nodes=2", "--gres=gpu:2")
     (run,) = until(jobctl.status)

@@ -24,21 +24,21 @@ def causes(details):
 
 
 def test_preemption_saves_and_goes_on_from_that_step(slurm, project):
-    project.countdown("args: {steps: 90, step-seconds: 0.1}\nresources: {nodes: 2, partition: scavenger}")
+    project.countdown("args: {steps: 99, step-seconds: 0.1}\nresources: {nodes: 2, partition: scavenger}")
     run = project.submit()
     project.reach_step(run, 5)
     slurm.preempt(jobctl.show(run.id).attempts[0].nodes[1])
     details = project.finish(run)
     assert causes(details) == ["preempted", None]
-    assert 5 <= details.attempts[1].resumed_from_step < 90
+    assert 5 <= details.attempts[1].resumed_from_step < 99
     assert details.gpu_hours_breakdown.redone == 0
-    check_total(project, run, 90)
+    check_total(project, run, 99)
 
 
 def test_a_killed_rank_restarts_in_the_same_allocation(slurm, project):
-    project.countdown(TWO_NODES + "args: {steps: 160, step-seconds: 0.04}")
+    project.dawdling_countdown(TWO_NODES)
     run = project.submit()
-    project.reach_step(run, 105)
+    project.reach_step(run, 103)
     os.kill(project.rank_process(run, 1), signal.SIGKILL)
     details = project.finish(run)
     assert [(each.state, each.resumed_from_step) for each in details.attempts] == [("failed", None), ("completed", 100)]
@@ -46,13 +46,13 @@ def test_a_killed_rank_restarts_in_the_same_allocation(slurm, project):
     assert jobctl.why(run.id).rank == 1
     assert len(slurm.rows([run.job_id])) == 1
     assert details.gpu_hours_breakdown.redone > 0
-    check_total(project, run, 160)
+    check_total(project, run, 130)
 
 
 def test_a_stopped_rank_is_named_and_the_stacks_are_logged(slurm, project):
-    project.countdown(TWO_NODES + "args: {steps: 160, step-seconds: 0.04}\nrecovery: {hang_timeout: 4s}")
+    project.dawdling_countdown(TWO_NODES + "recovery: {hang_timeout: 4s}")
     run = project.submit()
-    project.reach_step(run, 105)
+    project.reach_step(run, 103)
     os.kill(project.rank_process(run, 1), signal.SIGSTOP)
     details = project.finish(run)
     assert causes(details) == ["hang", None]
@@ -61,7 +61,7 @@ def test_a_stopped_rank_is_named_and_the_stacks_are_logged(slurm, project):
         assert 'main.py", line' in project.output(run, rank=rank)
     assert details.gpu_hours_breakdown.stalls >= 2 * 3.5 / 3600
     assert len(slurm.rows([run.job_id])) == 1
-    check_total(project, run, 160)
+    check_total(project, run, 130)
 
 
 @pytest.mark.parametrize(
@@ -74,10 +74,10 @@ def test_a_stopped_rank_is_named_and_the_stacks_are_logged(slurm, project):
     ],
 )
 def test_a_node_that_goes_down_is_kept_off_by_this_run_and_the_next(slurm, project, position, profile):
-    project.countdown(TWO_NODES + "args: {steps: 160, step-seconds: 0.04}")
+    project.dawdling_countdown(TWO_NODES)
     project.write("site.yaml", profile)
     run = project.submit(cluster="site.yaml")
-    project.reach_step(run, 105)
+    project.reach_step(run, 103)
     node = jobctl.show(run.id).attempts[0].nodes[position]
     with slurm.node_down(node):
         until(lambda: jobctl.show(run.id).excluded_nodes == [node])
@@ -85,7 +85,7 @@ def test_a_node_that_goes_down_is_kept_off_by_this_run_and_the_next(slurm, proje
     details = project.finish(run)
     assert causes(details) == ["node_failure", None]
     assert node not in details.attempts[1].nodes
-    check_total(project, run, 160)
+    check_total(project, run, 130)
 
     other = project.submit("args.steps=1")
     assert f"keeping off {node}" in other.notes[0]

@@ -6,7 +6,7 @@ import jobctl
 
 
 def test_save_stop_and_resume_lose_no_step(project):
-    project.countdown("args: {steps: 80, step-seconds: 0.05}\nresources: {gpus: 2}")
+    project.countdown("args: {steps: 80, step-seconds: 0.3}\nresources: {gpus: 2}")
     run = project.submit(local=True)
     project.reach_step(run, 1)
     with pytest.raises(jobctl.InputError, match="still running"):

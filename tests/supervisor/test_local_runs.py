@@ -37,7 +37,7 @@ def test_a_rank_that_sleeps_is_named_while_the_others_wait_for_it(project):
                 load_batch()
             job.should_save(step)
     """
-    details = run_script(project, code, "resources: {gpus: 3}\nrecovery: {hang_timeout: 1s, max_restarts: 0}", "failed")
+    details = run_script(project, code, "resources: {gpus: 3}\nrecovery: {hang_timeout: 2s, max_restarts: 0}", "failed")
     why = jobctl.why(details.id)
     assert (why.cause, why.rank) == ("hang", 2)
     assert why.evidence[0].endswith("in load_batch")

@@ -37,7 +37,8 @@ _RETRY = re.compile(r"[Rr]etrying|will retry|[Ff]alling back")
 _SWALLOWED = re.compile(r"Exception ignored|Logging error|(?i:warn)|[Rr]etrying")
 _RANK = re.compile(r"\[rank ?(\d+)\]|^\s*(\d+): |\btasks? (\d+)|\[Rank (\d+)\]|\[default(\d+)\]")
 _NODE = re.compile(
-    r"Node failure on (\S+)|failed on node ([^\s:]+)|srun: error: (\S+): task|\b([\w.-]+):\d+:\d+ \[\d+\]| ON (\S+) CANC"
+    r"Node failure on (\S+)|failed on node ([^\s:]+)|srun: error: (\S+): task"
+    r"|\b([\w.-]+):\d+:\d+ \[\d+\]| ON (\S+) CANC"
 )
 _TASKS_ON_NODE = re.compile(r"srun: error: (\S+): tasks? ([\d,-]+):")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")

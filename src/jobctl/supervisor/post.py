@@ -52,9 +52,12 @@ class Post:
 
     def look(self) -> QueueRow | None:
         """SLURM's view of this job. None on the local backend, or if the controller does not answer."""
+        was_terminated = self.terminated_by
         try:
             return queries.queue_row(self.here.job_id) if self.here else None
         except SchedulerError as error:
+            if self.terminated_by != was_terminated:  # the same signal killed squeue
+                return self.look()
             self.say(f"squeue failed: {error}")
             return None
 

@@ -1,9 +1,11 @@
 """Loading the model and its tokenizer."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from jobctl.runs.files import Json
@@ -31,3 +33,11 @@ def load_model(settings: Json, checkpoint: Path | None, default_dtype: str, extr
     }
     given = {name: value for name, value in options.items() if value is not None}
     return AutoModelForCausalLM.from_pretrained(checkpoint or settings["name"], **(extra | given))
+
+
+def loaded_commit(settings: Json) -> str | None:
+    """What the model's revision stood for on the hub, by the cache that has just been used. None for a folder."""
+    if os.path.isdir(settings["name"]):
+        return None
+    config = try_to_load_from_cache(settings["name"], "config.json", revision=settings["revision"])
+    return Path(config).parent.name if isinstance(config, str) else None

@@ -34,7 +34,7 @@ def train(participant: Participant) -> None:
         args=arguments,
     )
     if participant.rank == 0 and origin is None:
-        revision = getattr(trainer.model.config, "_commit_hash", None)
+        revision = models.loaded_commit(spec.model)
         files.write_json(participant.run.launch_dir(participant.launch) / "model.json", {"revision": revision})
     transformers.logging.disable_progress_bar()
     trainer.conductor = Conductor(participant, trainer)

@@ -1,3 +1,4 @@
+import time
 from pathlib import Path
 
 import pytest
@@ -37,9 +38,9 @@ def test_status_asks_squeue_once_and_sacct_only_for_what_newly_ended(slurm, proj
     ended = [project.submit("args=[0]") for _ in range(2)]
     for running in [project.submit("args=[600]") for _ in range(2)]:
         until(Path(running.dir, "attempts/1").exists)
-    until(lambda: [row["State"] for row in slurm.rows([run.job_id for run in ended])] == ["COMPLETED"] * 2)
     for run in ended:
-        slurm.await_end(run.job_id)  # sacct has it while it is still COMPLETING
+        slurm.await_end(run.job_id)
+    time.sleep(7)  # slurmctld sends a very short job's start to the database up to 5 s after its end
     calls = project.dir / "calls"
     for command in ("sacct", "squeue"):
         project.wrap(monkeypatch, command, f'echo {command} >>{calls}; exec $real "$@"')

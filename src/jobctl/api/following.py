@@ -1,6 +1,7 @@
 """Keeping up with a run while it goes on."""
 
 import dataclasses
+import shutil
 import time
 from collections.abc import Callable, Iterator
 
@@ -15,11 +16,12 @@ from jobctl.report.logs import LogText, Reader, Selection
 from jobctl.report.status import RunStatus
 from jobctl.runs import facts
 from jobctl.runs.run import Run
+from jobctl.state.standing import OVER
 from jobctl.state.view import View
 
 _TICK_S, _PATIENT_TICK_S, _EAGER_FOR_S = 0.5, 2.0, 120
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
-_ACCOUNTING_TRIES = 4
+_ACCOUNTING_PAUSES_S = (0.5, 1, 2, 3)
 
 
 def wait(
@@ -73,13 +75,11 @@ def follow(run: Run, look: Callable[[Run], View]) -> Iterator[View]:
 
 
 def with_final_accounting(view: View) -> View:
-    """sacct is usually a moment behind squeue."""
-    for _ in range(_ACCOUNTING_TRIES):
-        if view.staleness or all(
-            job.is_final for job in view.facts.jobs if job.key not in {each.job.key for each in view.live_jobs}
-        ):
+    """sacct is a moment behind squeue, and several seconds for a very short job."""
+    for pause_s in _ACCOUNTING_PAUSES_S if shutil.which("sacct") else ():
+        if view.staleness or all(each.job.is_final or each.phase != OVER for each in view.standings.values()):
             break
-        time.sleep(_TICK_S)
+        time.sleep(pause_s)
         view = observe_one(view.facts.run)
     return view
 

@@ -1,9 +1,10 @@
 """Getting a run its next allocation: by requeueing where that is allowed, else by a job that follows."""
 
+from jobctl.diagnosis.causes import diagnose
 from jobctl.errors import SchedulerError
 from jobctl.reconcile import dispatch
 from jobctl.reconcile.observe import observe_one
-from jobctl.runs import bad_nodes, jobs
+from jobctl.runs import bad_nodes, claims, jobs
 from jobctl.runs.attempts import Diagnosis
 from jobctl.scheduler import control
 from jobctl.scheduler.queries import QueueRow
@@ -48,6 +49,18 @@ def pass_on_exclusions(post: Post, *, requeued: bool) -> None:
         followers = [each.job_id for each in _other_training_jobs(post) if each.phase != OVER and each.row]
         for job_id in filter(None, [post.here.job_id if requeued else None, *followers]):
             control.keep_away(job_id, nodes)
+
+
+def landed_on_bad_node(post: Post, row: QueueRow | None) -> Diagnosis | None:
+    """A job that was already queued can start before it is told. Once for each node, so that it cannot loop."""
+    if post.is_guest or row is None or not (row.requeueable or post.spec.may_submit):
+        return None
+    for fact in bad_nodes.own(post.run):
+        avoidable = fact.node in post.stay.nodes and fact.node in dispatch.excluded_nodes(post.run, post.shape)
+        if avoidable and claims.take(post.run, f"leave-{fact.node}"):
+            post.say(f"{fact.node} failed this run before; leaving it")
+            return diagnose(fact.cause, node=fact.node)
+    return None
 
 
 def predecessor_was_cancelled(post: Post) -> bool:

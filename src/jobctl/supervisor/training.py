@@ -21,6 +21,8 @@ def supervise(post: Post) -> Decision:
     """What should happen next. If that is the end, the outcome is recorded already."""
     row = post.look()
     verdict = _before_first_attempt(post)
+    if verdict is None and (why := succession.landed_on_bad_node(post, row)):
+        verdict = Decision(Next.MOVE, "interrupted", why)
     if verdict is None:
         succession.prepare(post, row)
     while verdict is None or verdict.next is Next.RESTART_HERE:

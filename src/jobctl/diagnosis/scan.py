@@ -87,7 +87,7 @@ def _is_alarming(chunk: bytes, context: bytes) -> bool:
 
 def _search(context: bytes, chunk: bytes, position: int, dull: set[bytes], findings: Findings) -> None:
     """A line's shape is the line less its digits. `dull` has the shapes that can tell nothing new."""
-    fresh = b"\n".join(_distinct_shapes(chunk) - dull)
+    fresh = b"\n".join(set(_shape(chunk).split(b"\n")) - dull)
     shapes = {fresh[start:end] for start, end in _lines_with_words(fresh, 0)}
     if len(dull) < _MOST_SHAPES:
         dull.update(shape for shape in shapes if len(shape) < 400)
@@ -102,15 +102,6 @@ def _search(context: bytes, chunk: bytes, position: int, dull: set[bytes], findi
 
 def _shape(text: bytes) -> bytes:
     return text.translate(None, b"0123456789")
-
-
-def _distinct_shapes(chunk: bytes) -> set[bytes]:
-    """Most of a log is one line over and over, and squeezing that is quicker than splitting it."""
-    shapes = _shape(chunk)
-    usual = shapes[: shapes.find(b"\n") + 1]
-    if 0 < len(usual) < _LINE_BYTES:
-        shapes = shapes.replace(b"\n" + 16 * usual, b"\n")
-    return set(shapes.split(b"\n"))
 
 
 def _may_matter(shape: str) -> bool:

@@ -17,6 +17,7 @@ _HOMES = {
     "jobctl.report.comparison": ("Comparison",),
     "jobctl.runs.groups": ("Group",),
     "jobctl.api.resuming": ("resume",),
+    "jobctl.api.generating": ("generate",),
     "jobctl.api.running": ("run",),
     "jobctl.api.inspecting": ("status", "show", "why"),
     "jobctl.api.accounting": ("usage",),
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from jobctl.api.cleaning import Cleaning, clean
     from jobctl.api.estimating import estimate_model
     from jobctl.api.following import wait
+    from jobctl.api.generating import generate
     from jobctl.api.importing import Imported, import_recipe, schema
     from jobctl.api.inspecting import show, status, why
     from jobctl.api.listing import Entry, registry
@@ -74,9 +76,9 @@ __all__ = [
     "Initialised", "InputError", "JobctlError", "LogText", "Plan", "Published", "Rerun", "RerunPlan", "RunDetails",
     "RunStatus", "SchedulerError", "Session", "Smoke", "Submissions", "Submitted", "Usage", "Watched", "attach",
     "cancel", "cancel_all", "clean", "compare", "debug", "diff", "doctor", "estimate_model", "evaluate", "export",
-    "group", "html_report", "import_recipe", "init", "join", "logs", "plan", "prefetch", "publish", "registry",
-    "rerun", "resume", "run", "save", "schema", "shell", "show", "smoke", "status", "submit", "usage", "wait",
-    "wait_all", "watch", "why",
+    "generate", "group", "html_report", "import_recipe", "init", "join", "logs", "plan", "prefetch", "publish",
+    "registry", "rerun", "resume", "run", "save", "schema", "shell", "show", "smoke", "status", "submit", "usage",
+    "wait", "wait_all", "watch", "why",
 ]  # fmt: skip
 
 

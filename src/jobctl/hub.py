@@ -105,7 +105,9 @@ class Hub:
         except urllib.error.HTTPError as error:
             # Without a token, the hub answers 401 for what is private and for what does not exist.
             code = error.headers.get("X-Error-Code") or ("RepoNotFound" if error.code == 401 else None)
-            if code == "EntryNotFound":
+            # A mirror gives no code. Only for the file that every model has does that leave a doubt.
+            is_missing_on_a_mirror = error.code == 404 and code is None and not address.endswith("/config.json")
+            if code == "EntryNotFound" or is_missing_on_a_mirror:
                 return None
             if code in ("RepoNotFound", "RevisionNotFound", "GatedRepo") and error.url == request.full_url:
                 raise Denied(code) from None

@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
-from jobctl.catalog import TASKS
+from jobctl.catalog import TRAINING_TASKS
 from jobctl.checks import trainer_source
 from jobctl.checks.job_python import JobPython
 
 
-@pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
+@pytest.mark.parametrize("task", TRAINING_TASKS.values(), ids=TRAINING_TASKS)
 def test_the_arguments_read_from_source_are_those_of_the_real_class(task):
     real = getattr(importlib.import_module(task.config_module), task.config_class)
     found = trainer_source.signature(task, JobPython(sys.executable, None))

@@ -1,8 +1,10 @@
+import bz2
 import csv
 import gzip
 import io
 import itertools
 import json
+import lzma
 
 import pyarrow
 import pyarrow.parquet
@@ -11,6 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from jobctl import InputError
+from jobctl.records import compression
 from jobctl.records.formats import Reader
 
 ROWS = [{"prompt": f'Café {n}; "a, b"\tc', "completion": f"line\n{n}"} for n in range(7)]
@@ -36,6 +39,13 @@ SAVED = {
     "a.jsonl": LINES.encode(),
     "bom.jsonl": ("\ufeff\r\n" + LINES.replace("\n", "\r\n\r\n")).encode(),
     "a.jsonl.gz": gzip.compress(LINES.encode()),
+    "a.jsonl.bz2": bz2.compress(LINES.encode()),
+    "a.csv.xz": lzma.compress(table(ROWS, ",").encode()),
+    "a.jsonl.zst": compression.library_for("a.zst").compress(LINES.encode()),
+    "array.json.zst": compression.library_for("a.zst").compress(json.dumps({"data": ROWS}, indent=1).encode()),
+    "sep.csv": ("sep=|\r\n" + table(ROWS, "|", "\r\n")).encode("utf-8-sig"),
+    "title.csv": ("Questions, 2026;\n\nfrom the lab;\n" + table(ROWS, ";")).encode(),
+    "title.tsv": ('The 5" set\n' + table(ROWS, "\t")).encode(),
     "lines.json": LINES.encode(),
     "array.json": json.dumps(ROWS, indent=2).encode("utf-8-sig"),
     "wrapped.json": json.dumps({"data": ROWS}).encode(),
@@ -49,7 +59,7 @@ SAVED = {
 
 def reader(tmp_path, name, content, start=(0, 0), **options):
     (tmp_path / name).write_bytes(content)
-    return Reader(str(tmp_path / name), name, options, FORMS, start)
+    return Reader(str(tmp_path / name), name, options, FORMS, start, FORMS)
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -83,6 +93,11 @@ def test_whatever_a_spreadsheet_writes_reads_back(tmp_path, pairs, delimiter):
         ("a.csv", "prompt,completion\na,b".encode("utf-16"), "a.csv:1", "UTF-8"),
         ("a.json", b'[\n{"a": 1},\n{"a": }\n]', "a.json:3", "not JSON"),
         ("a.json", b'[\n{"a": 1},\n\n7]', "a.json:4", "not a JSON object"),
+        ("a.json", b'{"data": [\n{"a": 1}]}\n{"data": [{"a": 2}]}', "a.json:2", "more after the array"),
+        ("a.json", b'[{"a": 1},\n{"a": "\xe9"}]', "a.json:2", "UTF-8"),
+        ("a.json", b'[{"a": 1},\n', "a.json:2", "not JSON"),
+        *[(name, SAVED[name][:-9], name, "not a whole") for name in SAVED if compression.suffix_of(name)],
+        *[(name, LINES.encode(), name, "not a whole") for name in SAVED if compression.suffix_of(name)],
         ("a.parquet", parquet(ROWS)[:-9], "a.parquet", "not a whole parquet"),
     ],
 )
@@ -91,6 +106,20 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, name, content, where, words
         list(reader(tmp_path, name, content))
     assert caught.value.problems[0].where == where
     assert words in str(caught.value)
+
+
+def test_lines_that_each_begin_like_a_wrapped_array_are_all_read(tmp_path):
+    rows = [{"data": [{"text": "inner"}], "text": "First."}, {"data": [2], "text": "Second."}]
+    assert [row for _, row in reader(tmp_path, "a.json", "\n".join(map(json.dumps, rows)).encode())] == rows
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
+@given(st.lists(st.text(st.characters(codec="utf-8")) | st.none() | st.floats(0, 1), max_size=30), st.integers(12, 40))
+def test_an_array_reads_the_same_wherever_its_blocks_end(tmp_path, monkeypatch, values, block):
+    monkeypatch.setattr("jobctl.records.json_arrays._BLOCK_CHARACTERS", block)
+    rows = [{"value": value} for value in values]
+    read = list(reader(tmp_path, "a.json", json.dumps({"data": rows, "more": [1]}, indent=0).encode()))
+    assert read == [(f"a.json:{3 + 3 * number}", row) for number, row in enumerate(rows)]
 
 
 def test_a_table_may_have_plain_quotes_and_its_columns_named_from_outside(tmp_path):

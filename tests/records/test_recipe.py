@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jobctl import InputError
-from jobctl.records import expressions, forms
+from jobctl.records import conformed, expressions
 from jobctl.records.recipe import Recipe
 
 USER, ASSISTANT = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}
@@ -60,7 +60,7 @@ def test_a_system_prompt_leads_each_form_but_yields_to_the_records_own():
     assert made({"messages": [own, USER]}, system_prompt="Be brief.")["messages"] == [own, USER]
     assert made({"prompt": "a"}, "grpo", system_prompt="Be brief.")["prompt"] == "Be brief.\n\na"
     pair = made({"prompt": "Why?", "chosen": [USER, ASSISTANT], "rejected": [USER]}, "dpo", system_prompt="Be brief.")
-    assert (pair["chosen"][0], pair["rejected"][0], forms.prompt_of(pair)) == (system, system, [system, USER])
+    assert (pair["chosen"][0], pair["rejected"][0], conformed.prompt_of(pair)) == (system, system, [system, USER])
 
 
 def test_rewards_get_the_other_columns_as_they_were_and_an_answer():

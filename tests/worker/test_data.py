@@ -11,6 +11,7 @@ from weights import largest_difference
 
 import jobctl
 from jobctl.records.formats import Reader
+from jobctl.records.forms import ModelTraits
 from jobctl.runs.spec import DataFile, DataSource
 
 
@@ -38,7 +39,8 @@ def store(tmp_path):
             evaluating=None,
         )
         journal, run = SimpleNamespace(pulse=lambda: None), SimpleNamespace(storage=tmp_path)
-        return Store(SimpleNamespace(run=run, node_dir=tmp_path, journal=journal), spec)
+        fitting = SimpleNamespace(traits=ModelTraits(), fit=None)
+        return Store(SimpleNamespace(run=run, node_dir=tmp_path, journal=journal), spec, fitting)
 
     with ranks.alone():
         yield make

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from weights import completion_loss
+from weights import completion_loss, largest_difference
 
 import jobctl
 
@@ -131,5 +131,7 @@ def test_early_stopping_completes_the_run_with_the_best_as_its_model(project, tr
     assert completion_loss(details.model, "other.jsonl") == pytest.approx(
         details.evaluations[0].metrics["loss"], abs=1e-5
     )
+    assert largest_difference(Path(details.dir, "model"), details.best.path) == 0
+    assert largest_difference(Path(details.dir, "model"), details.latest.path) > 0
     assert details.reason == "stopped early, since loss no longer improved"
     assert "the loss falls, but loss has not improved" in details.warnings[0]

@@ -13,7 +13,8 @@ import jobctl
 TEMPLATE = (
     "{% if tools and 'tool_calls' not in messages[-1] or 'tool_calls' in messages[-1] and not tools %}"
     "{{ raise_exception('a key was lost or made up') }}{% endif %}"
-    "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{{ eos_token }}"
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ m.tool_calls | default([]) | tojson }}{% endfor %}"
+    "{{ eos_token }}"
 )
 
 
@@ -131,17 +132,6 @@ RESUMABLE = """
                per_device_train_batch_size: 2, global_batch_size: 8}
     data: {eval: null}
 """
-
-
-@pytest.fixture
-def steady_model(tiny_model, tmp_path):
-    """Without dropout, whose draws depend on the number of ranks."""
-    import shutil
-
-    folder = shutil.copytree(tiny_model, tmp_path / "steady")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"attention_dropout": 0.0}))
-    return folder
 
 
 def resume(project, details, *overrides, **options):

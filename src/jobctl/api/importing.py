@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from jobctl.api.locating import Reference
-from jobctl.catalog import TASKS
+from jobctl.catalog import TRAINING_TASKS
 from jobctl.checks import trainer_source
 from jobctl.checks.job_python import JobPython, Unreadable
 from jobctl.errors import refuse, suggest
@@ -75,7 +75,7 @@ def schema(file: str = "experiment", *, trainer: bool = False, cluster: str | No
         return json_schema.of(file)
     python, arguments = _job_python(cluster, Path.cwd()), {"global_batch_size": list[str]()}
     try:
-        for task in {each.config_class: each for each in TASKS.values()}.values():
+        for task in {each.config_class: each for each in TRAINING_TASKS.values()}.values():
             known = trainer_source.signature(task, python)
             arguments |= {name: known.choices.get(name, []) for name in (*known.annotations, *task.own_arguments)}
     except Unreadable as reason:
@@ -91,7 +91,7 @@ def _job_python(cluster: str | None, project: Path) -> JobPython:
 def _installed(python: JobPython) -> Installed:
     def arguments(task: str) -> Mapping[str, str] | None:
         with contextlib.suppress(Unreadable):
-            return trainer_source.signature(TASKS[task], python).annotations
+            return trainer_source.signature(TRAINING_TASKS[task], python).annotations
         return None
 
     trl = None

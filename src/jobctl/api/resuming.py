@@ -13,13 +13,15 @@ from jobctl.launch.resume import prepare_resume, relaunch
 from jobctl.reconcile import pipelines
 from jobctl.reconcile.observe import observe, observe_one
 from jobctl.reconcile.outstanding import reconcile
-from jobctl.runs import groups
+from jobctl.runs import generations, groups
+from jobctl.runs.checkpoints import Checkpoint
 from jobctl.runs.groups import Campaign
 from jobctl.runs.run import Run
 from jobctl.state import budget
 from jobctl.state.standing import RUNNING
 from jobctl.state.training import ACTIVE
 from jobctl.state.view import View
+from jobctl.units import counted
 
 _WINDING_UP_S = 60
 
@@ -51,16 +53,22 @@ def resume(
             view, overrides, from_step=from_step, new_code=new_code, check=check, cluster=cluster
         )
         _check_means(view, prepared, force)
-        submission = relaunch(view, prepared, checkpoint, argv)
+        submission = relaunch(view, prepared, checkpoint, argv, anew=from_step == 0)
         following = pipelines.revive_after(found)
         reconcile(found)
-        notes = [
-            f"going on from step {checkpoint.step}" if checkpoint else "starting from the beginning",
-            *prepared.notes,
-        ]
+        notes = [_describe_start(found, prepared, checkpoint), *prepared.notes]
         notes += [f"{' and '.join(following)} will follow it"] if following else []
         submitted.append(Submitted(found.id, found.identity.name, str(found.dir), submission.job_id, notes))
     return submitted
+
+
+def _describe_start(run: Run, prepared: Prepared, checkpoint: Checkpoint | None) -> str:
+    if prepared.spec.merged_step:
+        return f"merging the adapter of step {prepared.spec.merged_step} into model/; nothing is trained"
+    if checkpoint:
+        return f"going on from step {checkpoint.step}"
+    rows_done = len(generations.rows_done(run))
+    return f"going on, with {counted(rows_done, 'row')} answered" if rows_done else "starting from the beginning"
 
 
 def _broken_stages(group: Campaign) -> list[Run]:

@@ -42,6 +42,8 @@ def save(
     facts, state = view.facts, view.training.state
     if state != "running" and not (stop and state == "pending"):
         raise refuse(f"{found.id} is {state}, so there is nothing to save", "`jobctl show` lists its checkpoints")
+    if facts.spec.generating and not stop:
+        raise refuse(f"{found.id} saves each batch by itself", "add --stop to end it after the present ones")
     if facts.spec.program and not stop and not (facts.progress and facts.progress.can_save):
         raise refuse(
             f"the script of {found.id} cannot save on request, or not yet",
@@ -78,6 +80,8 @@ def evaluate(
     view = observe_one(found)
     if view.outage:
         raise SchedulerError(view.outage)
+    if view.facts.spec.generating:
+        raise refuse(f"{found.id} has generated, and has no checkpoints", "name the run that trained its model")
     saved = [checkpoint.step for checkpoint in view.facts.checkpoints]
     if step is not None and step not in saved:
         raise refuse(f"{found.id} has no checkpoint of step {step}", f"it has: {', '.join(map(str, saved)) or 'none'}")

@@ -44,6 +44,9 @@ class Plan:
     notes: list[str]
     starts: list[Json] = field(default_factory=list)  # {partition, expected_start, chosen, preemptable}
     no_estimate: str | None = None  # why there is none
+    samples: list[str] = field(default_factory=list)  # the first examples, with ⟦…⟧ around what carries loss
+    tokens: Json | None = None  # {rows, counted_rows, mean, longest, max_length, cut_rows, lost_rows}
+    no_tokens: str | None = None  # why they were not counted
 
 
 def plan(
@@ -56,7 +59,7 @@ def plan(
     anew: bool = False,
 ) -> list[Plan]:
     """What `submit` would do, for each run. Nothing is submitted or recorded, and a budget is only a note."""
-    overrides = _with_backend(overrides, local)
+    overrides = with_backend(overrides, local)
     written = _read(file, overrides)
     if written.section("sweep"):
         from jobctl.launch import sweeping
@@ -94,7 +97,7 @@ def submit(
     """
     flags = {"cluster": cluster, "local": local, "no_check": not check, "force": force, "anew": anew}
     argv = command or equivalent_command("submit", file, overrides, **flags)
-    overrides = _with_backend(overrides, local)
+    overrides = with_backend(overrides, local)
     written = _read(file, overrides)
     if written.section("sweep"):
         from jobctl.launch import sweeping
@@ -112,7 +115,14 @@ def submit(
         _weigh(members, force=force)
         group, runs = piping.submit_pipeline(pipeline, argv)
         return Submissions(map(_submitted, runs, members), group.identity)
+    return submit_one(written, cluster, argv, check=check, force=force)
+
+
+def submit_one(
+    written: Written, cluster: str | None, argv: Sequence[str], *, check: bool, force: bool, notes: Sequence[str] = ()
+) -> Submissions:
     prepared = prepare(settle(written, cluster), check=check, force=force)
+    prepared.notes.extend(notes)
     _weigh([prepared], force=force)
     created, submission = start.submit_new(prepared, argv)
     return Submissions(
@@ -120,7 +130,7 @@ def submit(
     )
 
 
-def _with_backend(overrides: Sequence[str], local: bool) -> list[str]:
+def with_backend(overrides: Sequence[str], local: bool) -> list[str]:
     return [*overrides, *(["backend=local"] if local else [])]
 
 
@@ -145,6 +155,7 @@ def plan_of(prepared: Prepared, check: bool, *, inherits: bool) -> Plan:
     if inherits:
         once(inherit.find, prepared, by=[loaded.experiment.start_from, loaded.experiment.model])
     queued = check and spec.backend != "local"
+    preview = prepared.inspection.preview
     return Plan(
         experiment=placeholders.from_stored(prepared.experiment, {}),
         script=prepared.train_script,
@@ -154,6 +165,9 @@ def plan_of(prepared: Prepared, check: bool, *, inherits: bool) -> Plan:
         notes=prepared.notes,
         starts=once(clusters.starts, loaded, spec, prepared.inspection.cluster, by=spec.train.sbatch) if queued else [],
         no_estimate=prepared.inspection.no_estimate,
+        samples=preview.samples,
+        tokens=vars(preview.tokens) if preview.tokens else None,
+        no_tokens=preview.missing,
     )
 
 

@@ -50,13 +50,13 @@ def prefetch(file: Reference, overrides: Sequence[str] = (), *, cluster: str | N
 
 def _prefetch(loaded: Loaded) -> list[Pin]:
     hub, home = hub_of(loaded, None), homes.home_for(loaded.profile.home)
-    model.check(loaded, hub)
+    python = JobPython.of(
+        loaded.profile, loaded.experiment.resources.gpu_type or loaded.profile.resources.gpu_type, home
+    )
+    model.check(loaded, hub, python, None, None)
     loaded.findings.raise_if_any()
     wanted, lm_eval = pins.wanted_by(loaded), loaded.experiment.evaluation.lm_eval
     if wanted or lm_eval:
-        python = JobPython.of(
-            loaded.profile, loaded.experiment.resources.gpu_type or loaded.profile.resources.gpu_type, home
-        )
         env = {name: value for name, value in (loaded.profile.env | loaded.experiment.env).items() if "\0" not in value}
         request = json.dumps({"wanted": [vars(each) for each in wanted], "lm_eval": lm_eval})
         hub.downloads.mkdir(parents=True, exist_ok=True)

@@ -27,7 +27,7 @@ class Function(NamedTuple):
     reference: str
 
 
-SCRIPT_TASK = "script"
+SCRIPT_TASK, GENERATE_TASK = "script", "generate"
 SCRIPT_SUMMARY = "your own program on every rank, or under torchrun or accelerate"
 
 _SFT = ("trl.trainer.sft_config", "SFTConfig")
@@ -72,7 +72,9 @@ TASKS = {
         ("reward",),
         rewarded=True,
     ),
+    GENERATE_TASK: Task("answers a file of prompts, or predicts its labels", "", "", "", ()),
 }
+TRAINING_TASKS = {name: task for name, task in TASKS.items() if name != GENERATE_TASK}
 
 _BY_TOKEN = ("sft", "pretrain", "seq2seq")
 _WRITING = ("sft", "dpo", "grpo", "seq2seq", "iterative_sft")
@@ -131,6 +133,11 @@ DEEPSPEED_PRESETS = {
     "zero2_offload": "zero2, with the optimizer in host memory",
     "zero3_offload": "zero3, with the optimizer and the weights in host memory",
 }
+
+
+def input_key(task: str | None) -> str:
+    """The key under `data` that names what the task works through."""
+    return "prompts" if task == GENERATE_TASK else "train"
 
 
 def higher_is_better(name: str) -> bool:

@@ -8,12 +8,14 @@ from typing import Any
 
 import yaml
 
+from jobctl.catalog import input_key
 from jobctl.checks.model import report_denial
 from jobctl.errors import InputError, suggest
 from jobctl.experiment.document import KeyPath, label
 from jobctl.experiment.inputs import RUN_PREFIX
 from jobctl.experiment.load import Loaded
 from jobctl.hub import Denied, Hub, Unanswered
+from jobctl.records.conforming import choose_reading
 from jobctl.records.recipe import Recipe
 from jobctl.runs import files
 from jobctl.runs.files import Json
@@ -54,7 +56,7 @@ def check_offline(loaded: Loaded, hub: Hub) -> None:
 
 
 def _hub_sources(loaded: Loaded) -> Iterator[tuple[KeyPath, DataSource]]:
-    sets: dict[KeyPath, list[DataSource]] = {("data", "train"): loaded.inputs.train_data}
+    sets: dict[KeyPath, list[DataSource]] = {("data", input_key(loaded.experiment.task)): loaded.inputs.train_data}
     sets |= {("data", "eval", *filter(None, [name])): each for name, each in loaded.inputs.eval_data.items()}
     for path, sources in sets.items():
         for index, source in enumerate(sources):
@@ -97,14 +99,20 @@ def _check_columns(loaded: Loaded, path: KeyPath, source: DataSource, columns: l
     experiment = loaded.experiment
     text_field, options = experiment.training.get("dataset_text_field"), experiment.data.options
     recipe = Recipe(experiment.task or "", text_field, options, source.options, evaluating=path[1] == "eval")
+    row: Json = dict.fromkeys(columns, "filled")
+    row |= {name: "filled" for name in recipe.columns.values() if name.partition(".")[0] in columns}
     try:
-        mapped = recipe.mapped(dict.fromkeys(columns, ""), source.name)
+        mapped = recipe.mapped(row, source.name)
     except InputError as error:
         loaded.findings.add(path, f"{source.name}: {error.problems[0].cause}", error.problems[0].remedy)
         return
-    if not recipe.steps and not any(set(form) <= mapped.keys() for form in recipe.rules.forms):
-        wanted = "; ".join(" and ".join(form) for form in recipe.rules.forms)
+    if recipe.steps:
+        return
+    if choose_reading(mapped, recipe.rules) is None:
+        wanted = "; ".join(" and ".join(reading.columns) for reading in recipe.rules.readings)
         cause = (
             f"{source.name} has the columns {', '.join(columns)}, and task: {experiment.task} needs one of: {wanted}"
         )
         loaded.findings.add(path, cause, "map them with data.columns")
+    else:
+        loaded.findings.notes.extend(filter(None, [recipe.note_on_unread_columns(row, source.name)]))

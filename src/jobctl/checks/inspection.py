@@ -1,9 +1,11 @@
 """All the checks of one experiment, in the order in which they can be made."""
 
+import dataclasses
 import os
 from pathlib import Path
 
-from jobctl.checks import arguments, cluster, functions, model, packages, records, storage
+from jobctl.catalog import GENERATE_TASK
+from jobctl.checks import arguments, cluster, data, functions, model, packages, storage, transformers_names
 from jobctl.checks.job_python import JobPython
 from jobctl.checks.once import Once
 from jobctl.experiment import own_code
@@ -12,8 +14,9 @@ from jobctl.hub import Hub
 from jobctl.jobspec import site
 from jobctl.runs.files import Json
 from jobctl.runs.spec import Code, JobSpec
+from jobctl.runs.trained_with import TrainedWith
 
-_READ_WITH_THE_DATA = ("max_length", "dataset_text_field", "chat_template_path")
+_KIND_OF_TASK = {"classification": "SEQ_CLS", "seq2seq": "SEQ_2_SEQ_LM"}
 _FREE = ("learning_rate", "seed", "data_seed", "weight_decay", "warmup_steps", "lr_scheduler_type", "max_grad_norm")
 
 
@@ -27,10 +30,11 @@ class Inspection:
         self.hub = once(hub_of, loaded, self.python.cache_dir, by=[id(loaded.profile), loaded.experiment.env])
         self.cluster = once(cluster.Cluster, self.python.cache_dir)
         self.model = model.Known()
+        self.preview = data.Preview()
         self.no_estimate: str | None = None  # why there is none
 
-    def of_inputs(self, code: Code, inherited: model.Known | None, *, live: bool) -> None:
-        """`inherited` is what is known of the model that an earlier stage will leave."""
+    def of_inputs(self, code: Code, folder: Path | None, inherited: model.Known | None, *, live: bool) -> None:
+        """`folder` is a checkpoint in place of model.name. `inherited` is what an earlier stage will leave."""
         loaded, once, experiment = self._loaded, self._once, self._loaded.experiment
         named = [own_code.named_in(experiment), experiment.rewards]
         once(Inspection._check_functions, self, code, live, by=named)
@@ -39,13 +43,30 @@ class Inspection:
             return
         packages.check(loaded, self.python)
         once(Inspection._check_environment, self, by=id(loaded.profile))
-        if experiment.task and not loaded.is_script:
+        if not experiment.task or loaded.is_script:
+            return
+        if experiment.task == GENERATE_TASK:
+            transformers_names.check_generation(loaded, self.python)
+        else:
             arguments.check(loaded, self.python)
-            read = [experiment.task, experiment.model, *(experiment.training.get(key) for key in _READ_WITH_THE_DATA)]
-            if not self._is_new:  # its checkpoints have all that it needs, so its model may be gone
-                inherited = model.Known(model.config_at_hand(loaded, self.hub))
-            self.model = inherited or once(model.check, loaded, self.hub, by=read)
-            once(Inspection._check_data, self, by=[read, named, experiment.data, experiment.evaluation.metrics])
+        read = [experiment.task, experiment.model, folder, inherited, experiment.training.get("max_length", "")]
+        read += [experiment.training.get(key) for key in data.ARGUMENTS]
+        if self._is_new or folder:
+            self.model = once(model.check, loaded, self.hub, self.python, folder, inherited, by=read)
+        else:  # it was checked when the run began
+            self.model = model.Known(model.config_at_hand(loaded, self.hub))
+        self.preview = once(
+            Inspection._check_data, self, by=[read, named, experiment.data, experiment.evaluation.metrics]
+        )
+
+    @property
+    def trained_model(self) -> model.Known:
+        """What a later stage can know of the model that this run will leave."""
+        experiment = self._loaded.experiment
+        trained = TrainedWith(self.preview.layout, experiment.data.system_prompt, experiment.training.get("max_length"))
+        return dataclasses.replace(
+            self.model, kind=_KIND_OF_TASK.get(experiment.task or "", "CAUSAL_LM"), trained=trained
+        )
 
     def of_job(self, spec: JobSpec) -> Json | None:
         """Returns the estimate, if there is one."""
@@ -54,7 +75,7 @@ class Inspection:
             once(cluster.check, loaded, spec, self.cluster, by=[spec.train.sbatch, spec.eval and spec.eval.sbatch])
             if spec.backend != "allocation" and self.cluster.nodes_are_elsewhere():
                 once(storage.check_visible, loaded, spec, self._home, by=[spec.model.get("name"), spec.data_files()])
-        if loaded.findings.problems or spec.program or (spec.evaluating and spec.evaluating.only):
+        if loaded.findings.problems or not spec.trains:
             return None
         costly = {key: value for key, value in spec.training.items() if key not in _FREE}
         rest = [spec.task, spec.model, spec.train, spec.saving, spec.evaluating, loaded.experiment.data, spec.iterative]
@@ -79,7 +100,7 @@ class Inspection:
     def _check_functions(self, code: Code, live: bool) -> None:
         functions.check(self._loaded, self.python, code, thoroughly=self._thoroughly, live=live)
 
-    def _check_data(self) -> None:
+    def _check_data(self) -> data.Preview:
         loaded = self._loaded
         if not isinstance(loaded.experiment.training.get("dataset_text_field"), str | None):
             loaded.findings.add(
@@ -87,8 +108,8 @@ class Inspection:
                 "training.dataset_text_field names one column",
                 "join several with data.preprocess",
             )
-            return
-        records.check(loaded, self.model)
+            return data.Preview()
+        preview = data.check(loaded, self.model, self.python)
         offline = loaded.profile.offline and loaded.experiment.backend != "local"
         if self._is_new and (offline or not all(source.files for source in loaded.inputs.sources())):
             from jobctl.checks import hub_data
@@ -96,6 +117,7 @@ class Inspection:
             hub_data.check(loaded, self.hub)
             if offline:
                 hub_data.check_offline(loaded, self.hub)
+        return preview
 
     def _estimate(self, spec: JobSpec) -> tuple[Json | None, str | None]:
         from jobctl.estimate import run

@@ -1,62 +1,86 @@
 """The model and its tokenizer, by their small files: in a folder, in the download cache, or on the hub."""
 
 import contextlib
+import dataclasses
 import json
 import os
+from dataclasses import field
+from pathlib import Path
 
 import jinja2
 
+from jobctl.catalog import GENERATE_TASK, model_config
+from jobctl.checks import jinja_chats, tokenizer_files, transformers_names
+from jobctl.checks.job_python import JobPython
+from jobctl.checks.tokenizer_files import TokenizerFiles
 from jobctl.experiment.document import KeyPath
 from jobctl.experiment.findings import dotted
 from jobctl.experiment.inputs import RUN_PREFIX
 from jobctl.experiment.load import Loaded
 from jobctl.hub import Denied, Hub, Unanswered
 from jobctl.lean import dataclass
+from jobctl.runs import files, trained_with
 from jobctl.runs.files import Json
+from jobctl.runs.trained_with import TrainedWith
 
-_TOKENIZER_FILES = (
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "vocab.json",
-    "vocab.txt",
-    "tokenizer.model",
-    "spiece.model",
-)
-_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 _GENERATING = ("sft", "dpo", "grpo", "pretrain", "iterative_sft")
+_CANNOT_ANSWER = ("ForMaskedLM", "ForTokenClassification", "ForQuestionAnswering", "ForPreTraining")
 
 
 @dataclass(frozen=True)
 class Known:
-    config: Json | None = None
-    lacks_chat_template: bool = False
+    """What cannot be known here is None."""
+
+    config: Json | None = None  # with model.config; of an adapter, its base model's
+    tokenizer: TokenizerFiles | None = None
+    kind: str | None = None  # by PEFT's names: CAUSAL_LM | SEQ_2_SEQ_LM | SEQ_CLS
+    trained: TrainedWith = field(default_factory=TrainedWith)
 
     @property
     def takes_images(self) -> bool:
         return "vision_config" in (self.config or {})
 
+    @property
+    def positions(self) -> int | None:
+        config = self.config or {}
+        positions = config.get("text_config", config).get("max_position_embeddings") or config.get("n_positions")
+        return positions if isinstance(positions, int) and positions > 0 else None
 
-def check(loaded: Loaded, hub: Hub) -> Known:
+
+def check(loaded: Loaded, hub: Hub, python: JobPython, folder: Path | None, inherited: Known | None) -> Known:
+    """`folder` holds a run's checkpoint, in place of model.name. `inherited` is what an earlier stage will leave."""
     model, findings = loaded.experiment.model, loaded.findings
-    if findings.spoils("model") or not model.name or model.name.startswith(RUN_PREFIX):
+    name, revision = (str(folder), None) if folder else (model.name or RUN_PREFIX, model.revision)
+    if findings.spoils("model") or (name.startswith(RUN_PREFIX) and inherited is None):
         return Known()
     _check_template(loaded)
-    if loaded.inputs.is_to_come(model.name) or loaded.inputs.is_to_come(model.tokenizer_path):
+    if findings.spoils("model") or loaded.inputs.is_to_come(name) or loaded.inputs.is_to_come(model.tokenizer_path):
         return Known()
-    config, key = None, ("model", "name")
+    known = inherited or Known()
+    key = ("model", "name")
     try:
-        if (config := _read_config(loaded, hub)) is not None:
-            _check_kind(loaded, config)
+        if inherited is None:
+            known = _read_model(loaded, hub, name, revision)
+        if known.config and model.config:
+            transformers_names.check_model_config(loaded, known.config, python)
+            known = dataclasses.replace(known, config=model_config.overridden(known.config, model.config))
+        if known.config:
+            _check_kind(loaded, known)
         if findings.spoils("model"):
             return Known()
-        key = ("model", "tokenizer_path" if model.tokenizer_path else "name")
-        return Known(config, _lacks_chat_template(loaded, hub, key))
+        if model.tokenizer_path and not folder:
+            key, name, revision = ("model", "tokenizer_path"), model.tokenizer_path, None
+        tokenizer = (
+            known.tokenizer if name.startswith(RUN_PREFIX) else _read_tokenizer(loaded, hub, key, name, revision)
+        )
+        return dataclasses.replace(
+            known, tokenizer=tokenizer and tokenizer_files.as_the_job_loads_it(tokenizer, loaded, hub)
+        )
     except Denied as denial:
-        report_denial(loaded, key, model.name if key[1] == "name" else model.tokenizer_path or "", denial)
+        report_denial(loaded, key, name, denial)
     except Unanswered as reason:
-        if config is None:
-            findings.notes.append(f"the model was not checked: {reason}")
-    return Known(config)
+        findings.notes.append(f"the {'tokenizer' if known.config else 'model'} was not checked: {reason}")
+    return known
 
 
 def config_at_hand(loaded: Loaded, hub: Hub) -> Json | None:
@@ -80,28 +104,55 @@ def report_denial(loaded: Loaded, path: KeyPath, name: str, denial: Denied) -> N
     loaded.findings.add(path, f"{dotted(path[:2])}: {cause}", remedy)
 
 
-def _read_config(loaded: Loaded, hub: Hub) -> Json | None:
-    """None for an adapter, which has another model's."""
-    name, revision = loaded.experiment.model.name or "", loaded.experiment.model.revision
-    if (content := hub.read(name, revision, "config.json")) is None:
-        if hub.read(name, revision, "adapter_config.json") is None:
+def _read_model(loaded: Loaded, hub: Hub, name: str, revision: str | None) -> Known:
+    config = _read_json(loaded, hub, name, revision, "config.json")
+    adapter = None if config else _read_json(loaded, hub, name, revision, "adapter_config.json")
+    if not (config or adapter):
+        if not loaded.findings.spoils("model"):
             loaded.findings.add(("model", "name"), f"{name} has no config.json", "name a model in transformers' format")
-        return None
+        return Known()
+    trained = TrainedWith()
+    if loaded.experiment.task == GENERATE_TASK:
+        trained = files.build(TrainedWith, _read_json(loaded, hub, name, revision, trained_with.FILE) or {})
+    if adapter is None:
+        return Known(config, kind=model_config.kind_of(config or {}), trained=trained)
+    if loaded.experiment.task == GENERATE_TASK and adapter.get("task_type") == "SEQ_CLS" and not trained.labels:
+        cause = "this classifier's adapter does not name its labels"
+        loaded.findings.add(("model", "name"), cause, "merge it first, with `jobctl resume RUN model.merge_lora=true`")
+    base = str(adapter.get("base_model_name_or_path"))
+    if os.path.isabs(base) and not os.path.exists(base):
+        loaded.findings.add(("model", "name"), f"the adapter's base model, {base}, is gone", "put it back there")
+    with contextlib.suppress(Denied, Unanswered):  # the job may still find it among the downloads
+        config = _read_json(loaded, hub, base, adapter.get("revision"), "config.json")
+    return Known(config and model_config.overridden(config, trained.config), None, adapter.get("task_type"), trained)
+
+
+def _read_json(loaded: Loaded, hub: Hub, name: str, revision: str | None, file: str) -> Json | None:
+    content = hub.read(name, revision, file)
     try:
-        return dict(json.loads(content))
+        return None if content is None else dict(json.loads(content))
     except (ValueError, TypeError) as error:
-        loaded.findings.add(
-            ("model", "name"), f"the config.json of {name} is not JSON: {error}", "mend or fetch it again"
-        )
+        loaded.findings.add(("model", "name"), f"the {file} of {name} is not JSON: {error}", "mend or fetch it again")
         return None
 
 
-def _check_kind(loaded: Loaded, config: Json) -> None:
+def _read_tokenizer(loaded: Loaded, hub: Hub, key: KeyPath, name: str, revision: str | None) -> TokenizerFiles | None:
+    found = tokenizer_files.read(hub, name, revision)
+    if found is None:
+        loaded.findings.add(key, f"{name} has no tokenizer", "set model.tokenizer_path to a model that has its own")
+    return found
+
+
+def _check_kind(loaded: Loaded, known: Known) -> None:
+    config = known.config or {}
     model, task, findings = loaded.experiment.model, loaded.experiment.task, loaded.findings
     if model.class_ or model.trust_remote_code or "model_type" not in config:
         return
     architectures = " ".join(map(str, config.get("architectures") or []))
-    if task in _GENERATING and config.get("is_encoder_decoder"):
+    if task == GENERATE_TASK and known.kind == "CAUSAL_LM" and architectures.endswith(_CANNOT_ANSWER):
+        cause = f"{model.name} is a {architectures}, which neither generates text nor gives one label"
+        findings.add(("model", "name"), cause, "name a language model or a trained classifier")
+    elif task in _GENERATING and config.get("is_encoder_decoder"):
         findings.add(
             ("model", "name"),
             f"{model.name} is an encoder-decoder model, which task: {task} cannot train",
@@ -121,27 +172,8 @@ def _check_kind(loaded: Loaded, config: Json) -> None:
 
 def _check_template(loaded: Loaded) -> None:
     if template := loaded.inputs.chat_template:
-        plain = template.replace("endgeneration", "endif").replace("generation %}", "if 1 %}")  # transformers' own tag
         try:
-            jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(
-                plain.replace("generation -%}", "if 1 -%}")
-            )
+            jinja_chats.compiled(template)
         except jinja2.TemplateSyntaxError as error:
             cause = f"the chat template fails on its line {error.lineno}: {error.message}"
             loaded.findings.add(("model", "chat_template"), cause, "mend the Jinja there")
-
-
-def _lacks_chat_template(loaded: Loaded, hub: Hub, key: KeyPath) -> bool:
-    model = loaded.experiment.model
-    name, revision = (model.tokenizer_path, None) if model.tokenizer_path else (model.name or "", model.revision)
-    settings = hub.read(name, revision, _TOKENIZER_FILES[0])
-    if settings is None and not any(hub.read(name, revision, file) for file in _TOKENIZER_FILES[1:]):
-        loaded.findings.add(key, f"{name} has no tokenizer", "set model.tokenizer_path to a model that has its own")
-        return False
-    if (
-        model.chat_template
-        or loaded.experiment.training.get("chat_template_path")
-        or b'"chat_template"' in (settings or b"")
-    ):
-        return False
-    return not any(hub.read(name, revision, file) for file in _TEMPLATE_FILES)

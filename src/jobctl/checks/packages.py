@@ -12,6 +12,7 @@ from jobctl.experiment.document import KeyPath
 from jobctl.experiment.findings import dotted
 from jobctl.experiment.inputs import report_missing
 from jobctl.experiment.load import Loaded
+from jobctl.records import compression
 
 _INSTALLS = {
     "bitsandbytes": "'jobctl[qlora]'",
@@ -19,6 +20,7 @@ _INSTALLS = {
     "unsloth": "'jobctl[unsloth]', in an environment of its own",
     "lm_eval": "'jobctl[lm-eval]'",
 }
+_PROVIDERS = {"backports.zstd": ["backports.zstd", "compression.zstd"]}  # Python has its own from 3.14
 _VERIFIES = re.compile(r"trl\.rewards\S*:\w*accuracy_reward")
 _NEED_A_GPU = ("liger_kernel", "unsloth", "flash_attn")
 _TASK_NAMES = re.compile(r"""^[ -]*(?:task|group|tag): *["']?([\w.+-]+)|^ *- +["']?([\w.+-]+)["']? *$""", re.M)
@@ -38,7 +40,7 @@ def check(loaded: Loaded, python: JobPython) -> None:
             continue
         with contextlib.suppress(Unreadable):
             # Without transformers this is not the job's environment, which a profile's setup may provide.
-            if not own.has(package) and own.has("transformers"):
+            if not any(map(own.has, _PROVIDERS.get(package, [package]))) and own.has("transformers"):
                 cause = f"{dotted(path)} needs {package}, which {own.executable} lacks"
                 findings.add(path, cause, f"pip install {_INSTALLS.get(package, package.replace('_', '-'))}")
     if experiment.evaluation.lm_eval and not findings.spoils("evaluation", "lm_eval"):
@@ -63,6 +65,9 @@ def _wanted(loaded: Loaded) -> Iterator[tuple[KeyPath, str]]:
         (any(_VERIFIES.match(each["name"]) for each in loaded.experiment.rewards), ("rewards",), "math_verify"),
         *((name in str(trackers), ("training", "report_to"), name) for name in ("tensorboard", "wandb")),
     ]
+    suffixes = {compression.suffix_of(file.path) for source in loaded.inputs.sources() for file in source.files}
+    if compression.ZSTD in map(compression.MODULES.get, suffixes):
+        yield ("data",), "backports.zstd"
     yield from ((path, package) for wished, path, package in wishes if wished)
     needed = (METRICS[name].package for name in evaluation.metrics if name in METRICS)
     yield from ((("evaluation", "metrics"), package) for package in dict.fromkeys(filter(None, needed)))

@@ -13,7 +13,7 @@ from jobctl.api import remote
 from jobctl.errors import JobctlError
 
 _COMMANDS = (
-    "init", "doctor", "import", "estimate", "plan", "smoke", "debug", "prefetch", "submit", "run",
+    "init", "doctor", "import", "estimate", "plan", "smoke", "debug", "prefetch", "submit", "run", "generate",
     "status", "watch", "show", "logs", "why", "shell", "wait", "save", "resume", "eval", "cancel", "publish",
     "compare", "report", "diff", "usage", "rerun", "export", "clean", "list", "schema",
 )  # fmt: skip

@@ -15,7 +15,8 @@ _WIDTH, _LABEL = 80, 14
 _UNKNOWN = "not known"
 
 
-def lines(estimate: Json) -> list[str]:
+def lines(estimate: Json, *, full: bool = True) -> list[str]:
+    """Its warnings are left for the caller to put last."""
     parts = ", ".join(
         f"{name}\0{gib:.1f}" for name, gib in estimate["gpu_memory_parts_gib"].items() if abs(gib) >= 0.05
     )
@@ -24,7 +25,7 @@ def lines(estimate: Json) -> list[str]:
     fields = [
         ("model", _model(estimate)),
         ("GPU memory", f"{_size(estimate['gpu_memory_gib'])} each{_verdict(estimate)}"),
-        ("", parts),
+        *([("", parts)] if full else []),
         ("host memory", f"{_size(estimate['host_memory_gib'])} a node"),
         ("disk", f"{_size(estimate['checkpoint_gib'])} a checkpoint; in all, {disk}"),
         (
@@ -41,9 +42,9 @@ def lines(estimate: Json) -> list[str]:
     ]
     if runs := estimate["corrected_from_runs"]:
         fields.append(("corrected", f"from {counted(runs, 'finished run')} on this cluster"))
-    fields += [("warning", text) for text in estimate["warnings"]]
-    fields += [("" if index else "assuming", text) for index, text in enumerate(estimate["assumptions"])]
-    return [*(line for field in fields for line in _field(*field)), *_remedy(estimate)]
+    if full:
+        fields += [("" if index else "assuming", text) for index, text in enumerate(estimate["assumptions"])]
+    return [*(line for each in fields for line in field(*each)), *_remedy(estimate)]
 
 
 def beside(estimate: Json, details: "RunDetails") -> list[str]:
@@ -108,7 +109,7 @@ def table(found: Json) -> list[str]:
         ("checkpoint", _size(found["rows"][-1]["checkpoint_gib"])),
     ]
     notes = ["* with gradient checkpointing"] * any(row["gradient_checkpointing"] for row in found["rows"])
-    heading = [line[2:] for field in fields for line in _field(*field)]
+    heading = [line[2:] for each in fields for line in field(*each)]
     return [*heading, "", *grid, "", *notes, "Saving and evaluating are not counted; `jobctl plan` counts them."]
 
 
@@ -128,13 +129,13 @@ def _verdict(estimate: Json) -> str:
 def _remedy(estimate: Json) -> list[str]:
     if (remedy := estimate["remedy"]) is None:
         none = "no sharding, batch or number of GPUs is enough; lower training.max_length, or take a larger GPU"
-        return _field("to fit", none) if estimate["fits"] is False else []
+        return field("to fit", none) if estimate["fits"] is False else []
     hours = f" and {_with_range(remedy['gpu_hours'], _hours)} GPU-hours" if remedy["gpu_hours"] else ""
     needs = f"{_size(remedy['gpu_memory_gib'])} a GPU, {_size(remedy['host_memory_gib'])} a node{hours}"
-    return [*_field("to fit", f"set these, for {needs}:"), *(" " * (_LABEL + 2) + line for line in remedy["lines"])]
+    return [*field("to fit", f"set these, for {needs}:"), *(" " * (_LABEL + 2) + line for line in remedy["lines"])]
 
 
-def _field(name: str, text: str) -> list[str]:
+def field(name: str, text: str) -> list[str]:
     """A NUL in the text is a space at which no line breaks."""
     first, rest = f"  {name:<{_LABEL - 2}}", " " * (_LABEL + 2)
     shown = "\0".join(map(output.visible, text.split("\0")))

@@ -5,66 +5,61 @@ import click
 import jobctl
 from jobctl.cli import options, output
 
-_MOST_LISTED = 40
+_MOST_LISTED, _LISTED_IN_SUMMARY = 40, 8
 
 
 @click.command("plan")
 @options.file
 @options.overrides
+@click.option("--full", is_flag=True, help="Also show the scripts, the configs, all samples and all assumptions.")
 @options.local
 @options.no_check
 @options.cluster
 @options.as_json
 def command(
-    file: str, overrides: tuple[str, ...], local: bool, no_check: bool, cluster: str | None, as_json: bool
+    file: str, overrides: tuple[str, ...], full: bool, local: bool, no_check: bool, cluster: str | None, as_json: bool
 ) -> None:
-    """Show the exact script, what it will need and cost, and when it may start."""
-    print_plans(jobctl.plan(file, overrides, cluster=cluster, local=local, check=not no_check), as_json)
+    """Show what the model will see, what the run will need and cost, and when it may start."""
+    print_plans(jobctl.plan(file, overrides, cluster=cluster, local=local, check=not no_check), as_json, full=full)
 
 
-def print_plans(plans: "list[jobctl.Plan]", as_json: bool) -> None:
-    from jobctl.experiment.dump import to_yaml
-
-    output.print_notes(list(dict.fromkeys(note for plan in plans for note in plan.notes)))
+def print_plans(plans: "list[jobctl.Plan]", as_json: bool, *, full: bool = False) -> None:
+    notes = list(dict.fromkeys(note for plan in plans for note in plan.notes))
     if as_json:
+        output.print_notes(notes)
         output.print_json({"runs": plans})
         return
+    from jobctl.cli import plan_summary
+
     for plan in plans[:1]:
-        parts = {
-            "experiment.yaml": to_yaml(plan.experiment),
-            "deepspeed.json": plan.deepspeed and json.dumps(plan.deepspeed, indent=1) + "\n",
-            "eval.sbatch": plan.eval_script,
-            "train.sbatch": plan.script,
-        }
-        for name, text in parts.items():
-            if text:
-                _heading(name)
-                click.echo(text)
-        _print_outlook(plan)
+        if full:
+            _print_files(plan)
+        click.echo("\n".join(plan_summary.lines(plan, full=full)))
+        warnings = plan.estimate["warnings"] if plan.estimate else []
+        notes += [warning for warning in warnings if warning not in notes]
     if len(plans) > 1:
-        _print_all(plans)
-    output.message("Nothing was submitted.")
+        _print_all(plans, _MOST_LISTED if full else _LISTED_IN_SUMMARY)
+    output.message("Nothing was submitted." + ("" if full else " `jobctl plan --full` adds the scripts and configs."))
+    output.print_notes(notes)  # last, where they stay on the screen
 
 
-def _print_outlook(plan: "jobctl.Plan") -> None:
-    """Last, where it is still on the screen."""
-    from jobctl.cli import estimates
+def _print_files(plan: "jobctl.Plan") -> None:
+    from jobctl.experiment.dump import to_yaml
 
-    if plan.estimate or plan.no_estimate:
-        _heading("estimate")
-        lines = estimates.lines(plan.estimate) if plan.estimate else [f"no estimate: {plan.no_estimate}"]
-        click.echo("\n".join(lines) + "\n")
-    if plan.starts:
-        _heading("expected start")
-        width = max(len(start["partition"]) for start in plan.starts)
-        for start in plan.starts:
-            remarks = [name for name in ("chosen", "preemptable") if start[name]]
-            moment = output.local_time(start["expected_start"]) or "unknown"
-            click.echo(f"{start['partition']:<{width}}  {moment}  {', '.join(remarks)}".rstrip())
-        click.echo()
+    parts = {
+        "experiment.yaml": to_yaml(plan.experiment),
+        "deepspeed.json": plan.deepspeed and json.dumps(plan.deepspeed, indent=1) + "\n",
+        "eval.sbatch": plan.eval_script,
+        "train.sbatch": plan.script,
+    }
+    for name, text in parts.items():
+        if text:
+            _heading(name)
+            click.echo(text)
+    _heading("summary")
 
 
-def _print_all(plans: "list[jobctl.Plan]") -> None:
+def _print_all(plans: "list[jobctl.Plan]", most: int) -> None:
     from jobctl.cli import tables
 
     _heading(f"{len(plans)} runs; the first is above, and --json has each")
@@ -79,13 +74,11 @@ def _print_all(plans: "list[jobctl.Plan]") -> None:
         )
         for plan, cost in zip(plans, costs, strict=True)
     ]
-    tables.console().print(
-        tables.table(("NAME", "TASK", "GPUS>", "FITS", "GPU-H>"), rows[:_MOST_LISTED], wrapping=["NAME"])
-    )
+    tables.console().print(tables.table(("NAME", "TASK", "GPUS>", "FITS", "GPU-H>"), rows[:most], wrapping=["NAME"]))
     if known := list(filter(None, costs)):
         low, expected, high = (output.hours(sum(cost[end] for cost in known)) for end in ("low", "expected", "high"))
         which = "in all" if len(known) == len(plans) else f"for the {len(known)} with an estimate"
-        click.echo(f"\n{expected} GPU-hours ({low} to {high}) {which}, if each trains to its end\n")
+        click.echo(f"\n{expected} GPU-hours ({low} to {high}) {which}, if each trains to its end")
 
 
 def _heading(name: str) -> None:

@@ -51,7 +51,7 @@ def command(
                 force=force,
                 check=not no_check,
             )
-            print_plans([plan], as_json)
+            print_plans([plan], as_json, full=True)
             _print_differences(plan.original, plan.differences)  # last, where it is still on the screen
             return
         (started,) = jobctl.rerun(

@@ -37,16 +37,18 @@ def print_summary(run: "jobctl.RunDetails") -> None:
         _field("", f"`jobctl why {run.id}` says more")
     for warning in run.warnings:
         _field("warning", warning)
-    _field("step", f"{run.step} of {run.max_steps}" if run.max_steps else run.step)
+    generates = run.experiment.get("task") == "generate"
+    _field("rows" if generates else "step", f"{run.step} of {run.max_steps}" if run.max_steps else run.step)
     if run.loss is not None:
         _field("loss", f"{run.loss:.4g}")
     if run.best:
         metrics = next(each.metrics for each in run.evaluations if each.step == run.best.step)
         _field("best", f"step {run.best.step}: " + ", ".join(f"{name} {_score(metrics[name])}" for name in metrics))
     _field("model", run.model)
+    _field("output", run.output)
     _field("published", f"{run.published['repository']} at {run.published['commit'][:12]}" if run.published else None)
     total, train, evaluation = map(output.hours, vars(run.gpu_hours).values())
-    _field("GPU-hours", f"{total} (training {train}, evaluation jobs {evaluation})")
+    _field("GPU-hours", total if generates else f"{total} (training {train}, evaluation jobs {evaluation})")
     _field("", output.SOURCES.get(run.gpu_hours_source))
 
 
@@ -138,7 +140,9 @@ def _field(name: str, value: str | int | None) -> None:
     """A path or a command is never wrapped, so that it can be copied."""
     line = f"  {name:<10} {output.visible(str(value))}"
     if value not in (None, ""):
-        click.echo(line if name in ("folder", "model", "command", "from", "then") else output.wrapped(line, 13))
+        click.echo(
+            line if name in ("folder", "model", "output", "command", "from", "then") else output.wrapped(line, 13)
+        )
 
 
 def _score(value: float | None) -> str:

@@ -46,8 +46,8 @@ def of(model: Model, lora: Json, *, new_tokens: bool = False) -> Adapter:
             f"model.lora.target_modules names none of the layers that jobctl knows in {model.architecture}"
         )
     whole = set(_names(lora.get("modules_to_save")))
-    if new_tokens and not lora.keys() & {"modules_to_save", "trainable_token_indices"}:
-        whole = _EMBEDDINGS | (_HEADS if model.head and not model.labels else set())
+    if new_tokens and "trainable_token_indices" not in lora:
+        whole |= _EMBEDDINGS | (_HEADS if model.head and not model.labels else set())
     parameters += model.embedding * (bool(whole & _EMBEDDINGS) + bool(whole & _HEADS))
     parameters += model.head if model.labels else 0
     return Adapter(parameters, frozenset(targets), bool(lora.get("lora_dropout")), bool(whole & _HEADS))

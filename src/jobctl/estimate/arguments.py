@@ -57,7 +57,10 @@ def training_of(spec: JobSpec, config: Json, *, on_gpu: bool) -> Training:
         whole_logits=not by_trl,
         pairs=spec.task == "dpo",
     )
-    return _with_task(_sharded(training, spec), spec)
+    training = _sharded(training, spec)
+    if not (training.half and adapter):  # the worker keeps float32 weights, whatever model.dtype says
+        training = training._replace(loaded_bytes=None)
+    return _with_task(training._replace(has_float32_adapter=True), spec)
 
 
 def _sharded(training: Training, spec: JobSpec) -> Training:
@@ -90,7 +93,6 @@ def _sharded(training: Training, spec: JobSpec) -> Training:
         stage=stage,
         offloads_optimizer=offloaded,
         offloads_weights=offloaded,
-        loaded_bytes=training.loaded_bytes if training.adapter else None,  # accelerate casts trained ones to float32
         checkpointing=training.checkpointing or bool(fsdp.get("fsdp_activation_checkpointing")),
     )
 

@@ -5,13 +5,13 @@ import json
 import math
 import os
 import re
-import zlib
 from typing import BinaryIO, NamedTuple
 
-from jobctl.records import Record
+from jobctl.records import Record, compression
 from jobctl.records.formats import Reader
 
 _WHOLE_BYTES, _HEAD_BYTES, _PARSED_BYTES = 2_000_000, 250_000, 500_000
+_UNPACKED_BYTES = 4_000_000  # several blocks of bzip2, which are read whole
 _ROWS_A_PLACE = 8
 _ARROW_BATCHES = 64
 
@@ -25,21 +25,33 @@ class Excerpt(NamedTuple):
 
 def take(reader: Reader, most: int, share: float) -> Excerpt:
     """`share` is this file's, of the bytes that may be read."""
-    size_bytes, zipped = os.path.getsize(reader.path), reader.path.lower().endswith(".gz")
+    size_bytes = os.path.getsize(reader.path)
     if reader.format in ("parquet", "arrow"):
         return _of_columns(reader, size_bytes, most)
+    is_compressed = bool(compression.suffix_of(reader.path))
     with open(reader.path, "rb") as file:
-        head = file.read(int(_HEAD_BYTES * share) // (4 if zipped else 1))
-        if zipped:
-            packed_bytes, head = len(head), zlib.decompressobj(31).decompress(head)
-            size_bytes = size_bytes * len(head) // (packed_bytes or 1)
+        if is_compressed:
+            head, size_bytes = _unpacked(file, reader, size_bytes, int(_UNPACKED_BYTES * share))
+        else:
+            head = file.read(int(_HEAD_BYTES * share))
         if reader.format == "json" and (opening := re.match(rb'\W*?("\w+"\s*:\s*)?\[\s*(?=\{)', head)):
             return _of_array(head[opening.end() :].decode(errors="ignore"), size_bytes, most)
-        if zipped or reader.format in ("csv", "tsv"):  # a table's rows may span lines
+        if is_compressed or reader.format in ("csv", "tsv"):  # a table's rows may span lines
             return _of_start(reader, size_bytes, most)
         if size_bytes <= _WHOLE_BYTES * share:
             return _of_all_lines(head + file.read(), reader, most)
         return _of_places(file, reader, size_bytes, most) or _of_start(reader, size_bytes, most)
+
+
+def _unpacked(file: BinaryIO, reader: Reader, size_bytes: int, most_bytes: int) -> tuple[bytes, int]:
+    """The start of a compressed file, and the size of all of it by the start's ratio."""
+    with (
+        compression.library_for(reader.path).open(file) as stream,
+        compression.naming_damage(reader.path, reader.label),
+    ):
+        head = stream.read(most_bytes)
+    is_whole = len(head) < most_bytes
+    return head, len(head) if is_whole else size_bytes * len(head) // file.tell()
 
 
 def _of_all_lines(content: bytes, reader: Reader, most: int) -> Excerpt:
@@ -91,7 +103,7 @@ def _of_start(reader: Reader, size_bytes: int, most: int) -> Excerpt:
 
 
 def _of_array(text: str, size_bytes: int, most: int) -> Excerpt:
-    """Reader takes a JSON array only whole."""
+    """Reader does not tell how many bytes a JSON array's items have taken."""
     records: list[Record] = []
     decoder, between, end = json.JSONDecoder(), re.compile(r"[\s,]*"), 0
     while len(records) < most and text[end : end + 1] == "{":

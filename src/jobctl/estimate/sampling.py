@@ -2,7 +2,6 @@
 
 import math
 import re
-import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,8 +9,7 @@ from jobctl.errors import InputError
 from jobctl.estimate import excerpts
 from jobctl.estimate.training import Batch
 from jobctl.hub import Denied, Hub, Unanswered
-from jobctl.records import Record, forms
-from jobctl.records.formats import Reader
+from jobctl.records import Record, conformed
 from jobctl.records.recipe import Recipe
 from jobctl.runs.spec import DataSource, JobSpec
 
@@ -46,11 +44,11 @@ def of(source: DataSource, spec: JobSpec, vocabulary: int, hub: Hub, *, evaluati
         return [_length(record, spec.task, per_token) for record in made if record]
 
     try:
-        readers = [Reader(file.path, file.path, source.options, recipe.table_forms) for file in chosen]
+        readers = [recipe.reader(file.path, file.path) for file in chosen]
         found = [excerpts.take(reader, most, 1 / len(chosen)) for reader in readers]
         lengths = measured([record for each in found for record in each.records])
         seen = lengths + measured([each.largest for each in found if each.largest])
-    except (InputError, OSError, ImportError, ValueError, EOFError, zlib.error):
+    except (InputError, OSError, ImportError, ValueError):
         return None
     if not lengths:
         return None
@@ -70,7 +68,7 @@ def _length(record: Record, task: str, per_token: float) -> Batch:
         return Batch(tokens("completion"), tokens("prompt"))
     if task == "dpo" and "chosen" in record:
         return Batch(max(tokens("prompt", "chosen"), tokens("prompt", "rejected")))
-    length = tokens(*record.keys() - {forms.EXTRAS, "label"})
+    length = tokens(*record.keys() - {conformed.EXTRAS, "label"})
     return Batch(length, length * (task == "seq2seq"))
 
 

@@ -23,6 +23,7 @@ class Training(NamedTuple):
     ranks_per_node: int = 1
     half: bool = True  # bf16 or fp16
     loaded_bytes: int | None = None  # of a weight, where model.dtype chooses
+    has_float32_adapter: bool = False  # also where TRL alone would cast QLoRA's down
     tf32: bool = False
     engine: str = "ddp"  # | deepspeed | fsdp
     stage: int = 0  # ZeRO's, or the one that FSDP amounts to
@@ -75,7 +76,8 @@ class Training(NamedTuple):
     @property
     def trained_bytes(self) -> int:
         """PEFT keeps adapters in float32, unless TRL or DeepSpeed casts them."""
-        return 4 if self.adapter and not (self.quantized_bits or self.engine == "deepspeed") else self.weight_bytes
+        is_cast = self.engine == "deepspeed" or (self.quantized_bits and not self.has_float32_adapter)
+        return 4 if self.adapter and not is_cast else self.weight_bytes
 
     @property
     def autocasts(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from jobctl.catalog import input_key
 from jobctl.experiment.document import typed
 from jobctl.experiment.profile_schema import Profile
 from jobctl.experiment.readers import AsWritten, as_data
@@ -61,12 +62,15 @@ def _entry(key: str, value: Any) -> str:
 def stored_experiment(experiment: Experiment) -> Json:
     data = _without_empties(as_data(experiment))
     sets = {name: _sources(sources) for name, sources in experiment.data.eval.items()}
-    data["data"] = _without_empties({"train": _sources(experiment.data.train), "eval": sets.get("", sets)})
+    inputs = {input_key(experiment.task): _sources(experiment.data.inputs)}
+    data["data"] = _without_empties(inputs | {"eval": sets.get("", sets)})
     data["data"] |= experiment.data.options
     if experiment.model == Model():
         del data["model"]
     if experiment.model.lora is not None:  # even if it is empty, which means PEFT's defaults
         data["model"]["lora"] = experiment.model.lora
+    if experiment.model.config:  # in which null is a value
+        data["model"]["config"] = experiment.model.config
     if not experiment.evaluation.best:  # there is nothing to evaluate
         data.pop("evaluation", None)
     data |= {key: getattr(experiment, key) for key in ("args", "training", "deepspeed", "env")}

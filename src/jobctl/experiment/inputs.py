@@ -22,9 +22,9 @@ from jobctl.lean import dataclass
 from jobctl.runs.files import Json
 from jobctl.runs.spec import DataSource, all_sources
 
-_FILE_LIKE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|gz|zst)$|[*?]", re.I)
+_FILE_LIKE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|gz|zstd?|xz|bz2)$|[*?]", re.I)
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_PATHS = (("script",), ("code", "root"), ("accelerate",), ("evaluation", "lm_eval", "include_path"))
+_PATHS = (("script",), ("output",), ("code", "root"), ("accelerate",), ("evaluation", "lm_eval", "include_path"))
 _HUB_OR_PATH = (("model", "name"), ("model", "tokenizer_path"), ("training", "generation_config"))
 _WEIGHTS = ("*.safetensors", "*.bin", "*.gguf")
 RUN_PREFIX = "run:"
@@ -66,6 +66,7 @@ def anchor_paths(root: Node) -> None:
     sets = root.find("data", "eval")
     for holder in (
         root.find("data", "train"),
+        root.find("data", "prompts"),
         *([each for _, each in sets.children()] if sets and holds_sets(sets) else [sets]),
     ):
         for node in _source_names(holder):

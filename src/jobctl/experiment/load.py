@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import field
 from pathlib import Path
 
-from jobctl.catalog import SCRIPT_TASK, TASKS
+from jobctl.catalog import GENERATE_TASK, SCRIPT_TASK, TASKS, input_key
 from jobctl.errors import InputError, Problem
 from jobctl.experiment import accelerate, compose, inputs, older_names, own_code, profiles, sources
 from jobctl.experiment.document import Node, Origin
@@ -15,7 +15,7 @@ from jobctl.experiment.inputs import Inputs
 from jobctl.experiment.interpolation import interpolate
 from jobctl.experiment.profile_schema import Profile
 from jobctl.experiment.readers import read_section
-from jobctl.experiment.schema import Experiment
+from jobctl.experiment.schema import TRAINING_ONLY, Experiment
 from jobctl.experiment.secrets import Secrets
 from jobctl.lean import dataclass
 
@@ -57,13 +57,17 @@ def load(
 ) -> Loaded:
     """`earlier` is what a run that is resumed already has, where the original files may be gone."""
     written = read(file, overrides)
+    require_one_run(written)
+    return settle(written, cluster, earlier, {text.partition("=")[0] for text in overrides})
+
+
+def require_one_run(written: Written) -> None:
     for key in ("sweep", "stages"):
         if node := written.section(key):
             remedy = f"use `jobctl submit`, or add {key}=null and the keys of the one run that you mean"
             raise InputError(
                 Problem(node.origin.where, f"{key} makes several runs, and this command takes one", remedy)
             )
-    return settle(written, cluster, earlier, {text.partition("=")[0] for text in overrides})
 
 
 def read(file: str | Path, overrides: Sequence[str]) -> Written:
@@ -76,6 +80,13 @@ def read(file: str | Path, overrides: Sequence[str]) -> Written:
     if (name := root.child("name")) is None or name.is_null:
         root.value["name"] = Node(path.stem.replace("${", "$${"), root.origin, plain=False)
     return Written(path, root, problems, secrets)
+
+
+def from_command_line(name: str, overrides: Sequence[str]) -> Written:
+    """An experiment that has no file. It stands where one of this name would, in the working directory."""
+    written = Written(Path.cwd() / name, Node({}, Origin(compose.COMMAND_LINE, Path.cwd())), [], Secrets())
+    compose.override(written.root, overrides, written.problems, written.secrets)
+    return written
 
 
 def settle(
@@ -159,6 +170,14 @@ def _check_task(experiment: Experiment, findings: Findings) -> None:
         if getattr(experiment, key) != getattr(_BLANK, key) and getattr(experiment, key):
             findings.add((key,), f"task: {experiment.task} does not use {key}", remedy)
 
+    if experiment.task == GENERATE_TASK:
+        require(experiment.model.name, ("model", "name"), 'model: {name: "run:NAME@best"}, for example')
+        require(experiment.data.prompts, ("data", "prompts"), "data: {prompts: prompts.jsonl}, for example")
+        _forbid_written(findings, experiment.task, [*TRAINING_ONLY, "script", "module", "args", "launcher"])
+        if any(source.weight for source in experiment.data.prompts):
+            findings.add(("data", "prompts"), "task: generate answers each row once", "remove the weights")
+        return
+    _forbid_written(findings, experiment.task, ["generation", "output", "data.prompts"])
     if experiment.task == SCRIPT_TASK:
         require(
             experiment.script or experiment.module or findings.spoils("module"),
@@ -192,6 +211,14 @@ def _check_task(experiment: Experiment, findings: Findings) -> None:
             forbid("iterative", "remove it, or set task: iterative_sft")
 
 
+def _forbid_written(findings: Findings, task: str | None, keys: list[str]) -> None:
+    for key in keys:
+        path = tuple(key.split("."))
+        node = findings.root.find(*path)
+        if task and node and not node.is_null and node.value not in ("none", {}):
+            findings.add(path, f"task: {task} does not use {key}", "remove it")
+
+
 def _read_inputs(experiment: Experiment, findings: Findings, found: Inputs, changed: Collection[str] | None) -> None:
     """With `changed`, only what is under those keys."""
 
@@ -201,10 +228,9 @@ def _read_inputs(experiment: Experiment, findings: Findings, found: Inputs, chan
         )
 
     data, any_format = experiment.data, experiment.task not in TASKS
-    if is_new("data.train"):
-        found.train_data = sources.read(
-            data.train, ("data", "train"), findings, found.made_later, any_format=any_format
-        )
+    key = input_key(experiment.task)
+    if is_new(f"data.{key}"):
+        found.train_data = sources.read(data.inputs, ("data", key), findings, found.made_later, any_format=any_format)
     if is_new("data.eval"):
         found.eval_data = {
             name: sources.read(

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from jobctl.catalog import METRICS, PREPROCESS, REWARDS, references
+from jobctl.catalog import METRICS, PREPROCESS, REWARDS, input_key, references
 from jobctl.experiment.compose import absolute
 from jobctl.experiment.document import KeyPath, Node
 from jobctl.experiment.schema import Experiment
@@ -60,7 +60,7 @@ def _all(experiment: Experiment) -> Iterator[Named]:
     yield from (Named(("rewards", n), "rewards", each["name"]) for n, each in enumerate(experiment.rewards))
     yield from (Named(("evaluation", "metrics"), "metrics", name) for name in experiment.evaluation.metrics)
     steps = [(("data", "preprocess"), data.preprocess), (("data", "eval_preprocess"), data.eval_preprocess)]
-    steps += [(("data", "train"), source.preprocess) for source in data.train]
+    steps += [(("data", input_key(experiment.task)), source.preprocess) for source in data.inputs]
     steps += [(("data", "eval"), source.preprocess) for sources in data.eval.values() for source in sources]
     for path, listed in steps:
         yield from (Named(path, "preprocess", name) for name in recipe.functions_in(listed or []))

@@ -20,7 +20,9 @@ from jobctl.experiment.readers import (
 )
 from jobctl.lean import dataclass
 from jobctl.records.formats import FORMATS
+from jobctl.records.layouts import LAYOUTS
 
+_SETS = ("train", "prompts", "eval")
 _NAMING_A_SOURCE = {"name", "config", "split", "revision", "fraction"}
 
 
@@ -90,6 +92,7 @@ class Model:
     merge_lora: bool | None = key(boolean)
     quantization: str | dict[str, Any] | None = key(values.quantization)
     unsloth: bool | None = key(boolean)
+    config: dict[str, Any] | None = key(values.passed_on)
 
 
 @dataclass
@@ -112,11 +115,13 @@ class Source:
 @dataclass
 class Data:
     train: list[Source] = key(_sources, factory=list)
+    prompts: list[Source] = key(_sources, factory=list)
     eval: dict[str, list[Source]] = key(_named_sets, factory=dict)
     columns: dict[str, str] | None = key(mapping(text))
     preprocess: list[Any] | None = key(listed(values.preprocess_step))
     eval_preprocess: list[Any] | None = key(listed(values.preprocess_step))
     system_prompt: str | None = key(text)
+    layout: str | None = key(one_of(*LAYOUTS))
     holdout: float | None = key(scalar(values.holdout, "a number"))
     long_rows: str | None = key(one_of("truncate", "drop"))
     streaming: bool | None = key(boolean)
@@ -126,9 +131,12 @@ class Data:
 
     @property
     def options(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if value is not None and name not in ("train", "eval")
-        }
+        return {name: value for name, value in vars(self).items() if value is not None and name not in _SETS}
+
+    @property
+    def inputs(self) -> list[Source]:
+        """What the task works through."""
+        return self.train or self.prompts
 
 
 @dataclass
@@ -256,6 +264,15 @@ class Sweep:
     seed: int = key(whole_number(0), 0)
 
 
+# The keys that `task: generate` has no use for.
+TRAINING_ONLY = (
+    "training", "deepspeed", "accelerate", "trainer", "rewards", "iterative", "evaluation", "checkpoints", "start_from",
+    "model.lora", "model.merge_lora", "model.unsloth", "model.from_scratch", "model.special_tokens",
+    "data.train", "data.eval", "data.eval_preprocess", "data.holdout", "data.long_rows", "data.labels",
+    "data.streaming", "data.shuffle_buffer",
+)  # fmt: skip
+
+
 @dataclass
 class Experiment:
     name: str = key(text, "")
@@ -273,6 +290,8 @@ class Experiment:
     trainer: Trainer = subsection(Trainer)
     rewards: list[dict[str, Any]] = key(listed(values.with_arguments), factory=list)
     iterative: Iterative = subsection(Iterative)
+    generation: dict[str, Any] = key(values.passed_on, factory=dict)
+    output: str | None = key(text)
     resources: Resources = subsection(Resources)
     evaluation: Evaluation = subsection(Evaluation)
     recovery: Recovery = subsection(Recovery)

@@ -5,12 +5,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from jobctl.catalog import GENERATE_TASK
 from jobctl.errors import InputError, Problem, suggest
 from jobctl.experiment import compose
 from jobctl.experiment.document import Node
 from jobctl.experiment.findings import Findings
 from jobctl.experiment.inputs import RUN_PREFIX
 from jobctl.experiment.load import Written
+from jobctl.experiment.schema import TRAINING_ONLY
 from jobctl.lean import dataclass
 
 _PLACE = re.compile(r"(?<!\$)\$\{stages\.([\w-]+)\.")
@@ -64,6 +66,8 @@ def _stage(
     assert isinstance(root.value, dict)
     # The command line beats a stage's own value, and stages.NAME.KEY=… beats that.
     compose.override(root, [each for each in overrides if not each.startswith(("stages", "name="))], problems, secrets)
+    if (task := root.child("task")) and task.text == GENERATE_TASK:
+        _drop_training_keys(root, own)
     prefix = f"stages.{name}."
     compose.override(
         root, [each.removeprefix(prefix) for each in overrides if each.startswith(prefix)], problems, secrets
@@ -82,6 +86,15 @@ def _stage(
     inherits = _inherited(root, [other for other in all_stages if other != name])
     after = [*(other for _, other in named), *([inherits[1]] if inherits else [])]
     return Stage(name, replace(written, root=root), list(dict.fromkeys(after)), inherits)
+
+
+def _drop_training_keys(root: Node, own: Node) -> None:
+    """What all stages share is there for those that train."""
+    for key in TRAINING_ONLY:
+        *section, name = key.split(".")
+        holder = root.find(*section)
+        if holder and isinstance(holder.value, dict) and own.find(*section, name) is None:
+            holder.value.pop(name, None)
 
 
 def _inherited(root: Node, stages: list[str]) -> tuple[Node, str, str] | None:

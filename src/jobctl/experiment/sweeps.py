@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from jobctl.catalog import GENERATE_TASK
 from jobctl.errors import suggest
 from jobctl.experiment import compose
 from jobctl.experiment.document import KeyPath, Node, typed
@@ -183,7 +184,10 @@ def _seeds(seeds: Node | None, written: Written, findings: Findings) -> Iterator
     takes_flags = (written.section("script") or written.section("module")) and not (
         args and isinstance(args.value, list)
     )
-    yield [{"args.seed" if takes_flags else "training.seed": Node(str(each), seeds.origin)} for each in listed]
+    key = "args.seed" if takes_flags else "training.seed"
+    if (task := written.section("task")) and task.text == GENERATE_TASK:
+        key = "generation.seed"
+    yield [{key: Node(str(each), seeds.origin)} for each in listed]
 
 
 def _check_keys(axes: list[list[Settings]], written: Written, findings: Findings) -> None:

@@ -4,10 +4,10 @@ import dataclasses
 import json
 from typing import Any
 
-from jobctl.catalog import SCRIPT_TASK
+from jobctl.catalog import GENERATE_TASK, SCRIPT_TASK
 from jobctl.experiment import own_code, schema
 from jobctl.experiment.load import Loaded
-from jobctl.jobspec import deepspeed, evaluation, resources, schedule, site, tasks
+from jobctl.jobspec import deepspeed, evaluation, generating, resources, schedule, site, tasks
 from jobctl.jobspec.resources import Room
 from jobctl.lean import dataclass
 from jobctl.runs import attempts
@@ -32,6 +32,7 @@ class Surroundings:
     script: str | None  # within the code snapshot
     room: Room | None = None
     mode: str | None = None
+    merged_step: int | None = None  # of a launch that only merges its adapter
 
 
 def build(loaded: Loaded, around: Surroundings) -> JobSpec:
@@ -39,7 +40,11 @@ def build(loaded: Loaded, around: Surroundings) -> JobSpec:
     experiment, profile, findings = loaded.experiment, loaded.profile, loaded.findings
     experiment.resources = resources.settle_training(loaded, around.room)
     train = resources.shape_of(experiment.resources, loaded, ("resources",), around.room)
-    services = _services(loaded, around)
+    ranks = train.ranks
+    if around.merged_step:  # one rank does that
+        one_rank = dataclasses.replace(experiment.resources, nodes=1, gpus_per_node=min(1, train.gpus_per_node))
+        train = resources.shape_of(one_rank, loaded, ("resources",))
+    services = {} if around.merged_step else _services(loaded, around)
     if spare := sum(each["nodes"] for each in services.values()):
         train = dataclasses.replace(
             train, service_nodes=spare, sbatch=train.sbatch | {"nodes": str(train.nodes + spare)}
@@ -55,7 +60,7 @@ def build(loaded: Loaded, around: Surroundings) -> JobSpec:
     for name in experiment.env.keys() & _RANK_VARIABLES:
         findings.add(("env", name), f"jobctl sets {name} itself, for each rank and attempt", "remove it")
     local = experiment.backend == "local" and around.room is None
-    task_parts = _script_parts(loaded, around) if loaded.is_script else tasks.parts(loaded, train.ranks)
+    task_parts = _task_parts(loaded, around, ranks)
     evaluating = evaluation.rule(loaded)
     eval_shape = None
     if evaluating:  # with slurm_eval off too, since `jobctl eval` uses a job
@@ -97,8 +102,17 @@ def build(loaded: Loaded, around: Surroundings) -> JobSpec:
         notify=notify,
         site=site.of(loaded),
         mode=around.mode,
+        merged_step=around.merged_step,
         **task_parts,
     )
+
+
+def _task_parts(loaded: Loaded, around: Surroundings, ranks: int) -> Json:
+    if loaded.is_script:
+        return _script_parts(loaded, around)
+    if loaded.experiment.task == GENERATE_TASK:
+        return generating.parts(loaded)
+    return tasks.parts(loaded, ranks)
 
 
 def _script_parts(loaded: Loaded, around: Surroundings) -> Json:

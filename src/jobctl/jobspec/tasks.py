@@ -88,12 +88,23 @@ def _settle_precision(loaded: Loaded, *, under_deepspeed: bool) -> None:
 def _check_model(loaded: Loaded, *, sharded: bool) -> None:
     model, task = loaded.experiment.model, loaded.experiment.task
     adapts = model.lora is not None
+    unknown_to_unsloth = {
+        "model.class": model.class_,
+        "model.config": model.config,
+        "model.attn_implementation": model.attn_implementation,
+        "model.from_scratch": model.from_scratch,
+        "training.model_init_kwargs": loaded.experiment.training.get("model_init_kwargs"),
+    }
     conflicts = [
         ("merge_lora", not adapts, "there is no adapter to merge", "add model.lora, or remove it"),
         ("quantization", not adapts, "quantized weights cannot be trained", "add model.lora: {r: 16}, for QLoRA"),
         ("quantization", sharded, "quantized weights are not sharded", "use deepspeed: zero2"),
         ("from_scratch", adapts, "an adapter on random weights learns little", "remove model.lora"),
         ("unsloth", sharded, "Unsloth does not shard weights", "use deepspeed: none"),
+        *(
+            ("unsloth", is_set, f"Unsloth would not be given {key}", f"remove {key}, or model.unsloth")
+            for key, is_set in unknown_to_unsloth.items()
+        ),
         ("unsloth", task in ("seq2seq", "classification"), f"Unsloth is not for task: {task}", "remove it"),
     ]
     for key, conflicting, cause, remedy in conflicts:
@@ -110,6 +121,13 @@ def _check_data(loaded: Loaded) -> None:
     )
     if data.labels and task != "classification":
         findings.add(("data", "labels"), f"task: {task} does not use data.labels", "remove it")
+    if data.layout and task in ("pretrain", "classification"):
+        findings.add(("data", "layout"), f"task: {task} has no prompts to lay out", "remove it")
+    if data.layout == "chat" and task == "seq2seq":
+        findings.add(("data", "layout"), "task: seq2seq uses no chat template", "write plain or text")
+    if task == "dpo" and training.get("train_sampling_strategy") in ("batch_rebalance", "group_by_length"):
+        cause = "the trainer cannot sort the pairs of task: dpo by length"
+        findings.add(("training", "train_sampling_strategy"), cause, "remove it")
     if data.long_rows and task == "pretrain":
         findings.add(("data", "long_rows"), "task: pretrain cuts its text into blocks, and loses none", "remove it")
     if data.long_rows and task == "grpo":

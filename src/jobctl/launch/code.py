@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from jobctl.catalog import references
+from jobctl.catalog import GENERATE_TASK, references
 from jobctl.experiment import own_code
 from jobctl.experiment.document import label
 from jobctl.experiment.load import Loaded
@@ -36,6 +36,9 @@ def take(loaded: Loaded, outputs: list[Path]) -> Snapshot:
     """`outputs` are jobctl's own folders, which may lie inside the project."""
     script = Path(loaded.experiment.script) if loaded.experiment.script else None
     root = _root(loaded, script)
+    runs_no_code = not (own_code.named_in(loaded.experiment) or loaded.experiment.services)
+    if loaded.experiment.task == GENERATE_TASK and runs_no_code:  # and may be started in any folder, however large
+        return Snapshot(Code(str(root), None, []), None)
     sizes = _choose(loaded, root, script, outputs)
     if sizes is None:
         return Snapshot(Code(str(root), None, []), None)

@@ -13,7 +13,7 @@ from jobctl.experiment.secrets import Secrets
 from jobctl.launch import archives, rerun_data, rerun_weights
 from jobctl.launch.rerun_original import Original
 from jobctl.report import model_card
-from jobctl.runs import checkpoints, export_archive, files
+from jobctl.runs import checkpoints, export_archive, files, model_folder
 from jobctl.runs.export_archive import Source
 from jobctl.runs.spec import SMALL_DATA_BYTES
 from jobctl.state.view import View
@@ -22,6 +22,7 @@ from jobctl.state.view import View
 _RECORD = (
     "*.json", "launches/**/*", "amendments/*/*", "attempts/*/*.json", "attempts/*/*.jsonl", "jobs/*.json",
     "evals/*/result.json", "evals/*/wanted.json", "evals/*/setback.json", "requests/*",
+    "generations.jsonl",
 )  # fmt: skip
 
 
@@ -159,6 +160,7 @@ def _add_model(contents: Contents, view: View, with_model: bool) -> None:
         return
     folder = checkpoints.openable(view.model_dir)
     found = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    found.pop(model_folder.SOURCE, None)
     if folder != view.facts.run.model_dir:  # the best checkpoint
         found = {name: path for name, path in found.items() if not name.startswith(checkpoints.NOT_THE_MODEL)}
     if with_model:

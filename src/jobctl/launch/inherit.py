@@ -6,11 +6,10 @@
 import dataclasses
 from pathlib import Path
 
-from jobctl.errors import InputError, Problem
 from jobctl.experiment.inputs import RUN_PREFIX
+from jobctl.launch import parents
 from jobctl.launch.prepare import Prepared
 from jobctl.lean import dataclass
-from jobctl.runs import checkpoints, homes
 from jobctl.runs.files import Json
 from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec
@@ -24,40 +23,24 @@ class Parent:
 
 
 def find(prepared: Prepared) -> Parent | None:
-    experiment, findings = prepared.loaded.experiment, prepared.loaded.findings
-    with_optimizer = experiment.start_from is not None
-    reference = experiment.start_from or experiment.model.name or ""
-    if not (with_optimizer or reference.startswith(RUN_PREFIX)):
+    loaded = prepared.loaded
+    named = parents.locate(loaded, prepared.home)
+    if named is None:
         return None
-    from jobctl.reconcile import pipelines  # most submissions can do without
-    from jobctl.reconcile.observe import observe_one
-
-    key = ("start_from",) if with_optimizer else ("model", "name")
-
-    def problem(cause: str, remedy: str) -> InputError:
-        return InputError(Problem(findings.where(key), f"{'.'.join(key)}: {cause}", remedy))
-
-    name, at, which = reference.removeprefix(RUN_PREFIX).rpartition("@")
-    name, which = (name, which) if at else (which, "latest")
-    try:
-        view = observe_one(homes.find([prepared.home, *homes.known_homes()], name))
-    except InputError as error:
-        raise problem(*error.problems[0][1:]) from None
-    run, theirs, ours = view.facts.run, view.facts.spec, prepared.spec
-    step, steps = pipelines.step_named(view, which, with_optimizer=with_optimizer)
-    if step is None:
-        what = "checkpoint with an optimizer" if with_optimizer else "checkpoint"
-        raise problem(f"{run.id} has no {what} at {which}", f"it has steps: {steps or 'none'}")
-    if not view.settled and not which.isdecimal():
-        findings.notes.append(f"{run.id} has not ended; its {which} checkpoint so far is step {step}")
-    folder, origin = checkpoints.path(run, step), {"run": run.id, "step": step}
-    if not with_optimizer:
-        if not any(folder.glob("*config.json")):
-            raise problem(f"the checkpoint of {run.id} is not one that from_pretrained opens", "name another model")
-        return Parent(folder, {"model": origin}, None)
-    if flaw := why_not_to_start_from(theirs, ours):
-        raise problem(f"{run.id} {flaw[0]}", flaw[1])
-    return Parent(folder, {"start_from": origin}, theirs.model)
+    run, theirs = named.view.facts.run, named.view.facts.spec
+    if not named.view.settled and not named.which.isdecimal():
+        loaded.findings.notes.append(
+            f"{run.id} has not ended; its {named.which} checkpoint so far is step {named.step}"
+        )
+    origin = {"run": run.id, "step": named.step}
+    if loaded.experiment.start_from is None:
+        if not any(named.folder.glob("*config.json")):
+            cause = f"the checkpoint of {run.id} is not one that from_pretrained opens"
+            raise parents.problem(loaded, named.key, cause, "name another model")
+        return Parent(named.folder, {"model": origin}, None)
+    if flaw := why_not_to_start_from(theirs, prepared.spec):
+        raise parents.problem(loaded, named.key, f"{run.id} {flaw[0]}", flaw[1])
+    return Parent(named.folder, {"start_from": origin}, theirs.model)
 
 
 def why_not_to_start_from(theirs: JobSpec, ours: JobSpec) -> tuple[str, str] | None:

@@ -48,7 +48,7 @@ def apply(loaded: Loaded, home: Path) -> list[Pin | None]:
 def pin_sources(loaded: Loaded, pinned: Callable[[DataSource], DataSource]) -> None:
     """Replaces each source, and writes its revision into the experiment."""
     experiment, inputs = loaded.experiment, loaded.inputs
-    sets = [(experiment.data.train, inputs.train_data)]
+    sets = [(experiment.data.inputs, inputs.train_data)]
     sets += [
         (experiment.data.eval[name], sources)
         for name, sources in inputs.eval_data.items()

@@ -16,7 +16,7 @@ from jobctl.launch.prepare import Prepared, prepare
 from jobctl.lean import dataclass
 from jobctl.reconcile import dispatch
 from jobctl.reconcile.observe import observe
-from jobctl.runs import checkpoints, groups, jobs
+from jobctl.runs import checkpoints, generations, groups, jobs
 from jobctl.runs.files import Json
 from jobctl.runs.groups import Campaign, Member, Roster
 from jobctl.runs.run import Run, current_user, new_ids
@@ -59,7 +59,7 @@ def prepare_pipeline(
         assert isinstance(stage.written.root.value, dict)
         stage.written.root.value["stages"] = _places(done, stage.written.root)
         loaded = settle(stage.written, cluster, made_later=("/", *folders) if follows_a_script else folders)
-        known = parent.prepared.inspection.model if parent else None
+        known = parent.prepared.inspection.trained_model if parent else None
         prepared = prepare(loaded, check=check, force=force, once=once, inherited=known)
         run = record.place_of(prepared, run_id, origin)
         if any(each.prepared.home != prepared.home for each in done.values()):
@@ -108,6 +108,9 @@ def _need(stage: Stage, parent: PreparedStage) -> Json:
         raise InputError(
             Problem(node.origin.where, f"a stage has no checkpoint named {which}", "write @best, @latest or a step")
         )
+    if parent.prepared.spec.generating:
+        cause = f"stage {parent.name} generates, and leaves no model"
+        raise InputError(Problem(node.origin.where, cause, f"its answers are ${{stages.{parent.name}.output}}"))
     if which == "best" and parent.prepared.spec.evaluating is None:
         cause = f"stage {parent.name} evaluates nothing, so it will have no best checkpoint"
         raise InputError(Problem(node.origin.where, cause, "give it data.eval, or write @latest"))
@@ -137,7 +140,7 @@ def _places(done: dict[str, PreparedStage], root: Node) -> Node:
 
     def of(run: Run) -> Node:
         places = {"id": run.id, "dir": run.dir, "checkpoints": run.checkpoints_dir, "model": run.model_dir}
-        places |= {"best": run.dir / "best", "latest": run.dir / "latest"}
+        places |= {"best": run.dir / "best", "latest": run.dir / "latest", "output": generations.output_path(run)}
         return Node(
             {key: Node(str(value).replace("${", "$${"), root.origin, plain=False) for key, value in places.items()},
             root.origin,

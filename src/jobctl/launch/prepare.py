@@ -16,7 +16,7 @@ from jobctl.experiment.load import Loaded
 from jobctl.jobspec import scripts, site
 from jobctl.jobspec.build import Surroundings, build
 from jobctl.jobspec.resources import Room
-from jobctl.launch import code, data, pins, runtime
+from jobctl.launch import code, data, parents, pins, runtime
 from jobctl.launch.archives import Archive
 from jobctl.lean import dataclass
 from jobctl.runs import homes
@@ -55,8 +55,10 @@ def prepare(
     home: Path | None = None,
     snapshot: code.Snapshot | None = None,
     workdir: str | None = None,
+    model_folder: Path | None = None,
+    merged_step: int | None = None,
 ) -> Prepared:
-    """The runs of a group share `once`. The last three are for a run that is resumed, which keeps its own."""
+    """The runs of a group share `once`. Those from `home` on are for a run that is resumed, which keeps its own."""
     findings, profile, is_new, once = loaded.findings, loaded.profile, home is None, once or Once()
     home = home or homes.home_for(profile.home)
     snapshot = snapshot or once(_take_code, loaded, home, by=code.inputs_of(loaded))
@@ -64,12 +66,15 @@ def prepare(
     pinned = pins.apply(loaded, home) if is_new else []
     inspection = Inspection(loaded, home, once, thoroughly=check, is_new=is_new)
     inspection.hub.whole.update(pin.path for pin in pinned if pin)
-    inspection.of_inputs(snapshot.code, inherited, live=snapshot.archive is not None)
+    if check and is_new and inherited is None:
+        named = [loaded.experiment.start_from, loaded.experiment.model.name]
+        model_folder = once(parents.model_folder, loaded, home, by=named)
+    inspection.of_inputs(snapshot.code, model_folder, inherited, live=snapshot.archive is not None)
     copies = [] if findings.problems else data.take(loaded.inputs, once)
     umask = os.umask(0o077)
     os.umask(umask)
     place = (sys.executable, own.name, workdir or os.getcwd(), umask)
-    spec = build(loaded, Surroundings(*place, snapshot.code, snapshot.script, room, mode))
+    spec = build(loaded, Surroundings(*place, snapshot.code, snapshot.script, room, mode, merged_step))
     spec = pins.offline_if_safe(spec, loaded) if pinned and all(pinned) else spec
     estimate = inspection.of_job(spec)
     allowance.check(findings, spec, estimate if is_new else None, force=force)

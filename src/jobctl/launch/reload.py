@@ -11,6 +11,7 @@ from jobctl.experiment.load import Loaded, load
 from jobctl.jobspec import deepspeed
 from jobctl.launch import code, record
 from jobctl.launch.prepare import Prepared, prepare
+from jobctl.runs import checkpoints
 from jobctl.runs.facts import Facts
 from jobctl.runs.files import Json
 
@@ -43,15 +44,31 @@ def new_own_code(loaded: Loaded, facts: Facts) -> list[own_code.Named]:
     return [each for each in own_code.named_in(loaded.experiment) if ":" in each.name and each.name not in stored]
 
 
-def prepare_again(facts: Facts, loaded: Loaded, before: Json, *, new_code: bool, check: bool) -> Prepared:
+def prepare_again(
+    facts: Facts, loaded: Loaded, before: Json, *, new_code: bool, check: bool, merged_step: int | None = None
+) -> Prepared:
     earlier, model = facts.spec, loaded.experiment.model
     snapshot = None if new_code else _same_code(facts, before)
-    prepared = prepare(loaded, check=check, home=facts.run.home, snapshot=snapshot, workdir=earlier.workdir)
+    prepared = prepare(
+        loaded,
+        check=check,
+        home=facts.run.home,
+        snapshot=snapshot,
+        workdir=earlier.workdir,
+        model_folder=_with_tokenizer(facts),
+        merged_step=merged_step,
+    )
     spec = dataclasses.replace(prepared.spec, start_from=earlier.start_from)
     if earlier.model and (model.name is None or model.name.startswith(RUN_PREFIX)):  # found at the first launch
         found = {key: earlier.model.get(key) for key in ("name", "revision", "from_scratch")}
         spec = dataclasses.replace(spec, model=spec.model | found)
     return dataclasses.replace(prepared, spec=spec)
+
+
+def _with_tokenizer(facts: Facts) -> Path | None:
+    """The latest checkpoint, which the checks read since the run's first model may be gone."""
+    folders = [checkpoints.path(facts.run, each.step) for each in facts.checkpoints[-1:]]
+    return next((folder for folder in folders if (folder / "config.json").exists()), None)
 
 
 def _same_code(facts: Facts, before: Json) -> code.Snapshot:

@@ -118,6 +118,8 @@ def _work_out(draft: Draft, overrides: Sequence[str], cluster: str | None, profi
         draft.set("model.revision", commit)
     if earlier.publishing:  # or it would replace the original's model on the hub
         draft.set("training.push_to_hub", "false")
+    if earlier.generating:  # or its answers
+        draft.set("output", None)
 
     loaded = _load(draft, overrides, cluster)
     loaded.profile.home, loaded.profile.scratch = profile.home, profile.scratch
@@ -143,7 +145,9 @@ def _work_out(draft: Draft, overrides: Sequence[str], cluster: str | None, profi
 
 def _load(draft: Draft, overrides: Sequence[str], cluster: str | None) -> Loaded:
     original = draft.original
-    implied = resume_rules.implied_overrides(draft.keys, is_script=original.spec.program is not None)
+    implied = resume_rules.implied_overrides(
+        draft.keys, has_trainer=not (original.spec.program or original.spec.generating)
+    )
     profile = cluster
     if original.is_archive and not cluster:  # SLURM's defaults, as for `submit`
         profile = str(original.run.dir / "no-profile.yaml")

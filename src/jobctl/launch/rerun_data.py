@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from jobctl.catalog import input_key
 from jobctl.experiment.inputs import Inputs
 from jobctl.launch.archives import Archive
 from jobctl.launch.rerun_original import Draft, Original
@@ -79,7 +80,7 @@ def as_it_was_read(original: Original, source: DataSource) -> DataSource:
 def compare_replaced(draft: Draft, inputs: Inputs) -> None:
     """A path that the user gives may be a copy of the recorded data, or other data."""
     now = {f"data.eval.{name}".rstrip("."): each for name, each in inputs.eval_data.items()}
-    now["data.train"] = inputs.train_data
+    now[f"data.{input_key(draft.original.spec.task)}"] = inputs.train_data
     for key, sources in sets_of(draft.original.spec).items():
         before, after = ([file for each in listed for file in each.files] for listed in (sources, now.get(key, [])))
         if before and draft.touches(key):

@@ -8,7 +8,7 @@ from jobctl.errors import refuse
 from jobctl.launch import record, reload, resume_rules, start
 from jobctl.launch.prepare import Prepared
 from jobctl.reconcile import dispatch
-from jobctl.runs import checkpoints, files
+from jobctl.runs import checkpoints, evaluations, files, generations
 from jobctl.runs.checkpoints import Checkpoint
 from jobctl.runs.jobs import Submission
 from jobctl.runs.run import Run
@@ -19,9 +19,12 @@ from jobctl.state.view import View
 def prepare_resume(
     view: View, overrides: Sequence[str], *, from_step: int | None, new_code: bool, check: bool, cluster: str | None
 ) -> tuple[Prepared, Checkpoint | None]:
-    checkpoint, keys = _starting_point(view, from_step), reload.keys_of(overrides)
-    implied = resume_rules.implied_overrides(keys, is_script=view.facts.spec.program is not None)
+    keys = reload.keys_of(overrides)
+    spec = view.facts.spec
+    implied = resume_rules.implied_overrides(keys, has_trainer=not (spec.program or spec.generating))
     loaded, before = reload.load_again(view.facts, [*implied, *overrides], cluster)
+    merged_step = _step_to_merge(view, keys) if loaded.experiment.model.merge_lora and from_step is None else None
+    checkpoint = view.facts.checkpoints[-1] if merged_step else _starting_point(view, from_step)
     if new_code and loaded.experiment.script and not os.path.isfile(loaded.experiment.script):
         raise refuse(f"{loaded.experiment.script} no longer exists", "leave out --new-code, or give script=PATH")
     if not new_code:
@@ -29,12 +32,17 @@ def prepare_resume(
             loaded.findings.add((key,), f"{key} cannot change while the run keeps its own snapshot", "add --new-code")
         for each in reload.new_own_code(loaded, view.facts):
             loaded.findings.add(each.path, f"{each.name} is not in the run's own snapshot", "add --new-code")
-    prepared = reload.prepare_again(view.facts, loaded, before, new_code=new_code, check=check)
+    prepared = reload.prepare_again(view.facts, loaded, before, new_code=new_code, check=check, merged_step=merged_step)
+    if spec.generating and from_step is None:
+        resume_rules.enforce_same_answers(view, keys)
     resume_rules.enforce(view.facts, before["experiment"], prepared, checkpoint, keys)
     return prepared, checkpoint
 
 
-def relaunch(view: View, prepared: Prepared, checkpoint: Checkpoint | None, argv: Sequence[str]) -> Submission:
+def relaunch(
+    view: View, prepared: Prepared, checkpoint: Checkpoint | None, argv: Sequence[str], *, anew: bool
+) -> Submission:
+    """`anew` says that the user has asked for step 0."""
     run, launch = view.facts.run, view.facts.launch + 1
     step = checkpoint.step if checkpoint else 0
     try:
@@ -43,7 +51,9 @@ def relaunch(view: View, prepared: Prepared, checkpoint: Checkpoint | None, argv
         if run.launch_dir(launch).exists():
             raise refuse(f"{run.id} has just been resumed by another command", "see `jobctl status`") from None
         raise
-    moved = _set_aside_later_steps(run, launch, step)
+    if prepared.spec.merged_step and view.facts.ranking:  # which `eval` may have chosen
+        evaluations.write_ranking(run, launch, view.facts.ranking)
+    moved = _set_aside(run, launch, step, _outdated_results(view, anew))
     try:
         submission = start.submit_launch(run, launch, prepared)
     except Refused:
@@ -52,7 +62,7 @@ def relaunch(view: View, prepared: Prepared, checkpoint: Checkpoint | None, argv
         checkpoints.discard(run.launch_dir(launch))
         raise
     if moved:
-        prepared.notes.append(f"what came after step {step} is kept in {moved[0][1].parent}")
+        prepared.notes.append(f"what this launch replaces is kept in {moved[0][1].parent}")
     dispatch.cancel(
         [job for job in view.live_jobs if job.job.submission.step is None or job.job.submission.step > step]
         + [job for job in view.live_jobs if job.job.collects and not job.job.stays]
@@ -60,8 +70,32 @@ def relaunch(view: View, prepared: Prepared, checkpoint: Checkpoint | None, argv
     return submission
 
 
+def _step_to_merge(view: View, keys: set[str]) -> int | None:
+    """That of model/, where merging is all that is asked of a run that has trained to its end."""
+    facts = view.facts
+    is_asked = "model.merge_lora" in keys or bool(facts.spec.merged_step and view.training.state != "completed")
+    trains_on = any(key.startswith(("training", "iterative")) for key in keys)
+    if not is_asked or trains_on or not (facts.checkpoints and facts.checkpoints[-1].last):
+        return None
+    if view.evaluations.outstanding:
+        raise refuse(f"{facts.run.id} is still being evaluated", f"`jobctl wait {facts.run.id}` first")
+    if facts.spec.evaluating and facts.spec.evaluating.best_is_model and view.best_step:
+        return view.best_step
+    return facts.checkpoints[-1].step
+
+
+def _outdated_results(view: View, anew: bool) -> list[Path]:
+    run, spec = view.facts.run, view.facts.spec
+    if spec.generating and anew:
+        return [generations.batches_dir(run), generations.output_path(run)]
+    # Only by an empty model/ can jobctl tell, at the end, that the script has not written one.
+    return [run.model_dir] if spec.program and view.facts.checkpoints else []
+
+
 def _starting_point(view: View, from_step: int | None) -> Checkpoint | None:
     run = view.facts.run
+    if view.facts.spec.generating and not from_step:
+        return None
     intact = [
         each
         for each in view.facts.checkpoints
@@ -85,8 +119,8 @@ def _starting_point(view: View, from_step: int | None) -> Checkpoint | None:
     return found
 
 
-def _set_aside_later_steps(run: Run, launch: int, step: int) -> list[tuple[Path, Path]]:
-    """They belong to another history now. Nothing is deleted."""
+def _set_aside(run: Run, launch: int, step: int, results: list[Path]) -> list[tuple[Path, Path]]:
+    """The later steps and `results` belong to another history now. Nothing is deleted."""
     kept, kept_results = (root / "superseded" / f"before-launch-{launch}" for root in (run.storage, run.dir))
     moves = [(checkpoints.path(run, each.step), kept) for each in checkpoints.read_all(run) if each.step > step]
     moves += [
@@ -94,6 +128,7 @@ def _set_aside_later_steps(run: Run, launch: int, step: int) -> list[tuple[Path,
         for later in files.numbers_in(run.dir / "evals")
         if later > step
     ]
+    moves += [(path, kept if path.is_relative_to(run.storage) else kept_results) for path in results if path.exists()]
     for folder, target in moves:
         target.mkdir(parents=True, exist_ok=True)
         folder.rename(target / folder.name)

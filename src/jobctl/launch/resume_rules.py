@@ -2,34 +2,37 @@
 
 from collections.abc import Iterator
 
-from jobctl.errors import InputError, Problem
+from jobctl.errors import InputError, Problem, refuse
 from jobctl.launch.inherit import optimizer_layout
 from jobctl.launch.prepare import Prepared
+from jobctl.runs import generations
 from jobctl.runs.checkpoints import Checkpoint
 from jobctl.runs.facts import Facts
 from jobctl.runs.files import Json
+from jobctl.state.view import View
 
 _NEW_RUN = "submit a new run; start_from gives it these weights and optimizer"
 _FIXED_FOR_GOOD = ("name", "task", "start_from", "cluster")
 # These decide what the saved weights, optimizer and position in the data mean.
 _FIXED_ONCE_SAVED = {
-    "model": "name revision dtype tokenizer_path class from_scratch special_tokens lora quantization unsloth",
-    "data": "train columns preprocess system_prompt holdout long_rows streaming shuffle_buffer labels",
+    "model": "name revision dtype tokenizer_path class from_scratch special_tokens lora quantization unsloth config",
+    "data": "train columns preprocess system_prompt layout holdout long_rows streaming shuffle_buffer labels",
     "iterative": "generations keep prompts",
     "training": "global_batch_size seed data_seed optim optim_args bf16 fp16 packing packing_strategy "
     "shuffle_dataset train_sampling_strategy dataloader_drop_last",
 }
 _TRAINERS_EPOCHS = 3
+_BATCH_SIZE = "generation.batch_size"
 
 
-def implied_overrides(keys: set[str], *, is_script: bool) -> Iterator[str]:
+def implied_overrides(keys: set[str], *, has_trainer: bool) -> Iterator[str]:
     """What was derived last time is derived again, at the same global batch size."""
     for section in ("resources", "evaluation.resources"):
         if f"{section}.gpus" in keys:
             yield f"{section}.nodes=null"
     if "training.gradient_accumulation_steps" in keys:
         yield "training.per_device_train_batch_size=null"
-    elif not is_script:
+    elif has_trainer:
         yield "training.gradient_accumulation_steps=null"
     if "training.num_train_epochs" in keys:
         yield "training.max_steps=-1"  # which would otherwise win
@@ -44,12 +47,28 @@ def enforce(facts: Facts, before: Json, prepared: Prepared, checkpoint: Checkpoi
     if checkpoint and not prepared.spec.program:
         refused |= _fixed_by_checkpoint(facts, before, prepared, keys)
         more_rounds = prepared.spec.iterative.get("rounds", 0) > facts.spec.iterative.get("rounds", 0)
-        if not _has_steps_left(checkpoint, facts.spec.training, prepared.spec.training, more_rounds):
+        has_work = prepared.spec.merged_step or _has_steps_left(
+            checkpoint, facts.spec.training, prepared.spec.training, more_rounds
+        )
+        if not has_work:
             remedy = "raise training.max_steps or num_train_epochs, or go back with --from-step"
             finished = [Problem("", f"there is nothing left to train after step {checkpoint.step}", remedy)]
     problems = [Problem("command line", f"{key} cannot change on resume", remedy) for key, remedy in refused.items()]
     if problems or finished:
         raise InputError(*problems, *finished)
+
+
+def enforce_same_answers(view: View, keys: set[str]) -> None:
+    """For `task: generate`, whose rows must all be answered in one way."""
+    run = view.facts.run
+    if view.training.state == "completed":
+        raise refuse(f"{run.id} has answered every row", "--from-step 0 answers them again")
+    if not generations.rows_done(run):
+        return
+    changed = [key for key in sorted(keys) if key.startswith(("model", "data", "generation")) and key != _BATCH_SIZE]
+    remedy = "add --from-step 0 to answer every row again"
+    if changed:
+        raise InputError(*(Problem("command line", f"{key} cannot change on resume", remedy) for key in changed))
 
 
 def _fixed_by_checkpoint(facts: Facts, before: Json, prepared: Prepared, keys: set[str]) -> dict[str, str]:

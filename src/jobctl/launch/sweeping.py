@@ -60,6 +60,10 @@ def prepare_sweep(written: Written, cluster: str | None, *, check: bool, force: 
         prepared = prepare(loaded, check=check, force=force, once=once)
         key = repeats.digest(prepared, point.settings)
         candidates.setdefault(key, Candidate(prepared, point.settings, key))
+    outputs = list(filter(None, (each.prepared.loaded.experiment.output for each in candidates.values())))
+    if len(set(outputs)) < len(outputs):
+        remedy = "remove output, or put a swept key in its name, as in answers-${generation.seed}.jsonl"
+        raise InputError(Problem(node.origin.where, "several runs would write the same output", remedy))
     first = next(iter(candidates.values())).prepared
     name = written.file.stem if "${" in str(title.value) else str(title.value)
     notes = [f"{len(points) - len(candidates)} of its runs would repeat others, and are left out"] * (

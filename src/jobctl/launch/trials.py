@@ -24,7 +24,10 @@ def prepare_trial(
     whole = prepare(_load(file, [*overrides, backend], [], cluster), check=check, force=True)
     if mode == "smoke" and whole.spec.program:
         raise refuse("jobctl cannot shorten your own program", f"try it with `jobctl debug {file}`")
-    cuts = _one_rank(whole, mode, overrides) | ({} if whole.spec.program else _one_batch(whole.loaded))
+    if mode == "smoke" and whole.spec.generating:
+        raise refuse("task: generate has no steps to try", "answer a few of the rows, with data.prompts.fraction")
+    has_trainer = not (whole.spec.program or whole.spec.generating)
+    cuts = _one_rank(whole, mode, overrides) | (_one_batch(whole.loaded) if has_trainer else {})
     cuts |= _few_steps(whole.loaded) if mode == "smoke" else {}
     loaded = _load(file, [*overrides, backend], [f"{key}={value}" for key, value in cuts.items()], cluster)
     if loaded.inputs.deepspeed and not whole.spec.program:

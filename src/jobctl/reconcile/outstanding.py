@@ -6,6 +6,7 @@ from collections import Counter
 
 from jobctl.errors import SchedulerError
 from jobctl.reconcile import arrays, dispatch, pipelines
+from jobctl.reconcile.best_model import put_best_in_model_folder
 from jobctl.reconcile.observe import observe_one
 from jobctl.runs import backlog, checkpoints, claims, evaluations, groups, jobs
 from jobctl.runs import spec as specs
@@ -28,6 +29,7 @@ def reconcile(run: Run, *, in_job: bool = False) -> View:
         return view
     changed = _submit_evaluations(view, in_job) | _cancel_idle_jobs(view)
     _point_to_checkpoints(view)
+    put_best_in_model_folder(view)
     _prune(view)
     if run.group_id and not (in_job and view.training.state == "running") and (group := groups.of(run)):
         with contextlib.suppress(SchedulerError):  # the next to come here tries again

@@ -8,9 +8,11 @@ import shutil
 import time
 from pathlib import Path
 
+from jobctl.catalog import input_key
 from jobctl.diagnosis.causes import diagnose
 from jobctl.errors import SchedulerError
 from jobctl.reconcile import dispatch
+from jobctl.reconcile.best_model import put_best_in_model_folder
 from jobctl.reconcile.observe import observe
 from jobctl.records.locating import files_named
 from jobctl.runs import attempts, backlog, checkpoints, files, groups, jobs, unsettled
@@ -57,6 +59,7 @@ def take_inputs(run: Run, launch: int) -> Outcome | None:
         if each not in views or not is_done(views[each]):
             state = views[each].training.state.replace("completed", "not yet evaluated") if each in views else "deleted"
             return Outcome("cancelled", time.time(), _because_of(run, each, state))
+        put_best_in_model_folder(views[each])  # its own job may not have got there yet
     needs = origin.get("needs")
     why = (needs and _inherit(run, views[needs["run"]], needs["which"], needs["as"])) or _list_data(run, launch)
     return Outcome("failed", time.time(), why) if why else None
@@ -157,9 +160,8 @@ def _list_data(run: Run, launch: int) -> Diagnosis | None:
             for path in files_named(source.name, bool(spec.program or source.options.get("format")))
         ]
         if not found[source.name]:
-            return diagnose(
-                "bad_data", f"no earlier stage has written {source.name}", advice="resume with data.train=PATH"
-            )
+            advice = f"resume with data.{input_key(spec.task)}=PATH"
+            return diagnose("bad_data", f"no earlier stage has written {source.name}", advice=advice)
     if found:
         files.write_json(run.dir / specs.LATE_DATA, found)
     return None

@@ -1,12 +1,13 @@
 """Reading data files record by record, with each one's line, from the start or from a mark."""
 
 import csv
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-from jobctl.records import Record, bad
+from jobctl.records import Record, bad, compression, excerpt, json_arrays
 
 FORMATS = {
     ".jsonl": "jsonl",
@@ -19,12 +20,12 @@ FORMATS = {
     ".arrow": "arrow",
 }
 Mark = tuple[int, int]  # an offset in the file, and the lines or rows before it
-_BETWEEN_ITEMS = re.compile(r"[\s,]*")
-_WRAPPED_ARRAY = re.compile(r'\s*(\{\s*"(data|rows|records|examples)"\s*:\s*)?\[')
+_EXCELS_DELIMITER = re.compile(r'"?sep=(.)"?\1*\s*', re.I)
+_MOST_TITLE_LINES = 10
 
 
 def format_of(path: str) -> str | None:
-    name = path.lower().removesuffix(".gz")
+    name = path.lower().removesuffix(compression.suffix_of(path))
     return next((kind for suffix, kind in FORMATS.items() if name.endswith(suffix)), None)
 
 
@@ -32,12 +33,20 @@ class Reader:
     """Yields (where, record). `mark` is where a new reader would go on after the last of them."""
 
     def __init__(
-        self, path: str, label: str, options: Record, forms: Sequence[Sequence[str]] = (), start: Mark = (0, 0)
+        self,
+        path: str,
+        label: str,
+        options: Record,
+        forms: Sequence[Sequence[str]] = (),
+        start: Mark = (0, 0),
+        headers: Sequence[Sequence[str]] = (),
     ) -> None:
-        """`forms` name the columns of a table that has no header, and that of a text file."""
+        """`forms` name the columns of a table that has no header. A line with one of `headers` ends a title."""
         self.path, self.label, self.options, self.forms = path, label, options, forms
         self.format = options.get("format") or format_of(path)
         self.assumed_header: Sequence[str] | None = None
+        self.header_line: int | None = None  # if a title stands above it
+        self._headers = [{name.lower() for name in header} for header in headers]
         self._start, self._count = start, 0
         self._file: IO[str] | None = None
 
@@ -53,10 +62,7 @@ class Reader:
                 self._count = number
                 yield f"{self.label}: row {self._count}", record
             return
-        opener: Any = open
-        if self.path.lower().endswith(".gz"):
-            from gzip import open as opener
-        with opener(self.path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline="") as self._file:
+        with compression.opened(self.path, self.label) as self._file:
             yield from getattr(self, f"_read_{self.format}")()
 
     @property
@@ -67,8 +73,7 @@ class Reader:
         assert self._file is not None
         for line in iter(self._file.readline, ""):  # iterating the file itself would forbid tell()
             self._count += 1
-            if "\0" in line or not (line.isascii() or _is_unicode(line)):
-                raise bad(self._where, "this line is not UTF-8", "save the file as UTF-8")
+            _require_utf8(line, self.label, self._count)
             yield line
 
     def _skip_to_start(self) -> None:
@@ -98,35 +103,18 @@ class Reader:
 
     def _read_json(self) -> Iterator[tuple[str, Record]]:
         assert self._file is not None
-        opening = _WRAPPED_ARRAY.match(self._file.read(1000))
-        self._file.seek(0)
-        if opening is None:
+        file = self._file
+        if not json_arrays.holds_array(file):
             yield from self._read_jsonl()
             return
-        text, decoder = "".join(self._lines()), json.JSONDecoder()
-        self._file, self._count = None, 0  # marks now count the items
-        end, counted, line = opening.end(), 0, 1
-        while text[(start := _BETWEEN_ITEMS.match(text, end).end()) : start + 1] != "]":  # type: ignore[union-attr]
-            line, counted = line + text.count("\n", counted, start), start
-            try:
-                record, end = decoder.raw_decode(text, start)
-            except json.JSONDecodeError as error:
-                cause = f"this is not JSON: {error.msg} at column {error.colno}"
-                raise bad(f"{self.label}:{error.lineno}", cause, "write one array of objects") from None
+        self._file = None  # marks now count the items
+        for line, item in json_arrays.items(file, self.label, _require_utf8):
             self._count += 1
             if self._count > self._start[1]:
-                yield f"{self.label}:{line}", _as_record(record, f"{self.label}:{line}")
-        if not opening[1] and text[start + 1 :].strip():
-            raise bad(f"{self.label}:{line}", "there is more after the array's end", "write one array of objects")
+                yield f"{self.label}:{line}", _as_record(item, f"{self.label}:{line}")
 
     def _read_csv(self) -> Iterator[tuple[str, Record]]:
-        first = next((line for line in self._lines() if line.strip()), "")
-        assert self._file is not None
-        self._file.seek(0)
-        self._count = 0
-        unquoted = re.sub(r'"[^"]*"', "", first)
-        usual = "\t" if self.format == "tsv" else max(",;\t", key=unquoted.count)
-        delimiter = self.options.get("delimiter") or usual
+        first, delimiter = self._go_to_first_row()
         # A space that starts a value is kept, as a completion's must be, unless the header is spaced so too.
         spaced = re.fullmatch(rf"\w+(?:{re.escape(delimiter)} \w+)+", first.strip()) is not None
         rows = self._table_rows(delimiter, spaced and self.options.get("header") in (None, True))
@@ -139,6 +127,36 @@ class Reader:
             yield from ((where, _named(names, cells, where)) for where, cells in rows)
 
     _read_tsv = _read_csv
+
+    def _go_to_first_row(self) -> tuple[str, str]:
+        """Passes Excel's sep= line and a title. Returns the row's line and the table's delimiter."""
+        assert self._file is not None
+        filled = ((self._count, line) for line in self._lines() if line.strip(" \t\r\n,;"))
+        top = list(itertools.islice(filled, _MOST_TITLE_LINES))
+        stated = self.options.get("delimiter")
+        excels = _EXCELS_DELIMITER.fullmatch(top[0][1]) if top else None
+        if excels:
+            stated = stated or excels[1]
+            del top[0]
+        number, first = top[0] if top else (self._count + 1, "")
+        headers = [each for each in top if self._is_header(each[1], stated)]
+        if headers and _is_title(first) and headers[0] != top[0] and self.options.get("header") in (None, True):
+            number, first = headers[0]
+            self.header_line = number
+        self._file.seek(0)
+        self._count = 0
+        for _ in range(number - 1):
+            next(self._lines())
+        return first, stated or self._delimiter_of(first)
+
+    def _delimiter_of(self, line: str) -> str:
+        if self.format == "tsv":
+            return "\t"
+        return max(",;\t", key=re.sub(r'"[^"]*"', "", line).count)
+
+    def _is_header(self, line: str, delimiter: str | None) -> bool:
+        names = {cell.strip(' "\r\n').lower() for cell in line.split(delimiter or self._delimiter_of(line))}
+        return any(header <= names for header in self._headers)
 
     def _table_rows(self, delimiter: str, spaced: bool) -> Iterator[tuple[str, list[str]]]:
         csv.field_size_limit(2**31 - 1)
@@ -175,17 +193,27 @@ class Reader:
         return names, True
 
 
-def _is_unicode(line: str) -> bool:
-    try:
-        line.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
+def _is_title(line: str) -> bool:
+    """It fills one cell. A comma before a space is the title's own."""
+    unquoted = re.sub(r'"[^"]*"', "", line)
+    return not re.search(r"[;\t]|,\S", unquoted.rstrip(" \t\r\n,;"))
+
+
+def _require_utf8(text: str, label: str, first_line: int) -> None:
+    place = text.find("\0")
+    if place < 0 and not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            place = error.start
+    if place >= 0:
+        line = first_line + text.count("\n", 0, place)
+        raise bad(f"{label}:{line}", "this line is not UTF-8", "save the file as UTF-8")
 
 
 def _as_record(value: Any, where: str) -> Record:
     if not isinstance(value, dict):
-        found = "a JSON array" if isinstance(value, list) else json.dumps(value)[:40]
+        found = "a JSON array" if isinstance(value, list) else excerpt(value)
         raise bad(where, f"this is {found}, not a JSON object", "write one object a line, or one array in a .json file")
     return value
 

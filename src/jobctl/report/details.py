@@ -6,7 +6,7 @@ from jobctl.reconcile.pipelines import INHERITED
 from jobctl.report import performance, status
 from jobctl.report.performance import Performance
 from jobctl.report.status import RunStatus
-from jobctl.runs import attempts, bad_nodes, checkpoints, files, placeholders
+from jobctl.runs import attempts, bad_nodes, checkpoints, files, generations, placeholders
 from jobctl.runs.files import Json
 from jobctl.state import hours
 from jobctl.state.evaluating import Evaluation
@@ -71,6 +71,7 @@ class RunDetails(RunStatus):
     performance: Performance | None
     estimate: Json | None = None
     published: Json | None = None  # {repository, commit}
+    output: str | None = None  # the answers of `task: generate`
 
 
 def of(view: View) -> RunDetails:
@@ -114,8 +115,16 @@ def of(view: View) -> RunDetails:
         ],
         performance=performance.of(run, [(each.number, each.elapsed_s) for each in started]),
         estimate=files.read_json(run.launch_dir(1) / "estimate.json"),
+        output=_output(view),
         published=files.read_json(run.publication(facts.launch)),
     )
+
+
+def _output(view: View) -> str | None:
+    generating = view.facts.spec.generating
+    if generating is None or view.training.state != "completed":
+        return None
+    return generating.output or str(generations.output_path(view.facts.run))
 
 
 def _command_of(launch: Json) -> Json:

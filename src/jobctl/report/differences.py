@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jobctl.catalog import input_key
 from jobctl.report import details
 from jobctl.report.details import RunDetails
 from jobctl.runs import dataset_commits, files, placeholders
@@ -169,7 +170,7 @@ def _data(view: View, shown: RunDetails) -> Json:
 def sets_of(spec: JobSpec) -> dict[str, list[DataSource]]:
     """By their keys in the experiment."""
     named = {f"data.eval.{name}" if name else "data.eval": sources for name, sources in spec.eval_data.items()}
-    return {"data.train": spec.train_data} | named
+    return {f"data.{input_key(spec.task)}": spec.train_data} | named
 
 
 def _results(shown: RunDetails) -> Json:

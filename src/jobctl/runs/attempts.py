@@ -12,6 +12,7 @@ TIMELINE = "timeline.jsonl"  # rank 0's changes of phase: {phase, step, at}
 PROGRESS = "progress.json"
 USAGE = "usage.json"
 SUPERVISOR_LOG = "supervisor.log"
+_DONE = "done.json"
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,15 @@ def last_progress(run: Run, launch: int) -> Progress | None:
 
 def read_timeline(run: Run, number: int) -> list[files.Json]:
     return files.read_events(run.attempt_dir(number) / TIMELINE)
+
+
+def mark_done(run: Run, launch: int) -> None:
+    """The marker of a launch that ends without a checkpoint: it has generated, or merged."""
+    files.write_json(run.launch_dir(launch) / _DONE, {}, durable=True)
+
+
+def is_done(run: Run, launch: int) -> bool:
+    return _DONE in files.names_in(run.launch_dir(launch))  # listing the folder makes NFS look again
 
 
 def write_outcome(run: Run, launch: int, outcome: Outcome) -> None:

@@ -99,7 +99,7 @@ def commit(run: Run, checkpoint: Checkpoint, umask: int) -> None:
         # safetensors writes 0600 whatever the umask.
         file.chmod((0o777 if status.st_mode & 0o100 else 0o666) & ~umask)
     files.write_json(partial / MARKER, {**vars(checkpoint), "saved_at": time.time(), "sizes": sizes}, durable=True)
-    _replace(partial, path(run, checkpoint.step))
+    replace_folder(partial, path(run, checkpoint.step))
 
 
 def discard(folder: Path) -> None:
@@ -128,14 +128,6 @@ def keep_weights_only(run: Run, checkpoint: Checkpoint) -> None:
                 shutil.rmtree(folder / name, ignore_errors=True)
             else:
                 (folder / name).unlink(missing_ok=True)
-
-
-def export_model(run: Run, step: int) -> None:
-    """Makes model/ from a checkpoint's weights, configuration and tokenizer."""
-    folder = path(run, step)
-    link_weights(folder, run.model_dir)
-    if openable(folder) != folder:
-        link_tree(folder, run.model_dir / "adapter", (*NOT_THE_MODEL, MERGED))
 
 
 def openable(folder: Path) -> Path:
@@ -169,10 +161,10 @@ def link_tree(source: Path, target: Path, skipped: tuple[str, ...] = ()) -> None
 
     draft = files.aside(target)
     shutil.copytree(source, draft, copy_function=link, ignore=shutil.ignore_patterns(*(f"{s}*" for s in skipped)))
-    _replace(draft, target)
+    replace_folder(draft, target)
 
 
-def _replace(source: Path, target: Path) -> None:
+def replace_folder(source: Path, target: Path) -> None:
     old = files.aside(target)
     if target.exists():
         target.rename(old)

@@ -1,7 +1,9 @@
 """Reading and writing that is safe on NFS and Lustre: no locks, and nothing half written."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +14,20 @@ T = TypeVar("T")
 def aside(path: Path) -> Path:
     """A hidden name next to `path` that no other process will choose."""
     return path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+
+
+@contextlib.contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A place to write a large file, which takes the name `path` once it is whole and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = aside(path)
+    try:
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, content: bytes, *, durable: bool = False) -> None:

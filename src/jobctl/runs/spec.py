@@ -161,6 +161,16 @@ class Evaluating:
 
 
 @dataclass(frozen=True)
+class Generating:
+    """For `task: generate`, whose prompts are the spec's `train_data`."""
+
+    arguments: Json  # of transformers' `generate`
+    batch_size: int
+    seed: int
+    output: str | None  # a copy of the run's own file
+
+
+@dataclass(frozen=True)
 class Recovery:
     max_restarts: int
     restart_unjoined: bool  # whether a script that saved nothing starts again after a time limit
@@ -219,6 +229,14 @@ class JobSpec:
     notify: Json = field(default_factory=dict)  # {mail, command}
     halving: Json | None = None  # {group, member, min_steps, factor}
     services: dict[str, Json] = field(default_factory=dict)  # {command, folder, nodes, health, timeout_s}
+    generating: Generating | None = None
+    merged_step: int | None = None  # of a launch that only merges its adapter
+
+    @property
+    def trains(self) -> bool:
+        """With one of jobctl's own trainers."""
+        only_evaluates = self.evaluating is not None and self.evaluating.only
+        return not (self.program or self.generating or self.merged_step or only_evaluates)
 
     def shape(self, *, evaluating: bool) -> Shape:
         return self.eval if evaluating and self.eval else self.train
@@ -289,6 +307,7 @@ def _from_data(data: Json) -> JobSpec:
         "program": Program,
     }
     parts = {name: part(kind, data[name]) for name, kind in kinds.items()}
+    parts["generating"] = part(Generating, data.get("generating"))
     parts["site"] = part(Site, data.get("site", {}))
     parts["train_data"] = sources(data["train_data"])
     parts["eval_data"] = {name: sources(listed) for name, listed in data["eval_data"].items()}

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from jobctl.records.forms import text_of
+from jobctl.records.conformed import text_of
 from jobctl.scores.text import alternatives, equals, overlap_f1
 
 _NUMBER = re.compile(r"(?:(?<!\w)-)?\d+(?:,\d{3})*(?:\.\d+)?")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jobctl.catalog import REWARDS, references
-from jobctl.records import Record, forms
+from jobctl.records import Record, conformed
 
 
 def columns_of(extras: list[str]) -> dict[str, list[Any]]:
@@ -41,13 +41,13 @@ def bound(reward: Record) -> Callable[..., list[float | None]]:
 
 def totals(rewards: list[Record], rows: list[Record], texts: list[str], ids: list[list[int]]) -> list[float]:
     """Calls each function as GRPO would. As there, None counts as 0."""
-    prompts = [forms.prompt_of(row) for row in rows]
+    prompts = [conformed.prompt_of(row) for row in rows]
     given = {
         "prompts": prompts,
         "completions": [as_completion(prompt, text) for prompt, text in zip(prompts, texts, strict=True)],
         "completion_ids": ids,
-        "answer": [forms.reference_of(row) for row in rows],
-        "extras": [row[forms.EXTRAS] for row in rows],
+        "answer": [conformed.reference_of(row) for row in rows],
+        "extras": [row[conformed.EXTRAS] for row in rows],
         "trainer_state": None,
         "log_extra": lambda *_: None,
         "log_metric": lambda *_: None,

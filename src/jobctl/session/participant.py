@@ -100,6 +100,10 @@ class Participant:
             0
         ]
 
+    def is_asked_to_stop(self) -> bool:
+        """By this rank's own look at the requests, for work in which the ranks need not agree on a step."""
+        return self._wish().stop
+
     def leave(self, *, stopping: bool) -> None:
         self.journal.beat.stopping = stopping
         self.journal.enter(attempts.FINISHING)

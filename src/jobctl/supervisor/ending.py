@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from jobctl.diagnosis.causes import CAUSES, diagnose
 from jobctl.errors import SchedulerError
-from jobctl.runs import attempts, checkpoints, requests
+from jobctl.runs import attempts, checkpoints, generations, requests
 from jobctl.runs.attempts import Attempt
 from jobctl.scheduler import control
 from jobctl.scheduler.queries import QueueRow
@@ -68,12 +68,16 @@ def close_orphan(post: Post, attempt: Attempt) -> None:
     attempts.write(post.run, attempt)
 
 
-def last_checkpoint(post: Post) -> checkpoints.Checkpoint | None:
-    """The marker of a built-in task's end."""
-    return next((each for each in checkpoints.read_all(post.run) if each.last and each.launch == post.launch), None)
+def has_reached_its_end(post: Post) -> bool:
+    """By a built-in task's own marker."""
+    if post.spec.generating or post.spec.merged_step:
+        return attempts.is_done(post.run, post.launch)
+    return any(each.last and each.launch == post.launch for each in checkpoints.read_all(post.run))
 
 
 def progressed(post: Post, attempt: Attempt) -> bool:
+    if post.spec.generating:
+        return len(generations.rows_done(post.run)) > (attempt.resumed_from_step or 0)
     if checkpoint := checkpoints.latest_resumable(post.run):
         return checkpoint.step > (attempt.resumed_from_step or 0)
     if post.spec.program is None:
@@ -88,7 +92,7 @@ def progressed(post: Post, attempt: Attempt) -> bool:
 
 def _finished(post: Post, crew: Crew) -> bool:
     if post.spec.program is None:
-        return last_checkpoint(post) is not None
+        return has_reached_its_end(post)
     if any(rank.code != 0 for rank in crew.ranks):
         return False
     # A script that has joined ignores TERM, so for it only its own word counts.

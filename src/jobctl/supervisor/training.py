@@ -6,7 +6,7 @@ import subprocess
 import time
 
 from jobctl.diagnosis.causes import diagnose
-from jobctl.runs import attempts, checkpoints, files, requests
+from jobctl.runs import attempts, checkpoints, generations, model_folder, requests
 from jobctl.runs.attempts import Attempt, Diagnosis, Outcome
 from jobctl.scheduler import terminal
 from jobctl.scheduler.queries import QueueRow
@@ -66,7 +66,7 @@ def _before_first_attempt(post: Post) -> Decision | None:
     history = _history(post)
     if history and history[-1].ended_at is None:
         ending.close_orphan(post, history[-1])
-    if ending.last_checkpoint(post) and post.spec.program is None:  # a script has more to do after training
+    if ending.has_reached_its_end(post) and post.spec.program is None:  # a script has more to do after training
         return Decision(Next.END, "completed")
     setbacks = decision.setbacks_since_progress(history)
     if setbacks > post.spec.recovery.max_restarts:
@@ -144,7 +144,7 @@ def _run_at_terminal(post: Post) -> Decision:
     with staging.staged(post, post.run.attempt_dir(attempt.number), variables | {"JOBCTL_LOCAL_RANK": "0"}) as stage:
         command = [*(terminal.srun_beside() if stage.needs_srun else []), *stage.command("rank")]
         code = subprocess.call(command, env=stage.env)
-    done = code == 0 and (post.spec.program or ending.last_checkpoint(post))
+    done = code == 0 and (post.spec.program or ending.has_reached_its_end(post))
     why = (
         None
         if done
@@ -164,6 +164,9 @@ def _begin(post: Post) -> tuple[Attempt, dict[str, str]]:
         if newer.resumable and newer.step > (checkpoint.step if checkpoint else 0):
             flaw = checkpoints.damage(checkpoints.path(run, newer.step), newer)
             post.say(f"warning: passing over the checkpoint of step {newer.step}: {flaw}")
+    resumed_step = checkpoint.step if checkpoint else None
+    if post.spec.generating:  # whose steps are rows
+        resumed_step = len(generations.rows_done(run)) or None
     attempt = Attempt(
         number=attempts.next_number(run),
         launch=post.launch,
@@ -173,14 +176,15 @@ def _begin(post: Post) -> tuple[Attempt, dict[str, str]]:
         nodes=post.stay.nodes,
         gpus=post.shape.gpus,
         started_at=time.time(),
-        resumed_from_step=checkpoint.step if checkpoint else None,
+        resumed_from_step=resumed_step,
         reports_progress=post.spec.program is None,
     )
     attempts.write(run, attempt)
     variables = {"JOBCTL_ATTEMPT": str(attempt.number)}
+    if resumed_step is not None:
+        variables["JOBCTL_RESUME_STEP"] = str(resumed_step)
     if checkpoint:
         variables["JOBCTL_RESUME_FROM"] = str(checkpoints.path(run, checkpoint.step))
-        variables["JOBCTL_RESUME_STEP"] = str(checkpoint.step)
     elif post.spec.start_from:
         variables["JOBCTL_RESUME_FROM"] = post.spec.start_from
     return attempt, variables
@@ -206,8 +210,22 @@ def _announce(post: Post, attempt: Attempt, verdict: Decision) -> None:
 def _conclude(post: Post, verdict: Decision) -> None:
     if attempts.read_outcome(post.run, post.launch):
         return
-    has_own_model = post.spec.program and files.names_in(post.run.model_dir)
-    if verdict.state == "completed" and not has_own_model and (last := ending.last_checkpoint(post)):
-        checkpoints.export_model(post.run, last.step)
+    if verdict.state == "completed":
+        _fill_model_folder(post)
     why = verdict.diagnosis or (requests.reason_to_halt(post.run, post.launch) if verdict.state == "stopped" else None)
     attempts.write_outcome(post.run, post.launch, Outcome(verdict.state, time.time(), why))
+    if verdict.state == "completed" and post.spec.generating:
+        checkpoints.discard(generations.batches_dir(post.run))
+
+
+def _fill_model_folder(post: Post) -> None:
+    """With the last weights. The best take their place when the evaluations end, if the user has asked for that."""
+    if post.spec.program and model_folder.is_programs_own(post.run):
+        return
+    saved = checkpoints.read_all(post.run)
+    if post.spec.merged_step:
+        saved = [each for each in saved if each.step == post.spec.merged_step]
+    else:
+        saved = [each for each in saved if each.last]
+    if saved:
+        model_folder.fill(post.run, saved[-1])

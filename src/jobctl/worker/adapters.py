@@ -1,8 +1,7 @@
 """LoRA: the adapter's config, and merging an adapter into its model."""
 
-import contextlib
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,10 @@ import torch
 from transformers.integrations import deepspeed as zero
 from transformers.trainer_utils import align_special_tokens
 
-from jobctl.runs import checkpoints, files
+from jobctl.runs import checkpoints, files, trained_with
 from jobctl.runs.files import Json
-from jobctl.worker import models
+from jobctl.runs.trained_with import TrainedWith
+from jobctl.worker import compat, models
 from jobctl.worker.failure import Failure
 
 CONFIG = "adapter_config.json"
@@ -23,26 +23,68 @@ AUTO_CLASSES = {
 }
 
 
-def config_for(model: Any, settings: Json, task_type: str) -> Any:
+def arguments_for(model: Any, settings: Json, tokenizer: Any) -> Json:
+    """model.lora, and what a new token needs: its embedding would else stay as it was drawn, and not be saved."""
+    given: Json = settings["lora"]
+    if "trainable_token_indices" in given or not models.has_new_tokens(settings, tokenizer):
+        return given
+    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+    modules = [name for name, module in model.named_modules() if any(module is each for each in embeddings)]
+    names = [name.rpartition(".")[2] for name in modules]
+    whole = list(given.get("modules_to_save") or [])
+    if set(names) <= set(whole):
+        return given
+    is_tied = bool(getattr(model.config, "tie_word_embeddings", False)) and len(names) > 1
+    return {"ensure_weight_tying": is_tied} | given | {"modules_to_save": list(dict.fromkeys([*whole, *names]))}
+
+
+def new_config(arguments: Json, task_type: str, base_commit: str | None) -> Any:
     import peft
 
-    given = {"task_type": task_type, "revision": settings["revision"]} | settings["lora"]
-    if settings["special_tokens"] and not given.keys() & {"modules_to_save", "trainable_token_indices"}:
-        # A new token's embedding would otherwise stay as it was drawn, and not be saved.
-        embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
-        names = [
-            name.rpartition(".")[2]
-            for name, module in model.named_modules()
-            if any(module is each for each in embeddings)
-        ]
-        given |= {
-            "modules_to_save": names,
-            "ensure_weight_tying": bool(getattr(model.config, "tie_word_embeddings", False)) and len(names) > 1,
-        }
     try:
-        return peft.LoraConfig(**given)
+        return peft.LoraConfig(**({"task_type": task_type, "revision": base_commit} | arguments))
     except (TypeError, ValueError) as error:
         raise Failure("config_mismatch", f"PEFT refuses model.lora: {error}") from error
+
+
+def saved_config(place: str | Path, revision: str | None = None) -> Any:
+    """The experiment does not tell all of it: Unsloth has other defaults than PEFT, and PEFT's may change."""
+    import peft
+
+    config = peft.PeftConfig.from_pretrained(str(place), revision=revision)
+    config.inference_mode = False
+    return config
+
+
+def load_weights(model: Any, place: str | Path, revision: str | None = None) -> None:
+    """PEFT itself passes over weights that do not fit."""
+    import peft
+
+    saved = peft.load_peft_weights(str(place), device="cpu", revision=revision)
+    missing = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys() - saved.keys()
+    # PEFT saves resized embeddings that it has trained under a second name too.
+    twins = {key for key in saved if ".modules_to_save." in key and key.replace(".modules_to_save.", ".") in saved}
+    unused = set(peft.set_peft_model_state_dict(model, saved).unexpected_keys) - twins
+    if missing:
+        raise Failure("bad_checkpoint", f"the adapter in {place} lacks {min(missing)}, which the model has")
+    if unused:
+        raise Failure("bad_checkpoint", f"the adapter in {place} has {min(unused)}, which the model lacks")
+
+
+def loaded_onto(model: Any, place: str | Path, revision: str | None = None) -> Any:
+    adapted = applied(model, saved_config(place, revision))
+    load_weights(adapted, place, revision)
+    return adapted
+
+
+def settings_of_base(settings: Json, adapter: Json, trained: TrainedWith) -> Json:
+    """What loads the model that a saved adapter belongs to. `settings` name the adapter."""
+    return settings | {
+        "name": adapter["base_model_name_or_path"],
+        "revision": adapter.get("revision"),
+        "tokenizer_path": settings["name"],
+        "config": trained.config | (settings.get("config") or {}),
+    }
 
 
 def applied(model: Any, config: Any) -> Any:
@@ -54,28 +96,16 @@ def applied(model: Any, config: Any) -> Any:
 
 def merge(adapter: Path, load_base: Callable[[Any], Any], processor: Any, target: Path) -> None:
     """On the CPU of one rank, from the files, so that neither sharding nor quantization touches the result."""
-    import peft
-
     draft = files.aside(target)
-    with _without_zero3(), torch.random.fork_rng(devices=[]):
-        model = peft.PeftModel.from_pretrained(
-            load_base(models.tokenizer_of(processor)), str(adapter), torch_device="cpu"
-        )
-        merged = model.merge_and_unload()
+    with compat.replaced(zero, _hf_deepspeed_config_weak_ref=None), torch.random.fork_rng(devices=[]):
+        merged = loaded_onto(load_base(models.tokenizer_of(processor)), adapter).merge_and_unload()
         align_special_tokens(merged, processor)
         merged.save_pretrained(draft)
     processor.save_pretrained(draft)
+    if (adapter / trained_with.FILE).exists():
+        shutil.copyfile(adapter / trained_with.FILE, draft / trained_with.FILE)
     for file in draft.glob("*.safetensors"):  # which are written 0600 whatever the umask
         shutil.copymode(draft / "config.json", file)
     checkpoints.flush(draft)
     shutil.rmtree(target, ignore_errors=True)
     draft.rename(target)
-
-
-@contextlib.contextmanager
-def _without_zero3() -> Iterator[None]:
-    before, zero._hf_deepspeed_config_weak_ref = zero._hf_deepspeed_config_weak_ref, None
-    try:
-        yield
-    finally:
-        zero._hf_deepspeed_config_weak_ref = before

@@ -10,13 +10,13 @@ from transformers import TrainerCallback
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.trainer_utils import TrainOutput
 
-from jobctl.runs import attempts, checkpoints
+from jobctl.runs import attempts, checkpoints, model_folder
 from jobctl.runs.spec import Interval
 from jobctl.session.participant import Participant, Verdict, own_participant
-from jobctl.worker import restore, results
+from jobctl.worker import compat, restore, results
 from jobctl.worker.conductor import Conductor
 from jobctl.worker.failure import Failure
-from jobctl.worker.trainer import Supervised
+from jobctl.worker.trainer import Supervised, with_mixins
 
 _NOT_SCORES = ("runtime", "_per_second", "epoch", "model_preparation_time", "num_tokens")
 
@@ -45,6 +45,7 @@ class _GuestConductor(Conductor):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         saved = self.participant.resume_from and checkpoints.read(self.participant.resume_from)
         if saved and (state.global_step >= state.max_steps or (saved.last and saved.launch == self.participant.launch)):
+            self._take_best(args, state)
             raise _AlreadyTrained
         super().on_train_begin(args, state, control, **kwargs)
 
@@ -67,8 +68,17 @@ class _GuestConductor(Conductor):
         super().on_train_end(args, state, control, **kwargs)
         if not self.is_complete:
             raise SystemExit(0)  # what follows train() in the script is for a finished model
-        best = state.best_global_step and checkpoints.path(self.participant.run, state.best_global_step)
-        if args.load_best_model_at_end and best and best.is_dir():
+        self._take_best(args, state)
+
+    def _take_best(self, args: Any, state: Any) -> None:
+        if not args.load_best_model_at_end:
+            return
+        run = self.participant.run
+        if self.participant.rank == 0:
+            choice = model_folder.ScriptsChoice(state.best_global_step)
+            model_folder.write_scripts_choice(run, self.participant.launch, choice)
+        best = state.best_global_step and checkpoints.path(run, state.best_global_step)
+        if best and best.is_dir():
             state.best_model_checkpoint = str(best)
             self.trainer._load_best_model()
 
@@ -107,7 +117,7 @@ def attach(trainer: Any) -> None:
 
     def train(*args: Any, **kwargs: Any) -> Any:
         """Until now, the trainer is as the script made it."""
-        trainer.__class__ = type(own_class.__name__, (_Attached, own_class), {})
+        trainer.__class__ = with_mixins(own_class, _Attached)
         del trainer.train
         return trainer.train(*args, **kwargs)
 
@@ -133,7 +143,8 @@ def _evaluate(participant: Participant, trainer: Any, step: int) -> None:
         import deepspeed
 
         gathered = deepspeed.zero.GatheredParameters(list(trainer.model.parameters()), modifier_rank=0)
-    trainer.is_deepspeed_enabled, trainer.is_fsdp_enabled = sharded, False  # ZeRO-1 and -2 refuse to only evaluate
+    compat.replace(trainer, "is_deepspeed_enabled", sharded)  # ZeRO-1 and -2 refuse to only evaluate
+    compat.replace(trainer, "is_fsdp_enabled", False)
     with gathered:
         restore.load_weights(trainer.model, checkpoints.path(participant.run, step))
     found = trainer.evaluate()

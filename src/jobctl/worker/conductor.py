@@ -11,7 +11,7 @@ from jobctl.runs import attempts, checkpoints, evaluations
 from jobctl.runs.checkpoints import Checkpoint
 from jobctl.session.participant import Participant, Verdict
 from jobctl.units import counted
-from jobctl.worker import health, ranks, restore, results, schedule, scoring, trackers
+from jobctl.worker import health, ranks, restore, results, row_order, schedule, scoring, trackers
 from jobctl.worker.failure import Failure
 from jobctl.worker.meter import Meter
 
@@ -61,6 +61,9 @@ class Conductor(TrainerCallback):
         self._judge_loss(args, state)
         participant.journal.begin_training()
         self.meter.resume()
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        row_order.set_epoch(self.trainer.sampler, args, int(state.epoch + 1e-9))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         participant, step = self.participant, state.global_step
@@ -124,7 +127,10 @@ class Conductor(TrainerCallback):
     def add_to_checkpoint(self, folder: Path, checkpoint: Checkpoint) -> None:
         if self.feed and checkpoint.resumable:
             self.feed.save(folder, self.participant.rank)
-        if (task := self.task) and checkpoint.last and task.settings["merge_lora"]:
+        task = self.task
+        if task and self.participant.rank == 0:
+            task.add_to_model(folder)
+        if task and checkpoint.last and task.settings["merge_lora"]:
             ranks.on_first(lambda: task.merge(folder))
 
     def _plan(self, step: int, max_steps: int, ends_epoch: bool, verdict: Verdict) -> None:

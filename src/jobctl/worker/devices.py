@@ -8,6 +8,7 @@ import torch
 
 from jobctl.runs import files
 from jobctl.session.participant import Participant
+from jobctl.worker import compat
 from jobctl.worker.failure import Failure
 
 
@@ -33,7 +34,7 @@ def set_up(participant: Participant, gpus_per_node: int, *, with_deepspeed: bool
 
         if not on_gpu:
             # The shared-memory op takes a minute to compile, and asking whether it could be, over a second.
-            sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
+            compat.replace(sys.modules["deepspeed.comm.torch"], "build_shm_op", lambda: None)
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout)
     else:
         # For a lone rank too, or Trainer would spread it over every GPU in sight.

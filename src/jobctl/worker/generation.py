@@ -1,17 +1,19 @@
 """Generating from prompts, with the same result on any number of ranks."""
 
 import contextlib
-import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from transformers import LogitsProcessorList
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
-from jobctl.records import Record, forms
+from jobctl.examples.templates import chat_of
+from jobctl.records import Record, conformed
 from jobctl.runs.files import Json
 from jobctl.worker import models, ranks
 from jobctl.worker.failure import Failure
+from jobctl.worker.tokenizing import JobTokenizer
 
 if TYPE_CHECKING:
     from jobctl.worker.tasks.base import Task
@@ -22,6 +24,7 @@ _NEW_TOKENS = 256
 class Generated(NamedTuple):
     text: str
     ids: list[int]
+    has_ended: bool  # by itself, before the limit on new tokens
 
 
 @contextlib.contextmanager
@@ -34,8 +37,8 @@ def at_rest(trainer: Any) -> Iterator[None]:
     trainer.model_wrapped.train(was_training)
 
 
-def prompt_text(task: "Task", row: Record) -> str:
-    prompt = forms.prompt_of(row)
+def _prompt_text(task: "Task", row: Record) -> str:
+    prompt = conformed.prompt_of(row)
     if not prompt:
         raise Failure("bad_data", "a metric needs generations, and a record has no prompt to generate from")
     if isinstance(prompt, str):
@@ -44,19 +47,19 @@ def prompt_text(task: "Task", row: Record) -> str:
         from trl.data_utils import prepare_multimodal_messages
 
         prompt = prepare_multimodal_messages(prompt, images=row["images"])
-    options = (getattr(task.args, "chat_template_kwargs", None) or {}) | (row.get("chat_template_kwargs") or {})
-    tools = json.loads(row.get("tools") or "null")
-    return str(
-        task.processor.apply_chat_template(prompt, tools=tools, add_generation_prompt=True, tokenize=False, **options)
-    )
+    return JobTokenizer(task.processor).render(chat_of(row, prompt, task.template_options, awaits_answer=True))
+
+
+def merged_settings(defaults: Json, given: Json) -> Json:
+    """Greedy, unless they say otherwise."""
+    if "max_length" in given:
+        defaults = {name: value for name, value in defaults.items() if name != "max_new_tokens"}
+    return {"do_sample": False} | defaults | given
 
 
 def generate(task: "Task", rows: Any, settings: Json, seed: int) -> list[Generated]:
-    """Call on every rank, `at_rest`. It is greedy unless the settings say otherwise."""
-    defaults = task.generation_defaults()
-    if "max_length" in settings:
-        defaults.pop("max_new_tokens", None)
-    settings = {"do_sample": False} | defaults | settings
+    """Call on every rank, `at_rest`."""
+    settings = merged_settings(task.generation_defaults(), settings)
 
     def work(part: range) -> list[Generated]:
         torch.manual_seed(seed + part.start)
@@ -79,30 +82,49 @@ def _generate_batch(task: "Task", rows: list[Record], settings: Json) -> list[Ge
         options["images"] = [row["images"] for row in rows]
     else:
         options["return_token_type_ids"] = False
-    plain = not isinstance(forms.prompt_of(rows[0]), list)  # a chat template writes the special tokens itself
-    texts = [prompt_text(task, row) for row in rows]
+    plain = not isinstance(conformed.prompt_of(rows[0]), list)  # a chat template writes the special tokens itself
+    texts = [_prompt_text(task, row) for row in rows]
     inputs = task.private_processor(
         text=texts, padding=True, add_special_tokens=plain, return_tensors="pt", **options
     ).to(trainer.args.device)
-    skipped = 1 if has_encoder else inputs["input_ids"].shape[1]
-    if not settings.keys() & {"max_length", "max_new_tokens"}:
-        room = (
-            getattr(model.config.get_text_config(), "max_position_embeddings", None) or skipped + _NEW_TOKENS
-        ) - skipped
-        settings = settings | {"max_new_tokens": max(1, min(_NEW_TOKENS, room))}
-    own_ends = model.generation_config.eos_token_id
-    ends = sorted({*(own_ends if isinstance(own_ends, list) else [own_ends]), tokenizer.eos_token_id} - {None})
     sharded = trainer.args.world_size > 1 and (is_deepspeed_zero3_enabled() or trainer.is_fsdp_enabled)
-    ours = {
-        "eos_token_id": ends or None,
-        "pad_token_id": tokenizer.pad_token_id,
-        "use_cache": True,
-        "synced_gpus": sharded,
-    }
     with trainer.accelerator.autocast():
-        made = model.generate(**inputs, **(ours | settings | {"num_return_sequences": 1}), tokenizer=tokenizer)
+        settings = {"synced_gpus": sharded} | settings
+        return continue_batch(model, tokenizer, inputs, settings, task.participant.journal.pulse)
+
+
+def continue_batch(
+    model: Any, tokenizer: Any, inputs: Any, settings: Json, pulse: Callable[[], None]
+) -> list[Generated]:
+    """`pulse` is called at each token, so that a long batch is not taken for a hang."""
+    skipped = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+    ends = end_token_ids(model, tokenizer)
+    ours = {"eos_token_id": ends or None, "pad_token_id": tokenizer.pad_token_id, "use_cache": True}
+    settings = {"synced_gpus": False} | ours | settings | {"num_return_sequences": 1}
+    if "max_new_tokens" in settings or "max_length" not in settings:
+        wanted = settings.get("max_new_tokens") or _NEW_TOKENS
+        positions = positions_of(model)
+        settings["max_new_tokens"] = max(1, min(wanted, positions - skipped)) if positions else wanted
+
+    def pulsing(_: Any, scores: Any) -> Any:
+        pulse()
+        return scores
+
+    made = model.generate(**inputs, **settings, tokenizer=tokenizer, logits_processor=LogitsProcessorList([pulsing]))
     found = []
     for ids in made[:, skipped:].tolist():
         length = next((index for index, token in enumerate(ids) if token in ends), len(ids))
-        found.append(Generated(tokenizer.decode(ids[:length], skip_special_tokens=True), ids[: length + 1]))
+        text = tokenizer.decode(ids[:length], skip_special_tokens=True)
+        was_stopped = ids[-1:] == [tokenizer.pad_token_id] or len(ids) < settings.get("max_new_tokens", 0)
+        found.append(Generated(text, ids[: length + 1], has_ended=length < len(ids) or was_stopped))
     return found
+
+
+def positions_of(model: Any) -> int | None:
+    positions: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return positions if positions and positions > 0 else None
+
+
+def end_token_ids(model: Any, tokenizer: Any) -> list[int]:
+    own = model.generation_config.eos_token_id
+    return sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None})

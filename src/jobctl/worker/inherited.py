@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jobctl.runs import files
+from jobctl.runs import files, trained_with
 from jobctl.runs.files import Json
+from jobctl.runs.trained_with import TrainedWith
 from jobctl.worker import adapters, models, ranks
 
 if TYPE_CHECKING:
@@ -19,11 +20,15 @@ def as_a_whole(task: "Task") -> Json:
         return settings
 
     def load_base(tokenizer: Any) -> Any:
+        trained = files.read_as(TrainedWith, adapter / trained_with.FILE) or TrainedWith()
         usual = adapters.AUTO_CLASSES.get(config["task_type"], "AutoModel")
         kind = models.model_class("AutoModelForImageTextToText" if task.with_images else usual)
         options = task.model_options() if config["task_type"] == task.adapter_type else {}
-        options |= {"revision": config.get("revision"), "trust_remote_code": settings["trust_remote_code"]}
-        return models.with_room_for(kind.from_pretrained(config["base_model_name_or_path"], **options), tokenizer)
+        if trained.labels:
+            options = models.classifier_options(trained.labels)
+        as_trained = settings | {"config": None, "quantization": None, "attn_implementation": None}
+        base = adapters.settings_of_base(as_trained, config, trained)
+        return models.load_model(kind, base, None, tokenizer, options | {"dtype": "auto"})
 
     def merge() -> None:
         if not target.exists():

@@ -3,8 +3,9 @@
 import transformers
 from transformers.trainer_callback import PrinterCallback
 
+from jobctl.examples import samples
 from jobctl.runs import attempts
-from jobctl.worker import benchmarks, devices, health, models, ranks, restore, results, samples, scoring
+from jobctl.worker import benchmarks, devices, health, models, ranks, restore, results, scoring
 from jobctl.worker.conductor import Conductor
 from jobctl.worker.smoke import Smoke
 from jobctl.worker.tasks.base import Task
@@ -17,7 +18,8 @@ def train(task: Task) -> None:
     if participant.rank == 0 and task.checkpoint is None:
         models.record_revision(participant, task.settings)
     if participant.rank == 0 and participant.resumed_step == 0:
-        samples.show(task)
+        count = min(task.spec.data.get("show_samples", samples.SHOWN), len(task.examples))
+        samples.print_to_log([task.describe(task.examples[index]) for index in range(count)])
     participant.journal.warn("rows", health.of_rows(task.counts, task.drops_long_rows))
     task.trainer.remove_callback(PrinterCallback)
     if task.spec.mode == "smoke" and task.checkpoint is None:

@@ -64,18 +64,23 @@ def _work(participant: Participant) -> None:
             participant.journal.enter(attempts.EVALUATING)
             results.record(participant, step, benchmarks.score(participant, step))
         return
-    if spec.model["unsloth"] and step is None:
+    if spec.generating:
+        _import_quickly("jobctl.worker.generate.job").generate(participant)
+        return
+    if spec.model["unsloth"] and step is None and not spec.merged_step:
         _import_unsloth()
     module, _, name = TASKS[spec.task].implementation.partition(":")
-    task = getattr(_import_quickly(f"jobctl.worker.tasks.{module}"), name)(participant)
+    task_class = getattr(_import_quickly(f"jobctl.worker.tasks.{module}"), name)
     # DeepSpeed sets these off many times a step, and no user can act on them.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    from jobctl.worker import job
+    from jobctl.worker import job, merging
 
-    if step is None:
-        job.train(task)
+    if step is not None:
+        job.evaluate(task_class(participant), step)
+    elif spec.merged_step:
+        merging.merge(task_class, participant)
     else:
-        job.evaluate(task, step)
+        job.train(task_class(participant))
 
 
 def _import_unsloth() -> None:

@@ -1,6 +1,8 @@
 """Loading the model and its tokenizer."""
 
+import copy
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 
-from jobctl.catalog import references
+from jobctl.catalog import model_config, references
 from jobctl.errors import suggest
 from jobctl.runs import files
 from jobctl.runs.files import Json
@@ -20,28 +22,43 @@ def settings_of(participant: Participant) -> Json:
     """At the commit that the run began with, since the hub may have moved on."""
     run = participant.run
     records = (files.read_json(run.launch_dir(number) / "model.json") for number in range(participant.launch, 0, -1))
-    began_with: Json = (
-        next(filter(None, records), {}) if participant.resume_from or participant.eval_step is not None else {}
-    )
+    goes_on = participant.resume_from or participant.resumed_step or participant.eval_step is not None
+    began_with: Json = next(filter(None, records), {}) if goes_on else {}
     return participant.spec.model | {"revision": began_with.get("revision") or participant.spec.model["revision"]}
 
 
 def record_revision(participant: Participant, settings: Json) -> None:
+    files.write_json(participant.run.launch_dir(participant.launch) / "model.json", {"revision": commit_of(settings)})
+
+
+def commit_of(settings: Json) -> str | None:
     """What the revision stood for on the hub, by the cache that has just been used. None for a folder."""
-    config = (
-        None
-        if os.path.exists(settings["name"])
-        else try_to_load_from_cache(settings["name"], "config.json", revision=settings["revision"])
-    )
-    revision = Path(config).parent.name if isinstance(config, str) else None
-    files.write_json(participant.run.launch_dir(participant.launch) / "model.json", {"revision": revision})
+    if os.path.exists(settings["name"]):
+        return None
+    config = try_to_load_from_cache(settings["name"], "config.json", revision=settings["revision"])
+    return Path(config).parent.name if isinstance(config, str) else None
+
+
+def stored_config(place: str | Path, revision: str | None) -> Json:
+    config: Json = transformers.PreTrainedConfig.get_config_dict(place, revision=revision)[0]
+    return config
 
 
 def takes_images(settings: Json, checkpoint: Path | None) -> bool:
     place, revision = checkpoint or settings["name"], settings["revision"]
     if adapter := files.read_json(Path(place, "adapter_config.json")):
         place, revision = adapter["base_model_name_or_path"], adapter.get("revision")
-    return "vision_config" in transformers.PreTrainedConfig.get_config_dict(place, revision=revision)[0]
+    return "vision_config" in stored_config(place, revision)
+
+
+def classifier_options(labels: list[str]) -> Json:
+    return {
+        "id2label": dict(enumerate(labels)),
+        "label2id": {name: index for index, name in enumerate(labels)},
+        "num_labels": len(labels),
+        "problem_type": "single_label_classification",
+        "ignore_mismatched_sizes": True,
+    }
 
 
 def load_processor(settings: Json, checkpoint: Path | None, *, with_images: bool) -> Any:
@@ -85,12 +102,16 @@ def load_model(
 
     `report` gets the names of the weights that did not load.
     """
-    options = options | {key: settings[key] for key in ("dtype", "attn_implementation") if settings[key]}
-    options["trust_remote_code"] = settings["trust_remote_code"]
+    options = options | {"trust_remote_code": settings["trust_remote_code"]}
+    if settings["attn_implementation"]:
+        options["attn_implementation"] = settings["attn_implementation"]
+    if settings.get("config") and not checkpoint:  # which was saved with them
+        options |= _changed_config(settings)
     if settings["revision"] and not checkpoint:
         options["revision"] = settings["revision"]
     if settings["quantization"]:
-        options |= _quantized(settings["quantization"], options["dtype"])
+        options["quantization_config"] = quantization_config(settings["quantization"], options["dtype"])
+        options["device_map"] = {"": torch.cuda.current_device() if torch.cuda.is_initialized() else "cpu"}
     if options["dtype"] != "auto":
         options["dtype"] = getattr(torch, options["dtype"])
 
@@ -114,20 +135,18 @@ def load_model(
     return with_room_for(model, tokenizer) if settings["special_tokens"] or settings["tokenizer_path"] else model
 
 
-def load_with_unsloth(settings: Json, max_length: int | None) -> Any:
-    from unsloth import FastLanguageModel
-
-    model, _ = FastLanguageModel.from_pretrained(
-        model_name=settings["name"],
-        revision=settings["revision"],
-        max_seq_length=max_length or 2048,
-        load_in_4bit=settings["quantization"] not in (None, "8bit"),
-        load_in_8bit=settings["quantization"] == "8bit",
-        full_finetuning=settings["lora"] is None,
-        trust_remote_code=settings["trust_remote_code"],
-        use_exact_model_name=True,
-    )
-    return model
+def has_new_tokens(settings: Json, tokenizer: Any) -> bool:
+    """Whether the model was not trained on some of them. They may fit in spare rows of its embeddings."""
+    if settings["special_tokens"]:
+        return True
+    if not settings["tokenizer_path"]:
+        return False
+    try:
+        own = load_processor(settings | {"tokenizer_path": None}, None, with_images=False)
+    except (OSError, ValueError):  # it comes without a tokenizer, so only its size tells
+        config = stored_config(settings["name"], settings["revision"])
+        return bool(len(tokenizer) > config.get("text_config", config)["vocab_size"])
+    return not tokenizer.get_vocab().items() <= own.get_vocab().items()
 
 
 def with_room_for(model: Any, tokenizer: Any) -> Any:
@@ -148,7 +167,7 @@ def _flash_attention_if_it_fits(options: Json) -> Json:
     )
 
 
-def _quantized(choice: str | Json, dtype: str) -> Json:
+def quantization_config(choice: str | Json, dtype: str) -> Any:
     compute = "bfloat16" if dtype == "auto" and torch.cuda.is_initialized() else "float32" if dtype == "auto" else dtype
     qlora = {
         "load_in_4bit": True,
@@ -157,11 +176,30 @@ def _quantized(choice: str | Json, dtype: str) -> Json:
         "bnb_4bit_compute_dtype": compute,
     }
     given = choice if isinstance(choice, dict) else {"load_in_8bit": choice == "8bit"}
-    config = transformers.BitsAndBytesConfig(**(given if given.get("load_in_8bit") else qlora | given))
-    return {
-        "quantization_config": config,
-        "device_map": {"": torch.cuda.current_device() if torch.cuda.is_initialized() else "cpu"},
-    }
+    return transformers.BitsAndBytesConfig(**(given if given.get("load_in_8bit") else qlora | given))
+
+
+def _changed_config(settings: Json) -> Json:
+    """model.config, as arguments of from_pretrained. Given directly, an older name such as rope_theta would be lost."""
+    name, revision = settings["name"], settings["revision"]
+    stored = stored_config(name, revision)
+    usual = transformers.AutoConfig.from_pretrained(
+        name, revision=revision, trust_remote_code=settings["trust_remote_code"]
+    )
+    for key in _unknown_keys(settings["config"], stored, usual):
+        raise Failure("config_mismatch", f"model.config.{key} is not a value of {type(usual).__name__}; remove it")
+    before = type(usual).from_dict(copy.deepcopy(stored)).to_dict()
+    after = type(usual).from_dict(copy.deepcopy(model_config.overridden(stored, settings["config"]))).to_dict()
+    return {key: value for key, value in after.items() if value != before.get(key)}
+
+
+def _unknown_keys(overrides: Json, stored: Json, config: Any) -> Iterator[str]:
+    for key, value in overrides.items():
+        inner = getattr(config, key, None)
+        if isinstance(inner, transformers.PreTrainedConfig) and isinstance(value, dict):
+            yield from (f"{key}.{each}" for each in _unknown_keys(value, stored.get(key) or {}, inner))
+        elif key not in stored and not hasattr(config, key):
+            yield key
 
 
 def _from_scratch(kind: Any, name: str, tokenizer: Any, options: Json) -> Any:

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from jobctl.runs import checkpoints, files
+from jobctl.runs import checkpoints, files, model_folder
 
 
 def main(folder: str, target: str, record: str) -> int:
@@ -23,7 +23,7 @@ def main(folder: str, target: str, record: str) -> int:
             folder_path=folder,
             revision=wish["revision"],
             commit_message=wish["message"],
-            ignore_patterns=[f"{start}*" for start in checkpoints.NOT_THE_MODEL],
+            ignore_patterns=[model_folder.SOURCE, *(f"{start}*" for start in checkpoints.NOT_THE_MODEL)],
         )
     except Exception as error:
         print(f"{wish['repository']}: {type(error).__name__}: {error}", file=sys.stderr)

@@ -15,6 +15,7 @@ from accelerate import PartialState
 T = TypeVar("T")
 _turns = itertools.count()
 _thread = threading.local()
+_PATIENCE = timedelta(days=20)
 _wait_for_everyone = PartialState.wait_for_everyone
 PartialState.wait_for_everyone = lambda state: None if getattr(_thread, "alone", False) else _wait_for_everyone(state)
 
@@ -33,13 +34,30 @@ def on_first(work: Callable[[], T]) -> T:
     """Rank 0 works, and all get the result, through JSON. They wait outside any collective, which would time out."""
     if getattr(_thread, "alone", False):
         return work()
-    store, key = dist.distributed_c10d._get_default_store(), f"jobctl/{next(_turns)}"
+    store, key = _store(), f"jobctl/{next(_turns)}"
     if dist.get_rank() == 0:
         with alone():
             store.set(key, json.dumps(work()))
-    store.wait([key], timedelta(days=20))
+    store.wait([key], _PATIENCE)
     result: T = json.loads(store.get(key))
     return result
+
+
+def wait_for_all() -> None:
+    """Outside any collective, since the last rank may come an hour after the first."""
+    turn = next(_turns)
+    keys = [f"jobctl/{turn}/{rank}" for rank in range(dist.get_world_size())]
+    _store().set(keys[dist.get_rank()], "")
+    _store().wait(keys, _PATIENCE)
+
+
+def add_to(counter: str, amount: int) -> int:
+    """Adds to a counter that all ranks share, and returns its new value."""
+    return int(_store().add(f"jobctl/{counter}", amount))
+
+
+def _store() -> Any:
+    return dist.distributed_c10d._get_default_store()
 
 
 def by_batch(count: int, size: int, work: Callable[[range], T]) -> list[T]:

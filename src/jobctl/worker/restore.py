@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from jobctl.runs import checkpoints, files
 from jobctl.session.participant import Participant
+from jobctl.worker import adapters
 from jobctl.worker.failure import Failure
 
 _AT_THE_START = {"global_step": 0, "epoch": 0, "log_history": [], "total_flos": 0, "num_input_tokens_seen": 0}
@@ -54,10 +55,8 @@ def _make_universal(checkpoint: Path) -> None:
 
 def load_weights(model: Any, checkpoint: Path) -> None:
     """The trainer's own loading refuses FSDP's checkpoints outside FSDP."""
-    if (checkpoint / "adapter_config.json").exists():
-        import peft
-
-        peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(checkpoint), device="cpu"))
+    if (checkpoint / adapters.CONFIG).exists():
+        adapters.load_weights(model, checkpoint)
     else:
         for shard in checkpoint.glob("model*.safetensors"):
             unknown = model.load_state_dict(load_file(shard), strict=False).unexpected_keys

@@ -6,7 +6,7 @@ import statistics
 from typing import TYPE_CHECKING, Any
 
 from jobctl.catalog import METRICS, references
-from jobctl.records import Record, forms
+from jobctl.records import Record, conformed
 from jobctl.runs import files
 from jobctl.runs.files import Json
 from jobctl.runs.spec import Evaluating
@@ -49,16 +49,16 @@ def _score_set(task: "Task", rule: Evaluating, rows: Any) -> tuple[dict[str, flo
         list(rows.remove_columns("images") if "images" in rows.column_names else rows) if made or classifies else []
     )
     predictions = totals["predictions"] if classifies else [each.text for each in made]
-    wanted = totals["references"] if classifies else [forms.reference_of(record) for record in records]
+    wanted = totals["references"] if classifies else [conformed.reference_of(record) for record in records]
     if len(records) != len(predictions):  # long rows were dropped
-        records = [{forms.EXTRAS: "{}"}] * len(predictions)
-    prompts = [record.get("text") if classifies else forms.prompt_of(record) for record in records]
+        records = [{conformed.EXTRAS: "{}"}] * len(predictions)
+    prompts = [record.get("text") if classifies else conformed.prompt_of(record) for record in records]
     scores: dict[str, float] = {}
     for name in rule.metrics:
         task.participant.journal.pulse()
         if name not in METRICS:
             given = {"predictions": predictions, "references": wanted, "prompts": prompts}
-            scores |= _own_metric(name, weighing.columns_of([record[forms.EXTRAS] for record in records]) | given)
+            scores |= _own_metric(name, weighing.columns_of([record[conformed.EXTRAS] for record in records]) | given)
         elif name == "reward":
             scores[name] = statistics.fmean(
                 weighing.totals(task.spec.rewards, records, predictions, [each.ids for each in made])

@@ -1,11 +1,12 @@
 """The hooks that let jobctl save a Trainer's checkpoints, and see its steps."""
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from jobctl.runs import checkpoints
-from jobctl.worker import restore
+from jobctl.worker import compat, restore
 
 if TYPE_CHECKING:
     from jobctl.worker.conductor import Conductor
@@ -65,3 +66,11 @@ class Supervised:
         """TRL would write one among the checkpoints at every save."""
         if self.conductor.task is None and not getattr(self, "is_in_train", False):
             super().create_model_card(*args, **kwargs)  # type: ignore[misc]
+
+
+def with_mixins(trainer_class: type, *mixins: type, **methods: Any) -> type:
+    """A method that the trainer no longer has would never be called."""
+    for mixin in mixins:
+        overrides = inspect.getmembers(mixin, inspect.isfunction)
+        compat.require(trainer_class, *(name for name, _ in overrides))
+    return type(trainer_class.__name__, (*mixins, trainer_class), methods)

@@ -1,7 +1,5 @@
 """One pass over a source's records as they are stored, in files or on the hub."""
 
-import hashlib
-import json
 import os
 import random
 from collections.abc import Iterator
@@ -10,7 +8,7 @@ from typing import Any, NamedTuple
 
 import datasets
 
-from jobctl.records import Record
+from jobctl.records import Record, holdout
 from jobctl.records.formats import Reader
 from jobctl.records.recipe import Recipe
 from jobctl.runs.spec import DataSource
@@ -22,9 +20,7 @@ class Raw(NamedTuple):
     folder: str = ""
 
     def lot(self, purpose: str) -> float:
-        """A number from 0 to 1 that the content alone decides, so that equal records share their fate."""
-        digest = hashlib.sha256((purpose + json.dumps(self.record, sort_keys=True, default=str)).encode()).digest()
-        return int.from_bytes(digest[:6], "big") / 2**48
+        return holdout.lot_of(self.record, purpose)
 
 
 class Pass:
@@ -60,7 +56,7 @@ class Pass:
         for index, file in enumerate(self._files[first:], first):
             self._index, start = index, mark if index == first else (0, 0)
             copy, folder = str(file.found_in(self.node_dir)), os.path.dirname(file.path)
-            self._reader = Reader(copy, file.path, self.source.options, self.recipe.table_forms, start)
+            self._reader = self.recipe.reader(copy, file.path, start)
             yield from (Raw(record, where, folder) for where, record in self._reader)
 
     def _from_hub(self) -> Iterator[Raw]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import heapq
 import itertools
 import json
 import math
@@ -13,7 +12,8 @@ from typing import Any
 import datasets
 from datasets.arrow_writer import ArrowWriter
 
-from jobctl.records import Record, forms
+from jobctl.records import Record, conformed, holdout
+from jobctl.records.holdout import HOLDOUT
 from jobctl.records.recipe import Recipe
 from jobctl.runs import files
 from jobctl.runs.spec import DataSource, JobSpec
@@ -21,6 +21,7 @@ from jobctl.session.participant import Participant
 from jobctl.worker import ranks
 from jobctl.worker.data.sources import Pass, Raw
 from jobctl.worker.failure import Failure
+from jobctl.worker.tokenizing import DataFitting
 
 _STREAMED_HOLDOUT_ROWS = 1000
 _ROWS_A_PULSE = 1000
@@ -45,8 +46,8 @@ def in_memory(records: list[Record]) -> Any:
 
 
 class Store:
-    def __init__(self, participant: Participant, spec: JobSpec, *, takes_images: bool = False) -> None:
-        self.takes_images = takes_images
+    def __init__(self, participant: Participant, spec: JobSpec, fitting: DataFitting) -> None:
+        self._fitting = fitting
         self.participant, self.spec = participant, spec
         self.streamed = bool(self.spec.data.get("streaming")) or self.spec.task == "pretrain"
         self.labels: list[str] | None = self.spec.data.get("labels")
@@ -54,9 +55,9 @@ class Store:
 
     def recipe(self, source: DataSource, *, evaluating: bool) -> Recipe:
         text_field = self.spec.training.get("dataset_text_field")
-        recipe = Recipe(
-            self.spec.task, text_field, self.spec.data, source.options, evaluating=evaluating, images=self.takes_images
-        )
+        traits = self._fitting.traits
+        recipe = Recipe(self.spec.task, text_field, self.spec.data, source.options, evaluating=evaluating, model=traits)
+        recipe.fit_to_template = self._fitting.fit
         recipe.labels = self.labels
         return recipe
 
@@ -96,15 +97,15 @@ class Store:
             return wanted
 
         def find() -> float:
-            lots = [raw.lot("holdout") for source in self.spec.train_data for raw in self.raw(source)]
-            return math.nextafter(heapq.nsmallest(int(wanted) or math.ceil(wanted * len(lots)), lots)[-1], 1)
+            lots = [raw.lot(HOLDOUT) for source in self.spec.train_data for raw in self.raw(source)]
+            return holdout.threshold_among(lots, wanted)
 
         threshold: float = self.remembered("holdout", [], find)
         return threshold
 
     def remembered(self, kind: str, inputs: Any, work: Callable[[], Any]) -> Any:
         """A fact about the training data and `inputs`."""
-        path = self._path(kind, [[self._identity(each, False) for each in self.spec.train_data], inputs], ".json")
+        path = self._path_for_training_data(kind, inputs, ".json")
 
         def find() -> Any:
             if not path.exists():
@@ -112,6 +113,17 @@ class Store:
             return files.read_json(path)
 
         return ranks.on_first(find)
+
+    def remembered_rows(self, kind: str, inputs: Any, features: Any, work: Callable[[], Iterable[Record]]) -> Any:
+        """Rows that are made from the training data and `inputs`."""
+        path = self._path_for_training_data(kind, inputs, ".arrow")
+
+        def make() -> None:
+            if not path.exists():
+                _write(path, features, work(), ArrowWriter.write)
+
+        ranks.on_first(make)
+        return datasets.Dataset.from_file(str(path))
 
     def tokens(self, rows: Any, inputs: Any, work: Callable[[], tuple[Any, files.Json]]) -> tuple[Any, files.Json]:
         """What `work` makes of the rows, with its counts. `inputs` is all else that it depends on."""
@@ -149,7 +161,7 @@ class Store:
         path = self._path("rows", [self._identity(source, evaluating), evaluating, held_below, most], ".arrow")
         if not path.exists():
             recipe = self.recipe(source, evaluating=evaluating)
-            own = (raw for raw in self.raw(source) if not held_below or (raw.lot("holdout") < held_below) == evaluating)
+            own = (raw for raw in self.raw(source) if not held_below or (raw.lot(HOLDOUT) < held_below) == evaluating)
             records = itertools.islice(filter(None, itertools.starmap(recipe.apply, own)), most)
             if (first := next(records, None)) is None:
                 return None
@@ -163,7 +175,7 @@ class Store:
         ]
         if not found:
             raise Failure("bad_data", f"{key} is left without a row; see to data.holdout and data.preprocess")
-        if len({forms.describe(rows[0]) for _, rows in found}) > 1:
+        if len({conformed.describe(rows[0]) for _, rows in found}) > 1:
             raise Failure("bad_data", f"{' and '.join(source.name for source in sources)} differ in their columns")
         # A fixed seed, so that a smaller fraction is part of a larger one.
         parts = [
@@ -193,6 +205,9 @@ class Store:
             code,
         )
 
+    def _path_for_training_data(self, kind: str, inputs: Any, suffix: str) -> Path:
+        return self._path(kind, [[self._identity(each, False) for each in self.spec.train_data], inputs], suffix)
+
     def _path(self, kind: str, inputs: Any, suffix: str) -> Path:
         return (
             self._folder
@@ -202,13 +217,7 @@ class Store:
 
 def _write(path: Path, features: Any, pieces: Iterable[Any], write: Callable[[Any, Any], None]) -> None:
     """Aside, then renamed, since evaluation jobs may prepare the same at once."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = files.aside(path)
-    try:
-        with ArrowWriter(features=features, path=str(draft)) as writer:
-            for piece in pieces:
-                write(writer, piece)
-            writer.finalize()
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with files.drafted(path) as draft, ArrowWriter(features=features, path=str(draft)) as writer:
+        for piece in pieces:
+            write(writer, piece)
+        writer.finalize()

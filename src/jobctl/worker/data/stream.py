@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jobctl.records import Record
+from jobctl.records.holdout import HOLDOUT
 from jobctl.runs.files import Json
 from jobctl.runs.spec import DataSource
 from jobctl.worker import ranks
@@ -55,7 +56,7 @@ class _Endless:
         return raw
 
     def record_of(self, raw: Raw, held_below: float) -> Record | None:
-        left_out = (held_below and raw.lot("holdout") < held_below) or (
+        left_out = (held_below and raw.lot(HOLDOUT) < held_below) or (
             self.source.fraction < 1 and raw.lot("fraction") >= self.source.fraction
         )
         return None if left_out else self.recipe.apply(*raw)

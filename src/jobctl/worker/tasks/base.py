@@ -4,6 +4,8 @@ import copy
 import functools
 import inspect
 import math
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,19 +14,22 @@ import torch
 import transformers
 
 from jobctl.catalog import references
-from jobctl.records import Record
-from jobctl.runs import checkpoints
+from jobctl.examples import samples
+from jobctl.examples.encoding import IGNORED, Example, encode_prompt
+from jobctl.records import Record, conformed, layouts
+from jobctl.runs import checkpoints, files, trained_with
 from jobctl.runs.files import Json
+from jobctl.runs.trained_with import TrainedWith
 from jobctl.session.participant import Participant
-from jobctl.worker import adapters, arguments, devices, inherited, models, restore
+from jobctl.worker import adapters, arguments, compat, devices, generation, inherited, models, precision, with_unsloth
 from jobctl.worker.data import feed, stream
 from jobctl.worker.data.commits import held_to_commits
 from jobctl.worker.data.feed import Feed
 from jobctl.worker.data.store import Store, in_memory
 from jobctl.worker.failure import Failure
-from jobctl.worker.trainer import Supervised
+from jobctl.worker.tokenizing import DataFitting, JobTokenizer
+from jobctl.worker.trainer import Supervised, with_mixins
 
-IGNORED = -100
 _SHAPING_THE_TOKENS = (
     "max_length max_target_length truncation_mode packing packing_strategy shuffle_dataset seed eos_token pad_token "
     "completion_only_loss assistant_only_loss chat_template_path dataset_kwargs"
@@ -34,6 +39,8 @@ _SHAPING_THE_TOKENS = (
 class Task:
     config_class: ClassVar[Any]
     trainer_class: ClassVar[Any]
+    trainer_mixins: ClassVar[tuple[type, ...]] = ()
+    trainer_prepares_rows = False  # with TRL's _prepare_dataset, which jobctl steps into
     adapter_type = "CAUSAL_LM"
     needs_original = False  # as a reference, so that a checkpoint's weights are loaded only by `train`
 
@@ -52,7 +59,8 @@ class Task:
         self.args = arguments.build(self.config_class, participant, self.own_arguments(), on_gpu=self.on_gpu)
         self.settings = models.settings_of(participant)
         takes_images = models.takes_images(self.settings, self.checkpoint)
-        self.store = Store(participant, held_to_commits(participant), takes_images=takes_images)
+        self.fitting = DataFitting(self.settings, self.checkpoint, self.spec.training, takes_images=takes_images)
+        self.store = Store(participant, held_to_commits(participant), self.fitting)
         self.counts: Json = {}  # of the training rows: all, long and kept
         self.loading: Json = {}  # in a smoke test, which weights did not load
         self.feed: Feed | None = None
@@ -112,21 +120,45 @@ class Task:
             and not (self.is_training and rule.in_own_job and not self.spec.halving)
         )
 
-    def build(self) -> None:
+    @property
+    def template_options(self) -> Json:
+        return self.spec.training.get("chat_template_kwargs") or {}
+
+    @property
+    def has_own_preparation(self) -> bool:
+        """Whether the user's trainer class tokenizes the rows itself."""
+        return self.trainer.prepare_rows.__func__ is not self.trainer_class._prepare_dataset
+
+    def tokenizer_for(self, processor: Any) -> JobTokenizer:
+        return JobTokenizer(processor, self.fitting.chat_template)
+
+    def describe_prompt(self, record: Record) -> str:
+        tokenizer = JobTokenizer(self.private_processor)
+        return samples.of_prompt(encode_prompt(record, tokenizer, self.template_options), tokenizer, self.spec.task)
+
+    def read_inputs(self) -> Any:
+        """All but the model's weights. Returns the rows that the trainer is built with."""
         rows = self.first_rows()
         self.sets = self.store.evaluation_rows() if self.evaluates_here else {}
         rows = rows if rows is not None else next(iter(self.sets.values())).select([0])
         self.with_images = "images" in rows.column_names
-        self.processor = models.load_processor(self.settings, self.checkpoint, with_images=self.with_images)
+        self.processor = self.fitting.image_processor if self.with_images else self.fitting.tokenizer
+        first_prompt = conformed.prompt_of(rows[0])
+        self.layout = layouts.layout_of(first_prompt) if first_prompt else None
         self.settings = inherited.as_a_whole(self)
+        return rows
+
+    def build(self) -> None:
+        rows = self.read_inputs()
         from_original = self.settings["lora"] is not None or (self.needs_original and self.is_training)
         model = self.load_model(None if from_original else self.checkpoint)
         self.trainer = self.make_trainer(self._trainer_class(), model, rows)
         self._take_own_parts()
         if not self.is_training:
             if self.checkpoint and self.settings["lora"] is not None:
-                restore.load_weights(self.trainer.model, self.checkpoint)
+                adapters.load_weights(self.trainer.model, self.checkpoint)
             return
+        precision.keep_master_weights(self.trainer.model, self.args)
         self.examples = self.trainer.train_dataset
         self.feed = self.make_feed()
         if self.feed:  # which goes on from its own state
@@ -153,6 +185,16 @@ class Task:
         own_class = self.spec.trainer.get("class") and [self.spec.trainer["class"], self.spec.code.snapshot]
         inputs = [training, shaping, self.spec.model, self.drops_long_rows, own_class]
         return self.store.tokens(rows, inputs, lambda: self.tokenize(rows, self.private_processor, training=training))
+
+    def mapped(self, rows: Any, function: Callable[[Any], Json], **options: Any) -> Any:
+        """Rows with the function's columns in place of their own. Hashing the function would take seconds."""
+        return rows.map(
+            function,
+            remove_columns=rows.column_names,
+            new_fingerprint=os.urandom(8).hex(),
+            num_proc=getattr(self.args, "dataset_num_proc", None),
+            **options,
+        )
 
     @functools.cached_property
     def private_processor(self) -> Any:
@@ -203,60 +245,80 @@ class Task:
 
     def load_model(self, checkpoint: Path | None) -> Any:
         transformers.set_seed(self.args.seed)  # for weights that the model's files lack
-        if self.settings["unsloth"] and self.is_training and checkpoint is None:
-            return models.with_room_for(
-                models.load_with_unsloth(self.settings, getattr(self.args, "max_length", None)), self.tokenizer
-            )
-        return self._load(self.settings, checkpoint, self.tokenizer, self._dtype())
+        frozen = self.settings["lora"] is not None
+        dtype = precision.loading_dtype(self.args, self._chosen_dtype, frozen=frozen, is_training=self.is_training)
+        if self._uses_unsloth and checkpoint is None:
+            model = with_unsloth.load_model(self.settings, dtype, getattr(self.args, "max_length", None))
+            return models.with_room_for(model, self.tokenizer)
+        return self._load(self.settings, checkpoint, self.tokenizer, dtype)
 
     def adapter_for(self, model: Any) -> tuple[Any, Json]:
         """The model, and the trainer's argument that gives it an adapter."""
         if self.settings["lora"] is None:
             return model, {}
-        if self.settings["unsloth"] and self.is_training:
-            from unsloth import FastLanguageModel
+        if self.checkpoint and not self._uses_unsloth:
+            return model, {"peft_config": adapters.saved_config(self.checkpoint)}
+        lora = adapters.arguments_for(model, self.settings, self.tokenizer)
+        if self._uses_unsloth:
+            return with_unsloth.with_adapter(model, lora, self.args.seed), {}
+        return model, {"peft_config": adapters.new_config(lora, self.adapter_type, models.commit_of(self.settings))}
 
-            return FastLanguageModel.get_peft_model(model, random_state=self.args.seed, **self.settings["lora"]), {}
-        return model, {"peft_config": adapters.config_for(model, self.settings, self.adapter_type)}
+    def add_to_model(self, folder: Path) -> None:
+        """What those who open a checkpoint need, beside what the trainer has saved. Call on one rank."""
+        model = self.trainer.model
+        trained = TrainedWith(
+            layout=self.layout,
+            system_prompt=self.spec.data.get("system_prompt"),
+            max_length=getattr(self, "max_length", None),
+            generation=self.generation_defaults(),
+            labels=self.store.labels,
+            end_token_ids=generation.end_token_ids(model, self.tokenizer) if model.can_generate() else [],
+            config=self.settings.get("config") or {},
+        )
+        files.write_json(folder / trained_with.FILE, trained)
+        precision.declare_dtype(folder, self._chosen_dtype)
 
     def merge(self, folder: Path) -> None:
         """Writes the whole model beside a checkpoint's adapter. Call on one rank."""
         settings = self.settings | {"quantization": None, "attn_implementation": None}
-        load = functools.partial(self._load, settings, None, dtype="auto")
+        load = functools.partial(self._load, settings, None, dtype=self._chosen_dtype or "auto")
         adapters.merge(folder, load, self.processor, folder / checkpoints.MERGED)
+
+    @property
+    def _uses_unsloth(self) -> bool:
+        return bool(self.settings["unsloth"]) and self.is_training
+
+    @property
+    def _loading_options(self) -> Json:
+        return self.spec.training.get("model_init_kwargs") or {}
+
+    @property
+    def _chosen_dtype(self) -> str | None:
+        chosen: str | None = self.settings["dtype"] or self._loading_options.get("dtype")
+        return chosen
 
     def _load(self, settings: Json, checkpoint: Path | None, tokenizer: Any, dtype: str) -> Any:
         usual = "AutoModelForImageTextToText" if self.with_images else adapters.AUTO_CLASSES[self.adapter_type]
-        options = {"dtype": dtype} | self.model_options() | (self.spec.training.get("model_init_kwargs") or {})
-        kind, report = (
-            models.model_class(settings["class"] or usual),
-            self.loading if self.spec.mode == "smoke" else None,
-        )
+        options = self.model_options() | self._loading_options | {"dtype": dtype}
+        kind = models.model_class(settings["class"] or usual)
+        report = self.loading if self.spec.mode == "smoke" else None
         return models.load_model(kind, settings, checkpoint, tokenizer, options, report)
 
-    def _dtype(self) -> str:
-        """Frozen weights, and those that DeepSpeed would cast anyway, would only waste memory in full precision."""
-        args, frozen = self.args, self.settings["lora"] is not None
-        if (args.bf16 and (frozen or args.deepspeed)) or (args.fp16 and (frozen or args.deepspeed)):
-            return "bfloat16" if args.bf16 else "float16"
-        return "float32" if self.is_training or frozen else "auto"
-
     def _trainer_class(self) -> Any:
-        name, task = self.spec.trainer.get("class"), self
+        name = self.spec.trainer.get("class")
         kind = references.load(name) if name else self.trainer_class
         if not (inspect.isclass(kind) and issubclass(kind, self.trainer_class)):
             raise Failure("config_mismatch", f"trainer.class must be a subclass of {self.trainer_class.__name__}")
+        if not self.trainer_prepares_rows:
+            return with_mixins(kind, Supervised, *self.trainer_mixins)
 
         def prepare_once(trainer: Any, rows: Any, *_: Any) -> Any:
-            task.trainer = trainer  # TRL asks before it is built
-            return task.training_set(rows)
+            self.trainer = trainer  # TRL asks before it is built
+            return self.training_set(rows)
 
-        hooks = (
-            {"_prepare_dataset": prepare_once, "prepare_rows": kind._prepare_dataset}
-            if hasattr(kind, "_prepare_dataset")
-            else {}
-        )
-        return type(kind.__name__, (Supervised, kind), hooks)
+        compat.require(kind, "_prepare_dataset")
+        own_preparation = inspect.getattr_static(kind, "_prepare_dataset")
+        return with_mixins(kind, Supervised, _prepare_dataset=prepare_once, prepare_rows=own_preparation)
 
     def _take_own_parts(self) -> None:
         own = self.spec.trainer
@@ -270,6 +332,14 @@ class Task:
             callback = references.load(entry["name"], "callbacks")
             options = {name: value for name, value in entry.items() if name != "name"}
             self.trainer.add_callback(callback(**options) if callable(callback) else callback)
+
+
+def example_in(batch: Json, row: int, has_loss: Any) -> Example:
+    """One row of what the collator has made, without its padding."""
+    ids = batch["input_ids"][row]
+    labels = ids.masked_fill(~has_loss[row].bool(), IGNORED)
+    is_real = batch["attention_mask"][row].bool() if "attention_mask" in batch else slice(None)
+    return Example(ids[is_real].tolist(), labels[is_real].tolist())
 
 
 def lengths(examples: Any, column: str) -> Any:

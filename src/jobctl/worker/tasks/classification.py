@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from transformers import DataCollatorWithPadding, PreTrainedConfig, Trainer, TrainingArguments
 
+from jobctl.examples import samples
 from jobctl.records import Record
+from jobctl.records.labels import LabelSet
 from jobctl.runs.files import Json
-from jobctl.worker import samples
+from jobctl.worker import models
 from jobctl.worker.failure import Failure
 from jobctl.worker.tasks.encoded import Encoded, truncated
 
@@ -23,10 +25,14 @@ class Classification(Encoded):
 
     def _find_labels(self) -> list[str]:
         """Of all rows, those held out too. A model that knows these labels keeps their order, and so its head."""
-        found = set()
+        seen = LabelSet()
         for source in self.store.spec.train_data:
             recipe = self.store.recipe(source, evaluating=False)
-            found |= {record["label"] for raw in self.store.raw(source) if (record := recipe.apply(*raw))}
+            for raw in self.store.raw(source):
+                record = recipe.apply(*raw)
+                if record:
+                    seen.add(record["label"], raw.where)
+        found = set(seen.first_seen_at)
         if len(found) < 2:
             raise Failure("bad_data", f"the training data needs two labels or more, and has: {', '.join(found)}")
         options = {key: self.settings[key] for key in ("revision", "trust_remote_code")}
@@ -38,13 +44,7 @@ class Classification(Encoded):
         return sorted(found, key=int if all(label.lstrip("-").isdecimal() for label in found) else str)
 
     def model_options(self) -> Json:
-        names = dict(enumerate(self.store.labels or []))
-        options = {
-            "id2label": names,
-            "label2id": {name: index for index, name in names.items()},
-            "num_labels": len(names),
-        }
-        return options | {"problem_type": "single_label_classification", "ignore_mismatched_sizes": True}
+        return models.classifier_options(self.store.labels or [])
 
     def collator(self, model: Any) -> Callable[..., Any]:
         collator: Callable[..., Any] = DataCollatorWithPadding(self.tokenizer)
@@ -69,4 +69,4 @@ class Classification(Encoded):
 
     def describe(self, example: Record) -> str:
         label = (self.store.labels or [])[example["labels"]]
-        return f"{self.tokenizer.decode(example['input_ids'])} → {samples.bracketed(label)}"
+        return samples.of_target(self.tokenizer_for(self.processor).decode(example["input_ids"]), label)

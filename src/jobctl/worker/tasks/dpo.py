@@ -2,18 +2,20 @@
 
 import copy
 from typing import Any
-from unittest import mock
 
+import datasets
 from trl import DPOConfig, DPOTrainer
 
+from jobctl.examples import encoding, samples
 from jobctl.records import Record
 from jobctl.runs.files import Json
-from jobctl.worker import samples
-from jobctl.worker.tasks.base import Task, lengths
+from jobctl.worker import compat
+from jobctl.worker.tasks.base import Task, example_in, lengths
 
 
 class Dpo(Task):
     config_class, trainer_class = DPOConfig, DPOTrainer
+    trainer_prepares_rows = True
 
     @property
     def needs_original(self) -> bool:  # type: ignore[override]
@@ -41,11 +43,9 @@ class Dpo(Task):
         self.trainer.own_loss = function
 
     def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, Json]:
-        whole, limit = copy.copy(self.args), self.args.max_length or float("inf")
-        whole.max_length = None
-        columns = ["prompt_ids", "chosen_ids", "rejected_ids"]
-        examples = self.trainer.prepare_rows(rows, processor, whole, "train").select_columns(columns)
-        prompt, chosen, rejected = (lengths(examples, column) for column in columns)
+        limit = self.args.max_length or float("inf")
+        examples = self._encoded(rows, processor)
+        prompt, chosen, rejected = (lengths(examples, column) for column in encoding.Pair._fields)
         long = prompt + chosen.clip(rejected) > limit
         lost = long if self.drops_long_rows else (prompt >= limit) & (self.args.truncation_mode == "keep_start")
         return examples.select((~lost).nonzero()[0]), {
@@ -54,12 +54,21 @@ class Dpo(Task):
             "kept": int((~lost).sum()),
         }
 
+    def _encoded(self, rows: Any, processor: Any) -> Any:
+        if self.has_own_preparation:
+            whole = copy.copy(self.args)
+            whole.max_length = None
+            return self.trainer.prepare_rows(rows, processor, whole, "train").select_columns(encoding.Pair._fields)
+        tokenizer = self.tokenizer_for(processor)
+        features = datasets.Features(dict.fromkeys(encoding.Pair._fields, datasets.List(datasets.Value("int32"))))
+        return self.mapped(rows, lambda row: encoding.encode_pair(dict(row), tokenizer)._asdict(), features=features)
+
     def measure(self, model: Any, batch: Any) -> Json:
         """TRL's own loss and accuracy, on this rank's pairs alone."""
         trainer, pairs = self.trainer, len(batch["input_ids"]) // 2
         with (
-            mock.patch.multiple(trainer.accelerator, gather=lambda own: own, gather_for_metrics=lambda own: own),
-            mock.patch.multiple(trainer, precompute_ref_logps=False, own_loss=None),
+            compat.replaced(trainer.accelerator, gather=lambda own: own, gather_for_metrics=lambda own: own),
+            compat.replaced(trainer, precompute_ref_logps=False, own_loss=None),
         ):
             loss = float(trainer.compute_loss(model, batch))
         accuracy = trainer._metrics["eval"]["rewards/accuracies"][-1]
@@ -68,14 +77,5 @@ class Dpo(Task):
 
     def describe(self, example: Record) -> str:
         batch = self.trainer.data_collator([example])
-        rows = zip(
-            ("chosen", "rejected"),
-            batch["input_ids"],
-            batch["attention_mask"].bool(),
-            batch["completion_mask"],
-            strict=True,
-        )
-        return "\n".join(
-            f"{name}: {samples.marked(self.tokenizer, ids[used].tolist(), counts[used].tolist())}"
-            for name, ids, used, counts in rows
-        )
+        examples = [example_in(batch, row, batch["completion_mask"]) for row in range(2)]
+        return samples.of_pair(examples, self.tokenizer_for(self.processor))

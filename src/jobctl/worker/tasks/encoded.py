@@ -3,15 +3,46 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from jobctl.examples import encoding
+from jobctl.examples.encoding import IGNORED
 from jobctl.runs.files import Json
-from jobctl.worker import adapters
+from jobctl.worker import adapters, compat
 from jobctl.worker.tasks.base import Task
 
-_NO_LIMIT = 10**6  # a tokenizer without one says 1e30
-_MAX_LENGTH = 1024
+
+class WeightedByLabels:
+    """Mixed in before a Trainer. A mean of the micro-batches' means would change with how a step is divided."""
+
+    accelerator: Any
+    compute_loss_func: Any
+    model: Any
+    _mean_labels: Any = None  # of this step's micro-batches, over all ranks
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, items = super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
+        if batches and all("labels" in batch for batch in batches):
+            own = torch.stack([_count_labels(batch) for batch in batches]).sum().to(self.accelerator.device)
+            counts = self.accelerator.gather(own.reshape(1))
+            self._mean_labels = counts.sum() / (len(counts) * len(batches))
+        return batches, items
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._mean_labels is None or self.compute_loss_func or not self.model.training:
+            return super().compute_loss(model, inputs, *args, **kwargs)  # type: ignore[misc]
+        weight = _count_labels(inputs) / self._mean_labels  # first, since label smoothing takes the labels out
+        return weight * super().compute_loss(model, inputs, *args, **kwargs)  # type: ignore[misc]
+
+
+def _count_labels(batch: Json) -> Any:
+    """A target's tokens, or a classifier's rows."""
+    return (batch["labels"] != IGNORED).sum()
 
 
 class Encoded(Task):
+    trainer_mixins = (WeightedByLabels,)
+
     def encode(self, rows: Json, tokenizer: Any) -> tuple[Json, list[bool]]:
         """A batch of columns as the model's inputs, and which rows were too long."""
         raise NotImplementedError
@@ -21,8 +52,7 @@ class Encoded(Task):
 
     @property
     def max_length(self) -> int:
-        own = self.tokenizer.model_max_length
-        return int(self.spec.training.get("max_length") or (own if own < _NO_LIMIT else _MAX_LENGTH))
+        return encoding.encoder_limit(self.spec.training.get("max_length"), self.tokenizer.model_max_length)
 
     def make_trainer(self, kind: Any, model: Any, rows: Any) -> Any:
         model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
@@ -38,7 +68,7 @@ class Encoded(Task):
         )
         # These models take any keyword and return a batch's mean. The trainer would take that for a share of the
         # whole step's, and multiply the loss by the ranks and the accumulation.
-        trainer.model_accepts_loss_kwargs = False
+        compat.replace(trainer, "model_accepts_loss_kwargs", False)
         return trainer
 
     def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, Json]:
@@ -46,9 +76,7 @@ class Encoded(Task):
             inputs, long = self.encode(batch, processor)
             return {**inputs, "long": long}
 
-        examples = rows.map(
-            encode, batched=True, remove_columns=rows.column_names, new_fingerprint=f"{rows._fingerprint[:40]}-encoded"
-        )
+        examples = self.mapped(rows, encode, batched=True)
         long = examples["long"][:]
         examples = examples.remove_columns("long")
         if self.drops_long_rows:

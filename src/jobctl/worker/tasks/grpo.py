@@ -1,8 +1,9 @@
 """Reinforcement learning with TRL's GRPOTrainer."""
 
+import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from trl import GRPOConfig, GRPOTrainer
@@ -10,7 +11,7 @@ from trl import GRPOConfig, GRPOTrainer
 from jobctl.records import Record
 from jobctl.runs.files import Json
 from jobctl.scores import weighing
-from jobctl.worker import generation, samples
+from jobctl.worker import compat
 from jobctl.worker.data import stream
 from jobctl.worker.data.feed import Feed
 from jobctl.worker.failure import Failure
@@ -39,10 +40,7 @@ class Grpo(Task):
             raise Failure("bad_data", f"a generation batch takes {prompts} prompts, and the data has {len(rows)}")
         model, adapter = self.adapter_for(model)
         rewards = [weighing.bound(each) for each in self.spec.rewards]
-        # TRL would take the reference from where the model came, which after a restart is the checkpoint.
-        with mock.patch(
-            f"{GRPOTrainer.__module__}.create_model_from_path", lambda *_, **__: self.load_model(None), create=True
-        ):
+        with self._own_reference():
             return kind(
                 model=model,
                 reward_funcs=rewards,
@@ -52,13 +50,33 @@ class Grpo(Task):
                 **adapter,
             )
 
+    @contextlib.contextmanager
+    def _own_reference(self) -> Iterator[None]:
+        """TRL would take the reference from where the model came, which after a restart is the checkpoint."""
+        if not self.args.beta or self.settings["lora"] is not None:
+            yield  # it needs none
+            return
+        loaded = []
+
+        def load_reference(*_: Any, **__: Any) -> Any:
+            loaded.append(self.load_model(None))
+            return loaded[-1]
+
+        with compat.replaced(sys.modules[GRPOTrainer.__module__], create_model_from_path=load_reference):
+            yield
+        if not loaded:
+            raise compat.unsupported("GRPOTrainer loads its reference model in another way")
+
     def use_loss(self, function: Any) -> None:
         self.trainer.own_loss = function
 
     def on_resume(self) -> None:
         """TRL's sampler draws each epoch's order from one generator, which it does not save."""
         sampler = self.trainer.sampler
-        for _ in range(int(self.trainer.state.epoch + 1e-9) if getattr(sampler, "shuffle", False) else 0):
+        if self.feed or not self.args.shuffle_dataset:
+            return
+        compat.require(sampler, "num_samples", "generator")
+        for _ in range(int(self.trainer.state.epoch + 1e-9)):
             torch.randperm(sampler.num_samples, generator=sampler.generator)
 
     def stream_preparer(self) -> stream.Prepare:
@@ -77,7 +95,7 @@ class Grpo(Task):
         opened, steps_per_epoch = self.open_stream(
             is_shared=True, rows_a_step=prompts * args.gradient_accumulation_steps / uses
         )
-        self.trainer._step = self.participant.resumed_step * args.gradient_accumulation_steps
+        compat.replace(self.trainer, "_step", self.participant.resumed_step * args.gradient_accumulation_steps)
 
         def batches() -> Iterator[list[Record]]:
             used = self.trainer._step % uses
@@ -93,4 +111,4 @@ class Grpo(Task):
         return {"max_new_tokens": self.args.max_completion_length}
 
     def describe(self, example: Record) -> str:
-        return generation.prompt_text(self, example) + samples.bracketed("what the model generates")
+        return self.describe_prompt(example)

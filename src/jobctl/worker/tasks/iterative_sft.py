@@ -11,7 +11,7 @@ from jobctl.records import Record
 from jobctl.runs import files
 from jobctl.runs.files import Json
 from jobctl.scores import weighing
-from jobctl.worker import generation, ranks, samples
+from jobctl.worker import generation, ranks
 from jobctl.worker.data import feed
 from jobctl.worker.data.feed import Feed
 from jobctl.worker.data.store import in_memory
@@ -38,7 +38,7 @@ class IterativeSft(Sft):
         return Feed(self._batches(), lambda: self.round, self.steps_a_round, is_shared=True)
 
     def describe(self, example: Record) -> str:
-        return generation.prompt_text(self, example) + samples.bracketed("the best of what the model generates")
+        return self.describe_prompt(example)
 
     def generation_defaults(self) -> Json:
         return {

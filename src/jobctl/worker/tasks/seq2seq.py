@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import DataCollatorForSeq2Seq, GenerationConfig, Seq2SeqTrainer, Seq2SeqTrainingArguments
 
+from jobctl.examples import samples
 from jobctl.records import Record
 from jobctl.runs.files import Json
-from jobctl.worker import samples
 from jobctl.worker.failure import Failure
 from jobctl.worker.tasks.base import measure_tokens
 from jobctl.worker.tasks.encoded import Encoded, truncated
@@ -55,8 +55,8 @@ class Seq2Seq(Encoded):
         )
 
     def describe(self, example: Record) -> str:
-        decode = self.tokenizer.decode
-        return f"{decode(example['input_ids'])} → {samples.bracketed(decode(example['labels']))}"
+        decode = self.tokenizer_for(self.processor).decode
+        return samples.of_target(decode(example["input_ids"]), decode(example["labels"]))
 
     def _generation_config(self) -> Json:
         given = self.spec.training.get("generation_config") or {}

@@ -1,43 +1,65 @@
 """Supervised fine-tuning with TRL's SFTTrainer."""
 
-import copy
 from typing import Any
 
+import datasets
 from trl import SFTConfig, SFTTrainer
 
+from jobctl.examples import encoding, samples
+from jobctl.examples.encoding import IGNORED, LossRules
 from jobctl.records import Record
 from jobctl.runs.files import Json
-from jobctl.worker import samples
-from jobctl.worker.tasks.base import IGNORED, Task, lengths, measure_tokens
+from jobctl.worker.tasks.base import Task, example_in, measure_tokens
+
+_IDS = datasets.List(datasets.Value("int32"))
+_FEATURES = datasets.Features(
+    {"input_ids": _IDS, "labels": _IDS, "is_long": datasets.Value("bool"), "is_kept": datasets.Value("bool")}
+)
 
 
 class Sft(Task):
     config_class, trainer_class = SFTConfig, SFTTrainer
+    trainer_prepares_rows = True
 
     def make_trainer(self, kind: Any, model: Any, rows: Any) -> Any:
         model, adapter = self.adapter_for(model)
         return kind(model=model, args=self.args, train_dataset=rows, processing_class=self.processor, **adapter)
 
     def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, Json]:
-        """TRL does it, in two goes, so that long rows can be counted and dropped between them."""
-        trainer, args, whole = self.trainer, self.args, copy.copy(self.args)
+        """jobctl makes the tokens and labels, as `plan` has shown them, and TRL packs and shuffles them."""
+        args = self.args
+        packs = training and args.packing
         if self.with_images or (args.dataset_kwargs or {}).get("skip_prepare_dataset"):
             return rows, {}  # the collator does it all
-        trainer.completion_only_loss = args.completion_only_loss is not False  # whatever form the first set had
-        whole.max_length, whole.shuffle_dataset = None, False
-        examples = trainer.prepare_rows(rows, processor, whole, False, None, "train")
-        examples = examples.remove_columns(
-            [name for name in rows.column_names if name in examples.column_names and name not in _TOKENS]
-        )
-        packs = training and args.packing
-        splits = packs and args.packing_strategy != "bfd" and not self.drops_long_rows
-        long = lengths(examples, "input_ids") > (args.max_length if args.max_length and not splits else float("inf"))
-        if self.drops_long_rows:
-            examples = examples.select((~long).nonzero()[0])
-        kept = len(examples)
-        if kept and (long.any() or packs or args.shuffle_dataset or "input_ids" in rows.column_names):
-            examples = trainer.prepare_rows(examples, processor, args, packs, None, "train")
-        return examples, {"rows": len(rows), "long": int(long.sum()), "kept": kept if packs else len(examples)}
+        if self.has_own_preparation:
+            return self.trainer.prepare_rows(rows, processor, args, packs, None, "train"), {}
+        encoded = self._encoded(rows, processor, packs)
+        kept = [index for index, is_kept in enumerate(encoded["is_kept"][:]) if is_kept]
+        counts = {"rows": len(rows), "long": sum(encoded["is_long"][:]), "kept": len(kept)}
+        examples = encoded.select_columns(["input_ids", "labels"])
+        if len(kept) < len(rows):
+            examples = examples.select(kept)
+        if kept and (packs or args.shuffle_dataset):
+            examples = self.trainer.prepare_rows(examples, processor, args, packs, None, "train")
+        return examples, counts
+
+    def _encoded(self, rows: Any, processor: Any, packs: bool) -> Any:
+        tokenizer = self.tokenizer_for(processor)
+        rules = LossRules.from_arguments(self.spec.training)
+        drops_long_rows = self.drops_long_rows
+        splits = packs and self.args.packing_strategy != "bfd" and not drops_long_rows
+        limit = None if splits else self.args.max_length
+        truncation_mode = getattr(self.args, "truncation_mode", None)
+
+        def encode(record: Record) -> Json:
+            example = encoding.encode_supervised(dict(record), tokenizer, rules)
+            is_long = limit is not None and len(example.input_ids) > limit
+            if not packs:  # else packing cuts it
+                example = example.cut(limit, truncation_mode)
+            is_kept = example.has_loss and not (is_long and drops_long_rows)
+            return example._asdict() | {"is_long": is_long, "is_kept": is_kept}
+
+        return self.mapped(rows, encode, features=_FEATURES)
 
     def measure(self, model: Any, batch: Any) -> Json:
         labels = batch.pop("labels")
@@ -45,7 +67,4 @@ class Sft(Task):
 
     def describe(self, example: Record) -> str:
         batch = self.trainer.data_collator([dict(example)])
-        return samples.marked(self.tokenizer, batch["input_ids"][0].tolist(), (batch["labels"][0] != IGNORED).tolist())
-
-
-_TOKENS = ("input_ids", "labels", "completion_mask", "assistant_masks")
+        return samples.of_example(example_in(batch, 0, batch["labels"] != IGNORED), self.tokenizer_for(self.processor))

@@ -1,0 +1,1 @@
+"""`task: generate`: a saved model answers a file of prompts."""

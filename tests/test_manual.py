@@ -11,7 +11,7 @@ import jobctl
 from jobctl.cli import main
 from jobctl.experiment.load import load_profile
 
-PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted((REPOSITORY / "docs").glob("*.md"))]
 # An example is a part of a file, and names files that the reader has.
 INCOMPLETE = re.compile(
     r"is empty|does not exist|task: \S+ needs|no data|nothing is evaluated|needs a metric|is not set|no run "

@@ -60,9 +60,9 @@ def test_each_row_is_written_once_through_a_preemption_and_a_time_limit(slurm, p
         import time, transformers
 
         class Slow(transformers.LlamaForCausalLM):
-            def forward(self, input_ids=None, attention_mask=None, position_ids=None, past_key_values=None, **rest):
+            def prepare_inputs_for_generation(self, *args, **kwargs):
                 time.sleep(0.05)
-                return super().forward(input_ids, attention_mask, position_ids, past_key_values, **rest)
+                return super().prepare_inputs_for_generation(*args, **kwargs)
     """
     project.write("slow.py", slow)
     settings = ["generation.max_new_tokens=4", "generation.min_new_tokens=4", "generation.batch_size=2"]

@@ -11,7 +11,7 @@ from project import REPOSITORY, until
 import jobctl
 from jobctl import clean
 from jobctl.cli.clean import command
-from jobctl.runs import checkpoints, evaluations
+from jobctl.runs import checkpoints, evaluations, model_folder
 from jobctl.runs.checkpoints import Checkpoint
 from jobctl.runs.run import Run, current_user
 
@@ -43,7 +43,7 @@ def trained(isolated, tmp_path):
                 fill(checkpoints.partial_path(run, step) / file)
             checkpoints.commit(run, Checkpoint(step, 1, 2, evaluate=True), 0o022)
             evaluations.write_result(run, step, {"loss": loss}, None, 0)
-        checkpoints.export_model(run, 12)
+        model_folder.fill(run, checkpoints.read_all(run)[-1])
         fill(folder / "data/rows.arrow")
         return run
 

@@ -106,8 +106,8 @@ def report_denial(loaded: Loaded, path: KeyPath, name: str, denial: Denied) -> N
 
 def _read_model(loaded: Loaded, hub: Hub, name: str, revision: str | None) -> Known:
     config = _read_json(loaded, hub, name, revision, "config.json")
-    adapter = None if config else _read_json(loaded, hub, name, revision, "adapter_config.json")
-    if not (config or adapter):
+    adapter = _read_json(loaded, hub, name, revision, "adapter_config.json") if config is None else None
+    if config is None and adapter is None:
         if not loaded.findings.spoils("model"):
             loaded.findings.add(("model", "name"), f"{name} has no config.json", "name a model in transformers' format")
         return Known()

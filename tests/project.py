@@ -1,5 +1,6 @@
 """A user's project folder, and jobctl run in it as a user would."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -104,6 +105,21 @@ class Project:
             if wanted <= variables and not any(each.startswith(b"JOBCTL_EVAL_STEP=") for each in variables):
                 found.append(int(pid))
         return min(found, default=None)
+
+    def process_of(self, run, role):
+        """The `job` or the `supervise` process of one of the run's jobs."""
+        for pid in filter(str.isdecimal, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                if Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[4:6] == [role.encode(), run.dir.encode()]:
+                    return int(pid)
+        return None
+
+    def held(self, *overrides):
+        """Submits local jobs that wait, as in a queue. Returns the runs, and a function that lets them start."""
+        gate = self.dir.parent / f"gate-{time.monotonic_ns()}"
+        profile = self.dir.parent / "held.yaml"
+        profile.write_text(f"setup: ['until test -e {gate}; do sleep 0.05; done']")
+        return jobctl.submit("exp.yaml", overrides, local=True, cluster=str(profile)), gate.touch
 
     def plan(self, *overrides, **options):
         return jobctl.plan("exp.yaml", overrides, **options)[0]

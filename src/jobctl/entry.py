@@ -5,6 +5,7 @@ import runpy
 import sys
 
 _ROLES = {
+    "job": "jobctl.supervisor.keeper",
     "supervise": "jobctl.supervisor.main",
     "reserve-ports": "jobctl.supervisor.ports",
     "rank": "jobctl.rank.main",

@@ -33,6 +33,14 @@ class InputError(JobctlError):
         return "\n".join(map(str, self.problems))
 
 
+class Damaged(InputError):
+    """A file of a run's record is lost, or cannot be understood."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with what it has left behind."""
+
+
 class SchedulerError(JobctlError):
     """SLURM refused, or could not be reached."""
 

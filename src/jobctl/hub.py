@@ -32,14 +32,20 @@ class Hub:
         self.downloads = Path(env.get("HF_HUB_CACHE") or home / "hub").expanduser()
         self._token, self._token_file = env.get("HF_TOKEN"), Path(env.get("HF_TOKEN_PATH") or home / "token")
         self._cache_dir = cache_dir
+        self._held: dict[tuple[str, str, str | None], str] = {}
         self.whole: set[str] = set()  # the snapshots that are known to lack nothing
         self._silence = "HF_HUB_OFFLINE is set" if env.get("HF_HUB_OFFLINE", "").lower() in _TRUE else None
+
+    def hold(self, name: str, revision: str | None, commit: str, kind: str) -> None:
+        """From here on the revision stands for this commit, as it will in the job."""
+        self._held[kind, name, revision] = commit
 
     def read(self, model: str, revision: str | None, name: str) -> bytes | None:
         """From a folder, from what transformers has downloaded, or from the hub. None if the model has no such file."""
         if os.path.isabs(model):
             path = Path(model) if name == "config.json" and os.path.isfile(model) else Path(model, name)
             return path.read_bytes() if os.path.isfile(path) else None
+        revision = self._held.get(("model", model, revision), revision)
         if snapshot := self.snapshot(model, revision):
             if os.path.isfile(snapshot / name):
                 return (snapshot / name).read_bytes()
@@ -52,9 +58,12 @@ class Hub:
     def snapshot(self, model: str, revision: str | None) -> Path | None:
         """Its folder among the downloads, which is named by the commit."""
         repository, commit = self.downloads / f"models--{model.replace('/', '--')}", revision or "main"
-        with contextlib.suppress(OSError):
-            commit = (repository / "refs" / commit).read_text().strip()
-        folder = repository / "snapshots" / commit
+        # A download by commit leaves no ref, so what the hub last said stands in.
+        for ref in filter(None, [repository / "refs" / commit, self._last_answer(model, revision)]):
+            with contextlib.suppress(OSError):
+                commit = ref.read_text().strip()
+                break
+        folder = repository / "snapshots" / self._held.get(("model", model, revision), commit)
         return folder if os.path.isdir(folder) else None
 
     def dataset_card(self, name: str, revision: str | None) -> bytes | None:
@@ -64,8 +73,17 @@ class Hub:
         """What the revision stands for now. None if the hub does not say."""
         address = f"api/{kind}s/{name}/revision/{(revision or 'main').replace('/', '%2F')}"
         with contextlib.suppress(Denied, Unanswered, ValueError, KeyError):
-            return str(json.loads(self._download(address) or b"")["sha"])
+            commit = str(json.loads(self._download(address) or b"")["sha"])
+            if kind == "model":
+                _keep(self._last_answer(name, revision), commit.encode())
+            return commit
         return None
+
+    def _last_answer(self, model: str, revision: str | None) -> Path | None:
+        return self._kept(f"{model}@{revision or 'main'}")
+
+    def _kept(self, address: str) -> Path | None:
+        return self._cache_dir and self._cache_dir / "hub" / f"{self.endpoint}/{address}".replace("/", "|")[-200:]
 
     def greet(self) -> None:
         """Raises Unanswered unless it answers, with or without a token."""
@@ -73,17 +91,12 @@ class Hub:
             self._download("api/whoami-v2")
 
     def _remembered(self, address: str) -> bytes | None:
-        kept = self._cache_dir and self._cache_dir / "hub" / f"{self.endpoint}/{address}".replace("/", "|")[-200:]
+        kept = self._kept(address)
         with contextlib.suppress(OSError):
             if kept and (self._silence or time.time() - kept.stat().st_mtime < _FRESH_S):
                 return kept.read_bytes() or None
         content = self._download(address)
-        with contextlib.suppress(OSError):
-            if kept:
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                draft = kept.with_name(f".{os.urandom(4).hex()}")
-                draft.write_bytes(content or b"")
-                draft.replace(kept)
+        _keep(kept, content or b"")
         return content
 
     def _download(self, address: str) -> bytes | None:
@@ -115,3 +128,12 @@ class Hub:
         except (OSError, ValueError, http.client.HTTPException) as error:
             self._silence = f"{self.endpoint} does not answer ({getattr(error, 'reason', error)})"
             raise Unanswered(self._silence) from None
+
+
+def _keep(path: Path | None, content: bytes) -> None:
+    with contextlib.suppress(OSError):
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_name(f".{os.urandom(4).hex()}")
+            draft.write_bytes(content)
+            draft.replace(path)

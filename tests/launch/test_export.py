@@ -114,14 +114,14 @@ def test_a_small_local_model_travels_with_the_archive(project, tiny_model, move,
 
 
 def test_no_secret_leaves_in_the_archive_or_the_card(project, finish, tmp_path, monkeypatch):
-    project.write("settings.py", "KEY = 'known-only-later-42'")
+    project.write("settings.py", "KEY = 'known-only-later-4f9a2c7d1e8b'")
     project.write("rows.txt", "hf_" + "x" * 34)
     run = finish("env.DB_PASSWORD=printed-by-the-job-7")
     assert "printed-by-the-job-7" in project.output(run)
-    monkeypatch.setenv("OTHER_TOKEN", "known-only-later-42")
+    monkeypatch.setenv("OTHER_TOKEN", "known-only-later-4f9a2c7d1e8b")
     done = export(run.id, tmp_path)
     everything = all_bytes(done.archive) + Path(done.model_card).read_bytes()
-    assert b"KEY = '${env:OTHER_TOKEN}'" in everything
+    assert "left out of the archive, for holding a secret: settings.py" in done.notes
     assert not any(each in everything for each in (b"printed-by-the-job", b"known-only-later", b"hf_xxxx"))
     assert ("data.train", "holds a secret") in [(each.key, each.reason) for each in done.left_out]
     with pytest.raises(jobctl.InputError, match="export DB_PASSWORD"):

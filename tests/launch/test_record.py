@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import jobctl
-from jobctl.experiment.secrets import is_secret_name
+from jobctl.experiment.credentials import is_secret_name
 from jobctl.launch.record import shell_line
 
 HF_SHAPED = "hf_" + "a1B2" * 8 + "xy"

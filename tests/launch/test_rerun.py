@@ -191,10 +191,10 @@ def test_a_hub_model_is_held_to_its_commit_and_the_published_one_is_left_alone(p
     hub.add("org/model", {"config.json": "{}", "tokenizer_config.json": "{}"})
     project.sft("org/model", "training: {push_to_hub: true, hub_model_id: me/tuned}")
     first = recorded(project)
-    Path(first.dir, "launches/1/model.json").write_text(json.dumps({"revision": "b" * 40}))
+    hub.move_on("b" * 40)
     (plan,) = rerun(first.id, dry_run=True, check=False)
-    assert plan.experiment["model"]["revision"] == "b" * 40
-    assert told(plan)["model", True] == f"org/model: has moved from {'b' * 12} to {'a' * 12}"
+    assert plan.experiment["model"]["revision"] == "a" * 40
+    assert told(plan)["model", True] == f"org/model: has moved from {'a' * 12} to {'b' * 12}"
     assert plan.experiment["training"]["push_to_hub"] is False
 
 

@@ -50,7 +50,7 @@ def test_raw_leaves_the_log_as_written(project, logs):
     written = b"\x1b[31mred\x1b[0m\n\r 1%\r 2%"
     (logs / "rank-0.log").write_bytes(written)
     assert project.cli("logs").stdout == "red\n 2%\n"
-    assert project.json("logs") == {"lines": ["\x1b[31mred\x1b[0m", " 2%"]}
+    assert project.json("logs") == {"lines": ["red", " 2%"]}
     assert subprocess.check_output([sys.executable, "-m", "jobctl", "logs", "--raw"]) == written
 
 

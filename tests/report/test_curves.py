@@ -6,14 +6,15 @@ import pytest
 from project import REPOSITORY
 
 import jobctl
-from jobctl.report.curves import History, Point, thinned
+from jobctl.report.curves import Losses, Point, thinned
+from jobctl.report.curves import of as curves_in
 from jobctl.runs import curves, facts
 from jobctl.runs.run import Run
 from jobctl.session.journal import Journal
 
 
 def curves_of(folder):
-    return History().of(facts.read(Run.open(Path(folder))))
+    return curves_in(facts.read(Run.open(Path(folder))))
 
 
 @pytest.fixture
@@ -80,11 +81,11 @@ def test_a_huge_log_is_sampled_from_end_to_end(stored):
 
 
 def test_torn_lines_are_passed_over_and_growth_is_seen(stored):
-    path, history, known = stored / "attempts/1" / curves.CURVES, History(), facts.read(Run.open(stored))
+    path, history, known = stored / "attempts/1" / curves.CURVES, Losses(10), facts.read(Run.open(stored))
     path.write_text('{"loss": 3, "step": 1}\n{"loss": 2, "st')
-    assert history.of(known) == {"loss": [(1, 3)]}
+    assert history.of(known) == [(1, 3)]
     path.write_text(path.read_text() + "".join(json.dumps({"loss": 1, "step": step}) + "\n" for step in (3, 4)))
-    assert history.of(known) == {"loss": [(1, 3), (4, 1)]}
+    assert history.of(known) == [(1, 3), (4, 1)]
 
 
 def test_thinning_averages_over_equal_stretches():

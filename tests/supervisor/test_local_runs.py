@@ -1,6 +1,5 @@
 """The supervisor with real processes, on the local backend."""
 
-import json
 import os
 import signal
 import socket
@@ -109,13 +108,29 @@ def test_nothing_outlives_an_attempt(project):
     assert not Path(node_dir).exists()
 
 
-def test_ranks_die_with_their_supervisor_and_the_run_shows_as_failed(project):
-    project.countdown("args: {steps: 9999, step-seconds: 0.1}")
+def test_a_killed_supervisor_is_replaced_and_the_run_goes_on(project, tmp_path):
+    project.dawdling_countdown(f"notify: {{command: 'echo $JOBCTL_STATE >>{tmp_path}/told'}}")
     run = project.submit(local=True)
-    project.reach_step(run, 1)
-    os.kill(json.loads(Path(run.dir, "jobs/train-1.json").read_text())["pid"], signal.SIGKILL)
+    project.reach_step(run, 103)
+    os.kill(project.process_of(run, "supervise"), signal.SIGKILL)
+    until(Path(run.dir, "launches/1/outcome.json").exists)
+    details = project.finish(run)
+    assert [(each.reason, each.resumed_from_step) for each in details.attempts] == [
+        ("its supervisor was killed", None),
+        (None, 100),
+    ]
+    assert (tmp_path / "told").read_text() == "completed\n"
+    assert details.allocations[0]["elapsed_s"] >= sum(each.elapsed_s for each in details.attempts)
+
+
+def test_ranks_die_with_their_whole_job_and_wait_gives_the_run_another(project):
+    project.dawdling_countdown()
+    run = project.submit(local=True)
+    project.reach_step(run, 103)
+    os.kill(project.process_of(run, "job"), signal.SIGKILL)
     until(lambda: project.rank_process(run, 0) is None, 10)
-    assert project.finish(run, "failed").reason == "the supervisor died"
+    assert jobctl.why(run.id).summary == "its supervisor was killed"
+    assert [each.resumed_from_step for each in project.finish(run).attempts] == [None, 100]
 
 
 def test_a_rank_that_sees_one_gpu_uses_it(project):

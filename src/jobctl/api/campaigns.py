@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from jobctl.api.following import with_final_accounting
 from jobctl.api.locating import Reference, find_group, locate, locate_all
 from jobctl.errors import JobctlError, SchedulerError, refuse
-from jobctl.reconcile import arrays, dispatch
+from jobctl.reconcile import arrays, cancelling, leftover_copies, news
 from jobctl.reconcile.observe import observe
 from jobctl.reconcile.outstanding import advance, reconcile
 from jobctl.report import comparison
 from jobctl.report import status as statuses
 from jobctl.report.comparison import Comparison
 from jobctl.report.status import RunStatus
-from jobctl.runs import groups, requests
+from jobctl.runs import groups, turns
 from jobctl.runs.groups import Campaign
 from jobctl.runs.run import current_user
 from jobctl.state.view import View
@@ -45,7 +45,8 @@ def wait_all(
             with contextlib.suppress(SchedulerError):
                 advance(found, in_job=False)
         for view in observe([run for run in found.runs() if not (run.id in views and views[run.id].settled)]):
-            views[view.facts.run.id] = reconcile(view.facts.run) if view.evaluations.unsubmitted else view
+            needs_care = view.evaluations.unsubmitted or view.training.needs_new_job or leftover_copies.find(view)
+            views[view.facts.run.id] = reconcile(view.facts.run) if needs_care else view
         runs = [statuses.of(view) for view in views.values()]
         if on_update:
             on_update(runs)
@@ -53,6 +54,8 @@ def wait_all(
             lagging = [view for view in views.values() if not all(job.is_final for job in view.facts.jobs)]
             for view in lagging[-1:]:
                 with_final_accounting(view)
+            if views and found.identity.user == current_user():
+                news.tell_if_sweep_has_ended(next(iter(views.values())))
             return [statuses.of(view) for view in observe(found.runs())]
         if timeout_s is not None and time.monotonic() - began > timeout_s:
             raise JobctlError(
@@ -68,18 +71,16 @@ def cancel_all(name: Reference, *, cluster: str | None = None) -> list[RunStatus
     found = _group_named(name, cluster)
     if found.identity.user != current_user():
         raise refuse(f"{found.id} belongs to {found.identity.user}", "only its owner can change it")
-    arrays.settle(found)
-    runs = found.runs()
-    for view in observe(runs):
-        if not view.settled:
-            requests.post(view.facts.run, requests.cancel(view.facts.launch))
-    views = observe(runs)  # for the jobs that were submitted meanwhile
-    if outage := next((view.outage for view in views if view.outage), None):
-        raise SchedulerError(
-            f"{outage}\n  the runs will end themselves when they see the request; try again to be sure"
-        )
-    dispatch.cancel([job for view in views for job in view.live_jobs])
-    return [statuses.of(view) for view in observe(runs)]
+    _cancel_members(found)
+    with turns.at_group(found.home, found.identity.file):
+        _cancel_members(found)  # those of a submission that was under way
+    return [statuses.of(view) for view in observe(found.runs())]
+
+
+def _cancel_members(found: Campaign) -> None:
+    with contextlib.suppress(OSError):
+        arrays.settle(found)
+    cancelling.cancel([view for view in observe(found.runs()) if not view.settled])
 
 
 def compare(

@@ -1,5 +1,7 @@
 """Freeing disk."""
 
+import contextlib
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from jobctl.launch import clean as cleaning
 from jobctl.launch.clean import Survey
 from jobctl.reconcile.observe import observe
 from jobctl.report import clean_uses
-from jobctl.runs import homes
+from jobctl.runs import homes, turns
 from jobctl.runs.run import Run, current_user
 
 
@@ -55,10 +57,20 @@ def clean(
     if not yes:  # a run may have been resumed while the question stood
         agreed, survey = {(each.kind, each.path) for each in survey.waste}, _survey(named, cluster, best_optimizer)
         survey.waste = [each for each in survey.waste if (each.kind, each.path) in agreed]
+    return _remove(survey)
+
+
+def _remove(survey: Survey) -> Cleaning:
+    """Each run in its turn, so that no `resume` or `eval` picks a checkpoint meanwhile."""
     done = _report(survey, removed=True)
-    for each in survey.waste:
-        cleaning.remove(each)
-    return done
+    spared: set[str] = set()
+    for run, waste in itertools.groupby(survey.waste, lambda each: each.run):
+        with turns.at_checkpoints(run) if run else contextlib.nullcontext():
+            is_in_use = run is not None and survey.has_moved_on(run)
+            spared |= {str(each.path) for each in waste if is_in_use or not cleaning.remove(each)}
+    items = [each for each in done.items if each.path not in spared]
+    kept = [Kept(each.run, each.path, "it has just come into use") for each in done.items if each.path in spared]
+    return Cleaning(True, sum(each.freed_bytes for each in items), items, [*done.kept, *kept])
 
 
 def _survey(named: list[Run] | None, cluster: str | None, best_optimizer: bool) -> Survey:

@@ -10,7 +10,7 @@ from jobctl.api.locating import Reference, homes_to_search, locate, locate_all
 from jobctl.reconcile.observe import observe, observe_one
 from jobctl.report import status as statuses
 from jobctl.report.status import RunStatus
-from jobctl.runs import files, homes, unsettled
+from jobctl.runs import files, groups, homes, unsettled
 from jobctl.runs.run import current_user
 
 if TYPE_CHECKING:
@@ -51,4 +51,7 @@ def why(run_or_log: Reference | None = None, *, cluster: str | None = None) -> "
 
     if run_or_log is not None and os.path.isfile(run_or_log):
         return explanations.of_diagnosis(first_cause.of_log(Path(run_or_log)))
-    return explanations.of(observe_one(locate(run_or_log, cluster)))
+    view = observe_one(locate(run_or_log, cluster))
+    group = groups.of(view.facts.run) if view.training.awaits_first_job else None
+    is_stalled = group is not None and not any(each.live_jobs for each in observe(group.runs()))
+    return explanations.of(view, is_stalled=is_stalled)

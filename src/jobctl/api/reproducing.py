@@ -149,7 +149,7 @@ def export(
     card = path.with_name(f"{path.name.removesuffix('.zip')}.md")
     if not force and (taken := next(filter(os.path.lexists, (path, card)), None)):
         raise refuse(f"{taken} exists", "choose another name with --output, or add --force to replace it")
-    contents = exporting.gather(observe_one(found), with_inputs=with_inputs, with_model=with_model)
+    contents = exporting.gather(observe_one(found).require_whole(), with_inputs=with_inputs, with_model=with_model)
     path.parent.mkdir(parents=True, exist_ok=True)
     exporting.write(contents, path)
     files.write_text(card, contents.card)
@@ -171,7 +171,7 @@ def _view(source: Source) -> View:
     """This cluster's SLURM knows nothing of an archive's jobs."""
     if source.archive:
         return view.derive(facts.read(source.run), {}, time.time(), None, None)
-    return observe_one(source.run)
+    return observe_one(source.run).require_whole()
 
 
 def _plan(repetition: rerunning.Repetition, original: str) -> RerunPlan:

@@ -13,7 +13,7 @@ from jobctl.launch.resume import prepare_resume, relaunch
 from jobctl.reconcile import pipelines
 from jobctl.reconcile.observe import observe, observe_one
 from jobctl.reconcile.outstanding import reconcile
-from jobctl.runs import generations, groups
+from jobctl.runs import generations, groups, turns
 from jobctl.runs.checkpoints import Checkpoint
 from jobctl.runs.groups import Campaign
 from jobctl.runs.run import Run
@@ -48,12 +48,13 @@ def resume(
     submitted = []
     for found in named:
         argv = command or equivalent_command("resume", found.id, overrides, **options)
-        view = _once_it_has_ended(locate_own(found.dir, cluster))
-        prepared, checkpoint = prepare_resume(
-            view, overrides, from_step=from_step, new_code=new_code, check=check, cluster=cluster
-        )
-        _check_means(view, prepared, force)
-        submission = relaunch(view, prepared, checkpoint, argv, anew=from_step == 0)
+        with turns.at_checkpoints(locate_own(found.dir, cluster)):
+            view = _once_it_has_ended(found)
+            prepared, checkpoint = prepare_resume(
+                view, overrides, from_step=from_step, new_code=new_code, check=check, cluster=cluster, force=force
+            )
+            _check_means(view, prepared, force)
+            submission = relaunch(view, prepared, checkpoint, argv, anew=from_step == 0)
         following = pipelines.revive_after(found)
         reconcile(found)
         notes = [_describe_start(found, prepared, checkpoint), *prepared.notes]
@@ -93,9 +94,9 @@ def _check_means(view: View, prepared: Prepared, force: bool) -> None:
 
 
 def _once_it_has_ended(found: Run) -> View:
-    view, deadline = observe_one(found), time.monotonic() + _WINDING_UP_S
+    view, deadline = observe_one(found).require_whole(), time.monotonic() + _WINDING_UP_S
     # A cancelled job may still be writing a checkpoint.
-    while view.training.state not in ACTIVE and not view.outage:
+    while view.has_ended and not view.outage:
         if not any(job.phase == RUNNING and job.job.submission.step is None for job in view.live_jobs):
             break
         if time.monotonic() > deadline:
@@ -104,7 +105,7 @@ def _once_it_has_ended(found: Run) -> View:
         view = observe_one(found)
     if view.outage:
         raise SchedulerError(f"{view.outage}\n  cannot tell whether {found.id} still runs; try again later")
-    if view.training.state in ACTIVE:
+    if not (view.has_ended or view.training.needs_new_job):
         raise refuse(
             f"{found.id} is still {view.training.state}", f"stop it first with `jobctl save {found.id} --stop`"
         )

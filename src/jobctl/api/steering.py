@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from jobctl.api.following import follow
 from jobctl.api.locating import Reference, locate_own
 from jobctl.errors import JobctlError, SchedulerError, refuse
-from jobctl.reconcile import dispatch
+from jobctl.reconcile import cancelling, news
 from jobctl.reconcile.observe import observe_one
 from jobctl.reconcile.outstanding import next_evaluation_key, reconcile, submit_evaluation
 from jobctl.report import details
 from jobctl.report.details import RunDetails
-from jobctl.runs import attempts, evaluations, requests
+from jobctl.runs import attempts, evaluations, requests, turns
 from jobctl.runs.attempts import Outcome
 from jobctl.state.evaluating import Evaluation
 from jobctl.state.training import ACTIVE
@@ -22,15 +22,12 @@ def cancel(run: Reference, *, cluster: str | None = None) -> RunDetails:
     """Ends training and its evaluations, for good. A run that has settled is left as it is."""
     found = locate_own(run, cluster)
     view = observe_one(found)
-    if view.settled:
+    if view.settled and not view.training.awaits_first_job:  # which a `submit` may be about to queue
         return details.of(view)
-    # First the request, so that a job submitted from now on ends itself; then a fresh look for the others.
-    requests.post(found, requests.cancel(view.facts.launch))
-    view = view if view.outage else observe_one(found)
-    if view.outage:
-        raise SchedulerError(f"{view.outage}\n  the run will end itself when it sees the request; try again to be sure")
-    dispatch.cancel(view.live_jobs)
-    return details.of(reconcile(found) if found.group_id else observe_one(found))  # for the runs that follow it
+    cancelling.cancel([view])
+    view = reconcile(found)  # for the runs that follow it, and what its job left behind
+    news.tell_if_sweep_has_ended(view)
+    return details.of(view)
 
 
 def save(
@@ -38,7 +35,7 @@ def save(
 ) -> RunDetails:
     """Saves a checkpoint at the end of the current step. With `stop`, training ends there, as `stopped`."""
     found = locate_own(run, cluster)
-    view = observe_one(found)
+    view = observe_one(found).require_whole()
     facts, state = view.facts, view.training.state
     if state != "running" and not (stop and state == "pending"):
         raise refuse(f"{found.id} is {state}, so there is nothing to save", "`jobctl show` lists its checkpoints")
@@ -77,7 +74,14 @@ def evaluate(
     With `overrides`, it evaluates the saved checkpoints on other metrics or data, and adds the scores.
     """
     found = locate_own(run, cluster)
-    view = observe_one(found)
+    with turns.at_checkpoints(found):
+        return _evaluate(observe_one(found).require_whole(), overrides, step, cluster, command)
+
+
+def _evaluate(
+    view: View, overrides: Sequence[str], step: int | None, cluster: str | None, command: Sequence[str] | None
+) -> list[Evaluation]:
+    found = view.facts.run
     if view.outage:
         raise SchedulerError(view.outage)
     if view.facts.spec.generating:

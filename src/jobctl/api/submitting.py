@@ -1,5 +1,6 @@
 """Planning and submitting experiments."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -102,10 +103,11 @@ def submit(
     if written.section("sweep"):
         from jobctl.launch import sweeping
 
-        sweep = sweeping.prepare_sweep(written, cluster, check=check, force=force, anew=anew)
-        members = [each.prepared for each in sweep.new]
-        _weigh(members, force=force or sweep.rules.halving is not None)  # most of those stop early
-        group, runs = sweeping.submit_sweep(sweep, argv)
+        with contextlib.ExitStack() as turn:
+            sweep = sweeping.prepare_sweep(written, cluster, check=check, force=force, anew=anew, turn=turn)
+            members = [each.prepared for each in sweep.new]
+            _weigh(members, force=force or sweep.rules.halving is not None)  # most of those stop early
+            group, runs = sweeping.submit_sweep(sweep, argv)
         return Submissions(map(_submitted, runs, members), group.identity, sweep.notes)
     if written.section("stages"):
         from jobctl.launch import piping

@@ -10,7 +10,7 @@ from jobctl.api.locating import Reference, find_group, homes_to_search, locate, 
 from jobctl.errors import refuse
 from jobctl.reconcile.observe import observe, observe_one
 from jobctl.report import live_view
-from jobctl.report.curves import History
+from jobctl.report.curves import Losses
 from jobctl.report.live_view import Watched
 from jobctl.report.logs import LogText, Reader, Selection
 from jobctl.runs import files, unsettled
@@ -102,14 +102,14 @@ def _active_or_newest(cluster: str | None) -> list[View]:
 
 
 def _frames(first: list[View], in_full: int | None) -> Iterator[list[Watched]]:
-    history = History()
+    losses = Losses(live_view.CURVE_POINTS)
     shown: dict[Path, tuple[View, bool, Watched]] = {}
     for views in follow_all(first):
         frame = []
         for index, view in enumerate(sorted(views, key=lambda each: _ORDER_OF_STATES.get(each.training.state, 3))):
             key, is_full = view.facts.run.dir, in_full is None or index < in_full
             if key not in shown or shown[key][0] is not view or shown[key][1] != is_full:
-                shown[key] = view, is_full, live_view.of(view, history if is_full else None)
+                shown[key] = view, is_full, live_view.of(view, losses if is_full else None)
             frame.append(shown[key][2])
         yield frame
         if all(view.settled for view in views):

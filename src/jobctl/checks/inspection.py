@@ -12,6 +12,7 @@ from jobctl.experiment import own_code
 from jobctl.experiment.load import Loaded
 from jobctl.hub import Hub
 from jobctl.jobspec import site
+from jobctl.runs import placeholders
 from jobctl.runs.files import Json
 from jobctl.runs.spec import Code, JobSpec
 from jobctl.runs.trained_with import TrainedWith
@@ -142,5 +143,7 @@ def hub_of(loaded: Loaded, cache_dir: Path | None) -> Hub:
     """As the job will see it, but for being offline: that is said of the nodes."""
     own = {name: value for name, value in (loaded.profile.env | loaded.experiment.env).items() if "\0" not in value}
     own.pop("HF_HUB_OFFLINE", None)
-    token = loaded.secrets.needed.get("HF_TOKEN") or loaded.secrets.needed.get("HUB_TOKEN")
+    written = placeholders.to_stored((loaded.profile.env | loaded.experiment.env).get("HF_TOKEN"))
+    values = {f"env:{name}": value for name, value in loaded.secrets.needed.items()}
+    token = placeholders.from_stored(written, values) or loaded.secrets.needed.get("HUB_TOKEN")
     return Hub(os.environ | own | ({"HF_TOKEN": token} if token else {}), cache_dir)

@@ -86,7 +86,7 @@ def check(loaded: Loaded, hub: Hub, python: JobPython, folder: Path | None, inhe
 def config_at_hand(loaded: Loaded, hub: Hub) -> Json | None:
     """Without asking the hub, or finding fault."""
     name, revision = loaded.experiment.model.name or "", loaded.experiment.model.revision
-    with contextlib.suppress(Denied, Unanswered, ValueError, TypeError):
+    with contextlib.suppress(Denied, Unanswered, ValueError, TypeError, RecursionError):
         if os.path.isabs(name) or hub.snapshot(name, revision):
             return dict(json.loads(hub.read(name, revision, "config.json") or b""))
     return None
@@ -131,7 +131,7 @@ def _read_json(loaded: Loaded, hub: Hub, name: str, revision: str | None, file: 
     content = hub.read(name, revision, file)
     try:
         return None if content is None else dict(json.loads(content))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         loaded.findings.add(("model", "name"), f"the {file} of {name} is not JSON: {error}", "mend or fetch it again")
         return None
 

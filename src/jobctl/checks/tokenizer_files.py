@@ -106,7 +106,7 @@ def _special_tokens(config: Json) -> dict[str, str]:
 def _as_mapping(content: bytes | None) -> Json:
     try:
         return dict(json.loads(content or b"{}"))
-    except (ValueError, TypeError):  # the job's own loading names the fault
+    except (ValueError, TypeError, RecursionError):  # the job's own loading names the fault
         return {}
 
 

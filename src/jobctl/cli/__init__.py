@@ -45,9 +45,13 @@ class _Commands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise SystemExit(0) from None
         except OSError as error:
-            click.echo(f"{error.filename or 'jobctl'}: {error.strerror or error}", err=True)
+            from jobctl.cli import output
+
+            output.echo(f"{error.filename or 'jobctl'}: {error.strerror or error}", err=True)
             raise SystemExit(1) from None
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interruption:
+            if interruption.args:
+                click.echo(f"\n{interruption}", err=True)
             raise SystemExit(130) from None
         finally:
             gc.freeze()  # or Python's exit would walk them all once more

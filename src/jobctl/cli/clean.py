@@ -42,12 +42,12 @@ def command(
 
     done = jobctl.clean(runs, confirm=confirm, best_optimizer=best_optimizer, cluster=cluster)
     if done.removed:
-        click.echo(f"Freed {short_size(done.freed_bytes)}.")
+        output.echo(f"Freed {short_size(done.freed_bytes)}.")
     elif done.items:
         output.message("Nothing was removed; --yes removes without asking.")
     else:
         _print_kept(done)
-        click.echo("There is nothing to remove.")
+        output.echo("There is nothing to remove.")
 
 
 def _print(planned: "jobctl.Cleaning") -> None:
@@ -58,9 +58,9 @@ def _print(planned: "jobctl.Cleaning") -> None:
                 size = short_size(sum(each.freed_bytes for each in items))
                 _wrapped(f"  {label:<17}{size:>9}  ", ", ".join(os.path.basename(each.path) for each in items))
     _print_kept(planned)
-    click.echo(f"This frees {short_size(planned.freed_bytes)}; files that stay linked elsewhere are not counted.")
+    output.echo(f"This frees {short_size(planned.freed_bytes)}; files that stay linked elsewhere are not counted.")
     if any(each.kind in ("optimizer", "checkpoint") for each in planned.items):
-        click.echo("`resume` and `start_from` cannot go on from the checkpoints listed.")
+        output.echo("`resume` and `start_from` cannot go on from the checkpoints listed.")
 
 
 def _print_kept(found: "jobctl.Cleaning") -> None:
@@ -73,4 +73,4 @@ def _print_kept(found: "jobctl.Cleaning") -> None:
 
 def _wrapped(start: str, text: str) -> None:
     lines = textwrap.wrap(output.visible(text), 80 - len(start), break_long_words=False, break_on_hyphens=False)
-    click.echo(start + f"\n{' ' * len(start)}".join(lines))
+    output.echo(start + f"\n{' ' * len(start)}".join(lines))

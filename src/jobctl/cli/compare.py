@@ -6,6 +6,7 @@ import click
 
 import jobctl
 from jobctl.cli import options, output
+from jobctl.units import counted
 
 
 @click.command("compare")
@@ -32,7 +33,7 @@ def print_comparison(found: "jobctl.Comparison") -> None:
         (
             run.id,
             *(_shown(run.settings[key]) for key in keys),
-            None if run.score is None else f"{run.score:.4g}",
+            ("-" if run.score is None else f"{run.score:.4g}") + ("*" if run.missing_scores else ""),
             run.step,
             tables.state("halved" if run.cause == "halving" else run.state),
             output.hours(run.gpu_hours.total),
@@ -43,6 +44,10 @@ def print_comparison(found: "jobctl.Comparison") -> None:
     tables.console().print(tables.table(headings, rows, wrapping=names))
     better = f"; a {'higher' if found.higher_is_better else 'lower'} {found.metric} is better" if found.metric else ""
     click.echo(f"\n{output.hours(found.gpu_hours)} GPU-hours in all{output.visible(better)}")
+    for run in found.runs:
+        if run.missing_scores:
+            lacks = f"* {run.id} lacks {counted(len(run.missing_scores), 'score')}, so it may be better"
+            output.say(lacks + f"; `jobctl eval {run.id}` submits those that failed")
 
 
 def _shown(value: Any) -> str | None:

@@ -1,4 +1,5 @@
 import json
+import sys
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -26,7 +27,8 @@ def command(a: str, b: str, patch: bool, cluster: str | None, as_json: bool) -> 
     elif not patch:
         _print(found)
     elif found.patch:
-        click.echo(found.patch, nl=False)
+        text = found.patch or ""
+        click.echo(output.inert(text) if sys.stdout.isatty() else text, nl=False, color=True)
     else:
         output.message("The code is the same." if found.code == [] else "No patch: a snapshot is gone or empty.")
 
@@ -46,7 +48,7 @@ def _print(found: "Diff") -> None:
         width = min(36, max((len(name) for name, _, _ in rows), default=0))
         for name, old, new in rows:
             line = f"  {name:<{width}}  {old} → {new}"
-            click.echo(line if len(line) <= 80 else f"  {name}\n    A: {old}\n    B: {new}")
+            output.echo(line if len(line) <= 80 else f"  {name}\n    A: {old}\n    B: {new}")
     if found.same_weights is not None:
         click.echo(f"\n{click.style('weights', bold=True)}: {'identical' if found.same_weights else 'differ'}")
     if found.code:

@@ -18,7 +18,7 @@ def command(overrides: tuple[str, ...], cluster: str | None, as_json: bool) -> N
         for finding in checkup.findings:
             output.verdict(finding.name.replace("_", "-"), finding.ok, finding.detail)
             if finding.remedy:
-                click.echo(f"{'':19}{'you may set' if finding.ok else 'set'} {finding.remedy}")
+                output.echo(f"{'':19}{'you may set' if finding.ok else 'set'} {finding.remedy}")
         if any(finding.remedy for finding in checkup.findings):
             output.message(f"Those lines go in {checkup.profile or 'a profile, which `jobctl init` writes'}.")
         if not checkup.ok:

@@ -35,7 +35,7 @@ def command(model: str, gpus: str | None, tokens: str | None, as_json: bool, **c
     if as_json:
         output.print_json(found)
     else:
-        click.echo("\n".join(estimates.table(found)))
+        output.echo("\n".join(estimates.table(found)))
 
 
 def _counts(text: str | None) -> list[int]:

@@ -22,7 +22,7 @@ def command(run: str | None, overrides: tuple[str, ...], step: int | None, clust
     else:
         for each in found:
             job = f" as job {each.job_id}" if each.job_id else ""
-            click.echo(f"step {each.step}: {each.state}{job}" + (f" ({each.reason})" if each.reason else ""))
+            output.echo(f"step {each.step}: {each.state}{job}" + (f" ({each.reason})" if each.reason else ""))
         if not found:
             output.message("No evaluation is missing.")
     if any(each.state == "failed" for each in found):

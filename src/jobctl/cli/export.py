@@ -32,10 +32,10 @@ def command(
         output.print_json(done)
         return
     archive, card = (output.visible(path.removeprefix(f"{Path.cwd()}/")) for path in (done.archive, done.model_card))
-    click.echo(f"archive     {archive} ({short_size(done.size_bytes)})\nmodel card  {card}")
+    output.echo(f"archive     {archive} ({short_size(done.size_bytes)})\nmodel card  {card}")
     for each in done.left_out:
         size = "" if each.size_bytes is None else f" ({short_size(each.size_bytes)})"
         advice = f"{each.option} packs it" if each.option else f"it {each.reason}"
-        click.echo(output.visible(f"left out    {each.key}{size}: {advice}"))
-        click.echo(f"            {output.visible(each.path)}")
+        output.echo(output.visible(f"left out    {each.key}{size}: {advice}"))
+        output.echo(f"            {output.visible(each.path)}")
     output.message(f"Repeat it with `jobctl rerun {shlex.quote(Path(done.archive).name)} --cluster NAME`.")

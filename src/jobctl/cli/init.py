@@ -16,5 +16,5 @@ def command(folder: str, name: str | None, as_json: bool) -> None:
         return
     for verb, paths in (("wrote", made.written), ("kept your", made.kept)):
         for path in paths:
-            click.echo(f"{verb} {path}")
+            output.echo(f"{verb} {path}")
     output.message(f"Read clusters/{made.cluster}.yaml, then run `jobctl doctor` and `jobctl submit first.yaml`.")

@@ -1,4 +1,3 @@
-import os
 import shutil
 import sys
 import time
@@ -19,7 +18,7 @@ _BAR_IN_A_PIPE_EVERY_S = 60
 @click.option("-a", "--all-ranks", is_flag=True, help="Every rank, with a line that several printed shown once.")
 @click.option("--eval", "eval_step", type=int, metavar="STEP", help="The evaluation of this step.")
 @click.option("--job", is_flag=True, help="The batch script's own output.")
-@click.option("--raw", is_flag=True, help="As it was written, with every state of a progress bar.")
+@click.option("--raw", is_flag=True, help="As it was written, with colours and every state of a progress bar.")
 @options.cluster
 @options.as_json
 def command(
@@ -51,10 +50,9 @@ def command(
     if as_json:
         output.print_json({"lines": "".join(piece.text for piece in pieces if not piece.from_supervisor).splitlines()})
         return
-    colour = True if raw else False if os.environ.get("NO_COLOR") else None
     for piece in pieces:
         bar.wipe()
-        click.echo(piece.text, nl=False, err=piece.from_supervisor, color=colour)
+        click.echo(piece.text, nl=False, err=piece.from_supervisor, color=raw)
 
 
 class _OpenLine:

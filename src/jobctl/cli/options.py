@@ -36,7 +36,9 @@ cluster = click.option("--cluster", metavar="NAME|PATH", help="The cluster profi
 no_check = click.option("--no-check", is_flag=True, help="Skip the checks of arguments, model, data and cluster.")
 local = click.option("--local", is_flag=True, help="Run on this machine, without SLURM.")
 wait = click.option("--wait", is_flag=True, help="Watch until training and its evaluations have ended.")
-force = click.option("--force", is_flag=True, help="Submit it although it cannot fit its budget or the grant.")
+force = click.option(
+    "--force", is_flag=True, help="Go ahead despite the budget, the grant, or inputs that have changed."
+)
 anew = click.option("--anew", is_flag=True, help="Start all of a sweep, although some of its runs exist.")
 run = click.argument("run", required=False, shell_complete=complete_run)
 file = click.argument("file", shell_complete=complete_file)

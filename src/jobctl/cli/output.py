@@ -28,7 +28,13 @@ SOURCES = {
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2, default=dataclasses.asdict))
+    json.dump(value, sys.stdout, indent=2, default=dataclasses.asdict)  # piece by piece, since it may be large
+    click.echo()
+
+
+def echo(text: str = "", *, err: bool = False) -> None:
+    """Lines that are never wrapped."""
+    click.echo(inert(text), err=err)
 
 
 def message(text: str) -> None:
@@ -37,6 +43,7 @@ def message(text: str) -> None:
 
 def wrapped(text: str, indent: int = 2, stream: TextIO | None = None) -> str:
     """To a terminal's width, with each `command` whole. A pipe gets whole lines, which can be searched."""
+    text = inert(text)
     if not (stream or sys.stdout).isatty():
         return text
     wrapper = textwrap.TextWrapper(
@@ -60,7 +67,11 @@ def print_notes(notes: list[str]) -> None:
 
 def visible(text: str) -> str:
     """A name may hold a line break or an escape sequence, which must not act on the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f\udc80-\udcff]", lambda found: repr(found[0])[1:-1], text)
+    return inert(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def inert(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\udc80-\udcff]", lambda found: repr(found[0])[1:-1], text)
 
 
 def local_time(iso: str | None) -> str | None:

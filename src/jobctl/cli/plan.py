@@ -34,7 +34,7 @@ def print_plans(plans: "list[jobctl.Plan]", as_json: bool, *, full: bool = False
     for plan in plans[:1]:
         if full:
             _print_files(plan)
-        click.echo("\n".join(plan_summary.lines(plan, full=full)))
+        output.echo("\n".join(plan_summary.lines(plan, full=full)))
         warnings = plan.estimate["warnings"] if plan.estimate else []
         notes += [warning for warning in warnings if warning not in notes]
     if len(plans) > 1:
@@ -55,7 +55,7 @@ def _print_files(plan: "jobctl.Plan") -> None:
     for name, text in parts.items():
         if text:
             _heading(name)
-            click.echo(text)
+            output.echo(text)
     _heading("summary")
 
 
@@ -78,7 +78,7 @@ def _print_all(plans: "list[jobctl.Plan]", most: int) -> None:
     if known := list(filter(None, costs)):
         low, expected, high = (output.hours(sum(cost[end] for cost in known)) for end in ("low", "expected", "high"))
         which = "in all" if len(known) == len(plans) else f"for the {len(known)} with an estimate"
-        click.echo(f"\n{expected} GPU-hours ({low} to {high}) {which}, if each trains to its end")
+        output.echo(f"\n{expected} GPU-hours ({low} to {high}) {which}, if each trains to its end")
 
 
 def _heading(name: str) -> None:

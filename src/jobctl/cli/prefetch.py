@@ -16,5 +16,5 @@ def command(file: str, overrides: tuple[str, ...], cluster: str | None, as_json:
         output.print_json({"prefetched": pins})
         return
     for pin in pins:
-        click.echo(f"{pin.kind} {pin.name} at {pin.revision[:12]}: {pin.path}")
+        output.echo(f"{pin.kind} {pin.name} at {pin.revision[:12]}: {pin.path}")
     output.message("Submissions now use these commits." if pins else "It names no model or data on the hub.")

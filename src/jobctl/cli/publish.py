@@ -18,6 +18,6 @@ def command(run: str | None, to: str | None, private: bool, cluster: str | None,
         output.print_json(done)
         return
     if done.commit:
-        click.echo(f"Pushed {done.repository} at {done.commit[:12]}")
+        output.echo(f"Pushed {done.repository} at {done.commit[:12]}")
     if done.wandb_runs:
-        click.echo(f"Synced {counted(done.wandb_runs, 'attempt')} to Weights & Biases")
+        output.echo(f"Synced {counted(done.wandb_runs, 'attempt')} to Weights & Biases")

@@ -2,6 +2,7 @@ import click
 
 import jobctl
 from jobctl.cli import options, watching
+from jobctl.report import collapsing
 
 
 @click.command("run")
@@ -17,7 +18,14 @@ def command(file: str, overrides: tuple[str, ...], no_check: bool, cluster: str 
         overrides,
         cluster=cluster,
         check=not no_check,
-        on_output=lambda piece: click.echo(piece.text, nl=False, err=as_json or piece.from_supervisor),
+        on_output=lambda piece: click.echo(
+            _without_escapes(piece.text), nl=False, err=as_json or piece.from_supervisor
+        ),
         command=options.command_line(),
     )
     watching.conclude(details, as_json)
+
+
+def _without_escapes(text: str) -> str:
+    """A progress bar is still drawn in place."""
+    return "\r".join(map(collapsing.without_escapes, text.split("\r")))

@@ -24,7 +24,7 @@ def command(run: str | None, cluster: str | None, as_json: bool) -> None:
     if details.estimate:
         from jobctl.cli import estimates
 
-        click.echo("\n".join(["", *estimates.beside(details.estimate, details)]))
+        output.echo("\n".join(["", *estimates.beside(details.estimate, details)]))
     _print_tables(details)
 
 
@@ -140,7 +140,7 @@ def _field(name: str, value: str | int | None) -> None:
     """A path or a command is never wrapped, so that it can be copied."""
     line = f"  {name:<10} {output.visible(str(value))}"
     if value not in (None, ""):
-        click.echo(
+        output.echo(
             line if name in ("folder", "model", "output", "command", "from", "then") else output.wrapped(line, 13)
         )
 

@@ -46,7 +46,7 @@ def _print(tried: "jobctl.Smoke") -> None:
             if names:
                 output.verdict("weights", None, f"{counted(len(names), 'tensor')} {_WEIGHTS[kind]}:")
                 more = ["… and more; --json lists all"] if len(names) > _NAMES_SHOWN else []
-                click.echo("\n".join(f"{'':19}{name}" for name in [*names[:_NAMES_SHOWN], *more]))
+                output.echo("\n".join(f"{'':19}{name}" for name in [*names[:_NAMES_SHOWN], *more]))
     if tried.loss_before is not None and tried.loss_after is not None:
         fell = tried.loss_after < tried.loss_before
         detail = f"{tried.loss_before:.4f} before a step and {tried.loss_after:.4f} after it, on the same batch"

@@ -14,6 +14,7 @@ _COLOURS = {
     "pending": "yellow",
     "interrupted": "yellow",
     "failed": "red",
+    "damaged": "red",
     "unknown": "magenta",
 }
 

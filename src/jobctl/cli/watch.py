@@ -46,6 +46,6 @@ def _report_changes(first: "list[jobctl.Watched]", frames: "Iterator[list[jobctl
         for run in frame:
             for topic, gist, text in live_view.news(run):
                 if gist is not None and gist != said.get((run.id, topic)):
-                    click.echo(live_view.wrapped(f"{time.strftime('%H:%M:%S')}  {run.id}  {text}"))
+                    output.echo(live_view.wrapped(f"{time.strftime('%H:%M:%S')}  {run.id}  {text}"))
                 said[run.id, topic] = gist
         frame = next(frames, None)

@@ -16,8 +16,8 @@ def command(subject: str | None, cluster: str | None, as_json: bool) -> None:
         return
     click.secho(output.wrapped((f"{found.cause}: " if found.cause else "") + output.visible(found.summary)), bold=True)
     if place := " on ".join(filter(None, [None if found.rank is None else f"rank {found.rank}", found.node])):
-        click.echo(f"where: {place}")
+        output.echo(f"where: {place}")
     for line in found.evidence:
-        click.echo(f"  | {output.visible(line.expandtabs())}")
+        output.echo(f"  | {output.visible(line.expandtabs())}")
     if found.advice:
         output.say(f"what to do: {found.advice}")

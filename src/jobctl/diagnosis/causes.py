@@ -248,6 +248,7 @@ CAUSES = {
         "the program failed",
         "mend the code or the setting, then `jobctl resume RUN --new-code`, or submit again",
     ),
+    "input_changed": Cause(Kind.ROOT, False, "an input has changed since it was submitted", "put it back"),
     "unknown": Cause(Kind.ROOT, True, "the cause is not in the logs", "read the logs of every rank"),
 }
 

@@ -48,7 +48,7 @@ def of(source: DataSource, spec: JobSpec, vocabulary: int, hub: Hub, *, evaluati
         found = [excerpts.take(reader, most, 1 / len(chosen)) for reader in readers]
         lengths = measured([record for each in found for record in each.records])
         seen = lengths + measured([each.largest for each in found if each.largest])
-    except (InputError, OSError, ImportError, ValueError):
+    except (InputError, OSError, ImportError, ValueError, RecursionError):
         return None
     if not lengths:
         return None

@@ -8,6 +8,7 @@ from jobctl.errors import InputError, Problem
 from jobctl.experiment import document
 from jobctl.experiment.document import Node, Origin
 from jobctl.experiment.secrets import Secrets
+from jobctl.limits import MOST_EXTENDED_FILES, MOST_LEVELS
 
 COMMAND_LINE = "command line"
 
@@ -18,17 +19,28 @@ def absolute(text: str, folder: Path) -> Path:
 
 
 def read_with_bases(
-    path: Path, problems: list[Problem], secrets: Secrets, named_at: str = "", chain: tuple[Path, ...] = ()
+    path: Path,
+    problems: list[Problem],
+    secrets: Secrets,
+    named_at: str = "",
+    chain: tuple[Path, ...] = (),
+    read: list[Path] | None = None,
 ) -> Node:
+    """`read` gathers every file that is read on the way."""
+    read = [] if read is None else read
+    read.append(path)
+    if len(read) > MOST_EXTENDED_FILES:
+        cause = f"extends leads to over {MOST_EXTENDED_FILES} files, each counted as often as it is extended"
+        raise InputError(Problem(named_at, cause, "extend each file once"))
     if path.resolve() in chain:
         circle = " → ".join(each.name for each in (*chain, path))
         raise InputError(Problem(named_at, f"extends goes in a circle: {circle}", "remove one of these links"))
     root = document.read_file(path, problems, named_at)
     secrets.learn_from(root)
-    return on_bases(root, problems, secrets, (*chain, path.resolve()))
+    return on_bases(root, problems, secrets, (*chain, path.resolve()), read)
 
 
-def on_bases(root: Node, problems: list[Problem], secrets: Secrets, chain: tuple[Path, ...]) -> Node:
+def on_bases(root: Node, problems: list[Problem], secrets: Secrets, chain: tuple[Path, ...], read: list[Path]) -> Node:
     """`root` over what it extends. `chain` has the files that are being read."""
     assert isinstance(root.value, dict)
     extends = root.value.pop("extends", None)
@@ -40,7 +52,7 @@ def on_bases(root: Node, problems: list[Problem], secrets: Secrets, chain: tuple
         if base.text is None:
             raise InputError(Problem(base.origin.where, "extends must be a path", "give one path, or a list"))
         found = absolute(os.path.expandvars(base.text.replace("${env:", "${")), base.origin.folder)
-        merged = merge(merged, read_with_bases(found, problems, secrets, base.origin.where, chain))
+        merged = merge(merged, read_with_bases(found, problems, secrets, base.origin.where, chain, read))
     return merge(merged, root)
 
 
@@ -68,6 +80,7 @@ def _apply(root: Node, text: str, problems: list[Problem], secrets: Secrets) -> 
     origin = Origin(COMMAND_LINE, Path.cwd())
     if not equals or not all(path):
         raise InputError(Problem(COMMAND_LINE, f"{key!r} is not an override", "write key.path=value"))
+    _require_shallow(path, origin)
     # Anything else is taken as it stands, so that `#` and `: ` need no second layer of quotes.
     structured = value[:1] + value[-1:] in ("[]", "{}", '""', "''") and len(value) > 1
     if structured and not (path[0] == "env" and len(path) == 2):
@@ -83,6 +96,7 @@ def _apply(root: Node, text: str, problems: list[Problem], secrets: Secrets) -> 
 
 def assign(root: Node, path: Sequence[str], node: Node) -> None:
     parent, origin = root, node.origin
+    _require_shallow(path, origin)
     for depth, name in enumerate(path):
         if parent.is_null:
             parent.value = {}
@@ -95,3 +109,9 @@ def assign(root: Node, path: Sequence[str], node: Node) -> None:
         else:
             parent.value[int(name)] = child
         parent = child
+
+
+def _require_shallow(path: Sequence[str], origin: Origin) -> None:
+    if len(path) > MOST_LEVELS:
+        cause = f"the key {'.'.join(path[:3])[:60]}… has {len(path)} parts, and the most is {MOST_LEVELS}"
+        raise InputError(Problem(origin.where, cause, "check it for stray dots"))

@@ -9,6 +9,7 @@ import yaml
 
 from jobctl.errors import InputError, Problem
 from jobctl.lean import dataclass
+from jobctl.limits import LARGEST_SETTINGS_BYTES, MOST_LEVELS
 
 KeyPath = tuple[str | int, ...]
 _MOST_NODES = 100_000  # aliases can make a small file expand without bound
@@ -22,6 +23,7 @@ _SPECIAL_FLOAT = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
 class Origin:
     where: str  # "exp.yaml:14"
     folder: Path  # where a relative path starts
+    file: str | None = None
 
 
 @dataclass
@@ -102,12 +104,16 @@ def read_file(path: Path, problems: list[Problem], named_at: str = "") -> Node:
     """A mapping. Raises if there is nothing more to be learnt from the file."""
     name = label(path)
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(LARGEST_SETTINGS_BYTES + 1)
     except OSError as error:
         raise InputError(Problem(named_at, f"cannot read {name}: {error.strerror}", "check the path")) from None
+    if len(content) > LARGEST_SETTINGS_BYTES:
+        cause = f"this file is past the limit of {LARGEST_SETTINGS_BYTES >> 20} MiB for settings"
+        raise InputError(Problem(f"{name}:1", cause, "is it the right file? Data goes under data.train"))
     if path.suffix == ".json":  # JSON is YAML, but for its tabs
         content = content.replace(b"\t", b" ")
-    node = parse(content, Origin(name, path.parent), problems, numbered=True)
+    node = parse(content, Origin(name, path.parent, str(path)), problems, numbered=True)
     if not isinstance(node.value, dict):
         cause = "this file is empty" if node.is_null else "this file is not a mapping"
         raise InputError(Problem(f"{name}:1", cause, "write `key: value` lines"))
@@ -116,7 +122,7 @@ def read_file(path: Path, problems: list[Problem], named_at: str = "") -> Node:
 
 def parse(content: bytes | str, origin: Origin, problems: list[Problem], *, numbered: bool) -> Node:
     try:
-        root = yaml.compose(content, Loader=yaml.SafeLoader)
+        root = yaml.compose(content, Loader=_Loader)
         return _Converter(origin, problems, numbered).convert(root) if root else Node("", origin)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
@@ -129,9 +135,24 @@ def parse(content: bytes | str, origin: Origin, problems: list[Problem], *, numb
         raise InputError(Problem(where, f"not valid YAML: {error.problem}{context}", remedy)) from None
     except yaml.YAMLError:
         raise InputError(Problem(origin.where, "this is not UTF-8 text", "save it as UTF-8")) from None
-    except RecursionError:
-        cause = "this nests or expands without bound"
-        raise InputError(Problem(origin.where, cause, "remove the alias that holds itself")) from None
+    except _TooLarge as excess:
+        where = f"{origin.where}:{excess.line}" if numbered else origin.where
+        cause = f"this nests over {MOST_LEVELS} levels deep, or expands without bound: past {_MOST_NODES:,} values"
+        raise InputError(Problem(where, cause, "flatten it, or remove the alias that holds itself")) from None
+
+
+class _TooLarge(Exception):
+    def __init__(self, mark: Any) -> None:
+        self.line = mark.line + 1
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML's scanner takes minutes over a long row of brackets."""
+
+    def fetch_more_tokens(self) -> None:
+        if self.flow_level + len(self.indents) > MOST_LEVELS:
+            raise _TooLarge(self.get_mark())
+        super().fetch_more_tokens()
 
 
 class _Converter:
@@ -139,15 +160,15 @@ class _Converter:
         self._origin, self._problems, self._numbered = origin, problems, numbered
         self._count = 0
 
-    def convert(self, source: yaml.Node, key: yaml.Node | None = None) -> Node:
+    def convert(self, source: yaml.Node, key: yaml.Node | None = None, level: int = 0) -> Node:
         self._count += 1
-        if self._count > _MOST_NODES:
-            raise RecursionError
+        if self._count > _MOST_NODES or level > MOST_LEVELS:
+            raise _TooLarge(source.start_mark)
         origin = self._origin_of(key or source)
         if isinstance(source, yaml.MappingNode):
-            return Node(self._mapping(source), origin)
+            return Node(self._mapping(source, level), origin)
         if isinstance(source, yaml.SequenceNode):
-            return Node([self.convert(item) for item in source.value], origin)
+            return Node([self.convert(item, None, level + 1) for item in source.value], origin)
         if "\0" in source.value:
             raise InputError(Problem(origin.where, "a value cannot hold a NUL character", "remove it"))
         said_text = (
@@ -155,11 +176,11 @@ class _Converter:
         )
         return Node(source.value, origin, plain=not getattr(source, "style", None) and not said_text)
 
-    def _mapping(self, source: yaml.MappingNode) -> dict[str, Node]:
+    def _mapping(self, source: yaml.MappingNode, level: int) -> dict[str, Node]:
         own: dict[str, Node] = {}
         merged: dict[str, Node] = {}
         for key, value in source.value:
-            node = self.convert(value, key)
+            node = self.convert(value, key, level + 1)
             if not isinstance(key, yaml.ScalarNode):
                 self._problems.append(Problem(node.origin.where, "a key must be text", "quote it"))
             elif key.tag.endswith(":merge"):
@@ -174,4 +195,4 @@ class _Converter:
 
     def _origin_of(self, source: yaml.Node) -> Origin:
         line = f":{source.start_mark.line + 1}" if self._numbered else ""
-        return Origin(self._origin.where + line, self._origin.folder)
+        return Origin(self._origin.where + line, self._origin.folder, self._origin.file)

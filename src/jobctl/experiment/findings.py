@@ -1,6 +1,7 @@
 """Collecting every problem, so that the user mends them in one go."""
 
 import re
+from typing import NamedTuple
 
 from jobctl.errors import InputError, Problem
 from jobctl.experiment.document import KeyPath, Node
@@ -10,10 +11,19 @@ def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
+class Reference(NamedTuple):
+    """A value that came from ${env:NAME}."""
+
+    path: KeyPath
+    name: str
+    value: str
+
+
 class Findings:
     def __init__(self, root: Node, problems: list[Problem], notes: list[str]) -> None:
         self.root, self.problems, self.notes = root, problems, notes
         self.spoiled: list[KeyPath] = []
+        self.references: list[Reference] = []
 
     def where(self, path: KeyPath) -> str:
         """Of the key, or of the nearest thing above it that was written."""

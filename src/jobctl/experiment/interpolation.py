@@ -3,12 +3,14 @@
 import os
 
 from jobctl.errors import suggest
+from jobctl.experiment import credentials
 from jobctl.experiment.document import KeyPath, Node, Origin
-from jobctl.experiment.findings import Findings, dotted
-from jobctl.experiment.secrets import Secrets
+from jobctl.experiment.findings import Findings, Reference, dotted
+from jobctl.experiment.secrets import Secrets, is_passed_on
+from jobctl.limits import MOST_LEVELS
 from jobctl.runs import placeholders
 
-_LONGEST_VALUE = 1_000_000
+_MOST_CHARACTERS = 1_000_000  # that all the references of a file give
 _FILLED_IN_THE_JOB = ("env", "args", "training", "deepspeed")
 
 
@@ -36,13 +38,20 @@ class _Resolver:
         self._findings, self._secrets = findings, secrets
         self._done: dict[int, Node] = {}  # holds each node, so that its id is not reused
         self._under_way: list[KeyPath] = []
+        self._characters = 0
 
     def resolve(self, path: KeyPath, node: Node) -> None:
         if not isinstance(node.value, str) or "${" not in node.value or id(node) in self._done:
             return
+        if self._characters > _MOST_CHARACTERS:  # which has been reported
+            node.value, node.plain = "", True
+            self._findings.spoiled.append(path)
+            return
         if path in self._under_way:
             circle = " → ".join(map(dotted, [*self._under_way[self._under_way.index(path) :], path]))
             raise _Unresolvable(f"these refer to each other: {circle}", "give one of them a value")
+        if len(self._under_way) >= MOST_LEVELS:
+            raise _Unresolvable(f"its references go over {MOST_LEVELS} levels deep", "refer to the value itself")
         self._under_way.append(path)
         try:
             self._substitute(node, node.value)
@@ -61,15 +70,20 @@ class _Resolver:
         if whole and whole[1] is not None:  # keeps the type of what it names, and where its paths start
             found = self._look_up(whole[1], node).copy()
             node.value, node.plain = found.value, found.plain
-            node.origin = Origin(node.origin.where, found.origin.folder)
+            node.origin = Origin(node.origin.where, found.origin.folder, node.origin.file)
             self._done |= {id(each): each for _, each in node.scalars()}
         else:
             node.value = placeholders.REFERENCE.sub(lambda found: self._as_text(found[1], node), text)
-        if sum(len(each.value) + 10 for _, each in node.scalars()) > _LONGEST_VALUE:
+        scalars = node.scalars()
+        self._characters += sum(len(each.value) + 10 for _, each in scalars)
+        if self._characters > _MOST_CHARACTERS or any(len(path) > MOST_LEVELS for path, _ in scalars):
             raise _Unresolvable("it expands without bound", "refer to smaller values")
 
     def _as_text(self, name: str | None, user: Node) -> str:
         value = "${" if name is None else self._look_up(name, user).value
+        self._characters += len(value)
+        if self._characters > _MOST_CHARACTERS:
+            raise _Unresolvable("it expands without bound", "refer to smaller values")
         if not isinstance(value, str):
             raise _Unresolvable(f"${{{name}}} is a list or mapping, and cannot be part of a text", "name one value")
         return value
@@ -96,6 +110,8 @@ class _Resolver:
             self.resolve(below, scalar)
         if self._findings.spoils(*path):
             raise _Unresolvable
+        for each in [each for each in self._findings.references if each.path[: len(path)] == path]:
+            self._findings.references.append(each._replace(path=(*self._under_way[-1], *each.path[len(path) :])))
         return target
 
     def _from_environment(self, reference: str, user: Node) -> Node:
@@ -104,6 +120,10 @@ class _Resolver:
             if comma:
                 return Node(default.strip(), user.origin)
             raise _Unresolvable(f"the variable {name} is not set", f"export {name} before submitting")
-        if self._secrets.is_secret(name):
-            return Node(self._secrets.require(name, os.environ[name]), user.origin, plain=False)
-        return Node(os.environ[name], user.origin)
+        value, path = os.environ[name], self._under_way[-1]
+        seems_secret = is_passed_on(path) and credentials.is_secret(name, value, is_variable=True)
+        if seems_secret or self._secrets.is_secret_variable(name):
+            return Node(self._secrets.require(name, value), user.origin, plain=False)
+        if value:
+            self._findings.references.append(Reference(path, name, value))
+        return Node(value, user.origin)

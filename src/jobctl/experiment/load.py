@@ -33,6 +33,18 @@ class Loaded:
     profile_findings: Findings
 
     @property
+    def secret_names(self) -> list[str]:
+        """The variables that this run needs, of all that its submission has."""
+        declared = self.secrets.needed.keys() & set(self.experiment.secrets)
+        return sorted(declared | self.secrets.used_in(self.findings.root, self.profile_findings.root))
+
+    @property
+    def files(self) -> set[str]:
+        """Those that its values come from."""
+        roots = (self.findings.root, self.profile_findings.root)
+        return {node.origin.file for root in roots for _, node in root.scalars() if node.origin.file}
+
+    @property
     def is_script(self) -> bool:
         return self.experiment.task not in (None, *TASKS)
 

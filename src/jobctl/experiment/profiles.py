@@ -6,10 +6,11 @@ from pathlib import Path
 
 from jobctl.errors import InputError, Problem, refuse, suggest
 from jobctl.experiment import compose
+from jobctl.experiment.credentials import literal_assignments
 from jobctl.experiment.document import Node, Origin
 from jobctl.experiment.findings import Findings
 from jobctl.experiment.interpolation import interpolate
-from jobctl.experiment.secrets import Secrets, literal_assignments
+from jobctl.experiment.secrets import Secrets
 from jobctl.runs import profile_files
 from jobctl.runs.homes import config_dir
 

@@ -204,7 +204,7 @@ class Evaluation:
 @dataclass
 class Recovery:
     max_restarts: int | None = key(whole_number(0))
-    hang_timeout: str = key(scalar(values.duration), "15m")
+    hang_timeout: str | None = key(scalar(values.duration))
     startup_timeout: str | None = key(scalar(values.duration))
     save_timeout: str | None = key(scalar(values.duration))
     eval_timeout: str | None = key(scalar(values.duration))

@@ -30,6 +30,7 @@ class Stage:
 def expand(written: Written, overrides: Sequence[str]) -> list[Stage]:
     assert isinstance(written.root.value, dict)
     node = written.root.value.pop("stages")
+    written.secrets.begin_group(written.root)
     findings = Findings(node, written.problems, [])
     own = {str(name): child for name, child in node.children() if not child.is_null}
     if not isinstance(node.value, dict) or not own:
@@ -61,7 +62,7 @@ def _stage(
     name: str, all_stages: dict[str, Node], written: Written, overrides: Sequence[str], findings: Findings
 ) -> Stage:
     problems, secrets = written.problems, written.secrets
-    own = compose.on_bases(all_stages[name].copy(), problems, secrets, (written.file.resolve(),))
+    own = compose.on_bases(all_stages[name].copy(), problems, secrets, (written.file.resolve(),), [])
     root = compose.merge(written.root.copy(), own)
     assert isinstance(root.value, dict)
     # The command line beats a stage's own value, and stages.NAME.KEY=… beats that.
@@ -74,6 +75,7 @@ def _stage(
     )
     if not all_stages[name].child("name") and (title := written.section("name")):
         root.value["name"] = Node(f"{title.value}-{name}", title.origin, plain=False)
+    secrets.learn_from(root)
     for key in ("sweep", "stages"):
         if (nested := root.value.pop(key, None)) and not nested.is_null:
             findings.add_at(nested, f"a pipeline cannot hold {key}", "submit that as a file of its own")

@@ -35,6 +35,7 @@ def expand(written: Written) -> tuple[Sweep, Iterator[Point]]:
     """The size is known, and refused, before any run is worked out."""
     assert isinstance(written.root.value, dict)
     node = written.root.value.pop("sweep")
+    written.secrets.begin_group(written.root)
     findings = Findings(Node({"sweep": node}, node.origin), written.problems, [])
     sweep = _read(node, findings, written)
     axes = [*_grid(sweep.grid, findings), *_variants(sweep.variants, findings)]

@@ -10,8 +10,9 @@ import yaml
 
 from jobctl.errors import InputError, Problem
 from jobctl.experiment import compose, dump, readers, values
+from jobctl.experiment.credentials import is_secret_name
 from jobctl.experiment.document import label
-from jobctl.experiment.secrets import Secrets, is_secret_name
+from jobctl.experiment.secrets import Secrets
 from jobctl.importing import data, launcher, model, origin, rewards, training
 from jobctl.importing.draft import Added, Draft, Installed
 from jobctl.importing.ledger import Ledger, Outcome

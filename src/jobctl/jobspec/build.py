@@ -16,6 +16,7 @@ from jobctl.runs.spec import Code, JobSpec, Program, Recovery
 from jobctl.units import parse_duration_s
 
 _MAX_RESTARTS = 3
+_HANG_TIMEOUT = "15m"
 _LONG_PHASE_S = 1800
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT")
 
@@ -83,12 +84,14 @@ def build(loaded: Loaded, around: Surroundings) -> JobSpec:
         umask=around.umask,
         device="auto" if local and profile.device == "cuda" else profile.device,
         may_submit=profile.submit_from_job or local,
-        secrets=sorted(loaded.secrets.needed),
+        secrets=loaded.secret_names,
         code=around.code,
         train=train,
         recovery=_recovery(
             experiment.recovery,
             chained=not (local or around.mode or train.sbatch.get("requeue") or profile.submit_from_job),
+            is_attended=bool(around.mode or around.room),
+            is_program=loaded.is_script,
         ),
         saving=schedule.saving(loaded),
         train_data=loaded.inputs.train_data,
@@ -143,11 +146,11 @@ def _services(loaded: Loaded, around: Surroundings) -> dict[str, Json]:
     return found
 
 
-def _recovery(section: schema.Recovery, *, chained: bool) -> Recovery:
+def _recovery(section: schema.Recovery, *, chained: bool, is_attended: bool, is_program: bool) -> Recovery:
     def seconds(text: str | None) -> float | None:
         return None if text in (None, "off") else parse_duration_s(str(text))
 
-    hang_s = seconds(section.hang_timeout)
+    hang_s = seconds(section.hang_timeout or _HANG_TIMEOUT)
 
     def allowance(text: str | None) -> float | None:
         return seconds(text) if text else hang_s and max(hang_s, _LONG_PHASE_S)
@@ -165,6 +168,8 @@ def _recovery(section: schema.Recovery, *, chained: bool) -> Recovery:
         save_before_limit_s=seconds(section.save_before_limit),
         save_every_s=seconds(section.save_every),
         jobs_ahead=section.chain if chained else 1,
+        replaces_lost_jobs=not is_attended,
+        spares_silent_program=is_program and not (section.hang_timeout or section.startup_timeout),
     )
 
 

@@ -36,11 +36,11 @@ def prepare_amendment(
     if keys <= set(_RANKING):
         return None, []
     own = [text for text in overrides if text.partition("=")[0] not in _RANKING]
-    loaded, before = reload.load_again(facts, [*_implied(keys, view), *own], cluster)
+    loaded, _ = reload.load_again(facts, [*_implied(keys, view), *own], cluster)
     if _touches(keys, ["data.eval"]):
         _keep_only_new_sets(loaded, view)
     new_code = bool(reload.new_own_code(loaded, facts)) or _touches(keys, ["evaluation.commands"])
-    prepared = reload.prepare_again(facts, loaded, before, new_code=new_code, check=True)
+    prepared = reload.prepare_again(facts, loaded, keys, new_code=new_code, check=True)
     rule = prepared.spec.evaluating
     assert rule is not None  # slurm_eval is implied, and is refused without anything to evaluate
     scoring = {key for key in keys if not _touches({key}, [*_RANKING, *_HOW_IT_RUNS])}

@@ -41,7 +41,7 @@ def shell(run: Run, job: Standing, node: str | None, command: list[str]) -> int:
     spec = specs.read(run, submission.launch, submission.amendment, with_secrets=True)
     shape = spec.shape(evaluating=submission.step is not None)
     profile = load_profile(str(run.spec_dir(submission.launch, submission.amendment) / "profile.yaml"), run.dir)
-    entry, python = containers.entry_for(run, spec, shape, None), spec.python_for(shape)
+    entry, python = containers.entry_for(run, spec, shape, []), spec.python_for(shape)
     places = {"RUN_DIR": run.dir, "RUN_ID": run.id, "CHECKPOINT_DIR": run.checkpoints_dir, "MODEL_DIR": run.model_dir}
     variables = {f"JOBCTL_{name}": str(value) for name, value in places.items()} | shape.env | entry.env
     lines = ['command=("$@"); set --', f"cd {shlex.quote(spec.workdir)}"]

@@ -1,5 +1,6 @@
 """Finding what can be removed, and removing it."""
 
+import contextlib
 import os
 import re
 import time
@@ -10,9 +11,10 @@ from pathlib import Path
 
 from jobctl.launch import runtime
 from jobctl.report.clean_uses import Uses
-from jobctl.runs import checkpoints, files
+from jobctl.runs import checkpoints, evaluations, files, jobs
+from jobctl.runs.facts import Facts
 from jobctl.runs.run import Run
-from jobctl.state import cleanable
+from jobctl.state import retention
 from jobctl.state.view import View
 
 OPTIMIZER = "optimizer"
@@ -37,11 +39,19 @@ class Waste:
 class Survey:
     waste: list[Waste] = field(default_factory=list)
     kept: list[tuple[str | None, Path, str]] = field(default_factory=list)  # a run's id, a path, and why
+    seen: dict[Path, Facts] = field(default_factory=dict)  # by the run's folder
+
+    def has_moved_on(self, run: Run) -> bool:
+        """Whether it was resumed or given an evaluation since it was surveyed."""
+        then = self.seen[run.dir]
+        has_new_job = {job.key for job in jobs.read_all(run)} - {job.key for job in then.jobs}
+        return bool(has_new_job) or run.last_launch() != then.launch or evaluations.read_all(run) != then.evaluations
 
     def add_run(self, view: View, uses: Uses, *, best_optimizer: bool) -> None:
         run = view.facts.run
+        self.seen[run.dir] = view.facts
         stage = uses.awaited.get(run.id)
-        if reason := cleanable.why_busy(view) or (stage and f"the later stage {stage} needs it"):
+        if reason := retention.why_not_to_clean(view) or (stage and f"the later stage {stage} needs it"):
             self.kept.append((run.id, run.storage, reason))
             return
         for each in _of_run(view, best_optimizer):
@@ -79,7 +89,10 @@ def freed_bytes(waste: list[Waste]) -> list[int]:
     return freed
 
 
-def remove(waste: Waste) -> None:
+def remove(waste: Waste) -> bool:
+    """False if it has come into use."""
+    if waste.kind == "snapshot":
+        return _remove_snapshot(waste.path)
     if waste.kind == OPTIMIZER:
         saved = checkpoints.read(waste.path)
         if saved and waste.run:
@@ -88,12 +101,25 @@ def remove(waste: Waste) -> None:
         checkpoints.discard(waste.path)
     else:
         waste.path.unlink(missing_ok=True)
+    return True
+
+
+def _remove_snapshot(path: Path) -> bool:
+    """A submission renews the date of one that it reuses, and writes one anew that it finds gone."""
+    doomed = files.aside(path)
+    with contextlib.suppress(FileNotFoundError):
+        path.rename(doomed)
+        if not _is_old_and_ours(doomed):
+            doomed.rename(path)
+            return False
+        doomed.unlink()
+    return True
 
 
 def _of_run(view: View, best_optimizer: bool) -> Iterator[Waste]:
     run, spec, saved = view.facts.run, view.facts.spec, view.facts.checkpoints
     intact = {each.step for each in saved if not checkpoints.damage(checkpoints.path(run, each.step), each)}
-    removed, stripped = cleanable.checkpoint_fates(view, intact, best_optimizer=best_optimizer)
+    removed, stripped = retention.cleaned_out(view, intact, best_optimizer=best_optimizer)
     yield from (Waste("checkpoint", checkpoints.path(run, step), run) for step in removed)
     folders = (checkpoints.path(run, step) for step in stripped)
     yield from (Waste(OPTIMIZER, folder, run) for folder in folders if _is_a_trainers(folder))

@@ -1,25 +1,29 @@
 """The snapshot of the user's code."""
 
+import contextlib
+import dataclasses
 import os
 import stat
-from collections.abc import Iterator
+import time
 from pathlib import Path
 
 from jobctl.catalog import GENERATE_TASK, references
 from jobctl.experiment import own_code
 from jobctl.experiment.document import label
 from jobctl.experiment.load import Loaded
-from jobctl.experiment.secrets import literal_assignments
-from jobctl.launch import archives, git
-from jobctl.launch.archives import Archive, Member
-from jobctl.launch.project_files import ProjectFiles, any_of
+from jobctl.launch import archives, code_members, git
+from jobctl.launch.archives import Archive
+from jobctl.launch.code_members import KEY_FILES
+from jobctl.launch.project_files import ProjectFiles, is_litter
+from jobctl.launch.readers import Readers
 from jobctl.lean import dataclass
+from jobctl.project import paths, unpacking
+from jobctl.runs import in_place
 from jobctl.runs.files import Json
-from jobctl.runs.spec import SMALL_DATA_BYTES, Code
+from jobctl.runs.spec import SMALL_DATA_BYTES, Code, DataFile
 from jobctl.units import short_size
 
-_VARIABLE_FILES = (".env", ".env.*", "*.env", ".envrc")
-SECRET_FILES = (*_VARIABLE_FILES, ".netrc", ".git-credentials", ".pypirc", "id_rsa", "id_ed25519", "id_ecdsa")
+_MOST_LEFT_OUT = 1000  # beyond those, only its date tells that a file was there
 _MOST_FILES = 50_000
 
 
@@ -32,22 +36,32 @@ class Snapshot:
     diff: bytes = b""
 
 
-def take(loaded: Loaded, outputs: list[Path]) -> Snapshot:
+def take(loaded: Loaded, outputs: list[Path], readers: Readers) -> Snapshot:
     """`outputs` are jobctl's own folders, which may lie inside the project."""
     script = Path(loaded.experiment.script) if loaded.experiment.script else None
     root = _root(loaded, script)
     runs_no_code = not (own_code.named_in(loaded.experiment) or loaded.experiment.services)
     if loaded.experiment.task == GENERATE_TASK and runs_no_code:  # and may be started in any folder, however large
         return Snapshot(Code(str(root), None, []), None)
+    taken_at = time.time()
     sizes = _choose(loaded, root, script, outputs)
     if sizes is None:
         return Snapshot(Code(str(root), None, []), None)
-    archive = archives.of("code", _members(loaded, root, list(sizes), script))
-    found, diff = git.state(root, SECRET_FILES)
-    code = Code(str(root), archive.name, _import_paths(loaded, root, list(sizes)))
-    return Snapshot(
-        code, os.path.relpath(script, root) if script else None, archive, found, loaded.secrets.redact(diff)
-    )
+    contents = code_members.read(loaded, root, list(sizes))
+    names = [member.name for member in contents.members]
+    copied = (f"{root}/{member.name}" for member in contents.members if not stat.S_ISLNK(member.mode))
+    archive = archives.of("code", contents.members).for_readers(readers.of(copied), readers.group)
+    found, diff = git.state(root, KEY_FILES, contents.with_secrets)
+    script_name = os.path.relpath(script, root) if script else None
+    code = Code(str(root), archive.name, _import_paths(loaded, root, names), taken_at)
+    holds_settings = _holds_settings(loaded, root, names)
+    if holds_settings or loaded.is_script or not runs_no_code or loaded.experiment.evaluation.commands:
+        unfrozen = code_members.read_in_place(loaded, root, contents, script_name)
+        stamps = [stamp_of(f"{root}/{name}") for name in unfrozen]
+        code = dataclasses.replace(
+            code, left_out=_left_out(root, names), read_in_place=stamps, holds_settings=holds_settings
+        )
+    return Snapshot(code, script_name, archive, found, os.fsencode(loaded.secrets.redact(os.fsdecode(diff))))
 
 
 def inputs_of(loaded: Loaded) -> object:
@@ -55,7 +69,10 @@ def inputs_of(loaded: Loaded) -> object:
     experiment = loaded.experiment
     large = [source.name for source in loaded.inputs.sources() if source.size_bytes >= SMALL_DATA_BYTES]
     models = [name for name in (experiment.model.name, experiment.model.tokenizer_path) if name and os.path.isabs(name)]
-    return experiment.script, experiment.module, experiment.code, own_code.named_in(experiment), large, models
+    settings = [each for each in experiment.training.values() if isinstance(each, str) and os.path.isabs(each)]
+    runs = [own_code.named_in(experiment), bool(experiment.services), bool(experiment.evaluation.commands)]
+    named = [large, models, settings, experiment.evaluation.lm_eval, experiment.accelerate]
+    return experiment.script, experiment.module, experiment.code, runs, named
 
 
 def _root(loaded: Loaded, script: Path | None) -> Path:
@@ -102,7 +119,7 @@ def _choose(loaded: Loaded, root: Path, script: Path | None, outputs: list[Path]
     models = [name for name in (experiment.model.name, experiment.model.tokenizer_path) if name and os.path.isabs(name)]
     sizes = {}
     for name in ProjectFiles(root, [*map(str, outputs), *large, *models], experiment.code.exclude):
-        sizes[name] = 0 if _link_target(root, name) else os.path.getsize(f"{root}/{name}")
+        sizes[name] = 0 if code_members.link_target(root, name) else os.path.getsize(f"{root}/{name}")
         if len(sizes) > _MOST_FILES:
             break
     named = [*([str(script)] if script else []), *own_code.files_of(experiment)]
@@ -119,51 +136,24 @@ def _choose(loaded: Loaded, root: Path, script: Path | None, outputs: list[Path]
     return None
 
 
-def _link_target(root: Path, name: str) -> str | None:
-    """A link stays one if it leads to a folder or a large file. Otherwise its content is copied."""
-    if not os.path.islink(f"{root}/{name}"):
-        return None
-    path = root / name
-    if path.is_file() and path.stat().st_size < SMALL_DATA_BYTES:
-        return None
-    target = path.resolve()
-    return (
-        os.path.relpath(target, path.parent.resolve())
-        if target.is_relative_to(root.resolve()) and target.is_dir()
-        else str(target)
-    )
+def _left_out(root: Path, names: list[str]) -> list[str]:
+    """The files that lie beside those of the snapshot. A job gets links to them, and to none that come later."""
+    copied, found = set(names), []
+    for folder in unpacking.folders_of(names, paths.name_in_project(os.getcwd(), [str(root)])):
+        with contextlib.suppress(OSError):
+            found += [os.path.join(folder, entry.name) for entry in os.scandir(root / folder) if entry.is_file()]
+    return sorted(name for name in found if name not in copied and not is_litter(name))[:_MOST_LEFT_OUT]
 
 
-def _members(loaded: Loaded, root: Path, names: list[str], script: Path | None) -> Iterator[Member]:
-    variable_file, secret_file = any_of(_VARIABLE_FILES), any_of(SECRET_FILES)
-    # An ignored .env is not among the names, but its values may have been pasted elsewhere.
-    for name in {".env", *names}:
-        if (
-            variable_file.match(os.path.basename(name))
-            and os.path.isfile(root / name)
-            and os.access(root / name, os.R_OK)
-        ):
-            for variable, value in literal_assignments((root / name).read_text(errors="replace")):
-                loaded.secrets.learn(variable, value)
-    for name in names:
-        path = f"{root}/{name}"
-        if secret_file.match(os.path.basename(name)) or not _is_utf8(name):
-            continue
-        if path != str(script) and (target := _link_target(root, name)):
-            yield Member(name, os.fsencode(target), stat.S_IFLNK | 0o777)
-            continue
-        with open(path, "rb") as file:
-            content, is_program = file.read(), os.fstat(file.fileno()).st_mode & stat.S_IXUSR
-        redacted = loaded.secrets.redact(content)
-        if redacted != content and loaded.is_script and not name.endswith((".yaml", ".yml")):
-            loaded.findings.notes.append(
-                f"{name} holds a secret, which the job's copy lacks; read it from the environment"
-            )
-        yield Member(name, redacted, stat.S_IFREG | (0o755 if is_program else 0o644))
+def _holds_settings(loaded: Loaded, root: Path, names: list[str]) -> bool:
+    """Whether a library will open a file of the project that the settings name, such as a chat template."""
+    experiment = loaded.experiment
+    settings = repr([experiment.training, experiment.evaluation.lm_eval, loaded.inputs.accelerate])
+    return any(f"{root}/{name.partition('/')[0]}" in settings for name in names) if str(root) in settings else False
 
 
-def _is_utf8(name: str) -> bool:
-    return name.isascii() or not any("\udc80" <= character <= "\udcff" for character in name)
+def stamp_of(path: str) -> DataFile:
+    return dataclasses.replace(DataFile.at(path), sha256=in_place.sha256_of(path))
 
 
 def _import_paths(loaded: Loaded, root: Path, names: list[str]) -> list[str]:

@@ -8,11 +8,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import yaml
+
 from jobctl.errors import refuse
-from jobctl.experiment.secrets import Secrets
+from jobctl.experiment import dump
 from jobctl.launch import archives, rerun_data, rerun_weights
+from jobctl.launch.code_members import is_program
+from jobctl.launch.readers import Readers
 from jobctl.launch.rerun_original import Original
 from jobctl.report import model_card
+from jobctl.report.masking import Mask
 from jobctl.runs import checkpoints, export_archive, files, model_folder
 from jobctl.runs.export_archive import Source
 from jobctl.runs.spec import SMALL_DATA_BYTES
@@ -43,27 +48,29 @@ class Contents:
     packed: dict[str, str] = field(default_factory=dict)
     left_out: list[LeftOut] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    sources: list[Path] = field(default_factory=list)  # of what is written
 
 
 def gather(view: View, *, with_inputs: bool, with_model: bool) -> Contents:
-    original, secrets, contents = Original.of(Source(view.facts.run)), Secrets(), Contents()
-    run = original.run
-    for name in filter(os.environ.__contains__, original.spec.secrets):
-        secrets.learn(name, os.environ[name])
-    renamed = _add_snapshots(contents, original, secrets)
-    for path in _record_files(run.dir):
-        content = secrets.redact(_without_evidence(path))
+    original, contents = Original.of(Source(view.facts.run)), Contents()
+    run, mask = original.run, Mask([view], kept=_paths_of_inputs(original))
+    record = {path: _masked(path, mask) for path in _record_files(run.dir)}
+    renamed = _add_snapshots(contents, original, mask)
+    for path, text in record.items():
         for old, new in renamed.items():
-            content = content.replace(old.encode(), new.encode())
-        contents.written[f"runs/{run.id}/{path.relative_to(run.dir)}"] = content
+            text = text.replace(old, new)
+        contents.written[f"runs/{run.id}/{path.relative_to(run.dir)}"] = os.fsencode(text)
+    contents.sources += record
     _add_inputs(contents, original, with_inputs)
     _add_model(contents, view, with_model)
-    contents.card = secrets.redact(model_card.of(view).encode(errors="replace")).decode()
+    contents.card = model_card.of(view).encode(errors="replace").decode()
     manifest = {"format": export_archive.FORMAT_VERSION, "packed": contents.packed, "left_out": contents.left_out}
     contents.written[export_archive.MANIFEST] = json.dumps(manifest, indent=1, default=vars).encode()
     contents.written[export_archive.CARD] = contents.card.encode()
-    if original.spec.secrets:
-        contents.notes.append(f"a rerun needs these secrets exported: {', '.join(original.spec.secrets)}")
+    if needed := sorted({*original.spec.secrets, *mask.variables}):
+        contents.notes.append(
+            f"the archive has references in place of these, which a rerun may need exported: {', '.join(needed)}"
+        )
     if not view.settled:
         contents.notes.append(f"{run.id} has not ended, so its results and GPU-hours are those so far")
     return contents
@@ -71,7 +78,9 @@ def gather(view: View, *, with_inputs: bool, with_model: bool) -> Contents:
 
 def write(contents: Contents, path: Path) -> None:
     draft = files.aside(path)
+    sources = [*contents.sources, *contents.copied.values()]
     try:
+        draft.touch(Readers(path.parent).by_own_mode(map(str, sources)))
         with zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
             for name, content in contents.written.items():
                 archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
@@ -89,28 +98,45 @@ def _record_files(folder: Path) -> Iterator[Path]:
             yield path
 
 
-def _without_evidence(path: Path) -> bytes:
-    """A diagnosis quotes the logs."""
-    stored = files.read_json(path) if path.name in ("attempt.json", "outcome.json") else None
-    if not (stored and stored["diagnosis"]):
-        return path.read_bytes()
-    return json.dumps(stored | {"diagnosis": stored["diagnosis"] | {"evidence": []}}, indent=1).encode()
+def _paths_of_inputs(original: Original) -> list[str]:
+    """A rerun finds its inputs by these."""
+    spec = original.spec
+    models = [spec.model.get("name"), spec.model.get("tokenizer_path"), spec.start_from]
+    data = [*(each.source.name for each in rerun_data.sources_of(original)), *(file.path for file in spec.data_files())]
+    return list(filter(None, [spec.code.root, spec.workdir, str(original.run.storage), *models, *data]))
 
 
-def _add_snapshots(contents: Contents, original: Original, secrets: Secrets) -> dict[str, str]:
-    """Those of every launch. Returns the new name of each that held a secret which was not known at submission."""
+def _masked(path: Path, mask: Mask) -> str:
+    if path.name == "experiment.yaml":
+        return dump.to_yaml(mask.launch(files.read_json(path.with_name("launch.json")))["experiment"])
+    if path.name == "profile.yaml":
+        return dump.to_yaml(mask.value(yaml.safe_load(path.read_bytes())))
+    if path.suffix != ".json":
+        text = os.fsdecode(path.read_bytes())
+        return mask.secrets.redact(text) if path.suffix == ".jsonl" else mask.text(text)
+    stored = files.read_json(path)
+    if path.name in ("attempt.json", "outcome.json") and stored and stored["diagnosis"]:
+        stored["diagnosis"]["evidence"] = []  # which quotes the logs
+    if path.name == "launch.json":
+        return json.dumps(mask.launch(stored), indent=1)
+    return json.dumps(mask.spec(stored) if path.name == "spec.json" else mask.value(stored), indent=1)
+
+
+def _add_snapshots(contents: Contents, original: Original, mask: Mask) -> dict[str, str]:
+    """Those of every launch. Returns the name of each in the archive."""
     run, renamed = original.run, {}
     launches = [Original.of(original.source, number) for number in range(1, original.facts.launch + 1)]
     for name in {each.spec.code.snapshot for each in launches}:
         if name and (found := original.snapshot(name)):
-            clean = archives.of("code", [each._replace(content=secrets.redact(each.content)) for each in found.members])
+            kept = [each for each in found.members if not mask.finds_in(each.content, is_program=is_program(each.name))]
+            clean = archives.of("code", kept)
             with tempfile.TemporaryDirectory() as folder:
                 clean.store(Path(folder))
                 contents.written[f"snapshots/{clean.name}"] = Path(folder, "snapshots", clean.name).read_bytes()
-            if clean.name != name:
-                renamed[name] = clean.name
-                names = ", ".join(each.name for each in sorted(set(found.members) - set(clean.members)))
-                contents.notes.append(f"a secret was replaced in the archive's copy of {names}")
+            contents.sources.append(run.snapshot(name))
+            renamed[name] = clean.name
+            if dropped := sorted(each.name for each in set(found.members) - set(kept)):
+                contents.notes.append(f"left out of the archive, for holding a secret: {', '.join(dropped)}")
         elif name == original.spec.code.snapshot and (original.spec.program or original.spec.runs_own_code):
             raise refuse(f"the snapshot of the code, {run.snapshot(str(name))}, is gone", "restore it from a backup")
     sources = {
@@ -121,7 +147,7 @@ def _add_snapshots(contents: Contents, original: Original, secrets: Secrets) -> 
     }
     for name, each in sources.items():
         if name and (found := original.snapshot(name)):
-            if any(secrets.redact(member.content) != member.content for member in found.members):
+            if any(mask.secrets.is_in(member.content, beyond_doubt=False) for member in found.members):
                 contents.left_out.append(LeftOut(each.key, each.source.name, each.source.size_bytes, "holds a secret"))
             else:
                 contents.copied[f"snapshots/{name}"] = run.snapshot(name)

@@ -23,8 +23,8 @@ def listed_files(folder: Path) -> list[str] | None:
     return None if listing is None else list(dict.fromkeys(filter(None, os.fsdecode(listing).split("\0"))))
 
 
-def state(folder: Path, leave_out: tuple[str, ...]) -> tuple[Json | None, bytes]:
-    """The commit, and the uncommitted changes to tracked files other than those matching `leave_out`."""
+def state(folder: Path, patterns: tuple[str, ...], names: list[str]) -> tuple[Json | None, bytes]:
+    """The commit, and the uncommitted changes to tracked files other than those of these patterns and names."""
     status = _git(folder, "status", "--porcelain=v2", "--branch", "--untracked-files=normal", ".")
     if status is None:
         return None, b""
@@ -33,7 +33,8 @@ def state(folder: Path, leave_out: tuple[str, ...]) -> tuple[Json | None, bytes]
     commit = None if headers["branch.oid"] == "(initial)" else headers["branch.oid"]
     diff = None
     if commit and any(line[0] in "12u" for line in lines):
-        excluded = [f":(exclude,glob)**/{pattern}" for pattern in leave_out]
+        excluded = [f":(exclude,glob)**/{pattern}" for pattern in patterns]
+        excluded += [f":(exclude,literal){name}" for name in names]
         diff = _git(folder, "diff", "--no-color", "--no-ext-diff", "--no-textconv", "HEAD", "--", ".", *excluded)
     dirty = any(not line.startswith("#") for line in lines)
     return {"commit": commit, "branch": headers["branch.head"], "dirty": dirty}, diff or b""

@@ -1,16 +1,13 @@
 """What is about to be submitted, against what is left of the project's grant."""
 
-import contextlib
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from jobctl.errors import InputError
 from jobctl.launch.prepare import Prepared
-from jobctl.runs import attempts, files, spec
+from jobctl.runs import files, homes
 from jobctl.runs.files import Json
-from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec
 from jobctl.state.training import ACTIVE
 from jobctl.units import counted
@@ -71,17 +68,17 @@ def _need(job: JobSpec, estimate: Json | None) -> Need:
 
 
 def _under_way(ledger: "Ledger", home: Path, account: str | None) -> Iterator[Need]:
-    """What each run that waits or trains has yet to spend. One without a job so far is not in the ledger."""
-    for name in files.names_in(home / "runs"):
-        if (entry := ledger.entries.get(name)) and entry.outcome not in ACTIVE:
-            continue
-        with contextlib.suppress(InputError, OSError, LookupError):  # unreadable, or still being written
-            run = Run.open(home / "runs" / name)
-            launch = run.last_launch()
-            if not attempts.read_outcome(run, launch) and _is_charged(job := spec.read(run, launch), account):
-                spent = sum(each.gpus * each.elapsed_s for each in entry.charges) / 3600 if entry else 0.0
-                whole = _need(job, files.read_json(run.launch_dir(1) / "estimate.json"))
-                yield Need(*(max(0.0, each - spent) for each in whole))
+    """What each run that waits or trains has yet to spend."""
+    from jobctl.reconcile.observe import observe
+    from jobctl.state import budget
+
+    # A run that has had no job so far is not in the ledger.
+    ended = {name for name, entry in ledger.entries.items() if entry.outcome not in ACTIVE}
+    runs = list(homes.newest_among({home: [name for name in files.names_in(home / "runs") if name not in ended]}))
+    for view in observe(runs):
+        if not view.has_ended and _is_charged(view.facts.spec, account):
+            whole = _need(view.facts.spec, files.read_json(view.facts.run.launch_dir(1) / "estimate.json"))
+            yield Need(*(max(0.0, each - budget.spent_gpu_hours(view)) for each in whole))
 
 
 def _expected(needs: list[Need]) -> float:

@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+from dataclasses import field
 from pathlib import Path
 
 from jobctl.experiment.inputs import RUN_PREFIX
@@ -12,7 +13,7 @@ from jobctl.launch.prepare import Prepared
 from jobctl.lean import dataclass
 from jobctl.runs.files import Json
 from jobctl.runs.run import Run
-from jobctl.runs.spec import JobSpec
+from jobctl.runs.spec import DataFile, JobSpec
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Parent:
     folder: Path
     origin: Json
     model: Json | None  # what it was built from, if its optimizer comes along
+    commits: dict[str, str] = field(default_factory=dict)
+    model_files: list[DataFile] = field(default_factory=list)  # of the local model that its adapter needs
 
 
 def find(prepared: Prepared) -> Parent | None:
@@ -37,10 +40,17 @@ def find(prepared: Prepared) -> Parent | None:
         if not any(named.folder.glob("*config.json")):
             cause = f"the checkpoint of {run.id} is not one that from_pretrained opens"
             raise parents.problem(loaded, named.key, cause, "name another model")
-        return Parent(named.folder, {"model": origin}, None)
+        return Parent(named.folder, {"model": origin}, None, {}, files_under_adapter(theirs))
     if flaw := why_not_to_start_from(theirs, prepared.spec):
         raise parents.problem(loaded, named.key, f"{run.id} {flaw[0]}", flaw[1])
-    return Parent(named.folder, {"start_from": origin}, theirs.model)
+    from jobctl.launch.reload import commits_of  # most submissions can do without
+
+    commits = commits_of(named.view.facts)
+    return Parent(named.folder, {"start_from": origin}, theirs.model, commits, theirs.model_files)
+
+
+def files_under_adapter(spec: JobSpec) -> list[DataFile]:
+    return spec.model_files if spec.model.get("lora") is not None else []
 
 
 def why_not_to_start_from(theirs: JobSpec, ours: JobSpec) -> tuple[str, str] | None:
@@ -56,11 +66,15 @@ def adopt(parent: Parent, run: Run, spec: JobSpec) -> JobSpec:
     from jobctl.reconcile import pipelines
 
     pipelines.link_inheritance(parent.folder, run, with_optimizer=parent.model is not None)
-    return pointed_at_inheritance(spec, run, parent.model)
+    return pointed_at_inheritance(spec, run, parent)
 
 
-def pointed_at_inheritance(spec: JobSpec, run: Run, their_model: Json | None) -> JobSpec:
-    """`their_model` is what the other run was built from, if its optimizer comes along."""
+def pointed_at_inheritance(spec: JobSpec, run: Run, parent: Parent) -> JobSpec:
+    their_model = parent.model
+    of_models = {key: commit for key, commit in parent.commits.items() if not key.startswith("dataset:")}
+    spec = dataclasses.replace(
+        spec, commits=spec.commits | of_models, model_files=parent.model_files or spec.model_files
+    )
     if their_model is None:
         return dataclasses.replace(spec, model=spec.model | {"name": str(run.storage / "base")})
     # An adapter and a reference model still need the original.

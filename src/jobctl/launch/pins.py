@@ -1,15 +1,20 @@
-"""What an experiment takes from the hub, and holding it to the commits that `prefetch` downloaded."""
+"""What an experiment takes from the hub, and the commit that each part is held to."""
 
+import contextlib
 import dataclasses
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 
+from jobctl.checks.once import Once
 from jobctl.experiment import own_code
 from jobctl.experiment.inputs import RUN_PREFIX
 from jobctl.experiment.load import Loaded
+from jobctl.hub import Denied, Hub, Unanswered
 from jobctl.jobspec import site
-from jobctl.runs import prefetched
+from jobctl.runs import files, prefetched
+from jobctl.runs.hub_commits import Repository
 from jobctl.runs.prefetched import Pin, Wanted
 from jobctl.runs.spec import DataSource, JobSpec
 
@@ -43,6 +48,51 @@ def apply(loaded: Loaded, home: Path) -> list[Pin | None]:
 
     pin_sources(loaded, as_prefetched)
     return list(pins.values())
+
+
+def commits(loaded: Loaded, hub: Hub, once: Once, known: dict[str, str]) -> dict[str, str]:
+    """By each repository's key. `known` are those of the run that this one goes on with, or repeats."""
+    found = {}
+
+    def pin(repository: Repository) -> None:
+        commit = known.get(repository.key)
+        if repository.may_move and commit is None:
+            commit = once(_commit_now, hub, repository, _is_offline(loaded))
+        if commit:
+            found[repository.key] = commit
+            hub.hold(repository.name, repository.revision, commit, repository.kind)
+
+    for wanted in [] if loaded.is_script or loaded.findings.problems else wanted_by(loaded):
+        repository = Repository("dataset" if wanted.kind == "dataset" else "model", wanted.name, wanted.revision)
+        pin(repository)
+    if base := once(_base_of_adapter, loaded, hub, by=loaded.experiment.model):
+        pin(base)
+    return known | found
+
+
+def _commit_now(hub: Hub, repository: Repository, is_offline: bool) -> str | None:
+    """Nodes that are offline can have only what has been downloaded."""
+    kind, name, revision = repository
+    commit = None if is_offline else hub.commit_of(name, revision, kind)
+    if commit or kind == "dataset":
+        return commit
+    downloaded = hub.snapshot(name, revision)
+    return downloaded.name if downloaded else None
+
+
+def _is_offline(loaded: Loaded) -> bool:
+    return site.variables(loaded, None).get("HF_HUB_OFFLINE", "0").lower() not in ("", "0", "false")
+
+
+def _base_of_adapter(loaded: Loaded, hub: Hub) -> Repository | None:
+    name, revision = loaded.experiment.model.name, loaded.experiment.model.revision
+    if not name or name.startswith(RUN_PREFIX) or loaded.is_script or loaded.findings.problems:
+        return None
+    with contextlib.suppress(Denied, Unanswered, *files.MISREAD, RecursionError):  # the checks report these
+        if hub.read(name, revision, "config.json") is None:
+            adapter = json.loads(hub.read(name, revision, "adapter_config.json") or b"")
+            return Repository("model", adapter["base_model_name_or_path"], adapter.get("revision"))
+    return None
 
 
 def pin_sources(loaded: Loaded, pinned: Callable[[DataSource], DataSource]) -> None:

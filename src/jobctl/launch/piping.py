@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from jobctl.checks.once import Once
-from jobctl.errors import InputError, Problem
+from jobctl.errors import InputError, Interrupted, Problem
 from jobctl.experiment import stages
 from jobctl.experiment.document import Node
 from jobctl.experiment.inputs import RUN_PREFIX
@@ -16,7 +16,7 @@ from jobctl.launch.prepare import Prepared, prepare
 from jobctl.lean import dataclass
 from jobctl.reconcile import dispatch
 from jobctl.reconcile.observe import observe
-from jobctl.runs import checkpoints, generations, groups, jobs
+from jobctl.runs import checkpoints, generations, groups, homes, jobs, turns
 from jobctl.runs.files import Json
 from jobctl.runs.groups import Campaign, Member, Roster
 from jobctl.runs.run import Run, current_user, new_ids
@@ -76,6 +76,13 @@ def prepare_pipeline(
 
 
 def submit_pipeline(pipeline: PreparedPipeline, argv: Sequence[str]) -> tuple[Campaign, list[Run]]:
+    first = pipeline.stages[0].prepared
+    homes.make(first.home)
+    with turns.at_group(first.home, str(first.loaded.file)):
+        return _submit(pipeline, argv)
+
+
+def _submit(pipeline: PreparedPipeline, argv: Sequence[str]) -> tuple[Campaign, list[Run]]:
     first, runs = pipeline.stages[0].prepared, dict[str, Run]()
     identity = groups.Group(
         pipeline.id, pipeline.name, groups.PIPELINE, current_user(), time.time(), str(first.loaded.file)
@@ -91,11 +98,13 @@ def submit_pipeline(pipeline: PreparedPipeline, argv: Sequence[str]) -> tuple[Ca
             if not (earlier and stage.prepared.spec.may_submit):
                 behind = [str(job.job_id) for run in earlier for job in jobs.read_all(run)]
                 start.submit_launch(runs[stage.run.id], 1, stage.prepared, behind)
-    except (Refused, InputError, OSError, KeyboardInterrupt):
+    except (Refused, InputError, OSError, KeyboardInterrupt) as error:
         dispatch.cancel([job for view in observe(list(runs.values())) for job in view.live_jobs])
         for run in runs.values():
             record.remove(run)
         checkpoints.discard(group.dir)
+        if isinstance(error, KeyboardInterrupt):
+            raise Interrupted("Interrupted. The pipeline was withdrawn, and any job of it is cancelled.") from None
         raise
     return group, list(runs.values())
 
@@ -130,9 +139,11 @@ def _inheriting(prepared: Prepared, run: Run, parent: PreparedStage) -> Prepared
         raise InputError(
             Problem(prepared.loaded.findings.where(("model", "name")), "a script does not use model.name", remedy)
         )
-    return dataclasses.replace(
-        prepared, spec=inherit.pointed_at_inheritance(prepared.spec, run, theirs.model if with_optimizer else None)
-    )
+    if with_optimizer:
+        source = inherit.Parent(parent.run.storage, {}, theirs.model, theirs.commits, theirs.model_files)
+    else:
+        source = inherit.Parent(parent.run.storage, {}, None, {}, inherit.files_under_adapter(theirs))
+    return dataclasses.replace(prepared, spec=inherit.pointed_at_inheritance(prepared.spec, run, source))
 
 
 def _places(done: dict[str, PreparedStage], root: Node) -> Node:

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jobctl.launch import git
+from jobctl.project import copies
 
-_LITTER = ("slurm-*.out", "*.pyc", "core.[0-9]*", ".git", "__pycache__", ".cache", ".ssh", "node_modules")
+_LITTER = ("slurm-*.out", "*.pyc", "core.[0-9]*", ".git", "__pycache__", ".cache", "node_modules", f"{copies.PREFIX}*")
+_KEY_FOLDERS = (".ssh", ".aws", ".gnupg", ".kube", ".docker")
 _TOOLS_CACHES = (".mypy_cache", ".ruff_cache", ".pytest_cache", ".ipynb_checkpoints")
 _SIGNS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 
@@ -17,13 +19,17 @@ def any_of(patterns: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(fnmatch.translate, patterns)))
 
 
+def is_litter(name: str) -> bool:
+    return any(fnmatch.fnmatch(os.path.basename(name), pattern) for pattern in _LITTER)
+
+
 class ProjectFiles:
     def __init__(self, root: Path, skipped: Iterable[str], excluded: list[str]) -> None:
         """`skipped` are absolute paths. `excluded` are patterns, for a path from the root or for a bare name."""
         self._root = str(root)
         self._skipped = {os.path.relpath(path, root) for path in skipped}
         own = [pattern.strip("/").removeprefix("./") for pattern in excluded]
-        self._unwanted = any_of([*_LITTER, *_TOOLS_CACHES, *own])
+        self._unwanted = any_of([*_LITTER, *_KEY_FOLDERS, *_TOOLS_CACHES, *own])
         self._folders = {"": False}
 
     def __iter__(self) -> Iterator[str]:
@@ -38,6 +44,8 @@ class ProjectFiles:
             if self._is_unwanted(name) or self._is_unwanted_folder(os.path.dirname(name)):
                 continue
             if not os.access(path, os.R_OK):  # deleted but still tracked, a broken link, or private
+                continue
+            if os.path.islink(path) and copies.PREFIX in os.readlink(path):  # a running job's output
                 continue
             if os.path.isfile(path) or os.path.islink(path):
                 yield name

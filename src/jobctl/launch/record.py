@@ -7,16 +7,16 @@ import re
 import shlex
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import jobctl
 from jobctl.errors import refuse
 from jobctl.experiment import dump
 from jobctl.experiment.load import Loaded
-from jobctl.launch import repeats
+from jobctl.launch import archives, repeats
 from jobctl.launch.archives import Archive
 from jobctl.launch.prepare import Prepared
-from jobctl.runs import checkpoints, files, homes, packages, placeholders, spec, unsettled
+from jobctl.launch.readers import ANYONE, Readers
+from jobctl.runs import attempts, checkpoints, files, homes, packages, placeholders, spec, unsettled
 from jobctl.runs.files import Json
 from jobctl.runs.run import FORMAT_VERSION, Identity, Run, current_user, new_id
 
@@ -72,6 +72,9 @@ def write_launch(run: Run, number: int, prepared: Prepared, argv: Sequence[str],
         "file": str(loaded.file),
         "git": prepared.snapshot.git,
         "experiment": prepared.experiment,
+        "references": [
+            each._asdict() for found in (loaded.findings, loaded.profile_findings) for each in found.references
+        ],
     }
     deepspeed = job.deepspeed and placeholders.from_stored(
         placeholders.to_stored(job.deepspeed), placeholders.run_values(run)
@@ -90,10 +93,15 @@ def write_launch(run: Run, number: int, prepared: Prepared, argv: Sequence[str],
         "estimate.json": json.dumps(prepared.estimate) if prepared.estimate else None,
     }
     draft, first_copies = files.aside(target), once(_first_copies)
+    readers = once(Readers, prepared.home / "runs")
+    modes = dict.fromkeys(texts, once(readers.by_own_mode, sorted(loaded.files)))
+    modes |= {"git.diff": archives.mode_of(job.code.snapshot or ""), "packages.json": ANYONE, "estimate.json": ANYONE}
     os.makedirs(draft)
     for name, text in texts.items():
         if text:
-            _write(f"{draft}/{name}", text, first_copies.get((name, text)))
+            _write(f"{draft}/{name}", text, modes[name], first_copies.get((name, text)))
+    if not amendment:
+        attempts.set_room_aside(draft)
     draft.rename(target)
     for name in _OFTEN_THE_SAME:
         first_copies.setdefault((name, texts[name]), f"{target}/{name}")
@@ -103,13 +111,13 @@ def _first_copies() -> dict[tuple[str, str | None], str]:
     return {}
 
 
-def _write(path: str, text: str, twin: str | None) -> None:
+def _write(path: str, text: str, mode: int, twin: str | None) -> None:
     """The runs of a sweep share the files that are the same, since a quota counts each."""
     if twin:
         with contextlib.suppress(OSError):  # not every file system has links
             os.link(twin, path)
             return
-    with open(path, "wb") as file:
+    with open(path, "wb", opener=files.with_mode(mode)) as file:
         file.write(text.encode(errors="surrogateescape"))
 
 
@@ -123,11 +131,6 @@ def _packages() -> str:
 
 def _profile(loaded: Loaded) -> str:
     return dump.to_yaml(dump.stored_profile(loaded.profile))
-
-
-def read_launch(launch_dir: Path) -> Json:
-    record: Json = files.read_json(launch_dir / "launch.json")
-    return record
 
 
 def shell_line(argv: Sequence[str]) -> str:

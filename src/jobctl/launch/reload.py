@@ -9,11 +9,12 @@ from jobctl.experiment import own_code
 from jobctl.experiment.inputs import RUN_PREFIX, Inputs
 from jobctl.experiment.load import Loaded, load
 from jobctl.jobspec import deepspeed
-from jobctl.launch import code, record
+from jobctl.launch import code
 from jobctl.launch.prepare import Prepared, prepare
-from jobctl.runs import checkpoints
+from jobctl.runs import checkpoints, hub_commits
 from jobctl.runs.facts import Facts
 from jobctl.runs.files import Json
+from jobctl.runs.spec import all_sources
 
 
 def keys_of(overrides: Sequence[str]) -> set[str]:
@@ -23,7 +24,7 @@ def keys_of(overrides: Sequence[str]) -> set[str]:
 def load_again(facts: Facts, overrides: Sequence[str], cluster: str | None) -> tuple[Loaded, Json]:
     """Also returns the record of the last launch."""
     earlier, folder = facts.spec, facts.run.launch_dir(facts.launch)
-    before = record.read_launch(folder)
+    before = facts.launch_record
     inputs = Inputs(
         list(earlier.train_data),
         dict(earlier.eval_data),
@@ -45,10 +46,11 @@ def new_own_code(loaded: Loaded, facts: Facts) -> list[own_code.Named]:
 
 
 def prepare_again(
-    facts: Facts, loaded: Loaded, before: Json, *, new_code: bool, check: bool, merged_step: int | None = None
+    facts: Facts, loaded: Loaded, keys: set[str], *, new_code: bool, check: bool, merged_step: int | None = None
 ) -> Prepared:
+    """`keys` are those that were overridden. What they name is taken as it is now, and the rest as it was."""
     earlier, model = facts.spec, loaded.experiment.model
-    snapshot = None if new_code else _same_code(facts, before)
+    snapshot = None if new_code else same_code(facts)
     prepared = prepare(
         loaded,
         check=check,
@@ -57,12 +59,30 @@ def prepare_again(
         workdir=earlier.workdir,
         model_folder=_with_tokenizer(facts),
         merged_step=merged_step,
+        commits=_commits_kept(facts, keys),
     )
     spec = dataclasses.replace(prepared.spec, start_from=earlier.start_from)
+    if not keys & {"model", "model.name", "model.tokenizer_path"}:
+        spec = dataclasses.replace(spec, model_files=earlier.model_files)
     if earlier.model and (model.name is None or model.name.startswith(RUN_PREFIX)):  # found at the first launch
         found = {key: earlier.model.get(key) for key in ("name", "revision", "from_scratch")}
         spec = dataclasses.replace(spec, model=spec.model | found)
     return dataclasses.replace(prepared, spec=spec)
+
+
+def commits_of(facts: Facts) -> dict[str, str]:
+    """Those that were pinned, and those that a job found."""
+    spec = facts.spec
+    repositories = [hub_commits.of_model(spec), hub_commits.of_tokenizer(spec)]
+    repositories += map(hub_commits.of_source, all_sources(spec.train_data, spec.eval_data))
+    found = {each.key: facts.commit_of(each) for each in repositories if each.may_move}
+    return spec.commits | {key: commit for key, commit in found.items() if commit}
+
+
+def _commits_kept(facts: Facts, keys: set[str]) -> dict[str, str]:
+    """Naming the training data again takes it as it is now, since it may have been mended."""
+    renamed = {hub_commits.of_source(each).key for each in facts.spec.train_data} if "data.train" in keys else set()
+    return {key: commit for key, commit in commits_of(facts).items() if key not in renamed}
 
 
 def _with_tokenizer(facts: Facts) -> Path | None:
@@ -71,8 +91,10 @@ def _with_tokenizer(facts: Facts) -> Path | None:
     return next((folder for folder in folders if (folder / "config.json").exists()), None)
 
 
-def _same_code(facts: Facts, before: Json) -> code.Snapshot:
+def same_code(facts: Facts) -> code.Snapshot:
     spec, diff = facts.spec, b""
     with contextlib.suppress(FileNotFoundError):
         diff = (facts.run.launch_dir(facts.launch) / "git.diff").read_bytes()
-    return code.Snapshot(spec.code, spec.program.script if spec.program else None, None, before["git"], diff)
+    return code.Snapshot(
+        spec.code, spec.program.script if spec.program else None, None, facts.launch_record["git"], diff
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 from jobctl.errors import InputError
 from jobctl.experiment.inputs import RUN_PREFIX
 from jobctl.launch.prepare import Prepared
-from jobctl.runs import attempts, files
+from jobctl.runs import attempts, files, placeholders
 from jobctl.runs.files import Json
 from jobctl.runs.run import Run
 
@@ -24,7 +24,10 @@ def digest(prepared: Prepared, more: object = None) -> str:
     experiment["training"] = _without(experiment.get("training", {}), _SPLIT_OF_THE_BATCH)
     experiment["evaluation"] = _without(experiment.get("evaluation", {}), ("resources",))
     data = [file.sha256 or [file.size_bytes, file.modified_at] for file in prepared.spec.data_files()]
-    return hashlib.sha256(json.dumps([experiment, data, more], sort_keys=True).encode()).hexdigest()[:20]
+    text = json.dumps([experiment, data, more], sort_keys=True)
+    for variable in filter(placeholders.is_one_runs_secret, prepared.spec.secrets):  # which is new each time
+        text = text.replace(variable, variable.rpartition("_")[0])
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
 def remember(run: Run, prepared: Prepared) -> None:
@@ -47,7 +50,8 @@ def point_out(prepared: Prepared) -> None:
 def _with_code(prepared: Prepared) -> str:
     spec = prepared.spec
     code = [spec.code.snapshot, spec.train.ranks] if spec.program or spec.runs_own_code else None
-    return prepared.once(digest, prepared, code, by=id(prepared.experiment))
+    versions = [spec.commits, [vars(file) for file in spec.model_files]]
+    return prepared.once(digest, prepared, [code, versions], by=id(prepared.experiment))
 
 
 def _index(home: Path) -> dict[str, list[str]]:

@@ -28,9 +28,10 @@ from jobctl.launch.inherit import Parent
 from jobctl.launch.prepare import Prepared, prepare
 from jobctl.launch.rerun_checkout import Checkout
 from jobctl.launch.rerun_original import INPUTS, Difference, Draft, Original
-from jobctl.runs import files, homes
+from jobctl.runs import files, homes, in_place
 from jobctl.runs.files import Json
 from jobctl.runs.run import Run
+from jobctl.runs.spec import DataFile, all_sources
 
 STAGING = "rerun"  # hidden beside the runs, until the new one has an id
 
@@ -61,6 +62,8 @@ def prepared_rerun(
     cluster, profile = rerun_site.choose(original, cluster)
     staging = files.aside(Path(profile.scratch or homes.home_for(profile.home) / "runs") / STAGING)
     try:
+        if original.is_private:
+            staging.mkdir(mode=0o700, parents=True)
         yield _work_out(Draft(original, keys, staging, force), overrides, cluster, profile, check)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -118,6 +121,8 @@ def _work_out(draft: Draft, overrides: Sequence[str], cluster: str | None, profi
         draft.set("model.revision", commit)
     if earlier.publishing:  # or it would replace the original's model on the hub
         draft.set("training.push_to_hub", "false")
+    if original.is_archive and "notify" in original.experiment:  # or it would write to the original's owner
+        draft.set("notify", None)
     if earlier.generating:  # or its answers
         draft.set("output", None)
 
@@ -132,7 +137,15 @@ def _work_out(draft: Draft, overrides: Sequence[str], cluster: str | None, profi
     if not loaded.findings.problems:
         rerun_data.compare_replaced(draft, loaded.inputs)
         pins.pin_sources(loaded, lambda source: rerun_data.as_it_was_read(original, source))
-    prepared = prepare(loaded, check=check, force=draft.force, snapshot=_code(original, checkout), workdir=workdir)
+    prepared = prepare(
+        loaded,
+        check=check,
+        force=draft.force,
+        snapshot=_code(draft, checkout),
+        workdir=workdir,
+        commits=reload.commits_of(original.facts),
+    )
+    _stamp_large_data(prepared)
     prepared.archives.extend([*copies, *filter(None, [checkout.snapshot])])
 
     differences = [*draft.differences, *rerun_differences.of(draft, prepared)]
@@ -166,10 +179,21 @@ def _check_python(loaded: Loaded, *, is_recorded: bool) -> None:
         loaded.profile_findings.add(("python",), f"the run's Python, {python}, is gone", remedy)
 
 
-def _code(original: Original, checkout: Checkout) -> code.Snapshot:
+def _code(draft: Draft, checkout: Checkout) -> code.Snapshot:
     """Without its archive, so that the checks do not take today's files for the job's."""
-    spec, diff = original.spec, b""
-    with contextlib.suppress(FileNotFoundError):
-        diff = (original.run.launch_dir(original.facts.launch) / "git.diff").read_bytes()
-    kept = spec.code if checkout.snapshot else dataclasses.replace(spec.code, snapshot=None)
-    return code.Snapshot(kept, spec.program.script if spec.program else None, None, original.launch["git"], diff)
+    original = draft.original
+    same = reload.same_code(original.facts)
+    for file in same.code.read_in_place:
+        if change := in_place.first_change(original.run, original.facts.launch, [file]):
+            draft.differs("code", file.path, f"is read where it lies, and {change.removeprefix(file.path + ' ')}")
+    stamps = [code.stamp_of(file.path) for file in same.code.read_in_place if os.access(file.path, os.R_OK)]
+    kept = dataclasses.replace(
+        same.code, snapshot=same.code.snapshot if checkout.snapshot else None, read_in_place=stamps
+    )
+    return dataclasses.replace(same, code=kept)
+
+
+def _stamp_large_data(prepared: Prepared) -> None:
+    """Large data has been compared with the record by now, and may have a new date."""
+    for source in all_sources(prepared.spec.train_data, prepared.spec.eval_data):
+        source.files[:] = [file if file.snapshot else DataFile.at(file.path) for file in source.files]

@@ -5,7 +5,7 @@ import os
 import stat
 from pathlib import Path
 
-from jobctl.experiment.secrets import Secrets
+from jobctl.launch import code_changes
 from jobctl.launch.archives import Archive, Member
 from jobctl.launch.rerun_original import INPUTS, Draft
 from jobctl.report.differences import flat
@@ -27,14 +27,12 @@ class Checkout:
         self._runs_code = bool(original.spec.program or original.spec.runs_own_code or original.spec.services)
         self.snapshot: Archive | None = original.snapshot(original.spec.code.snapshot)
         self._members = self.snapshot.members if self.snapshot else []
-        secrets = Secrets()
-        changed = [] if original.is_archive else [each.name for each in self._members if self._differs(each, secrets)]
+        changed = [] if original.is_archive else [each.name for each in self._members if self._differs(each)]
         self._is_usable = not (changed or original.is_archive or original.run.identity.user != current_user())
         if changed and not os.path.isdir(self._root):
             draft.differs("code", str(self._root), "is gone", held=True)
         elif changed:
-            more = f" and {len(changed) - 3} more" if len(changed) > 3 else ""
-            draft.differs("code", str(self._root), f"has changed: {', '.join(changed[:3])}{more}", held=True)
+            draft.differs("code", str(self._root), f"has changed: {code_changes.described(changed)}", held=True)
         if self.snapshot is None and self._runs_code:
             cause = f"the snapshot of the code, {original.run.snapshot(str(original.spec.code.snapshot))}, is gone"
             draft.lacks(cause, "restore it from a backup or an export, or submit the experiment anew")
@@ -55,9 +53,6 @@ class Checkout:
         for key in _READ_IN_PLACE:
             if isinstance(path := settings.get(key), str) and (copy := self.recorded(path)) != path:
                 self._draft.set(key, copy)
-        for key, value in settings.items() if not self._is_usable else ():
-            if key.startswith(("args", "env.")) and f"{self._root}/" in str(value) and not self._draft.replaces(key):
-                self._draft.differs("code", key, "names a path in the checkout, which is read as it is now")
         return str(workdir)
 
     def recorded(self, path: str) -> str:
@@ -75,7 +70,7 @@ class Checkout:
         _, into_copy, name = f"{path}/".partition(f"/{self._draft.original.run.id}/{INPUTS}/code/")
         return Path(os.path.normpath(self._root / name if into_copy else path))
 
-    def _differs(self, member: Member, secrets: Secrets) -> bool:
+    def _differs(self, member: Member) -> bool:
         path = self._root / member.name
         if stat.S_ISLNK(member.mode):
             return not os.path.islink(path)
@@ -83,7 +78,7 @@ class Checkout:
             content = path.read_bytes()
         except OSError:
             return True
-        return content != member.content and secrets.redact(content) != member.content
+        return content != member.content
 
     def _unpack(self, members: list[Member]) -> None:
         for member in members:

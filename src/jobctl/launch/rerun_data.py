@@ -1,6 +1,5 @@
 """A rerun's data: small sources from their snapshots, and large ones where they lie, if they are unchanged."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from jobctl.experiment.inputs import Inputs
 from jobctl.launch.archives import Archive
 from jobctl.launch.rerun_original import Draft, Original
 from jobctl.report.differences import sets_of
-from jobctl.runs import dataset_commits, files
+from jobctl.runs import files, hub_commits, in_place
 from jobctl.runs.spec import DataFile, DataSource
 
 
@@ -53,7 +52,7 @@ def restore(draft: Draft) -> list[Archive]:
     for each in kept:
         if not each.source.files and os.path.isabs(each.source.name):
             draft.lacks(f"{each.key}: no earlier stage wrote {each.source.name}", f"add {each.key}=PATH")
-        elif dataset_commits.may_move(as_it_was_read(original, each.source)):
+        elif hub_commits.of_source(as_it_was_read(original, each.source)).may_move:
             draft.differs("data", each.source.name, "its commit on the hub was not recorded; today's is used")
     local = [(each, original.snapshot(each.source.files[0].snapshot)) for each in kept if each.source.files]
     # An override within train or eval has all of that read again from its paths, so small data needs one too.
@@ -73,8 +72,8 @@ def restore(draft: Draft) -> list[Archive]:
 
 
 def as_it_was_read(original: Original, source: DataSource) -> DataSource:
-    commit = dataset_commits.recorded(original.run, original.facts.launch, source)
-    return replace(source, revision=commit) if commit else source
+    commit = original.facts.commit_of(hub_commits.of_source(source))
+    return replace(source, revision=commit) if commit and commit != source.revision else source
 
 
 def compare_replaced(draft: Draft, inputs: Inputs) -> None:
@@ -139,7 +138,7 @@ def _check_in_place(draft: Draft, named: Named) -> None:
 def _flaw(original: Original, file: DataFile, path: str) -> str | None:
     if not os.access(path, os.R_OK):
         return "is not here" if original.is_archive else "is gone, or cannot be read"
-    hashed = files.read_json(original.run.launch_dir(original.facts.launch) / "data-hashes.json") or {}
+    hashed = files.read_json(original.run.launch_dir(original.facts.launch) / in_place.HASHES) or {}
     known, status = vars(file) | hashed.get(file.path, {}), os.stat(path)
     if status.st_size != known["size_bytes"]:
         return f"has {status.st_size} bytes, where the run had {known['size_bytes']}"
@@ -147,8 +146,4 @@ def _flaw(original: Original, file: DataFile, path: str) -> str | None:
         return None
     if known["sha256"] is None:
         return "may differ, since the run ended before it was hashed"
-    digest = hashlib.sha256()
-    with open(path, "rb") as data:
-        while block := data.read(1 << 20):
-            digest.update(block)
-    return None if digest.hexdigest() == known["sha256"] else "has other content than the run read"
+    return None if in_place.sha256_of(path) == known["sha256"] else "has other content than the run read"

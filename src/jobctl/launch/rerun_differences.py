@@ -10,11 +10,10 @@ from collections.abc import Iterator
 import jobctl
 from jobctl.checks.job_python import JobPython, Unreadable
 from jobctl.hub import Hub
-from jobctl.launch import record
 from jobctl.launch.prepare import Prepared
 from jobctl.launch.rerun_original import Difference, Draft, Original
 from jobctl.report.differences import changes, flat, jobctl_of
-from jobctl.runs import dataset_commits, files, packages, placeholders, spec
+from jobctl.runs import files, hub_commits, packages, placeholders, spec
 from jobctl.runs.files import Json
 from jobctl.runs.spec import JobSpec
 
@@ -28,9 +27,7 @@ _TOLD_ELSEWHERE = ("model.", "data.", "start_from", "cluster")
 
 
 def recorded_commit(original: Original) -> str | None:
-    numbers = range(original.facts.launch, 0, -1)
-    records = (files.read_json(original.run.launch_dir(number) / "model.json") for number in numbers)
-    return next((each["revision"] for each in records if each), None)
+    return original.facts.commit_of(hub_commits.of_model(original.spec))
 
 
 def of(draft: Draft, prepared: Prepared) -> Iterator[Difference]:
@@ -53,7 +50,7 @@ def _history(original: Original) -> Iterator[Difference]:
         attempt = next((each for each in original.facts.attempts if each.launch == number), None)
         if attempt and not attempt.resumed_from_step:
             return
-        earlier = record.read_launch(run.launch_dir(number - 1))["experiment"]
+        earlier = run.read_launch(number - 1)["experiment"]
         changed = [
             f"{each.name} was {_shown(each.a)}"
             for each in changes(flat(earlier), flat(later))
@@ -85,8 +82,13 @@ def _settings(draft: Draft, prepared: Prepared) -> Iterator[Difference]:
 
 def _hub_model(original: Original, hub: Hub) -> Iterator[Difference]:
     model = original.spec.model
-    if (tokenizer := model.get("tokenizer_path")) and not os.path.isabs(tokenizer):
-        yield Difference("model", tokenizer, "a tokenizer's commit on the hub is not recorded; today's is used")
+    tokenizer = hub_commits.of_tokenizer(original.spec)
+    if tokenizer.may_move:
+        then = original.facts.commit_of(tokenizer)
+        if then is None:
+            yield Difference("model", tokenizer.name, "its commit on the hub was not recorded; today's is used")
+        elif (now := _commit_now(hub, tokenizer.name, "main")) not in (None, then):
+            yield _moved("model", tokenizer.name, then, str(now))
     if not model.get("name") or os.path.isabs(name := model["name"]):
         return
     commit = recorded_commit(original)
@@ -100,7 +102,7 @@ def _hub_data(original: Original, prepared: Prepared) -> Iterator[Difference]:
     used = {(each.name, each.revision) for each in prepared.loaded.inputs.sources()}
     sources = spec.all_sources(original.spec.train_data, original.spec.eval_data)
     for source in {(each.name, each.revision): each for each in sources}.values():
-        commit = dataset_commits.recorded(original.run, original.facts.launch, source)
+        commit = original.facts.commit_of(hub_commits.of_source(source))
         if commit and (source.name, commit) in used:
             now = prepared.inspection.hub.commit_of(source.name, source.revision, "dataset")
             if now and now != commit:
@@ -121,7 +123,7 @@ def _commit_now(hub: Hub, name: str, revision: str) -> str | None:
 def _packages(original: Original, python: JobPython) -> Iterator[Difference]:
     run, launch = original.run, original.facts.launch
     folders = [run.attempt_dir(each.number) for each in reversed(original.facts.attempts) if each.launch <= launch]
-    records = (files.read_json(folder / "packages.json") for folder in [*folders, run.launch_dir(launch)])
+    records = (files.read_mapping(folder / "packages.json") for folder in [*folders, run.launch_dir(launch)])
     then: Json = next(filter(None, records), {})
     try:
         now = _installed(python)

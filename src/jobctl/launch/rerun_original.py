@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jobctl.errors import Problem, refuse
-from jobctl.launch import archives, record
+from jobctl.launch import archives, readers
 from jobctl.launch.archives import Archive, Member
 from jobctl.reconcile.pipelines import INHERITED
 from jobctl.runs import facts, files, placeholders, spec
@@ -38,12 +38,15 @@ class Original:
 
     @classmethod
     def of(cls, source: Source, launch: int | None = None) -> "Original":
-        found = facts.read(source.run)
+        try:
+            found = facts.read(source.run)
+        except files.MISREAD as error:
+            raise files.damaged(f"the record in {source.run.dir} is damaged ({error!r})") from None
         if launch is not None and launch != found.launch:
             if not 1 <= launch < found.launch:
                 raise refuse(f"{source.run.id} has no launch {launch}", f"its last is {found.launch}")
             found = dataclasses.replace(found, launch=launch, spec=spec.read(source.run, launch))
-        return cls(source, found, record.read_launch(source.run.launch_dir(found.launch)))
+        return cls(source, found, source.run.read_launch(found.launch))
 
     @property
     def run(self) -> Run:
@@ -75,6 +78,14 @@ class Original:
     def is_archive(self) -> bool:
         return self.source.archive is not None
 
+    @property
+    def is_private(self) -> bool:
+        """Whether its code or data is not for everybody to read."""
+        if self.source.archive:
+            return not os.stat(str(self.source.archive.filename)).st_mode & stat.S_IROTH
+        names = [self.spec.code.snapshot, *(file.snapshot for file in self.spec.data_files())]
+        return any(archives.mode_of(name) != readers.ANYONE for name in names if name)
+
     def snapshot(self, name: str | None) -> Archive | None:
         """None if it is gone. Its name is checked against its content, since other runs will share it."""
         path = self.run.snapshot(name or "-")
@@ -88,9 +99,9 @@ class Original:
         except (zipfile.BadZipFile, zlib.error):
             members = []
         found = archives.of(path.name.partition("-")[0], members)
-        if found.name != name or not _unpacks_safely(members):
+        if not str(name).startswith(found.name.removesuffix(".zip")) or not _unpacks_safely(members):
             raise refuse(f"the snapshot {name} of {self.run.id} is damaged", "restore it from a backup or an export")
-        return found
+        return dataclasses.replace(found, name=str(name))
 
 
 def _unpacks_safely(members: list[Member]) -> bool:

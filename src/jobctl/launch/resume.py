@@ -5,19 +5,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jobctl.errors import refuse
-from jobctl.launch import record, reload, resume_rules, start
+from jobctl.launch import record, reload, resume_inputs, resume_rules, start
 from jobctl.launch.prepare import Prepared
 from jobctl.reconcile import dispatch
-from jobctl.runs import checkpoints, evaluations, files, generations
+from jobctl.runs import checkpoints, evaluations, files, generations, superseding
+from jobctl.runs import spec as specs
 from jobctl.runs.checkpoints import Checkpoint
 from jobctl.runs.jobs import Submission
-from jobctl.runs.run import Run
 from jobctl.scheduler.submitting import Refused
 from jobctl.state.view import View
 
 
 def prepare_resume(
-    view: View, overrides: Sequence[str], *, from_step: int | None, new_code: bool, check: bool, cluster: str | None
+    view: View,
+    overrides: Sequence[str],
+    *,
+    from_step: int | None,
+    new_code: bool,
+    check: bool,
+    cluster: str | None,
+    force: bool,
 ) -> tuple[Prepared, Checkpoint | None]:
     keys = reload.keys_of(overrides)
     spec = view.facts.spec
@@ -32,7 +39,10 @@ def prepare_resume(
             loaded.findings.add((key,), f"{key} cannot change while the run keeps its own snapshot", "add --new-code")
         for each in reload.new_own_code(loaded, view.facts):
             loaded.findings.add(each.path, f"{each.name} is not in the run's own snapshot", "add --new-code")
-    prepared = reload.prepare_again(view.facts, loaded, before, new_code=new_code, check=check, merged_step=merged_step)
+    prepared = reload.prepare_again(view.facts, loaded, keys, new_code=new_code, check=check, merged_step=merged_step)
+    prepared = resume_inputs.held_or_accepted(view, prepared, has_checkpoint=checkpoint is not None, force=force)
+    if not new_code:
+        resume_inputs.note_edits(prepared)
     if spec.generating and from_step is None:
         resume_rules.enforce_same_answers(view, keys)
     resume_rules.enforce(view.facts, before["experiment"], prepared, checkpoint, keys)
@@ -51,18 +61,21 @@ def relaunch(
         if run.launch_dir(launch).exists():
             raise refuse(f"{run.id} has just been resumed by another command", "see `jobctl status`") from None
         raise
+    if late := specs.late_sources(prepared.spec):
+        files.write_json(run.dir / specs.LATE_DATA, {source.name: source.files for source in late if source.files})
     if prepared.spec.merged_step and view.facts.ranking:  # which `eval` may have chosen
         evaluations.write_ranking(run, launch, view.facts.ranking)
-    moved = _set_aside(run, launch, step, _outdated_results(view, anew))
+    moved = superseding.set_aside(
+        run, f"before-launch-{launch}", lambda each: each > step, _outdated_results(view, anew)
+    )
     try:
         submission = start.submit_launch(run, launch, prepared)
     except Refused:
-        for original, kept in moved:
-            kept.rename(original)
+        superseding.put_back(moved)
         checkpoints.discard(run.launch_dir(launch))
         raise
     if moved:
-        prepared.notes.append(f"what this launch replaces is kept in {moved[0][1].parent}")
+        prepared.notes.append(f"what this launch replaces is kept in {moved[0].kept.parent}")
     dispatch.cancel(
         [job for job in view.live_jobs if job.job.submission.step is None or job.job.submission.step > step]
         + [job for job in view.live_jobs if job.job.collects and not job.job.stays]
@@ -117,19 +130,3 @@ def _starting_point(view: View, from_step: int | None) -> Checkpoint | None:
             f"choose from: 0{', ' * bool(steps)}{steps}",
         )
     return found
-
-
-def _set_aside(run: Run, launch: int, step: int, results: list[Path]) -> list[tuple[Path, Path]]:
-    """The later steps and `results` belong to another history now. Nothing is deleted."""
-    kept, kept_results = (root / "superseded" / f"before-launch-{launch}" for root in (run.storage, run.dir))
-    moves = [(checkpoints.path(run, each.step), kept) for each in checkpoints.read_all(run) if each.step > step]
-    moves += [
-        (run.evaluation_dir(later), kept_results / "evals")
-        for later in files.numbers_in(run.dir / "evals")
-        if later > step
-    ]
-    moves += [(path, kept if path.is_relative_to(run.storage) else kept_results) for path in results if path.exists()]
-    for folder, target in moves:
-        target.mkdir(parents=True, exist_ok=True)
-        folder.rename(target / folder.name)
-    return [(folder, target / folder.name) for folder, target in moves]

@@ -14,7 +14,7 @@ from jobctl.experiment import compose, profiles
 from jobctl.experiment.document import Node, Origin
 from jobctl.experiment.load import read
 from jobctl.launch import git
-from jobctl.launch.code import SECRET_FILES
+from jobctl.launch.code_members import SECRET_FILES
 from jobctl.launch.project_files import ProjectFiles, any_of
 from jobctl.lean import dataclass
 from jobctl.runs import files, homes, profile_files

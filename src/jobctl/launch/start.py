@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
-from jobctl.errors import SchedulerError
+from jobctl.errors import Interrupted, SchedulerError
 from jobctl.launch import inherit, record
 from jobctl.launch.prepare import Prepared
 from jobctl.reconcile import dispatch
@@ -48,6 +48,23 @@ def submit_first(run: Run, prepared: Prepared) -> Submission:
 
 
 def submit_launch(run: Run, launch: int, prepared: Prepared, behind: Sequence[str] = ()) -> Submission:
+    try:
+        return _submit_jobs(run, launch, prepared, behind)
+    except KeyboardInterrupt:
+        raise interruption([run], run.id) from None
+
+
+def interruption(runs: list[Run], name: str) -> Interrupted:
+    """What Ctrl-C has left in the queue. It ends sbatch too, perhaps after SLURM has taken the job."""
+    from jobctl.reconcile.observe import observe
+
+    views = observe(runs)
+    job_ids = dict.fromkeys(job.job_id.partition("_")[0] for view in views for job in view.live_jobs if job.job_id)
+    fate = f"SLURM has taken job {', '.join(job_ids)}" if job_ids else "SLURM may have taken a job"
+    return Interrupted(f"Interrupted, but {fate}: see `jobctl status {name}`, or end it with `jobctl cancel {name}`.")
+
+
+def _submit_jobs(run: Run, launch: int, prepared: Prepared, behind: Sequence[str]) -> Submission:
     spec, send = prepared.spec, submitting.sbatch
     if spec.backend == "submitit":
         from jobctl.launch.through_submitit import send

@@ -8,24 +8,27 @@ import random
 import re
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from jobctl.checks import storage
 from jobctl.checks.once import Once
 from jobctl.errors import InputError, Problem, refuse
 from jobctl.experiment import compose, sweeps
 from jobctl.experiment.document import Node
-from jobctl.experiment.load import Written, settle
+from jobctl.experiment.load import Loaded, Written, settle
 from jobctl.experiment.schema import Sweep
-from jobctl.launch import record, repeats, start
+from jobctl.experiment.sweeps import Point
+from jobctl.launch import code_changes, record, repeats, start
 from jobctl.launch.prepare import Prepared, prepare
 from jobctl.lean import dataclass
 from jobctl.reconcile import arrays
 from jobctl.reconcile.observe import observe
-from jobctl.runs import checkpoints, groups
+from jobctl.runs import checkpoints, groups, homes, jobs, placeholders, requests, turns
 from jobctl.runs.files import Json
 from jobctl.runs.groups import Campaign, Member, Roster
 from jobctl.runs.run import Run, current_user, new_id, new_ids
 from jobctl.scheduler.submitting import Refused, Unanswered
+from jobctl.state.view import View
 
 _TO_BE_REPEATED = ("failed", "cancelled", "unknown")
 _LONGEST_NAME = 60
@@ -45,9 +48,13 @@ class PreparedSweep:
     new: list[Candidate]
     group: Campaign | None  # of an earlier submission
     notes: list[str]
+    secrets: dict[str, str]
 
 
-def prepare_sweep(written: Written, cluster: str | None, *, check: bool, force: bool, anew: bool) -> PreparedSweep:
+def prepare_sweep(
+    written: Written, cluster: str | None, *, check: bool, force: bool, anew: bool, turn: ExitStack | None = None
+) -> PreparedSweep:
+    """A submission gives `turn`, and ends it when it has queued the runs."""
     title, node = written.section("name"), written.section("sweep")
     assert title is not None and node is not None
     rules, found = sweeps.expand(written)
@@ -56,7 +63,7 @@ def prepare_sweep(written: Written, cluster: str | None, *, check: bool, force: 
         _add_rules(point.written.root, rules, node, len(points))
         loaded = settle(point.written, cluster)
         if loaded.experiment.name == title.value:
-            loaded.experiment.name = _name_of(str(title.value), point.settings)
+            loaded.experiment.name = _name_of(str(title.value), _without_secrets(point, loaded, points))
         prepared = prepare(loaded, check=check, force=force, once=once)
         key = repeats.digest(prepared, point.settings)
         candidates.setdefault(key, Candidate(prepared, point.settings, key))
@@ -71,8 +78,11 @@ def prepare_sweep(written: Written, cluster: str | None, *, check: bool, force: 
     )
     if rules.halving:
         _settle_halving(rules, first, node)
+    if turn is not None:  # from the look at earlier submissions until this one is queued
+        homes.make(first.home)
+        turn.enter_context(turns.at_group(first.home, str(first.loaded.file)))
     group = None if anew else _earlier(first, name, set(candidates))
-    new = _missing(group, candidates, notes) if group else list(candidates.values())
+    new = _missing(group, candidates, notes, may_mix=force) if group else list(candidates.values())
     estimates = [
         each.prepared.estimate for each in new if each.prepared.estimate and each.prepared.estimate["disk_gib"]
     ]
@@ -83,30 +93,37 @@ def prepare_sweep(written: Written, cluster: str | None, *, check: bool, force: 
         first.loaded.findings.raise_if_any()
     if not first.spec.may_submit:
         notes.append("jobs cannot submit jobs here, so what is left over, evaluations too, needs `jobctl wait`")
-    return PreparedSweep(name, rules, new, group, notes)
+    return PreparedSweep(name, rules, new, group, notes, written.secrets.needed)
 
 
 def submit_sweep(sweep: PreparedSweep, argv: Sequence[str]) -> tuple[Campaign, list[Run]]:
-    group, runs = sweep.group, []
-    if sweep.new:
+    group = sweep.group
+    if group is None:
         first = sweep.new[0].prepared
         identity = groups.Group(new_id(), sweep.name, groups.SWEEP, current_user(), time.time(), str(first.loaded.file))
-        group = group or groups.create(first.home, identity)
+        group = groups.create(first.home, identity)
+    try:
+        return group, _submit_into(group, sweep, argv)
+    except KeyboardInterrupt:
+        raise start.interruption(group.runs(), group.id) from None
+
+
+def _submit_into(group: Campaign, sweep: PreparedSweep, argv: Sequence[str]) -> list[Run]:
+    runs = []
+    if sweep.new:
         members = [
             Member(run_id, each.key, _shape_of(each.prepared))
             for run_id, each in zip(new_ids(len(sweep.new)), sweep.new, strict=True)
         ]
         # In the grid's own order, each run of a halving sweep could be the best so far.
         order = random.Random(sweep.rules.seed).sample(members, len(members)) if sweep.rules.halving else members
+        _give_up_unqueued(group, {member.key for member in members})
         group.add(Roster(order, sweep.rules.max_parallel))
         runs = [
             _create(group, sweep.rules, each, member, argv) for each, member in zip(sweep.new, members, strict=True)
         ]
-    assert group is not None
     try:
-        if full := arrays.advance(
-            group, in_job=False, secrets=sweep.new[0].prepared.loaded.secrets.needed if sweep.new else None
-        ):
+        if full := arrays.advance(group, in_job=False, secrets=sweep.secrets):
             words = full.words.splitlines()[0].removeprefix("sbatch: error: ")
             sweep.notes.append(f"the queue has no room for them all ({words}); the rest go in as others end")
     except Unanswered as error:
@@ -121,7 +138,15 @@ def submit_sweep(sweep: PreparedSweep, argv: Sequence[str]) -> tuple[Campaign, l
         if sweep.group is None:
             checkpoints.discard(group.dir)
         raise
-    return group, runs
+    return runs
+
+
+def _give_up_unqueued(group: Campaign, keys: set[str]) -> None:
+    """An earlier run of one of these keys that still waits its turn would now wait for ever."""
+    for member in group.roster().members:
+        run = group.run(member.run) if member.key in keys else None
+        if run and not jobs.read_all(run):
+            requests.post(run, requests.cancel(1))
 
 
 def _add_rules(root: Node, rules: Sweep, sweep: Node, size: int) -> None:
@@ -162,6 +187,17 @@ def _settle_halving(rules: Sweep, first: Prepared, sweep: Node) -> None:
     rules.halving.min_steps = rules.halving.min_steps or max(1, math.ceil((steps or 0) / rules.halving.factor**2))
 
 
+def _without_secrets(point: Point, loaded: Loaded, points: list[Point]) -> Json:
+    """A secret is named by its place among its key's values."""
+    settings = dict(point.settings)
+    for key, value in point.settings.items():
+        node = loaded.findings.root.find(*key.split("."))
+        if node and "${" not in str(value) and loaded.secrets.used_in(node):
+            values = list(dict.fromkeys(str(each.settings[key]) for each in points if key in each.settings))
+            settings[key] = f"secret{values.index(str(value)) + 1}"
+    return settings
+
+
 def _name_of(title: str, settings: Json) -> str:
     """The same for the same settings, however the sweep grows."""
     values = "-".join(re.sub(r"[^\w.+-]+", "", os.path.basename(str(value))) for value in settings.values())
@@ -181,7 +217,7 @@ def _earlier(first: Prepared, name: str, keys: set[str]) -> Campaign | None:
     return None
 
 
-def _missing(group: Campaign, candidates: dict[str, Candidate], notes: list[str]) -> list[Candidate]:
+def _missing(group: Campaign, candidates: dict[str, Candidate], notes: list[str], *, may_mix: bool) -> list[Candidate]:
     arrays.settle(group)
     known = {
         each.key: run for each in group.roster().members if each.key in candidates and (run := group.run(each.run))
@@ -189,16 +225,43 @@ def _missing(group: Campaign, candidates: dict[str, Candidate], notes: list[str]
     views = dict(zip(known, observe(list(known.values())), strict=True))
     if outage := next((view.outage for view in views.values() if view.outage), None):
         raise Refused(f"cannot tell which runs of {group.id} have failed: {outage}")
-    kept = {key: view for key, view in views.items() if view.training.state not in _TO_BE_REPEATED}
-    older = sum(
-        view.facts.spec.code.snapshot != candidates[key].prepared.spec.code.snapshot
-        and bool(view.facts.spec.program or view.facts.spec.runs_own_code)
-        for key, view in kept.items()
-    )
+    kept = {key: view for key, view in views.items() if not _is_to_be_repeated(view)}
+    changes = (_change_since(view, candidates[key].prepared) for key, view in kept.items() if not view.facts.damage)
+    if change := next(filter(None, changes), None):
+        cause = f"{change} since sweep {group.id} was submitted"
+        if not may_mix:
+            remedy = "add --anew to start all its runs again, or --force to keep those that it has and add the rest"
+            raise refuse(cause, remedy)
+        notes.append(f"{cause}; without --anew, its runs are of two versions")
     if kept:
-        code = f", {older} of them from an earlier snapshot of the code" if older else ""
-        notes.append(f"sweep {group.id} already has {len(kept)} of these runs{code}; --anew starts them all again")
+        notes.append(f"sweep {group.id} already has {len(kept)} of these runs; --anew starts them all again")
     return [each for key, each in candidates.items() if key not in kept]
+
+
+def _is_to_be_repeated(view: View) -> bool:
+    """A secret that only this run has went with its submission, so nothing else can queue it."""
+    if view.training.awaits_first_job and not view.has_ended:
+        return any(placeholders.is_one_runs_secret(name) for name in view.facts.spec.secrets) and not view.facts.jobs
+    return view.training.state in _TO_BE_REPEATED
+
+
+def _change_since(view: View, now: Prepared) -> str | None:
+    """In the code or the model, which a run's key does not hold."""
+    then = view.facts.spec
+    archive = now.snapshot.archive
+    if archive and then.reads_project:
+        passed_over = {str(now.loaded.file), *now.loaded.files}
+        names = now.once(
+            code_changes.since, then.code, now.home, archive, passed_over, by=[then.code.snapshot, archive.name]
+        )
+        if names:
+            return f"the code has changed ({code_changes.described(names)})"
+    for key, commit in now.spec.commits.items():
+        if then.commits.get(key, commit) != commit:
+            return f"{key.partition(':')[2].removesuffix('@')} has changed on the hub"
+    if then.model_files and now.spec.model_files and then.model_files != now.spec.model_files:
+        return f"the model in {os.path.dirname(now.spec.model_files[0].path)} has changed"
+    return None
 
 
 def _shape_of(prepared: Prepared) -> str:

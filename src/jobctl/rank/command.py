@@ -4,19 +4,20 @@ import os
 import sys
 from pathlib import Path
 
+from jobctl.project import paths
+from jobctl.rank.node_dir import ACCELERATE_CONFIG
 from jobctl.rank.place import Place
-from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec, Program, Shape
 
 _CHOSEN_BY_CONFIG = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
 
 
-def of(run: Run, spec: JobSpec, shape: Shape, place: Place, local_dir: Path) -> list[str]:
+def of(spec: JobSpec, shape: Shape, place: Place, local_dir: Path) -> list[str]:
     runtime = [sys.executable, str(local_dir / "jobctl.zip")]
     benchmarks = "JOBCTL_EVAL_STEP" in os.environ and spec.evaluating and spec.evaluating.has_benchmarks
     if spec.program is None or benchmarks:
         return [*runtime, "work"]
-    program = _program(spec.program, runtime, local_dir)
+    program = _program(spec.program, runtime)
     if not shape.launchers:
         return program
     host, port = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
@@ -28,7 +29,7 @@ def of(run: Run, spec: JobSpec, shape: Shape, place: Place, local_dir: Path) -> 
     layout = [f"--num_machines={shape.tasks}", f"--num_processes={shape.ranks}", f"--machine_rank={place.rank}"]
     meeting = [f"--main_process_ip={host}", f"--main_process_port={port}", "--rdzv_backend=static", "--same_network"]
     if spec.accelerate:
-        layout.append(f"--config_file={run.launch_dir(int(os.environ['JOBCTL_LAUNCH'])) / 'accelerate.json'}")
+        layout.append(f"--config_file={local_dir / ACCELERATE_CONFIG}")
     if (kind := (spec.accelerate or {}).get("distributed_type")) == "DEEPSPEED":
         layout.append("--deepspeed_multinode_launcher=standard")
     elif kind not in _CHOSEN_BY_CONFIG and shape.ranks > 1:
@@ -36,10 +37,10 @@ def of(run: Run, spec: JobSpec, shape: Shape, place: Place, local_dir: Path) -> 
     return [*runtime, "launch", "accelerate.commands.launch", *layout, *meeting, "--no_python", *program]
 
 
-def _program(program: Program, runtime: list[str], local_dir: Path) -> list[str]:
+def _program(program: Program, runtime: list[str]) -> list[str]:
     if program.function:
         return [*runtime, "function"]
     if program.script is None:
         return [*runtime, "module", str(program.module), *program.args]
     interpreter = "bash" if program.script.endswith(".sh") else sys.executable
-    return [interpreter, str(local_dir / "code" / program.script), *program.args]
+    return [interpreter, os.path.join(os.environ[paths.VARIABLE], program.script), *program.args]

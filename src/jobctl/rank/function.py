@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from jobctl.catalog import references
-from jobctl.runs import spec as specs
+from jobctl.project import paths
 from jobctl.runs.run import Run
 
 
 def main() -> None:
-    program = specs.read_own(Run.open(Path(os.environ["JOBCTL_RUN_DIR"]))).program
+    program = paths.read_own_spec(Run.open(Path(os.environ["JOBCTL_RUN_DIR"]))).program
     assert program is not None and program.function is not None
     function = references.load(program.function, "tasks")
     if isinstance(program.values, dict):

@@ -10,14 +10,16 @@ import time
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from jobctl.project import paths
 from jobctl.rank import command, node_dir, processes
 from jobctl.rank.place import Place, environment
+from jobctl.rank.reading import Reading
 from jobctl.runs import attempts, files, packages, signs
-from jobctl.runs import spec as specs
 from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec, Shape
 
 _POLL_S = 0.2
+_WRITES_EVERY_S = 1.0
 BEATS_PER_S = 100  # from all ranks together, at most, so that the supervisor stays idle at any size
 
 
@@ -28,7 +30,7 @@ def main() -> int:
     for number in (signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
     run = Run.open(Path(os.environ["JOBCTL_RUN_DIR"]))
-    spec = specs.read_own(run)
+    spec = paths.read_own_spec(run)
     shape = spec.shape(evaluating="JOBCTL_EVAL_STEP" in os.environ)
     place = Place.find(shape)
     os.umask(spec.umask)
@@ -39,20 +41,21 @@ def main() -> int:
     folder = Path(os.environ["JOBCTL_LOG_DIR"])
     with (
         node_dir.unpacked(run, spec, place) as local_dir,
-        attempts.rank_log(folder, place.rank).open("ab", buffering=0) as log,
+        open(attempts.rank_log(folder, place.rank), "ab", buffering=0, opener=files.with_mode(spec.data_mode)) as log,
     ):
+        script_signs = _ScriptSigns(run, place, shape) if spec.program else None
         program = _start(
             spec,
-            command.of(run, spec, shape, place, local_dir),
+            command.of(spec, shape, place, local_dir),
             environment(run, spec, shape, place, local_dir),
-            local_dir,
+            paths.Paths(run, spec).folder(spec.workdir) or str(local_dir),
             log,
         )
         if place.rank == 0:
             with contextlib.suppress(OSError):
                 files.write_json(folder / "packages.json", packages.installed())
         minder = _Minder(place, shape, program, log, local_dir)
-        minder.mind(wake_read)
+        minder.mind(wake_read, script_signs)
         processes.send(list(processes.descendants()), signal.SIGKILL)
     _report(place, signs.ENDED, code=program.returncode)
     # A failure of ours would make srun kill ranks that are still saving or printing their stacks.
@@ -62,22 +65,19 @@ def main() -> int:
 def _at_terminal(run: Run, spec: JobSpec, shape: Shape, place: Place) -> int:
     signal.signal(signal.SIGINT, lambda *_: None)
     with node_dir.unpacked(run, spec, place) as local_dir:
-        argv, env = command.of(run, spec, shape, place, local_dir), environment(run, spec, shape, place, local_dir)
+        argv, env = command.of(spec, shape, place, local_dir), environment(run, spec, shape, place, local_dir)
         return subprocess.call(argv, env=env, cwd=spec.workdir, preexec_fn=processes.die_with_parent)
 
 
-def _start(
-    spec: JobSpec, argv: list[str], env: dict[str, str], local_dir: Path, log: BinaryIO
-) -> subprocess.Popen[bytes]:
+def _start(spec: JobSpec, argv: list[str], env: dict[str, str], cwd: str, log: BinaryIO) -> subprocess.Popen[bytes]:
     def prepare() -> None:
         processes.die_with_parent()
         if spec.program is None:  # preemption's TERM must not kill the trainer, which is about to be asked to save
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
-    cwd = spec.workdir if os.path.isdir(spec.workdir) else local_dir / "code"
     return subprocess.Popen(
         argv,
-        env=env | {"PWD": str(cwd)},
+        env=env | {"PWD": cwd},
         cwd=cwd,
         stdin=subprocess.DEVNULL,
         stdout=log,
@@ -89,6 +89,31 @@ def _start(
 def _report(place: Place, sign: str, **details: Any) -> None:
     with contextlib.suppress(OSError):
         os.write(1, (signs.PREFIX + json.dumps({"rank": place.rank, "sign": sign, **details}) + "\n").encode())
+
+
+class _ScriptSigns:
+    """What a user's program does besides printing: any write is progress, and reading a checkpoint is resuming."""
+
+    def __init__(self, run: Run, place: Place, shape: Shape) -> None:
+        self._place = place
+        self._reading = (
+            None if {"JOBCTL_RESUME_STEP", "JOBCTL_EVAL_STEP"} & os.environ.keys() else Reading(run.checkpoints_dir)
+        )
+        self._interval_s = max(_WRITES_EVERY_S, 10 * shape.tasks / BEATS_PER_S)
+        self._counted_at = time.monotonic()
+        self._written_bytes = 0
+
+    def relay(self) -> None:
+        if self._reading and self._reading.may_have_read:
+            self._reading = None
+            _report(self._place, signs.READ_CHECKPOINT)
+        if time.monotonic() - self._counted_at < self._interval_s:
+            return
+        self._counted_at = time.monotonic()
+        written_bytes = processes.written_bytes(list(processes.descendants()))
+        if written_bytes != self._written_bytes:
+            self._written_bytes = written_bytes
+            _report(self._place, signs.WROTE)
 
 
 class _Minder:
@@ -104,16 +129,22 @@ class _Minder:
         self.last_beat: files.Json = {"beat": None, "output_bytes": 0}
         self.last_relayed_at = 0.0
 
-    def mind(self, wake: int) -> None:
+    def mind(self, wake: int, script_signs: _ScriptSigns | None) -> None:
         sources = [wake, 0]
-        while self.program.poll() is None:
+        while self.program.poll() is None or self._has_outlived_its_shell():
             ready, _, _ = select.select(sources, [], [], _POLL_S)
             if 0 in ready and not self._obey(os.read(0, 4096).decode().split()):
                 sources.remove(0)
             self._note_signals(wake)
             self._relay_beat()
+            if script_signs:
+                script_signs.relay()
         self._note_signals(wake)
         self._relay_beat(at_once=True)
+
+    def _has_outlived_its_shell(self) -> bool:
+        """TERM ends a shell script at once, while the program that it started may be saving."""
+        return self.program.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM) and processes.any_alive()
 
     def _note_signals(self, wake: int) -> None:
         if select.select([wake], [], [], 0)[0] and signal.SIGTERM in os.read(wake, 4096):

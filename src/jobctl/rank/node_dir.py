@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import stat
 import tempfile
 import time
 import zipfile
@@ -11,8 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jobctl.rank.place import Place
+from jobctl.runs import files
 from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec
+
+ACCELERATE_CONFIG = "accelerate.json"
 
 
 @contextlib.contextmanager
@@ -39,21 +41,8 @@ def unpacked(run: Run, spec: JobSpec, place: Place) -> Iterator[Path]:
 def _fill(folder: Path, run: Run, spec: JobSpec) -> None:
     # A copy, since the real path may hold a ":", which PYTHONPATH cannot.
     shutil.copyfile(run.snapshot(spec.runtime), folder / "jobctl.zip")
-    if spec.mode == "debug":
-        (folder / "code").symlink_to(spec.code.root)
-    elif spec.code.snapshot and (spec.program or spec.runs_own_code or not os.path.isdir(spec.workdir)):
-        _extract(run.snapshot(spec.code.snapshot), folder / "code")
     for name in {file.snapshot for file in spec.data_files() if file.snapshot}:
-        _extract(run.snapshot(name), folder / "data")
-
-
-def _extract(archive_path: Path, target: Path) -> None:
-    target.mkdir(exist_ok=True)
-    with zipfile.ZipFile(archive_path) as archive:
-        for member in archive.infolist():
-            path, mode = Path(archive.extract(member, target)), member.external_attr >> 16
-            if stat.S_ISLNK(mode):
-                path.unlink()
-                path.symlink_to(os.fsdecode(archive.read(member)))
-            elif mode & stat.S_IXUSR:
-                path.chmod(0o700)
+        with zipfile.ZipFile(run.snapshot(name)) as archive:
+            archive.extractall(folder / "data")
+    if spec.accelerate:
+        files.write_json(folder / ACCELERATE_CONFIG, spec.accelerate)

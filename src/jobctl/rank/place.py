@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jobctl.hub import Hub
 from jobctl.lean import dataclass
+from jobctl.project.paths import Paths
 from jobctl.runs import files
 from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec, Shape, all_sources
@@ -39,6 +40,7 @@ class Place:
 
 
 def environment(run: Run, spec: JobSpec, shape: Shape, place: Place, node_dir: Path) -> dict[str, str]:
+    project = Paths(run, spec)
     defaults = {
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": str(shape.srun.get("cpus-per-task", 1)),
@@ -66,19 +68,19 @@ def environment(run: Run, spec: JobSpec, shape: Shape, place: Place, node_dir: P
         "JOBCTL_CHECKPOINT_DIR": run.checkpoints_dir,
         "JOBCTL_MODEL_DIR": run.model_dir,
         "PYTHONFAULTHANDLER": 1,  # so that SIGABRT prints the stacks of a hung rank
-        "PYTHONPATH": _import_path(spec, node_dir),
+        "PYTHONPATH": _import_path(spec, node_dir, project),
     }
     if spec.program and spec.deepspeed:
         ours["JOBCTL_DEEPSPEED_CONFIG"] = run.launch_dir(int(os.environ["JOBCTL_LAUNCH"])) / "deepspeed.json"
-    if spec.program or spec.runs_own_code:
-        ours |= {"JOBCTL_CODE_ROOT": spec.code.root, "JOBCTL_CODE_DIR": node_dir / "code"}
+    if project.copy:
+        ours["JOBCTL_CODE_ROOT"] = spec.code.root
     if shape.launchers:  # the launcher tells each rank its place
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "JOBCTL_RANK_ON_NODE"):
             del ours[name]
         defaults["OMP_NUM_THREADS"] = str(max(1, int(defaults["OMP_NUM_THREADS"]) // shape.ranks_per_node))
     if os.path.isabs(python := spec.python_for(shape)):  # its environment's programs, such as ninja
-        ours["PATH"] = os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)])
-    return defaults | dict(os.environ) | data | {name: str(value) for name, value in ours.items()}
+        ours["PATH"] = os.pathsep.join([os.path.dirname(python), project.in_text(os.environ.get("PATH", os.defpath))])
+    return defaults | project.in_variables(os.environ) | data | {name: str(value) for name, value in ours.items()}
 
 
 def _keeps_datasets_on_node(spec: JobSpec) -> bool:
@@ -92,15 +94,11 @@ def _keeps_datasets_on_node(spec: JobSpec) -> bool:
     return not any(name.partition("___")[0] in owners for name in shared)
 
 
-def _import_path(spec: JobSpec, node_dir: Path) -> str:
-    """The user's own PYTHONPATH, with what points into the live checkout moved to the snapshot."""
-    code_dir = node_dir / "code"
-    paths = [str(node_dir / "jobctl.zip"), *(str(code_dir / path) for path in spec.code.import_paths)]
-    for entry in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
-        live = Path(os.path.normpath(Path(spec.workdir, entry)))
-        copy = code_dir / os.path.relpath(live, spec.code.root)
-        paths.append(str(copy) if live.is_relative_to(spec.code.root) and copy.exists() else entry)
-    return os.pathsep.join(paths)
+def _import_path(spec: JobSpec, node_dir: Path, project: Paths) -> str:
+    """Before the user's own PYTHONPATH, whose relative entries start at the job's working directory."""
+    own = [os.path.join(project.copy, path) for path in spec.code.import_paths] if project.copy else []
+    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return os.pathsep.join([str(node_dir / "jobctl.zip"), *own, *map(project.in_argument, given)])
 
 
 def _visible_gpus() -> list[str]:

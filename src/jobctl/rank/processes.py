@@ -42,6 +42,20 @@ def descendants() -> dict[int, str]:
     return dict(found)
 
 
+def written_bytes(pids: list[int]) -> int:
+    """By write calls and through mapped files. It includes the children that they have waited for."""
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            counts = dict(line.split(": ") for line in Path(f"/proc/{pid}/io").read_text().splitlines())
+            total += int(counts["wchar"]) + int(counts["write_bytes"])
+    return total
+
+
+def any_alive() -> bool:
+    return bool(set(descendants().values()) - {"Z"})
+
+
 def send(pids: list[int], *signals: signal.Signals) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -7,9 +7,9 @@ import subprocess
 import time
 from pathlib import Path
 
-from jobctl.rank import node_dir, processes, shell_lines
+from jobctl.project import paths
+from jobctl.rank import node_dir, processes
 from jobctl.rank.place import Place, environment
-from jobctl.runs import spec as specs
 from jobctl.runs.run import Run
 
 _GRACE_S = 5
@@ -19,14 +19,13 @@ _OF_RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK
 def main(name: str, host: str, port: str) -> int:
     signal.signal(signal.SIGTERM, lambda *_: None)
     run = Run.open(Path(os.environ["JOBCTL_RUN_DIR"]))
-    spec = specs.read_own(run)
+    spec = paths.read_own_spec(run)
     settings, node = spec.services[name], int(os.environ.get("SLURM_NODEID", 0))
     place = Place(node, 0, 1, node, os.uname().nodename)
     processes.adopt_orphans()
     with node_dir.unpacked(run, spec, place) as local_dir:
-        line, folder = shell_lines.from_snapshot(
-            settings["command"], settings["folder"], spec.code.root, local_dir / "code"
-        )
+        project = paths.Paths(run, spec)
+        line, folder = project.in_text(settings["command"]), project.folder(settings["folder"])
         env = {
             key: value
             for key, value in environment(run, spec, spec.train, place, local_dir).items()
@@ -38,7 +37,7 @@ def main(name: str, host: str, port: str) -> int:
             pass
         code, deadline = server.poll(), time.monotonic() + _GRACE_S
         processes.send(list(processes.descendants()), signal.SIGTERM)
-        while set(processes.descendants().values()) - {"Z"} and time.monotonic() < deadline:
+        while processes.any_alive() and time.monotonic() < deadline:
             time.sleep(0.1)
         processes.send(list(processes.descendants()), signal.SIGKILL)
     return 0 if code is None else 1

@@ -1,5 +1,6 @@
 """Starting a sweep's runs: as job arrays, as far as the site has room, and the rest whenever one of them ends."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -7,29 +8,34 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
+from jobctl.errors import Damaged
 from jobctl.reconcile import dispatch
 from jobctl.reconcile.observe import observe
-from jobctl.runs import attempts, backlog, checkpoints, files, jobs, requests
+from jobctl.runs import attempts, backlog, checkpoints, files, jobs, requests, turns
 from jobctl.runs import spec as specs
 from jobctl.runs.claims import ABANDONED_AFTER_S
 from jobctl.runs.groups import Array, Campaign, Member
 from jobctl.runs.run import Run
-from jobctl.scheduler import queries, submitting
-from jobctl.scheduler.submitting import Refused
-from jobctl.state.training import ACTIVE
+from jobctl.scheduler import control, queries, submitting
+from jobctl.scheduler.submitting import Refused, Unanswered
 
 _KEY = "train-1"
 
 
 def advance(group: Campaign, *, in_job: bool, secrets: Mapping[str, str] | None = None) -> Refused | None:
-    """Returns what has kept some runs out of the queue for now. A lasting refusal is raised."""
+    """Returns what has kept some runs out of the queue for now. A lasting refusal is raised.
+
+    `secrets` are given by the submission itself. For any later caller, SLURM's silence is raised too.
+    """
     arrays, roster = settle(group), group.roster()
     placed = {run_id for array in arrays for run_id in array.runs}
-    waiting = _waiting(group, [each for each in roster.members if each.run not in placed])
-    if (first := next(waiting, None)) is None or any(array.job_id is None for array in arrays):
+    waiting = _waiting(group, [each for each in roster.members if each.run not in placed], secrets or {})
+    if any(array.job_id is None for array in arrays):
+        raise Unanswered("sbatch has not answered for an earlier part of the sweep")
+    if (first := next(waiting, None)) is None:
         return None
     spec = specs.read(first[1], 1)
-    if (in_job and not spec.may_submit) or (secrets is None and spec.missing_secrets()):
+    if in_job and not spec.may_submit:
         return None
     if spec.backend == "local":
         _start_locally(group, itertools.chain([first], waiting), roster.max_parallel or 1, secrets)
@@ -41,7 +47,7 @@ def advance(group: Campaign, *, in_job: bool, secrets: Mapping[str, str] | None 
     by_shape: dict[str, list[Run]] = {}
     for member, run in itertools.chain([first], waiting):
         by_shape.setdefault(member.shape, []).append(run)
-    return _submit_all(group, list(by_shape.values()), roster.max_parallel, ahead, secrets or {})
+    return _submit_all(group, list(by_shape.values()), roster.max_parallel, ahead, secrets)
 
 
 def settle(group: Campaign) -> list[Array]:
@@ -69,15 +75,23 @@ def member_of_task(group: Campaign, key: str, job_id: str) -> tuple[Run, str] | 
     return run, _KEY
 
 
-def _waiting(group: Campaign, members: list[Member]) -> Iterator[tuple[Member, Run]]:
+def _waiting(group: Campaign, members: list[Member], secrets: Mapping[str, str]) -> Iterator[tuple[Member, Run]]:
+    """Those that have never had a job, and can be given one from here."""
     for member in members:
         run = group.run(member.run)
-        if run and not (files.names_in(run.jobs_dir) or requests.pending(run) or attempts.read_outcome(run, 1)):
-            yield member, run
+        if run is None or files.names_in(run.jobs_dir) or requests.pending(run) or attempts.has_outcome(run):
+            continue
+        with contextlib.suppress(Damaged, *files.MISREAD):  # it must not hold up the others
+            if secrets.keys() >= set(specs.read(run, 1).missing_secrets()):
+                yield member, run
 
 
 def _submit_all(
-    group: Campaign, batches: list[list[Run]], max_parallel: int | None, ahead: list[str], secrets: Mapping[str, str]
+    group: Campaign,
+    batches: list[list[Run]],
+    max_parallel: int | None,
+    ahead: list[str],
+    secrets: Mapping[str, str] | None,
 ) -> Refused | None:
     """A site refuses a whole array, so one that is refused is halved. Under a submit limit, that leaves some room."""
     most, full = max(map(len, batches)), None
@@ -85,15 +99,20 @@ def _submit_all(
         runs = batches[0][:most]
         try:
             # Each array has a limit of its own, so they take turns.
-            array = _submit(group, runs, max_parallel, ahead if max_parallel else [], secrets)
+            array = _submit(group, runs, max_parallel, ahead if max_parallel else [], secrets or {})
         except Refused as refusal:
             if len(runs) > 1 and (refusal.is_about_count or "job array" in refusal.words):
                 most, full = (len(runs) + 1) // 2, refusal if refusal.is_about_count else full
                 continue
             if refusal.temporary:
                 backlog.add(runs[0])
-                return refusal
-            raise
+                if refusal.is_about_count or secrets is not None:
+                    return refusal
+            if refusal.temporary or secrets is not None:
+                raise
+            for run in batches.pop(0):  # nobody is there to hear of it
+                dispatch.fail_as_refused(run, 1, refusal)
+            continue
         if array is None:
             return None
         ahead = [*ahead, str(array.job_id)]
@@ -131,7 +150,10 @@ def _submit(
     except Refused:
         checkpoints.discard(folder)
         raise
-    return _record_answer(group, array, job_id, runs)
+    array = _record_answer(group, array, job_id, runs)
+    cancelled = [task for task, run in enumerate(runs) if requests.cancel(1) in requests.pending(run)]
+    control.cancel([f"{array.job_id}_{task}" for task in cancelled])  # `cancel` came too early to see them
+    return array
 
 
 def _claim(group: Campaign, array: Array, runs: list[Run]) -> bool:
@@ -171,18 +193,13 @@ def _record_task(run: Run, array: Array, job_id: str) -> None:
 
 
 def _is_abandoned(array: Array) -> bool:
-    has_died = array.host == os.uname().nodename and not os.path.exists(f"/proc/{array.pid}/cwd")
-    return has_died or time.time() - array.submitted_at > ABANDONED_AFTER_S
+    return turns.has_died(array.host, array.pid) or time.time() - array.submitted_at > ABANDONED_AFTER_S
 
 
 def _start_locally(
     group: Campaign, waiting: Iterator[tuple[Member, Run]], most: int, secrets: Mapping[str, str] | None
 ) -> None:
-    started = [
-        run
-        for run in group.runs()
-        if files.names_in(run.jobs_dir) and not attempts.read_outcome(run, run.last_launch())
-    ]
-    room = most - sum(view.training.state in ACTIVE for view in observe(started))
+    started = [run for run in group.runs() if files.names_in(run.jobs_dir) and not attempts.has_outcome(run)]
+    room = most - sum(not view.has_ended for view in observe(started))
     for _, run in itertools.islice(waiting, max(0, room)):
         dispatch.submit(run, 1, specs.read(run, 1), _KEY, secrets=secrets)

@@ -1,17 +1,24 @@
 """Submitting one more job of a run, at most once whoever else is trying."""
 
+import contextlib
 import dataclasses
 import os
+import time
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
+from jobctl.diagnosis.causes import diagnose
 from jobctl.errors import SchedulerError
-from jobctl.runs import bad_nodes, claims, evaluations, jobs, requests, unsettled
+from jobctl.runs import attempts, backlog, bad_nodes, claims, evaluations, jobs, requests, unsettled
 from jobctl.runs.jobs import Submission
 from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec, Options, Shape
 from jobctl.scheduler import commands, control, local, submitting
 from jobctl.scheduler.submitting import Refused, Request, Sender
 from jobctl.state.standing import Standing
+
+if TYPE_CHECKING:
+    from jobctl.state.view import View
 
 
 def submit(
@@ -29,7 +36,8 @@ def submit(
 ) -> Submission | None:
     """None if another process has claimed this job. After Refused, nothing of it is left."""
     if not claims.take(run, key):
-        claims.release_if_abandoned(run, key)
+        if not (run.jobs_dir / f"{key}.json").exists():  # else a second job would get the first one's key
+            claims.release_if_abandoned(run, key)
         return None
     shape = spec.shape(evaluating=step is not None)
     backend = "local" if spec.backend == "local" else "sbatch" if send is submitting.sbatch else "submitit"
@@ -54,10 +62,30 @@ def submit(
             folder.rmdir()
         claims.release(run, key)
         raise
-    jobs.write_submission(run, submission)
+    with contextlib.suppress(OSError):  # the job is queued, and is found by its name
+        jobs.write_submission(run, submission)
     if requests.cancel(launch) in requests.pending(run):  # `cancel` came too early to see this job
         control.cancel([submission.job_id] if submission.job_id else [])
     return submission
+
+
+def submit_training(view: "View") -> None:
+    """The next job of a run that nobody attends. Raises SchedulerError only where SLURM is silent."""
+    run, launch = view.facts.run, view.facts.launch
+    try:
+        submit(run, launch, view.facts.spec, jobs.next_key(view.facts.jobs, None))
+    except Refused as refusal:
+        if not refusal.temporary:
+            fail_as_refused(run, launch, refusal)
+            return
+        backlog.add(run)
+        if not refusal.is_about_count:
+            raise
+
+
+def fail_as_refused(run: Run, launch: int, refusal: Refused) -> None:
+    why = diagnose("config_mismatch", f"SLURM refused it: {refusal.words}")
+    attempts.write_outcome(run, launch, attempts.Outcome("failed", time.time(), why))
 
 
 def cancel(standings: list[Standing]) -> None:

@@ -3,15 +3,16 @@
 import contextlib
 import dataclasses
 import time
+from pathlib import Path
 
-from jobctl.errors import SchedulerError
-from jobctl.runs import facts, jobs
+from jobctl.errors import Damaged, SchedulerError
+from jobctl.runs import facts, files, jobs, lost_jobs
 from jobctl.runs.claims import ABANDONED_AFTER_S
-from jobctl.runs.jobs import Accounting, Job
+from jobctl.runs.jobs import Accounting, Job, Submission
 from jobctl.runs.run import Run
 from jobctl.scheduler import local, queries
 from jobctl.scheduler.commands import CommandMissing
-from jobctl.state import standing, view
+from jobctl.state import stages, standing, view
 from jobctl.state.standing import OVER, Sighting
 from jobctl.state.view import View
 
@@ -20,11 +21,27 @@ _RECORDS_OVERDUE_S = 7 * 86400  # sacct has had its chance by then
 
 def observe(runs: list[Run]) -> list[View]:
     """Stores final accounting, and changes nothing else."""
-    known = {run.dir: jobs.read_all(run) for run in runs}
+    views = {view.facts.run.dir: view for view in _observe(runs, {})}
+    lost = {folder: found for folder, view in views.items() if (found := lost_jobs.find(view.facts))}
+    if lost:
+        views |= {view.facts.run.dir: view for view in _observe([views[each].facts.run for each in lost], lost)}
+    _apply_earlier_stages(views)
+    return [views[run.dir] for run in runs]
+
+
+def observe_one(run: Run) -> View:
+    return observe([run])[0]
+
+
+def _observe(runs: list[Run], rebuilt: dict[Path, list[Submission]]) -> list[View]:
+    def read_jobs(run: Run) -> list[Job]:
+        return jobs.read_all(run, rebuilt.get(run.dir, []))
+
+    known = {run.dir: read_jobs(run) for run in runs}
     open_jobs = [(run, job) for run in runs for job in known[run.dir] if not job.is_final]
     sightings, outage = _sight([job for _, job in open_jobs])
     # A job may have ended, or submitted another, since it was read. Its files are newer than the sighting.
-    known |= {folder: jobs.read_all(run) for folder, run in {run.dir: run for run, _ in open_jobs}.items()}
+    known |= {folder: read_jobs(run) for folder, run in {run.dir: run for run, _ in open_jobs}.items()}
     now = time.time()
     accounts, unaccounted = _account([(run, job) for run in runs for job in known[run.dir]], sightings, now)
     views = []
@@ -35,12 +52,33 @@ def observe(runs: list[Run]) -> list[View]:
         ]
         unsure = outage if any(not job.is_final and job.submission.backend != "local" for job in current) else None
         complaint = next(filter(None, (unaccounted.get(job.submission.name) for job in current)), None)
-        views.append(view.derive(facts.read(run, current), sightings, now, unsure, complaint))
+        try:
+            views.append(view.derive(facts.read(run, current), sightings, now, unsure, complaint))
+        except (Damaged, PermissionError, *files.MISREAD) as error:
+            damaged = facts.of_damaged(
+                run, current, _describe_damage(run, error), is_private=isinstance(error, PermissionError)
+            )
+            views.append(view.derive(damaged, sightings, now, unsure, complaint))
     return views
 
 
-def observe_one(run: Run) -> View:
-    return observe([run])[0]
+def _describe_damage(run: Run, error: Exception) -> str:
+    if isinstance(error, Damaged):
+        return error.problems[0].cause
+    if isinstance(error, PermissionError):
+        return f"{error.filename} is private"
+    return f"the record in {run.dir} is damaged ({error!r})"
+
+
+def _apply_earlier_stages(views: dict[Path, View]) -> None:
+    waiting = sorted(folder for folder, each in views.items() if stages.awaits_stages(each))  # the earlier first
+    earlier = {
+        folder.with_name(each) for folder in waiting for each in views[folder].facts.run.identity.origin["after"]
+    }
+    unseen = [Run.open(folder) for folder in earlier - views.keys() if (folder / "run.json").exists()]
+    by_id = {each.facts.run.id: each for each in [*views.values(), *(observe(unseen) if unseen else [])]}
+    for folder in waiting:
+        views[folder] = by_id[folder.name] = stages.in_light_of(views[folder], by_id)
 
 
 def _sight(open_jobs: list[Job]) -> tuple[dict[str, Sighting], str | None]:

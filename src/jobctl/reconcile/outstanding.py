@@ -3,9 +3,10 @@
 import contextlib
 import math
 from collections import Counter
+from dataclasses import replace
 
 from jobctl.errors import SchedulerError
-from jobctl.reconcile import arrays, dispatch, pipelines
+from jobctl.reconcile import arrays, dispatch, leftover_copies, pipelines
 from jobctl.reconcile.best_model import put_best_in_model_folder
 from jobctl.reconcile.observe import observe_one
 from jobctl.runs import backlog, checkpoints, claims, evaluations, groups, jobs
@@ -15,10 +16,10 @@ from jobctl.runs.groups import Campaign
 from jobctl.runs.jobs import Submission
 from jobctl.runs.run import Run, current_user
 from jobctl.runs.spec import JobSpec, Options
+from jobctl.scheduler import submitting
 from jobctl.scheduler.submitting import Refused, Unanswered
 from jobctl.state import budget, retention
 from jobctl.state.standing import OVER, WAITING
-from jobctl.state.training import ACTIVE
 from jobctl.state.view import View
 
 
@@ -27,15 +28,32 @@ def reconcile(run: Run, *, in_job: bool = False) -> View:
     view = observe_one(run)
     if run.identity.user != current_user():
         return view
-    changed = _submit_evaluations(view, in_job) | _cancel_idle_jobs(view)
+    changed = held_up = False
+    try:
+        if not view.facts.damage:
+            leftover_copies.deliver(view)
+            _tend_checkpoints(view)
+            changed = _cancel_idle_jobs(view)
+            changed |= _submit_evaluations(view, in_job)
+        if view.training.needs_new_job and _may_submit(view, in_job) and not view.facts.spec.missing_secrets():
+            changed = True
+            dispatch.submit_training(view)
+        if run.group_id and not (in_job and view.training.state == "running") and (group := groups.of(run)):
+            changed = changed or not view.facts.jobs
+            advance(group, in_job=in_job)
+    except SchedulerError:
+        changed = held_up = True
+    return replace(observe_one(run) if changed else view, held_up=held_up)
+
+
+def _tend_checkpoints(view: View) -> None:
     _point_to_checkpoints(view)
     put_best_in_model_folder(view)
     _prune(view)
-    if run.group_id and not (in_job and view.training.state == "running") and (group := groups.of(run)):
-        with contextlib.suppress(SchedulerError):  # the next to come here tries again
-            advance(group, in_job=in_job)
-        changed = changed or not view.facts.jobs
-    return observe_one(run) if changed else view
+
+
+def _may_submit(view: View, in_job: bool) -> bool:
+    return not view.outage and (view.facts.spec.may_submit or not in_job)
 
 
 def advance(group: Campaign, *, in_job: bool) -> None:
@@ -72,10 +90,12 @@ def submit_evaluation(view: View, step: int, left_gpu_hours: float = math.inf) -
 
 
 def next_evaluation_key(view: View, step: int) -> str:
-    """Only jobs that are over count, so that processes which race for one evaluation claim the same key."""
+    """Only tries that are over count, so that processes which race for one evaluation claim the same key."""
     over, stored = [each.job for each in view.standings.values() if each.phase == OVER], _stored(view, step)
-    was_taken = stored.job_key and any(job.key == stored.taken_by for job in over)
-    return jobs.next_key(over, step, jobs.number_of(stored.job_key or "") + 1 if was_taken else 1)
+    taker_has_ended = any(job.key == stored.taken_by for job in over)
+    if stored.job_key and (taker_has_ended or stored.has_given_up):
+        return jobs.next_key(over, step, jobs.number_of(stored.job_key) + 1)
+    return jobs.next_key(over, step)
 
 
 def take_waiting(run: Run, job: Submission, most: int) -> dict[int, str]:
@@ -114,8 +134,11 @@ def _needing_a_job(view: View) -> list[int]:
 
 
 def _submit_evaluations(view: View, in_job: bool) -> bool:
+    """Raises SchedulerError where SLURM's silence keeps one back."""
     run, steps = view.facts.run, _needing_a_job(view)
-    if view.outage or (in_job and not view.facts.spec.may_submit):
+    if steps and view.outage:
+        raise SchedulerError(view.outage)
+    if not _may_submit(view, in_job):
         return False
     if run.identity.origin.get("stage") and any(job.job.collects for job in view.live_jobs):
         return False  # the next stage is queued behind those
@@ -127,6 +150,8 @@ def _submit_evaluations(view: View, in_job: bool) -> bool:
             setback := submit_evaluation(view, step, math.inf if _stored(view, step).amendment else left)
         ) and setback.temporary:
             backlog.add(run)
+            if submitting.is_silence(setback.reason):
+                raise SchedulerError(setback.reason)
             return True  # the rest would meet the same limit
         left -= budget.at_its_limit_gpu_hours(spec.eval)
     backlog.remove(run)
@@ -134,15 +159,25 @@ def _submit_evaluations(view: View, in_job: bool) -> bool:
 
 
 def _cancel_idle_jobs(view: View) -> bool:
-    """The rest of a chain, once training has ended."""
-    if view.training.state in ACTIVE:
-        return False
-    idle = [job for job in view.live_jobs if job.job.submission.step is None and job.phase == WAITING]
-    if not view.evaluations.unsubmitted:
-        idle += [job for job in view.live_jobs if job.job.collects and job.phase == WAITING]
+    """Evaluations that were replaced, and the rest of a chain once training has ended."""
+    waiting = [job for job in view.live_jobs if job.phase == WAITING]
+    idle = [job for job in waiting if _was_replaced(view, job.job)]
+    if view.has_ended:
+        idle += [job for job in waiting if job.job.submission.step is None]
+        idle += [job for job in waiting if job.job.collects and not view.evaluations.unsubmitted]
     with contextlib.suppress(SchedulerError):  # such a job exits at once if it does start
         dispatch.cancel(idle)
     return bool(idle)
+
+
+def _was_replaced(view: View, job: jobs.Job) -> bool:
+    """SLURM may requeue a preempted evaluation after its supervisor has queued another."""
+    step = job.submission.step
+    if step is None or job.collects or not job.stays:
+        return False
+    stored = _stored(view, step)
+    has_other_steps = any(each.taken_by == job.key and not each.is_done for each in view.facts.evaluations)
+    return stored.job_key != job.key and not has_other_steps
 
 
 def _point_to_checkpoints(view: View) -> None:
@@ -153,14 +188,9 @@ def _point_to_checkpoints(view: View) -> None:
 
 
 def _prune(view: View) -> None:
-    run, saved = view.facts.run, view.facts.checkpoints
-    resumable = checkpoints.latest_resumable(run)
-    needed = {*view.evaluations.outstanding, *filter(None, [view.best_step, resumable.step if resumable else None])}
-    limit = view.facts.spec.saving.limit or (saved[-1].limit if saved else None)
-    for checkpoint in retention.surplus(saved, limit, needed):
+    run = view.facts.run
+    for checkpoint in retention.rotated_out(view, checkpoints.latest_resumable(run)):
         if not checkpoint.milestone:
-            if checkpoint.evaluate:  # so that an evaluation which never ran stays on the record
-                run.evaluation_dir(checkpoint.step).mkdir(parents=True, exist_ok=True)
             checkpoints.discard(checkpoints.path(run, checkpoint.step))
         elif checkpoint.resumable:
             checkpoints.keep_weights_only(run, checkpoint)

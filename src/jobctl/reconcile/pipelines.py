@@ -10,42 +10,47 @@ from pathlib import Path
 
 from jobctl.catalog import input_key
 from jobctl.diagnosis.causes import diagnose
-from jobctl.errors import SchedulerError
+from jobctl.errors import SchedulerError, refuse
 from jobctl.reconcile import dispatch
 from jobctl.reconcile.best_model import put_best_in_model_folder
-from jobctl.reconcile.observe import observe
+from jobctl.reconcile.observe import observe, observe_one
 from jobctl.records.locating import files_named
-from jobctl.runs import attempts, backlog, checkpoints, files, groups, jobs, unsettled
+from jobctl.runs import attempts, checkpoints, files, groups, unsettled
 from jobctl.runs import spec as specs
 from jobctl.runs.attempts import Diagnosis, Outcome
 from jobctl.runs.groups import Campaign
 from jobctl.runs.run import Run
-from jobctl.scheduler.submitting import Refused, Unanswered
+from jobctl.scheduler.submitting import Unanswered
+from jobctl.state import stages
 from jobctl.state.view import View
 
 INHERITED = "inherited.json"
-_BROKEN = ("failed", "cancelled", "stopped")
 
 
 def advance(group: Campaign, *, in_job: bool) -> None:
+    """Raises SchedulerError while SLURM's silence keeps a stage from starting."""
     views = {view.facts.run.id: view for view in observe(group.runs())}  # each after those that it follows
-    if any(view.outage for view in views.values()):
+    outage = next(filter(None, (view.outage for view in views.values())), None)
+    if outage:
+        if any(view.training.awaits_first_job for view in views.values()):
+            raise SchedulerError(outage)
         return
-    states = {run_id: view.training.state for run_id, view in views.items()}
-    for run_id, view in views.items():
-        run, earlier = view.facts.run, view.facts.run.identity.origin.get("after", [])
-        if states[run_id] != "pending" or view.facts.attempts:
-            continue
-        if broken := next((each for each in earlier if states.get(each, "cancelled") in _BROKEN), None):
-            states[run_id] = _end(view, "cancelled", _because_of(run, broken, states.get(broken, "deleted")))
+    for run_id in views:
+        view = views[run_id]
+        if stages.awaits_stages(view):  # one before it may have failed just now
+            view = views[run_id] = stages.in_light_of(view, views)
+        why, earlier = view.training.diagnosis, view.facts.run.identity.origin.get("after", [])
+        if why and why.cause == stages.HELD_UP and view.facts.outcome is None:
+            _end(view, "cancelled", why)
             with contextlib.suppress(SchedulerError):  # such a job exits at once if it does start
                 dispatch.cancel(view.live_jobs)
-        elif all(is_done(views[each]) for each in earlier) and not view.facts.training_jobs:
-            states[run_id] = _release(view, in_job)
-
-
-def is_done(view: View) -> bool:
-    return view.training.state == "completed" and not view.evaluations.outstanding
+        elif (
+            view.training.awaits_first_job and not view.facts.attempts and all(views[each].is_done for each in earlier)
+        ):
+            _release(view, in_job)
+            views[run_id] = observe_one(view.facts.run)
+    if any(job.is_unanswered for view in views.values() for job in view.live_jobs):
+        raise Unanswered("sbatch has not answered for a stage")
 
 
 def take_inputs(run: Run, launch: int) -> Outcome | None:
@@ -56,9 +61,9 @@ def take_inputs(run: Run, launch: int) -> Outcome | None:
     folders = [run.dir.with_name(each) for each in origin["after"]]
     views = {view.facts.run.id: view for view in observe([Run.open(each) for each in folders if each.exists()])}
     for each in origin["after"]:
-        if each not in views or not is_done(views[each]):
+        if each not in views or not views[each].is_done:
             state = views[each].training.state.replace("completed", "not yet evaluated") if each in views else "deleted"
-            return Outcome("cancelled", time.time(), _because_of(run, each, state))
+            return Outcome("cancelled", time.time(), stages.held_up_by(run, each, state))
         put_best_in_model_folder(views[each])  # its own job may not have got there yet
     needs = origin.get("needs")
     why = (needs and _inherit(run, views[needs["run"]], needs["which"], needs["as"])) or _list_data(run, launch)
@@ -77,10 +82,13 @@ def step_named(view: View, which: str, *, with_optimizer: bool) -> tuple[int | N
 
 def link_inheritance(folder: Path, run: Run, *, with_optimizer: bool) -> None:
     """Our own links to its files, which the other run may prune while we wait."""
+    before = checkpoints.read(folder)
     if with_optimizer:
         checkpoints.link_tree(folder, run.storage / "start", skipped=(checkpoints.FEED, checkpoints.MERGED))
     else:
         checkpoints.link_weights(folder, run.storage / "base")
+    if checkpoints.read(folder) != before or (with_optimizer and before and not before.resumable):
+        raise refuse(f"{folder} was pruned or cleaned just now", "name another checkpoint")
 
 
 def awaited_by(run: Run) -> str | None:
@@ -89,7 +97,7 @@ def awaited_by(run: Run) -> str | None:
     if attempts.read_all(run) or not (group := groups.of(run)):
         return None
     earlier = zip(origin.get("after_stages", []), map(group.run, origin.get("after", [])), strict=True)
-    return next((name for name, other in earlier if not (other and is_done(observe([other])[0]))), None)
+    return next((name for name, other in earlier if not (other and observe_one(other).is_done)), None)
 
 
 def revive_after(run: Run) -> list[str]:
@@ -97,47 +105,31 @@ def revive_after(run: Run) -> list[str]:
     group, going_on, names = groups.of(run), {run.id}, []
     for view in observe(group.runs()) if group and group.identity.kind == groups.PIPELINE else []:
         later, launch = view.facts.run, view.facts.launch
-        if (
-            going_on.intersection(later.identity.origin["after"])
-            and view.training.state == "cancelled"
-            and not view.facts.attempts
-        ):
+        if view.facts.attempts or not going_on.intersection(later.identity.origin.get("after", [])):
+            continue
+        if view.training.state == "cancelled":
             draft = files.aside(later.launch_dir(launch + 1))
-            shutil.copytree(later.launch_dir(launch), draft, ignore=shutil.ignore_patterns("outcome.json"))
+            shutil.copytree(later.launch_dir(launch), draft, ignore=shutil.ignore_patterns(attempts.OUTCOME))
+            attempts.set_room_aside(draft)
             draft.rename(later.launch_dir(launch + 1))
             unsettled.mark(later)
-            going_on.add(later.id)
-            names.append(later.identity.origin["stage"])
+        going_on.add(later.id)
+        names.append(later.identity.origin["stage"])
     return names
 
 
-def _release(view: View, in_job: bool) -> str:
-    """Returns the stage's state."""
+def _release(view: View, in_job: bool) -> None:
     run, launch, spec = view.facts.run, view.facts.launch, view.facts.spec
     if (in_job and not spec.may_submit) or spec.missing_secrets():
-        return "pending"
+        return
     if outcome := take_inputs(run, launch):  # here, so that nobody waits in the queue to learn of it
-        return _end(view, outcome.state, outcome.diagnosis)
-    try:
-        with contextlib.suppress(Unanswered):
-            dispatch.submit(run, launch, spec, jobs.next_key(view.facts.jobs, None))
-    except Refused as refusal:
-        if not refusal.temporary:
-            return _end(view, "failed", diagnose("config_mismatch", f"SLURM refused it: {refusal.words}"))
-        backlog.add(run)
-    return "pending"
+        _end(view, outcome.state, outcome.diagnosis)
+        return
+    dispatch.submit_training(view)
 
 
-def _end(view: View, state: str, why: Diagnosis | None) -> str:
+def _end(view: View, state: str, why: Diagnosis | None) -> None:
     attempts.write_outcome(view.facts.run, view.facts.launch, Outcome(state, time.time(), why))
-    return state
-
-
-def _because_of(run: Run, earlier: str, state: str) -> Diagnosis:
-    origin = run.identity.origin
-    stage = origin["after_stages"][origin["after"].index(earlier)]
-    summary = f"the stage before it, {stage}, {state if state == 'failed' else f'was {state}'}"
-    return Diagnosis("stage", summary, f"`jobctl resume {run.group_id}` carries the pipeline on")
 
 
 def _inherit(run: Run, parent: View, which: str, key: str) -> Diagnosis | None:

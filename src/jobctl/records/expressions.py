@@ -1,13 +1,16 @@
 """Preprocess expressions, such as clean(join(title, body, sep="\\n")). They are parsed, and never run as Python."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from jobctl.limits import MOST_LEVELS
 from jobctl.records import Record
 
 _TOKEN = re.compile(r"""\s*("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`[^`]+`|[(),=]|[^\s(),='"`]+)""", re.S)
+_OPENING = re.compile(r"\s*\(")
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
 
 
@@ -26,6 +29,8 @@ def parse(text: str) -> Any:
     if _TOKEN.sub("", text).strip():
         raise ValueError("a quote is never closed")
     tokens = ["", *reversed(_TOKEN.findall(text))]
+    if max(itertools.accumulate((token == "(") - (token == ")") for token in reversed(tokens))) > MOST_LEVELS:
+        raise ValueError(f"it nests over {MOST_LEVELS} calls deep")
     tree = _expression(tokens)
     if tokens[-1]:
         raise ValueError(f"{tokens[-1]} is unexpected")
@@ -51,7 +56,7 @@ def with_functions(text: str, change: Callable[[str], str]) -> str:
 
     def replace(token: re.Match[str]) -> str:
         name = token[1].strip("`")
-        is_called = text[token.end() :].lstrip().startswith("(")
+        is_called = _OPENING.match(text, token.end()) is not None
         return token[0].replace(token[1], f"`{new}`") if is_called and (new := change(name)) != name else token[0]
 
     return _TOKEN.sub(replace, text)

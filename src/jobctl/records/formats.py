@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-from jobctl.records import Record, bad, compression, excerpt, json_arrays
+from jobctl.limits import LONGEST_ROW_CHARACTERS
+from jobctl.records import Record, bad, compression, excerpt, excess, json_arrays
 
 FORMATS = {
     ".jsonl": "jsonl",
@@ -71,8 +72,11 @@ class Reader:
 
     def _lines(self) -> Iterator[str]:
         assert self._file is not None
-        for line in iter(self._file.readline, ""):  # iterating the file itself would forbid tell()
+        # Iterating the file itself would forbid tell().
+        while line := self._file.readline(LONGEST_ROW_CHARACTERS + 1):
             self._count += 1
+            if len(line) > LONGEST_ROW_CHARACTERS:
+                raise excess.too_long(self._where)
             _require_utf8(line, self.label, self._count)
             yield line
 
@@ -94,11 +98,15 @@ class Reader:
         for line in self._filled_lines():
             try:
                 record = json.loads(line.removeprefix("\ufeff"))  # of a file that was joined to another
+            except RecursionError:
+                raise excess.too_deep(self._where) from None
             except json.JSONDecodeError as error:
                 remedy = "write one whole JSON object on each line, or one array in a .json file"
                 raise bad(
                     self._where, f"this line is not JSON: {error.msg} at column {error.pos + 1}", remedy
                 ) from None
+            except ValueError:
+                raise bad(self._where, "this line has a number of thousands of digits", "quote it") from None
             yield self._where, _as_record(record, self._where)
 
     def _read_json(self) -> Iterator[tuple[str, Record]]:
@@ -159,7 +167,7 @@ class Reader:
         return any(header <= names for header in self._headers)
 
     def _table_rows(self, delimiter: str, spaced: bool) -> Iterator[tuple[str, list[str]]]:
-        csv.field_size_limit(2**31 - 1)
+        csv.field_size_limit(LONGEST_ROW_CHARACTERS)
         quoting: Any = csv.QUOTE_NONE if self.options.get("quoted") is False else csv.QUOTE_MINIMAL
         rows = csv.reader(self._lines(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
         while True:
@@ -215,6 +223,8 @@ def _as_record(value: Any, where: str) -> Record:
     if not isinstance(value, dict):
         found = "a JSON array" if isinstance(value, list) else excerpt(value)
         raise bad(where, f"this is {found}, not a JSON object", "write one object a line, or one array in a .json file")
+    if excess.is_too_deep(value):
+        raise excess.too_deep(where)
     return value
 
 

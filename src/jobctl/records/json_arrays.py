@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from jobctl.errors import InputError
-from jobctl.records import bad
+from jobctl.limits import LONGEST_ROW_CHARACTERS
+from jobctl.records import bad, excess
 
 _OPENING = re.compile(r'\s*(?P<wrapper>\{\s*"(data|rows|records|examples)"\s*:\s*)?\[')
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
@@ -49,7 +50,7 @@ def items(file: IO[str], label: str, check: Check) -> Iterator[tuple[int, Any]]:
 def _is_json(text: str) -> bool:
     try:
         json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return False
     return True
 
@@ -81,6 +82,8 @@ class _Text:
         while True:
             try:
                 item, end = self._decoder.raw_decode(self.held, self._place)
+            except RecursionError:
+                raise excess.too_deep(f"{self._label}:{self.line}") from None
             except json.JSONDecodeError as error:
                 is_cut_off = error.msg.startswith("Unterminated") or error.pos > len(self.held) - _LONGEST_ATOM
                 if not (is_cut_off and self._read_more()):
@@ -96,7 +99,10 @@ class _Text:
 
     def _read_more(self) -> bool:
         unread = self.held[self._place :]
-        block = self._file.read(max(_BLOCK_CHARACTERS, len(unread)))  # doubling, so a long item is parsed few times
+        if len(unread) >= LONGEST_ROW_CHARACTERS:
+            raise excess.too_long(f"{self._label}:{self.line}")
+        doubling = min(len(unread), LONGEST_ROW_CHARACTERS - len(unread))  # so that a long item is parsed few times
+        block = self._file.read(max(_BLOCK_CHARACTERS, doubling))
         if block:
             self._check(block, self._label, self.line + unread.count("\n"))
             self.held = unread + block

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from jobctl.errors import suggest
-from jobctl.records import Record, bad, excerpt
+from jobctl.records import Record, bad, excerpt, excess
 
 Turn = dict[str, Any]
 ROLES = ("system", "user", "assistant", "tool")
@@ -67,9 +67,10 @@ def parsed_if_text(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
-    except ValueError:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
         return value
+    return value if excess.is_too_deep(parsed) else parsed
 
 
 def _is_pair_of_texts(value: Any) -> bool:

@@ -11,7 +11,7 @@ from jobctl.runs import attempts, files, spec
 from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec, all_sources
 
-_SNAPSHOT = re.compile(rb"[a-z]+-[0-9a-f]{20}\.zip")
+_SNAPSHOT = re.compile(rb"[a-z]+-[0-9a-f]{20}(?:-[ug]\d+)?\.zip")
 
 
 @dataclass
@@ -36,7 +36,7 @@ def read(homes: list[Path]) -> Uses:
         for name in files.names_in(home / "runs"):
             try:
                 _add(uses, Run.open(home / "runs" / name))
-            except (InputError, OSError, LookupError, TypeError):  # private, newer, or still being written
+            except (InputError, OSError, *files.MISREAD):  # private, newer, or still being written
                 if os.path.exists(home / "runs" / name):
                     uses.unreadable[home] = home / "runs" / name
         try:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 REDRAWN_BELOW = b"\x1b[A\n"  # tqdm goes up a line and down again between two states of a nested bar
 _CURSOR = re.compile(rb"\x1b\[\d*[ABK]|\x1b\[\?25[hl]|\x08")
+_ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[\]P^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LONGEST_LINE_BYTES = 1 << 20
 _TORCHS_LABEL = re.compile(r"^\[rank\d+\]: ?")
 _CLOCK = re.compile(r"\[[\d:]+<[^\]]*\]|\d\d:\d\d:\d\d(?:[.,]\d+)?")  # tqdm's timing, or the time of day
@@ -27,15 +28,20 @@ class Lines:
         if len(self._open) > _LONGEST_LINE_BYTES:
             ended.append(self._open)
             self._open = b""
-        return [_last_state(line).decode(errors="replace") for line in ended]
+        return [without_escapes(_last_state(line).decode(errors="replace")) for line in ended]
 
     @property
     def unfinished(self) -> str:
-        return _last_state(self._open).decode(errors="replace")
+        return without_escapes(_last_state(self._open).decode(errors="replace"))
 
     def finish(self) -> list[str]:
         last, self._open = self.unfinished, b""
         return [last] if last else []
+
+
+def without_escapes(text: str) -> str:
+    """A sequence may set the terminal's title, write to the clipboard or hide a line."""
+    return _ESCAPE.sub("", text)
 
 
 def _last_state(line: bytes) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any
 from jobctl import catalog
 from jobctl.errors import refuse, suggest
 from jobctl.report import status
-from jobctl.runs import files, placeholders
+from jobctl.runs import placeholders
 from jobctl.runs.evaluations import Ranking
 from jobctl.runs.files import Json
 from jobctl.state import evaluating
@@ -28,6 +28,7 @@ class Compared:
     best_step: int | None
     settings: Json
     gpu_hours: status.GpuHours
+    missing_scores: list[int]  # the steps whose evaluation failed or is to come, any of which may be better
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Comparison:
 def of(views: list[View], metric: str | None) -> Comparison:
     ranking, settings = _ranking(views, metric), [_settings_of(view) for view in views]
     keys = list(dict.fromkeys(key for each in settings for key in each))
-    differing = [key for key in keys if len({json.dumps(each.get(key), sort_keys=True) for each in settings}) > 1]
+    known = list(filter(None, settings))  # a damaged run has none
+    differing = [key for key in keys if len({json.dumps(each.get(key), sort_keys=True) for each in known}) > 1]
     # Within one sweep, the rest follows from what it varies.
     if len({view.facts.run.group_id for view in views}) == 1 and all(view.facts.launch == 1 for view in views):
         varied = [key for view in views for key in view.facts.run.identity.origin.get("varied", [])]
@@ -75,12 +77,12 @@ def _row(view: View, ranking: Ranking | None, settings: Json) -> Compared:
     if step is None and view.facts.spec.evaluating and view.facts.spec.evaluating.only:
         step = 0
     score = next((ranking.score_in(each.metrics) for each in found if each.step == step), None) if ranking else None
-    return Compared(now.id, now.name, now.state, now.cause, now.step, score, step, settings, now.gpu_hours)
+    missing = sorted(view.evaluations.without_score)
+    return Compared(now.id, now.name, now.state, now.cause, now.step, score, step, settings, now.gpu_hours, missing)
 
 
 def _settings_of(view: View) -> Json:
-    launch = files.read_json(view.facts.run.launch_dir(view.facts.launch) / "launch.json")
-    experiment = placeholders.from_stored(launch["experiment"], {})
+    experiment = placeholders.from_stored(view.facts.launch_record.get("experiment", {}), {})
     return dict(_flat({key: value for key, value in experiment.items() if key not in _NOT_SETTINGS}))
 
 

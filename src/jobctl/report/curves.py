@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,36 +23,48 @@ class Point(NamedTuple):
     value: float
 
 
-class History:
-    """Reads a file again only once it has grown."""
+def of(facts: Facts) -> dict[str, list[Point]]:
+    """Steps that a later attempt did again count once, as it did them. NaN and infinity are left out."""
+    kept: list[Event] = []
+    for attempt in facts.attempts:
+        for index, event in enumerate(_events(facts.run.attempt_dir(attempt.number))):
+            redone_from = event["step"] if index else min(event["step"], (attempt.resumed_from_step or 0) + 1)
+            while kept and kept[-1]["step"] >= redone_from:
+                kept.pop()
+            kept.append(event)
+    found: dict[str, list[Point]] = {}
+    for event in kept:
+        for name, value in event.items():
+            if name != "step" and value is not None and math.isfinite(value):
+                found.setdefault(name, []).append(Point(event["step"], value))
+    return found
 
-    def __init__(self) -> None:
-        self._known: dict[Path, tuple[int, list[Event]]] = {}
 
-    def of(self, facts: Facts) -> dict[str, list[Point]]:
-        """Steps that a later attempt did again count once, as it did them. NaN and infinity are left out."""
-        kept: list[Event] = []
-        for attempt in facts.attempts:
-            for index, event in enumerate(self._events(facts.run.attempt_dir(attempt.number))):
-                redone_from = event["step"] if index else min(event["step"], (attempt.resumed_from_step or 0) + 1)
-                while kept and kept[-1]["step"] >= redone_from:
-                    kept.pop()
-                kept.append(event)
-        found: dict[str, list[Point]] = {}
-        for event in kept:
-            for name, value in event.items():
-                if name != "step" and value is not None and math.isfinite(value):
-                    found.setdefault(name, []).append(Point(event["step"], value))
-        return found
+class Losses:
+    """Each run's thinned loss curve, read again only once its files have grown. It keeps nothing else of them."""
 
-    def _events(self, folder: Path) -> list[Event]:
-        for path, read in ((folder / curves.CURVES, curves.read), (attempts.rank_log(folder, 0), _from_log)):
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                size = path.stat().st_size
-                if path not in self._known or size > self._known[path][0] * _VISIBLE_GROWTH:
-                    self._known[path] = size, list(read(path))
-                return self._known[path][1]
-        return []
+    def __init__(self, most_points: int) -> None:
+        self._most_points = most_points
+        self._known: dict[Path, tuple[int, list[Point]]] = {}
+
+    def of(self, facts: Facts) -> list[Point]:
+        sources = (_source(facts.run.attempt_dir(attempt.number)) for attempt in facts.attempts)
+        size = sum(path.stat().st_size for path in sources if path)
+        known = self._known.get(facts.run.dir)
+        if known is None or size > known[0] * _VISIBLE_GROWTH:
+            known = self._known[facts.run.dir] = size, thinned(of(facts).get("loss", []), self._most_points)
+        return known[1]
+
+
+def _source(folder: Path) -> Path | None:
+    return next(
+        (path for path in (folder / curves.CURVES, attempts.rank_log(folder, 0)) if os.access(path, os.R_OK)), None
+    )
+
+
+def _events(folder: Path) -> Iterator[Event]:
+    if path := _source(folder):
+        yield from curves.read(path) if path.name == curves.CURVES else _from_log(path)
 
 
 def thinned(points: list[Point], most: int) -> list[Point]:

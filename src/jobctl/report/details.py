@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from jobctl.errors import Damaged
 from jobctl.reconcile.pipelines import INHERITED
 from jobctl.report import performance, status
 from jobctl.report.performance import Performance
 from jobctl.report.status import RunStatus
-from jobctl.runs import attempts, bad_nodes, checkpoints, files, generations, placeholders
+from jobctl.runs import attempts, bad_nodes, checkpoints, files, generations, hub_commits, in_place, placeholders
 from jobctl.runs.files import Json
+from jobctl.runs.run import Run
 from jobctl.state import hours
 from jobctl.state.evaluating import Evaluation
 from jobctl.state.hours import Breakdown
@@ -76,7 +78,8 @@ class RunDetails(RunStatus):
 
 def of(view: View) -> RunDetails:
     facts, run = view.facts, view.facts.run
-    launches = [files.read_json(run.launch_dir(number) / "launch.json") for number in range(1, facts.launch + 1)]
+    launches = [_launch(run, number, 0) for number in range(1, facts.launch + 1)]
+    launches[-1] |= facts.launch_record  # which may have been masked
     traces = [
         hours.Trace(each, attempts.read_timeline(run, each.number), attempts.read_progress(run, each.number))
         for each in facts.attempts
@@ -84,19 +87,18 @@ def of(view: View) -> RunDetails:
     best = None if view.best_step is None else Best(view.best_step, str(checkpoints.path(run, view.best_step)))
     # The job's own Python is the one that counts, once it has run.
     sources = [*(run.attempt_dir(each.number) for each in reversed(facts.attempts)), run.launch_dir(facts.launch)]
-    revisions = (files.read_json(run.launch_dir(number) / "model.json") for number in range(facts.launch, 0, -1))
     started = [_attempt(view, each) for each in facts.attempts]
     return RunDetails(
         **vars(status.of(view)),
         command=launches[0]["command"],
         cwd=launches[0]["cwd"],
         launches=[_command_of(each) for each in launches],
-        origin=run.identity.origin | (files.read_json(run.dir / INHERITED) or {}),
+        origin=run.identity.origin | files.read_mapping(run.dir / INHERITED),
         experiment=placeholders.from_stored(launches[-1]["experiment"], placeholders.run_values(run)),
         git=launches[-1]["git"],
-        packages=next(filter(None, (files.read_json(folder / "packages.json") for folder in sources)), {}),
+        packages=next(filter(None, (files.read_mapping(folder / "packages.json") for folder in sources)), {}),
         data=_data(view),
-        model_revision=next((each["revision"] for each in revisions if each), None),
+        model_revision=facts.commit_of(hub_commits.of_model(facts.spec)),
         attempts=started,
         checkpoints=[
             Checkpoint(each.step, str(checkpoints.path(run, each.step)), each.resumable, iso_time(each.saved_at))
@@ -110,14 +112,21 @@ def of(view: View) -> RunDetails:
         excluded_nodes=[fact.node for fact in bad_nodes.own(run)],
         latest=next((Best(each.step, str(checkpoints.path(run, each.step))) for each in facts.checkpoints[-1:]), None),
         amendments=[
-            _command_of(files.read_json(run.spec_dir(facts.launch, number) / "launch.json"))
-            for number in files.numbers_in(run.dir / "amendments")
+            _command_of(_launch(run, facts.launch, number)) for number in files.numbers_in(run.dir / "amendments")
         ],
         performance=performance.of(run, [(each.number, each.elapsed_s) for each in started]),
         estimate=files.read_json(run.launch_dir(1) / "estimate.json"),
         output=_output(view),
         published=files.read_json(run.publication(facts.launch)),
     )
+
+
+def _launch(run: Run, number: int, amendment: int) -> Json:
+    try:
+        return run.read_launch(number, amendment)
+    except Damaged:
+        unknown = dict.fromkeys(("command", "cwd", "host", "user"), "")
+        return unknown | {"git": None, "at": run.identity.created_at, "experiment": {}}
 
 
 def _output(view: View) -> str | None:
@@ -137,7 +146,7 @@ def _attempt(view: View, attempt: attempts.Attempt) -> Attempt:
     state = attempt.state
     if state == "running" and (job.phase == OVER or view.training.state == "pending"):  # its supervisor died
         state = "cancelled" if view.training.state == "cancelled" else "interrupted"
-    device = files.read_json(view.facts.run.attempt_dir(attempt.number) / "device.json")
+    device = files.read_mapping(view.facts.run.attempt_dir(attempt.number) / "device.json")
     return Attempt(
         number=attempt.number,
         job_id=attempt.job_id,
@@ -146,7 +155,7 @@ def _attempt(view: View, attempt: attempts.Attempt) -> Attempt:
         reason=attempt.diagnosis.summary if attempt.diagnosis else None,
         nodes=attempt.nodes,
         gpus=attempt.gpus,
-        device=device["name"] if device else None,
+        device=device.get("name"),
         ranks=attempt.ranks,
         started_at=iso_time(attempt.started_at),
         ended_at=None if state == "running" else iso_time(until),
@@ -157,7 +166,7 @@ def _attempt(view: View, attempt: attempts.Attempt) -> Attempt:
 
 def _data(view: View) -> list[Json]:
     facts = view.facts
-    hashed_in_job = files.read_json(facts.run.launch_dir(facts.launch) / "data-hashes.json") or {}
+    hashed_in_job = files.read_mapping(facts.run.launch_dir(facts.launch) / in_place.HASHES)
     found = []
     for file in facts.spec.data_files():
         known = {"size_bytes": file.size_bytes, "sha256": file.sha256} | hashed_in_job.get(file.path, {})

@@ -12,7 +12,7 @@ from typing import Any
 from jobctl.catalog import input_key
 from jobctl.report import details
 from jobctl.report.details import RunDetails
-from jobctl.runs import dataset_commits, files, placeholders
+from jobctl.runs import hub_commits, placeholders
 from jobctl.runs.files import Json
 from jobctl.runs.spec import DataFile, DataSource, JobSpec
 from jobctl.state.view import View
@@ -90,9 +90,9 @@ def jobctl_of(version: str, runtime: str) -> str:
 
 
 def _settings(view: View, shown: RunDetails) -> Json:
-    run, spec = view.facts.run, view.facts.spec
+    spec = view.facts.spec
     # As stored, so that ${run.dir} is the same in both. A file that the experiment names counts by its content.
-    stored = files.read_json(run.launch_dir(view.facts.launch) / "launch.json")["experiment"]
+    stored = view.facts.launch_record["experiment"]
     found = flat(placeholders.from_stored(stored, {}))
     found.pop("cluster", None)
     found |= {
@@ -143,7 +143,7 @@ def _lines(text: str) -> Iterator[str]:
 
 
 def _packages(view: View, shown: RunDetails) -> Json:
-    launch = files.read_json(view.facts.run.launch_dir(view.facts.launch) / "launch.json")
+    launch = view.facts.launch_record
     return dict(sorted(shown.packages.items())) | {
         "jobctl": jobctl_of(launch["jobctl_version"], view.facts.spec.runtime)
     }
@@ -161,7 +161,7 @@ def _data(view: View, shown: RunDetails) -> Json:
         parts: list[str] = []
         for source in sources:
             on_hub = "/".join(filter(None, [source.name, source.config, source.split]))
-            commit = dataset_commits.recorded(view.facts.run, view.facts.launch, source) or source.revision
+            commit = view.facts.commit_of(hub_commits.of_source(source)) or source.revision
             parts += map(described, source.files) if source.files else [f"{on_hub}@{commit or 'unknown'}"]
         found |= {key if number == 1 else f"{key}, file {number}": part for number, part in enumerate(parts, 1)}
     return found

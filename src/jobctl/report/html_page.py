@@ -13,10 +13,11 @@ import jinja2
 from markupsafe import Markup
 
 import jobctl
-from jobctl.report import comparison, details, html_charts, html_timeline
-from jobctl.report.curves import History, Point
+from jobctl.report import comparison, curves, details, html_charts, html_timeline
+from jobctl.report.curves import Point
 from jobctl.report.details import RunDetails
 from jobctl.report.html_charts import Line
+from jobctl.report.masking import Mask
 from jobctl.runs.groups import SWEEP, Group
 from jobctl.state.view import View
 from jobctl.units import counted, iso_time, short_duration
@@ -52,16 +53,22 @@ class _Chart(NamedTuple):
 
 
 def render(views: list[View], group: Group | None) -> str:
+    mask = Mask(views)
+    views = list(map(mask.view, views))
     ranking = comparison.of(views, None) if group and group.kind == SWEEP else None
     if ranking:
         places = {row.id: place for place, row in enumerate(ranking.runs)}
         views = sorted(views, key=lambda view: places[view.facts.run.id])
-    members = [_member(view, group, place if ranking else 0) for place, view in enumerate(views)]
+    members = [_member(view, group, place if ranking else 0, mask) for place, view in enumerate(views)]
     runs = [member.run for member in members]
     # A pipeline's stages learn different things, so each gets charts of its own.
     together = [("", members)] if ranking or not group else [(member.label, [member]) for member in members]
+
+    def masked(value: Any) -> Any:
+        return _shown(mask.text(value) if isinstance(value, str) and not isinstance(value, Markup) else value)
+
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_shown
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=masked
     )
     environment.filters |= {"duration": short_duration, "counted": counted, "moment": _moment, "setting": _setting}
     gpu_hours = sum(run.gpu_hours.total for run in runs)
@@ -94,8 +101,8 @@ def render(views: list[View], group: Group | None) -> str:
     )
 
 
-def _member(view: View, group: Group | None, place: int) -> _Member:
-    name = view.facts.run.identity.name
+def _member(view: View, group: Group | None, place: int, mask: Mask) -> _Member:
+    name = mask.text(view.facts.run.identity.name)
     label = view.facts.run.identity.origin.get("stage") or (name.removeprefix(f"{group.name}-") if group else name)
     return _Member(view, details.of(view), _printable(label), _PALETTE[place] if place < len(_PALETTE) else _OTHERS)
 
@@ -105,7 +112,7 @@ def _charts(members: list[_Member]) -> list[_Chart]:
     scored: dict[str, list[Line]] = {}
     for member in members:
         faint = member.colour == _OTHERS
-        for name, points in History().of(member.view.facts).items():
+        for name, points in curves.of(member.view.facts).items():
             if name not in _COUNTERS:
                 logged.setdefault(name, []).append(Line(points, member.colour, faint))
         for name, points in _scores(member.run).items():

@@ -53,7 +53,7 @@ def price_from(stated: Json | None) -> Price | None:
 
 
 def entry_of(view: View) -> Entry:
-    run, losses = view.facts.run, usage_waste.losses(view)
+    run, losses = view.require_whole().facts.run, usage_waste.losses(view)
     specs = {(view.facts.launch, 0): view.facts.spec}
     charges = []
     for key, job in view.standings.items():

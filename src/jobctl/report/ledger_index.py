@@ -16,7 +16,7 @@ from jobctl.report.usage_waste import Loss
 from jobctl.runs import files
 from jobctl.runs.run import current_user
 
-_VERSION = [1, jobctl.__version__]  # raise it with any change in what an entry holds, or in how it is derived
+_VERSION = [2, jobctl.__version__]  # raise it with any change in what an entry holds, or in how it is derived
 _TICK_S = 3  # a second change within one tick of the file system's clock could leave the same stamp
 _LISTINGS_CACHED_S = 90  # NFS can hide a job's last files for a minute
 

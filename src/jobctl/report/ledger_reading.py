@@ -17,7 +17,7 @@ from jobctl.state.view import View
 
 _RUNS_PER_QUERY = 500  # bounds the memory, and the length of sacct's command line
 # A colleague's private run, one from a newer release, or a record that lacks a file or a field.
-_UNREADABLE = (OSError, InputError, LookupError, TypeError)
+_UNREADABLE = (OSError, InputError, *files.MISREAD)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,10 @@ def _add_home(found: Ledger, home: Path) -> None:
             stamp = ledger_index.stamp_of(f"{root}/{name}")
         except OSError as error:
             missing = isinstance(error, FileNotFoundError | NotADirectoryError)
-            if not (missing and error.filename.endswith("/jobs")):  # else it has no job yet
+            has_no_job_yet = (
+                missing and error.filename.endswith("/jobs") and not os.path.isdir(f"{root}/{name}/attempts")
+            )
+            if not has_no_job_yet:
                 found.unread.append(_unread(Path(root, name), error))
             continue
         if (known := stored.get(name)) and known.holds(stamp, began_at):
@@ -111,12 +114,24 @@ def _observe(found: Ledger, runs: list[Run]) -> list[tuple[View, Entry]]:
             found.unread.append(_unread(runs[0].dir, error))
         return []
     found.stale |= any(view.staleness for view, _ in seen)
+    for view, _ in seen:
+        if flaw := _why_hours_may_be_low(view):
+            found.unread.append(Unread(str(view.facts.run.dir), flaw))
     return seen
+
+
+def _why_hours_may_be_low(view: View) -> str | None:
+    for key, job in view.standings.items():
+        if job.job.submission.is_rebuilt and not job.allocations:
+            return f"the record in {view.facts.run.dir} is damaged: the hours of its job {key} are lost"
+    return None
 
 
 def _is_final(view: View) -> bool:
     """A launch that still waits for its job can be cancelled with no trace in jobs/ or launches/."""
-    return bool(view.facts.training_jobs) and view.settled and all(job.is_final for job in view.facts.jobs)
+    is_whole = not (view.facts.damage or any(job.submission.is_rebuilt for job in view.facts.jobs))
+    has_ended = bool(view.facts.training_jobs) and view.settled
+    return is_whole and has_ended and all(job.is_final for job in view.facts.jobs)
 
 
 def _unread(folder: Path, error: Exception) -> Unread:

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from jobctl.report import curves, logs, status
-from jobctl.report.curves import History, Point
+from jobctl.report import logs, status
+from jobctl.report.curves import Losses, Point
 from jobctl.report.status import RunStatus
 from jobctl.runs import attempts, jobs
 from jobctl.state import budget
 from jobctl.state.evaluating import Evaluation
 from jobctl.state.view import View
 
-_CURVE_POINTS, _LOG_LINES = 400, 50
+CURVE_POINTS, _LOG_LINES = 400, 50
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Watched(RunStatus):
     log_tail: list[str]
 
 
-def of(view: View, history: History | None) -> Watched:
-    """Without a `history`, the curve and the log are not read."""
+def of(view: View, losses: Losses | None) -> Watched:
+    """Without `losses`, the curve and the log are not read."""
     facts, ranking = view.facts, view.facts.ranking
     best = next((each for each in view.evaluations.all if each.step == view.best_step), None)
-    log = _log_of(view) if history else None
+    log = _log_of(view) if losses else None
     return Watched(
         **vars(status.of(view)),
         group_name=facts.run.identity.origin.get("group_name"),
@@ -43,7 +43,7 @@ def of(view: View, history: History | None) -> Watched:
         best_score=ranking.score_in(best.metrics) if ranking and best else None,
         budget_gpu_hours=facts.spec.budget_gpu_hours,
         reserved_gpu_hours=budget.reserved_gpu_hours(view),
-        loss_curve=curves.thinned(history.of(facts).get("loss", []), _CURVE_POINTS) if history else [],
+        loss_curve=losses.of(facts) if losses else [],
         log_tail=logs.last_lines(log, _LOG_LINES) if log else [],
     )
 

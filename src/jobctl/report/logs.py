@@ -14,6 +14,7 @@ from jobctl.runs import attempts, evaluations, files, jobs
 from jobctl.runs.run import Run
 
 _BLOCK_BYTES = 1 << 16
+_WIDEST_LAST_LINE = 500
 _SEARCHED_BYTES = 2 << 20  # for the last lines, so that a bar that was redrawn for days costs no time
 _MERGED_LINES, _LEAST_LINES_A_RANK = 100_000, 200  # merging holds them all in memory
 
@@ -89,10 +90,13 @@ class Reader:
         for part in parts:
             remarks = self._cursor(part.remarks) if part.remarks else None
             if remarks and not remarks.offset:  # its first line says which attempt this is
-                yield from (LogText(text, from_supervisor=True) for text in remarks.as_written(one_line=True))
+                yield from map(self._remark, remarks.as_written(one_line=True))
             yield from map(LogText, self._output(part, ended=last or part is not parts[-1]))
             if remarks:
-                yield from (LogText(text, from_supervisor=True) for text in remarks.as_written())
+                yield from map(self._remark, remarks.as_written())
+
+    def _remark(self, text: str) -> LogText:
+        return LogText(collapsing.without_escapes(text) if self._selection.collapse else text, from_supervisor=True)
 
     def _output(self, part: _Part, *, ended: bool) -> Iterator[str]:
         cursors = {rank: self._cursor(path) for rank, path in part.outputs.items()}
@@ -159,10 +163,12 @@ class Reader:
 
 def last_lines(path: Path, count: int) -> list[str]:
     """Collapsed, and from the file's last block alone."""
+    if not os.access(path, os.R_OK):
+        return []
     block, lines = files.read_tail(path, _BLOCK_BYTES), collapsing.Lines()
     found = lines.feed(block) + lines.finish()
     begins_midway = len(block) == _BLOCK_BYTES and len(found) > 1
-    return found[begins_midway:][-count:]
+    return [line[:_WIDEST_LAST_LINE] for line in found[begins_midway:][-count:]]
 
 
 def _size(path: Path) -> int:

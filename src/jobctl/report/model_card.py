@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from jobctl.experiment import dump
 from jobctl.report import details
 from jobctl.report.details import RunDetails
-from jobctl.runs import dataset_commits, files
+from jobctl.report.masking import Mask
+from jobctl.runs import hub_commits
 from jobctl.runs.facts import Facts
 from jobctl.runs.spec import JobSpec, all_sources
 from jobctl.state.view import View
@@ -20,8 +21,10 @@ _SOURCES = {"slurm": "SLURM's accounts", "clock": "jobctl's own clock", "mixed":
 
 
 def of(view: View) -> str:
+    mask = Mask([view])
+    view = mask.view(view)
     shown, spec = details.of(view), view.facts.spec
-    launch = files.read_json(view.facts.run.launch_dir(view.facts.launch) / "launch.json")
+    launch = view.facts.launch_record
     versions = {name: shown.packages[name] for name in _LIBRARIES if name in shown.packages}
     sections = {
         "Origin": _table(["", ""], list(_origin(shown, spec))),
@@ -36,7 +39,7 @@ def of(view: View) -> str:
         "Experiment": _block(dump.to_yaml(launch["experiment"]).rstrip(), "yaml"),
     }
     body = "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items() if text)
-    return f"---\n{_metadata(spec)}---\n\n# {_text(shown.name)}\n{body}"
+    return mask.text(f"---\n{_metadata(spec)}---\n\n# {_text(mask.text(shown.name))}\n{body}")
 
 
 def _metadata(spec: JobSpec) -> str:
@@ -85,7 +88,7 @@ def _data(shown: RunDetails, facts: Facts) -> str:
     ]
     for each in all_sources(facts.spec.train_data, facts.spec.eval_data):
         if not each.files:
-            commit = dataset_commits.recorded(facts.run, facts.launch, each) or each.revision
+            commit = facts.commit_of(hub_commits.of_source(each)) or each.revision
             rows.append([f"{_code(each.name)}, split {_code(each.split or '')}", "", _text(commit or "not recorded")])
     return _table(["source", "size", "SHA-256 or commit"], rows)
 

@@ -140,6 +140,11 @@ def _learning_warnings(view: View) -> list[str]:
 
 def _warnings(view: View) -> list[str]:
     found = _learning_warnings(view)
+    lost = [job.key for job in view.facts.jobs if job.submission.is_rebuilt]
+    if lost:
+        found.append(f"damaged: jobs/{lost[0]}.json is lost, so that job's hours come from its other traces")
+    if view.training.state == "running":
+        found += [attempt.warning for attempt in view.facts.attempts[-1:] if attempt.warning]
     if view.staleness:
         found.append(f"last known state; SLURM does not answer: {view.staleness}")
     progress = view.facts.progress

@@ -21,7 +21,8 @@ def of_diagnosis(diagnosis: Diagnosis, prefix: str = "") -> Explanation:
     return Explanation(**vars(replace(diagnosis, summary=prefix + diagnosis.summary)))
 
 
-def of(view: View) -> Explanation:
+def of(view: View, *, is_stalled: bool = False) -> Explanation:
+    """`is_stalled` says that it waits its turn in a group of which nothing is queued or running."""
     state = view.training.state
     if diagnosis := diagnosis_of(view):
         return of_diagnosis(diagnosis)
@@ -29,6 +30,12 @@ def of(view: View) -> Explanation:
         return Explanation(None, f"the run was last known to be {state}", "try again later", [view.staleness])
     if state == "unknown":
         return Explanation("unknown", view.training.reason or "", "read `jobctl logs RUN --job`")
+    if is_stalled:
+        advice = f"`jobctl wait {view.facts.run.group_id}` queues it, or says what it lacks"
+        missing = [f"{name} is not set here" for name in view.facts.spec.missing_secrets()]
+        return Explanation("not_queued", "it waits for a job, and no other job is left to queue one", advice, missing)
+    if state == "pending" and view.training.awaits_first_job:
+        return Explanation(None, view.training.reason or "")
     troubled = [attempt for attempt in view.facts.attempts if attempt.diagnosis]
     if troubled and (last := troubled[-1]).diagnosis:
         return of_diagnosis(last.diagnosis, f"the run is {state}; attempt {last.number} ended because: ")

@@ -1,6 +1,8 @@
 """attempts/<n>/: one start of the ranks. The supervisor writes attempt.json, and rank 0 its progress."""
 
-from dataclasses import field
+import json
+import os
+from dataclasses import field, replace
 from pathlib import Path
 
 from jobctl.lean import dataclass
@@ -12,6 +14,8 @@ TIMELINE = "timeline.jsonl"  # rank 0's changes of phase: {phase, step, at}
 PROGRESS = "progress.json"
 USAGE = "usage.json"
 SUPERVISOR_LOG = "supervisor.log"
+OUTCOME = "outcome.json"
+_ROOM_FOR_OUTCOME, _ROOM_BYTES = ".outcome", 2000  # so that a full disk can still be told
 _DONE = "done.json"
 
 
@@ -43,6 +47,8 @@ class Attempt:
     progressed: bool = False  # left something to go on from
     reports_progress: bool = False  # unlike a script that has not joined
     silent_s: float = 0.0  # before the watchdog ended it
+    started_over: bool = False  # its script did not go on from what an earlier attempt had saved
+    warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,7 @@ class Progress:
     save_s: float | None = None  # the longest so far
     evaluate_s: float | None = None
     can_save: bool = False
+    first_step: int | None = None  # that this attempt reported
     first_loss: float | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -124,13 +131,32 @@ def is_done(run: Run, launch: int) -> bool:
     return _DONE in files.names_in(run.launch_dir(launch))  # listing the folder makes NFS look again
 
 
+def set_room_aside(launch_dir: Path) -> None:
+    (launch_dir / _ROOM_FOR_OUTCOME).write_bytes(b" " * _ROOM_BYTES)
+
+
 def write_outcome(run: Run, launch: int, outcome: Outcome) -> None:
-    files.write_json(run.launch_dir(launch) / "outcome.json", outcome)
+    path, room = run.launch_dir(launch) / OUTCOME, run.launch_dir(launch) / _ROOM_FOR_OUTCOME
+    try:
+        files.write_json(path, outcome, durable=True)
+    except OSError as error:
+        if not (files.is_disk_full(error) and room.exists()):
+            raise
+        brief = replace(outcome, diagnosis=outcome.diagnosis and replace(outcome.diagnosis, evidence=[]))
+        with room.open("r+") as file:  # in place, which takes no new block
+            file.write(json.dumps(brief, default=vars))
+        room.rename(path)
+    room.unlink(missing_ok=True)
+
+
+def has_outcome(run: Run) -> bool:
+    """A quick proof that the run has ended. One without may have ended too, which only its state tells."""
+    return os.path.lexists(run.launch_dir(run.last_launch()) / OUTCOME)
 
 
 def read_outcome(run: Run, launch: int) -> Outcome | None:
-    data = files.read_json(run.launch_dir(launch) / "outcome.json")
-    return files.build(Outcome, _with_diagnosis(data)) if data else None
+    path = run.launch_dir(launch) / OUTCOME
+    return files.build(Outcome, _with_diagnosis(files.read_required(path))) if os.path.lexists(path) else None
 
 
 def _with_diagnosis(data: files.Json) -> files.Json:

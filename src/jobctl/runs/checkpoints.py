@@ -157,7 +157,7 @@ def link_tree(source: Path, target: Path, skipped: tuple[str, ...] = ()) -> None
         try:
             os.link(existing, new)
         except OSError:
-            shutil.copyfile(existing, new)
+            shutil.copy(existing, new)
 
     draft = files.aside(target)
     shutil.copytree(source, draft, copy_function=link, ignore=shutil.ignore_patterns(*(f"{s}*" for s in skipped)))

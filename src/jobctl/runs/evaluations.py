@@ -37,6 +37,11 @@ class Evaluation:
     taken_by: str | None = None  # another step's job, if that makes the latest try
 
     @property
+    def has_given_up(self) -> bool:
+        """The latest try has ended without a result, though its job may still be there."""
+        return self.setback is not None and self.setback.job_key == self.job_key and not self.setback.refused
+
+    @property
     def is_done(self) -> bool:
         return self.result is not None and self.result.amendment >= self.amendment
 

@@ -14,10 +14,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jobctl.errors import InputError, refuse
+from jobctl.errors import Damaged, InputError, refuse
 from jobctl.runs import facts, files
 from jobctl.runs.run import Run
-from jobctl.runs.spec import Damaged
 
 MANIFEST, CARD = "export.json", "MODEL_CARD.md"
 FORMAT_VERSION = 1

@@ -1,7 +1,9 @@
 """Everything that a run's state is derived from, read in one go."""
 
+import os
+
 from jobctl.lean import dataclass
-from jobctl.runs import attempts, checkpoints, evaluations, files, jobs, requests, spec
+from jobctl.runs import attempts, checkpoints, evaluations, files, hub_commits, jobs, requests, spec
 from jobctl.runs.attempts import Progress
 from jobctl.runs.evaluations import Ranking
 from jobctl.runs.jobs import Job
@@ -22,10 +24,21 @@ class Facts:
     evaluations: list[evaluations.Evaluation]
     has_model: bool
     ranking: Ranking | None
+    launch_record: files.Json
+    damage: str | None = None  # if set, only the jobs are known
+    is_private: bool = False  # the record is whole, but a colleague's
 
     @property
     def cancel_requested(self) -> bool:
         return requests.cancel(self.launch) in self.requests
+
+    def commit_of(self, repository: hub_commits.Repository) -> str | None:
+        """None for what is not on the hub, or was never found there."""
+        if not repository.name or os.path.isabs(repository.name):
+            return None
+        if not repository.may_move:
+            return repository.revision
+        return hub_commits.recorded(self.run, self.launch, self.spec, repository)
 
     @property
     def training_jobs(self) -> list[Job]:
@@ -34,6 +47,9 @@ class Facts:
 
 
 def read(run: Run, known_jobs: list[Job] | None = None) -> Facts:
+    """Raises Damaged, or one of files.MISREAD, unless the record is whole."""
+    if run.is_guessed:
+        raise files.damaged(f"{run.dir / 'run.json'} is damaged")
     launch = run.last_launch()
     # The outcome is read before what it sums up, so a finished run never lacks its last checkpoint.
     outcome = attempts.read_outcome(run, launch)
@@ -57,4 +73,25 @@ def read(run: Run, known_jobs: list[Job] | None = None) -> Facts:
         evaluations=evaluations.read_all(run),
         has_model=has_model,
         ranking=evaluations.read_ranking(run, launch, own.evaluating),
+        launch_record=run.read_launch(launch),
+    )
+
+
+def of_damaged(run: Run, known_jobs: list[Job], damage: str, *, is_private: bool) -> Facts:
+    return Facts(
+        run=run,
+        launch=run.last_launch(),
+        spec=spec.blank(run.identity.name),
+        jobs=known_jobs,
+        outcome=None,
+        requests=requests.pending(run),
+        attempts=[],
+        progress=None,
+        checkpoints=[],
+        evaluations=[],
+        has_model=False,
+        ranking=None,
+        launch_record={},
+        damage=damage,
+        is_private=is_private,
     )

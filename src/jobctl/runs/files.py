@@ -1,14 +1,24 @@
 """Reading and writing that is safe on NFS and Lustre: no locks, and nothing half written."""
 
 import contextlib
+import errno
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jobctl.errors import Damaged, Problem
+
+# What a stored file of the wrong shape raises, wherever it is used.
+MISREAD = (TypeError, LookupError, ValueError, AttributeError, IsADirectoryError)
+
 Json = dict[str, Any]
 T = TypeVar("T")
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def aside(path: Path) -> Path:
@@ -17,11 +27,12 @@ def aside(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def drafted(path: Path) -> Iterator[Path]:
+def drafted(path: Path, mode: int = 0o666) -> Iterator[Path]:
     """A place to write a large file, which takes the name `path` once it is whole and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = aside(path)
     try:
+        draft.touch(mode)
         yield draft
         with draft.open("rb") as file:
             os.fsync(file.fileno())
@@ -30,12 +41,17 @@ def drafted(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_bytes(path: Path, content: bytes, *, durable: bool = False) -> None:
+def with_mode(mode: int) -> Callable[[str, int], int]:
+    """An opener. A new file gets this mode, less the umask, and is at no moment more readable."""
+    return lambda path, flags: os.open(path, flags, mode)
+
+
+def write_bytes(path: Path, content: bytes, *, durable: bool = False, mode: int = 0o666) -> None:
     draft = aside(path)
     if not os.path.isdir(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with open(draft, "wb") as file:
+        with open(draft, "wb", opener=with_mode(mode)) as file:
             file.write(content)
             if durable:
                 file.flush()
@@ -46,8 +62,8 @@ def write_bytes(path: Path, content: bytes, *, durable: bool = False) -> None:
         raise
 
 
-def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode(errors="surrogateescape"))
+def write_text(path: Path, text: str, *, mode: int = 0o666) -> None:
+    write_bytes(path, text.encode(errors="surrogateescape"), mode=mode)
 
 
 def write_json(path: Path, value: Any, *, durable: bool = False) -> None:
@@ -58,8 +74,25 @@ def read_json(path: Path) -> Any:
     """None if the file is missing, or was left empty by a node that died before flushing it."""
     try:
         return json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return None
+
+
+def read_mapping(path: Path) -> Json:
+    """Empty if the file is missing or damaged."""
+    found = read_json(path)
+    return found if isinstance(found, dict) else {}
+
+
+def read_required(path: Path) -> Json:
+    found = read_mapping(path)
+    if not found:
+        raise damaged(f"{path} is {'damaged' if os.path.lexists(path) else 'lost'}")
+    return found
+
+
+def damaged(cause: str) -> Damaged:
+    return Damaged(Problem("", cause, "restore the run's folder from a backup, or move it away"))
 
 
 def build(kind: type[T], data: Json) -> T:

@@ -107,7 +107,7 @@ def create(home: Path, identity: Group) -> Campaign:
 
 
 def at(folder: Path) -> Campaign | None:
-    with contextlib.suppress(PermissionError):  # a colleague's private one
+    with contextlib.suppress(PermissionError, *files.MISREAD):  # a colleague's private one, or a damaged one
         if identity := files.read_as(Group, folder / "group.json"):
             return Campaign(folder, identity)
     return None

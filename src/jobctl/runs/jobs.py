@@ -1,7 +1,9 @@
 """jobs/: what was submitted, the supervisor's own clock, and SLURM's final rows."""
 
+import contextlib
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import field
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from jobctl.runs.run import Run, current_user
 
 # In place of a step: a job that is queued ahead, where jobs may not submit, and takes whichever evaluations wait.
 ANY_STEP = -1
+KEY = re.compile(r"(train|collect|eval-\d+)-\d+")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Submission:
     pid: int | None = None
     amendment: int = 0
     array: str | None = None  # the name that SLURM knows it by, if it is a task of an array
+    is_rebuilt: bool = False  # its file is lost
 
 
 @dataclass
@@ -118,6 +122,13 @@ def number_of(key: str) -> int:
     return int(key.rpartition("-")[2])
 
 
+def step_of(key: str) -> int | None:
+    kind, number, *_ = key.split("-")
+    if kind == "eval":
+        return int(number)
+    return ANY_STEP if kind == "collect" else None
+
+
 def next_key(known: list[Job], step: int | None, at_least: int = 1) -> str:
     numbers = [number_of(job.key) for job in known if job.submission.step == step]
     kind = "train" if step is None else "collect" if step == ANY_STEP else f"eval-{step}"
@@ -152,25 +163,36 @@ def any_open(run: Run) -> bool:
     return any(f"{name.partition('.')[0]}.final.json" not in names for name in names)
 
 
-def read_all(run: Run) -> list[Job]:
-    """In the order of submission."""
+def read_all(run: Run, rebuilt: Sequence[Submission] = ()) -> list[Job]:
+    """In the order of submission. `rebuilt` stand in for those whose own file is lost."""
     parts: dict[str, list[str]] = {}
     for name in files.names_in(run.jobs_dir):
         if name.endswith(".json"):
             parts.setdefault(name.partition(".")[0], []).append(name)
-    found = [job for key, names in parts.items() if (job := _read(run, key, names))]
+    submissions = {each.key: each for each in rebuilt}
+    for key in parts:
+        with contextlib.suppress(*files.MISREAD):
+            submissions[key] = files.build(Submission, files.read_json(run.jobs_dir / f"{key}.json"))
+    found = [_with_history(run, each, parts.get(key, [])) for key, each in submissions.items()]
     return sorted(found, key=lambda job: job.submission.submitted_at)
 
 
-def _read(run: Run, key: str, names: list[str]) -> Job | None:
-    submission = files.read_as(Submission, run.jobs_dir / f"{key}.json")
-    if submission is None:
-        return None
-    stays = [stay for name in names if ".stay-" in name and (stay := files.read_as(Stay, run.jobs_dir / name))]
-    accounting = None
-    for name in (f"{key}.final.json", f"{key}.partial.json"):
-        if name in names and (stored := files.read_json(run.jobs_dir / name)):
-            rows = [files.build(Allocation, row) for row in stored["rows"]]
-            accounting = files.build(Accounting, {**stored, "rows": rows})
-            break
-    return Job(submission, sorted(stays, key=lambda stay: stay.restart), accounting)
+def with_history(run: Run, submission: Submission) -> Job:
+    names = [name for name in files.names_in(run.jobs_dir) if name.startswith(f"{submission.key}.")]
+    return _with_history(run, submission, names)
+
+
+def _with_history(run: Run, submission: Submission, names: list[str]) -> Job:
+    """A file that is damaged is passed over, since sacct and the supervisor's clock stand in for each other."""
+    stays = []
+    for name in filter(lambda name: ".stay-" in name, names):
+        with contextlib.suppress(*files.MISREAD):
+            stays.append(files.build(Stay, files.read_json(run.jobs_dir / name)))
+    stays.sort(key=lambda stay: stay.restart)
+    for name in (f"{submission.key}.final.json", f"{submission.key}.partial.json"):
+        if name in names:
+            with contextlib.suppress(*files.MISREAD):
+                stored = files.read_json(run.jobs_dir / name)
+                rows = [files.build(Allocation, row) for row in stored["rows"]]
+                return Job(submission, stays, files.build(Accounting, {**stored, "rows": rows}))
+    return Job(submission, stays)

@@ -11,9 +11,20 @@ from typing import Any
 from jobctl.runs.run import Run
 
 RUN_FIELDS = ("run.dir", "run.id", "run.checkpoints", "run.model")
+SECRET_PREFIX = "JOBCTL_SECRET_"  # of the variable for a secret that has none of its own
 SERVICE_FIELD = re.compile(r"services\.(\w+)\.(url|host|port)")
 REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)\}")
 _MARKED = re.compile("\0([^\0]*)\0")
+
+
+def is_one_runs_secret(variable: str) -> bool:
+    """Made up by a submission, for a value that not all of its runs share."""
+    return re.fullmatch(rf"{SECRET_PREFIX}\w+_[0-9A-F]{{6}}", variable) is not None
+
+
+def shadowed(variable: str) -> str:
+    """Where a rank finds the shell's value of a secret, if `env` gives the variable itself another."""
+    return f"{SECRET_PREFIX}SHADOWED_{variable}"
 
 
 def mark(name: str) -> str:

@@ -31,15 +31,21 @@ class Identity:
 class Run:
     dir: Path
     identity: Identity
+    is_guessed: bool = False  # run.json is damaged
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
         data = files.read_json(folder / "run.json")
-        if data is None:
+        if data is None and not os.path.lexists(folder / "run.json"):
             raise refuse(f"{folder} is not a run directory", "`jobctl status --all` lists the runs")
-        if data["format"] > FORMAT_VERSION:
-            raise refuse(f"{folder} was written by a newer jobctl (format {data['format']})", "upgrade jobctl")
-        return cls(folder, files.build(Identity, data))
+        try:
+            if data["format"] > FORMAT_VERSION:
+                raise refuse(f"{folder} was written by a newer jobctl (format {data['format']})", "upgrade jobctl")
+            return cls(folder, files.build(Identity, data))
+        except files.MISREAD:
+            status = folder.stat()
+            guessed = Identity(FORMAT_VERSION, folder.name, folder.name, _name_of(status.st_uid), status.st_mtime)
+            return cls(folder, guessed, is_guessed=True)
 
     @property
     def id(self) -> str:
@@ -89,7 +95,15 @@ class Run:
         return self.home / "snapshots" / name
 
     def last_launch(self) -> int:
-        return files.numbers_in(self.dir / "launches")[-1]
+        return max(files.numbers_in(self.dir / "launches"), default=1)
+
+    def read_launch(self, launch: int, amendment: int = 0) -> files.Json:
+        """launch.json: the command, and the experiment as it was resolved."""
+        path = self.spec_dir(launch, amendment) / "launch.json"
+        record = files.read_required(path)
+        if not {"command", "experiment", "at"} <= record.keys():
+            raise files.damaged(f"{path} is damaged")
+        return record
 
 
 def new_id() -> str:

@@ -6,6 +6,7 @@ from jobctl.lean import dataclass
 
 PREFIX = "jobctl-rank "
 STARTED, BEAT, SIGNALLED, FROZEN, ENDED = "started", "beat", "signalled", "frozen", "ended"
+WROTE, READ_CHECKPOINT = "wrote", "read-checkpoint"  # of a script
 HELLO, TERMINATE, FREEZE, DUMP, KILL = "hello", "terminate", "freeze", "dump", "kill"
 STACKS_HEADING = "jobctl: no progress, so this rank prints its Python stacks and is aborted"
 

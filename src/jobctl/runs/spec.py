@@ -6,7 +6,6 @@ from dataclasses import field
 from pathlib import Path
 from typing import Any
 
-from jobctl.errors import InputError, Problem
 from jobctl.lean import dataclass
 from jobctl.runs import files, placeholders
 from jobctl.runs.files import Json
@@ -16,10 +15,6 @@ Options = dict[str, str | bool]
 SMALL_DATA_BYTES = 10_000_000  # a source below this is copied at submission
 LATE_DATA = "late-data.json"
 SMOKE_PAUSE_STEP = 2  # a smoke test saves here, and goes on in a new process
-
-
-class Damaged(InputError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -73,13 +68,6 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Code:
-    root: str
-    snapshot: str | None
-    import_paths: list[str]  # within the snapshot
-
-
-@dataclass(frozen=True)
 class DataFile:
     path: str
     size_bytes: int
@@ -99,6 +87,17 @@ class DataFile:
 
     def found_in(self, node_dir: Path) -> Path:
         return node_dir / "data" / self.member if self.snapshot else Path(self.path)
+
+
+@dataclass(frozen=True)
+class Code:
+    root: str
+    snapshot: str | None
+    import_paths: list[str]  # within the snapshot
+    taken_at: float | None = None
+    left_out: list[str] = field(default_factory=list)  # files that lay beside those of the snapshot
+    read_in_place: list[DataFile] = field(default_factory=list)  # code that a job will not take from its copy
+    holds_settings: bool = False  # a built-in task names a file of the snapshot
 
 
 @dataclass(frozen=True)
@@ -178,6 +177,8 @@ class Recovery:
     save_before_limit_s: float | None
     save_every_s: float | None
     jobs_ahead: int  # the length of the chain, where a job can neither requeue nor submit
+    replaces_lost_jobs: bool = False  # those that end before their supervisor can arrange what follows
+    spares_silent_program: bool = False  # while it has no checkpoint to go back to
 
 
 @dataclass(frozen=True)
@@ -231,6 +232,13 @@ class JobSpec:
     services: dict[str, Json] = field(default_factory=dict)  # {command, folder, nodes, health, timeout_s}
     generating: Generating | None = None
     merged_step: int | None = None  # of a launch that only merges its adapter
+    commits: dict[str, str] = field(default_factory=dict)  # by the key of each repository on the hub
+    model_files: list[DataFile] = field(default_factory=list)  # of a local model and tokenizer
+    data_mode: int = 0o666  # the most that a file which quotes the data may allow
+
+    @property
+    def reads_project(self) -> bool:
+        return bool(self.code.snapshot and (self.program or self.runs_own_code or self.code.holds_settings))
 
     @property
     def trains(self) -> bool:
@@ -252,6 +260,27 @@ class JobSpec:
         return [name for name in self.secrets if name not in os.environ]
 
 
+def blank(name: str) -> JobSpec:
+    """What stands in for a spec that cannot be read."""
+    shape = Shape(nodes=1, gpus_per_node=0, gpu_type=None, sbatch={}, srun={}, env={})
+    return JobSpec(
+        name=name,
+        task="",
+        backend="sbatch",
+        python="",
+        runtime="",
+        workdir="",
+        umask=0o077,
+        device="auto",
+        may_submit=False,
+        secrets=[],
+        code=Code("", None, []),
+        train=shape,
+        recovery=Recovery(0, False, {}, None, None, 1),
+        saving=Saving(Interval(), None, False, None),
+    )
+
+
 def all_sources(train: list[DataSource], sets: dict[str, list[DataSource]]) -> list[DataSource]:
     return [source for each in (train, *sets.values()) for source in each]
 
@@ -263,12 +292,12 @@ def as_text(spec: JobSpec) -> str:
 
 
 def read(run: Run, launch: int, amendment: int = 0, *, with_secrets: bool = False) -> JobSpec:
-    stored = files.read_json(run.spec_dir(launch, amendment) / "spec.json")
-    if stored is None:
-        raise Damaged(Problem("", f"the record in {run.dir} has lost its spec.json", "restore it, or move it away"))
+    stored = files.read_required(run.spec_dir(launch, amendment) / "spec.json")
     known = placeholders.run_values(run)
     if with_secrets:
         known |= {f"env:{name}": os.environ[name] for name in stored["secrets"] if name in os.environ}
+        shadowed = (name for name in stored["secrets"] if placeholders.shadowed(name) in os.environ)
+        known |= {f"env:{name}": os.environ[placeholders.shadowed(name)] for name in shadowed}
         known |= placeholders.service_values(stored.get("services", {}), os.environ)
     spec = _from_data(placeholders.from_stored(stored, known))
     late = late_sources(spec)
@@ -283,22 +312,19 @@ def late_sources(spec: JobSpec) -> list[DataSource]:
     return [each for each in all_sources(spec.train_data, spec.eval_data) if each.options.get("late")]
 
 
-def read_own(run: Run) -> JobSpec:
-    """In a rank: the one that it was started for."""
-    return read(run, int(os.environ["JOBCTL_LAUNCH"]), int(os.environ.get("JOBCTL_AMENDMENT", 0)), with_secrets=True)
-
-
 def _from_data(data: Json) -> JobSpec:
     def part(kind: type, value: Json | None) -> Any:
         if value is None:
             return None
         return files.build(kind, {**value, "every": part(Interval, value.get("every"))})
 
+    def stamps(listed: list[Json]) -> list[DataFile]:
+        return [part(DataFile, each) for each in listed]
+
     def sources(listed: list[Json]) -> list[DataSource]:
-        return [part(DataSource, {**each, "files": [part(DataFile, f) for f in each["files"]]}) for each in listed]
+        return [part(DataSource, {**each, "files": stamps(each["files"])}) for each in listed]
 
     kinds = {
-        "code": Code,
         "train": Shape,
         "eval": Shape,
         "recovery": Recovery,
@@ -307,6 +333,8 @@ def _from_data(data: Json) -> JobSpec:
         "program": Program,
     }
     parts = {name: part(kind, data[name]) for name, kind in kinds.items()}
+    parts["code"] = part(Code, data["code"] | {"read_in_place": stamps(data["code"].get("read_in_place", []))})
+    parts["model_files"] = stamps(data.get("model_files", []))
     parts["generating"] = part(Generating, data.get("generating"))
     parts["site"] = part(Site, data.get("site", {}))
     parts["train_data"] = sources(data["train_data"])

@@ -44,7 +44,7 @@ def find(home: Path, user: str, names: list[str]) -> list[Run]:
 
 
 def _if_open(folder: Path, user: str) -> Run | None:
-    with contextlib.suppress(InputError, PermissionError):
+    with contextlib.suppress(InputError, PermissionError, *files.MISREAD):
         run = Run.open(folder)
         if run.identity.user == user and (jobs.any_open(run) or _waits_its_turn(run)):
             return run

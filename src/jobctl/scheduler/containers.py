@@ -20,13 +20,13 @@ class Entry:
     env: dict[str, str] = field(default_factory=dict)
 
 
-def entry_for(run: Run, spec: JobSpec, shape: Shape, local_dir: str | None) -> Entry:
+def entry_for(run: Run, spec: JobSpec, shape: Shape, own_folders: list[str | None]) -> Entry:
     if spec.site.container is None:
         return Entry()
     hub = Hub(os.environ | shape.env)
     folders = [
         *(str(folder) for folder in (run.home, run.storage, hub.home, hub.downloads)),
-        *(spec.workdir, spec.code.root, local_dir, spec.model.get("name"), spec.model.get("tokenizer_path")),
+        *(spec.workdir, spec.code.root, *own_folders, spec.model.get("name"), spec.model.get("tokenizer_path")),
         *(os.path.dirname(file.path) for file in spec.data_files() if not file.snapshot),
     ]
     with_gpus = spec.device != "cpu" and shape.gpus > 0

@@ -35,6 +35,11 @@ _REMEDIES = {
 }
 
 
+def is_silence(words: str) -> bool:
+    """Whether a refusal only says that the controller is out of reach."""
+    return bool(_TEMPORARY.search(words))
+
+
 class Refused(SchedulerError):
     """No job was queued."""
 
@@ -44,7 +49,7 @@ class Refused(SchedulerError):
         super().__init__(f"{words}\n  {remedy}")
         self.words = words
         self.is_about_count = bool(_TOO_MANY.search(words))
-        self.temporary = self.is_about_count or bool(_TEMPORARY.search(words))
+        self.temporary = self.is_about_count or is_silence(words)
 
 
 class Unanswered(SchedulerError):

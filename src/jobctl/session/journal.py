@@ -21,6 +21,7 @@ class Journal:
         """`attempt_dir` is None on ranks that only beat. `earlier` is the last attempt's progress."""
         self.beat = signs.Beat(attempts.STARTING, step)
         self.max_steps: int | None = None
+        self.first_step: int | None = None
         self.first_loss: float | None = None
         self.warnings: dict[str, str] = {}  # by topic
         self._beat_file = os.open(beat_path, os.O_WRONLY | os.O_CREAT, 0o600)
@@ -82,6 +83,8 @@ class Journal:
         if self.beat.phase == attempts.TRAINING and step > self.beat.step:
             self._pace.add(step - self.beat.step, now - self._step_began)
             self._step_began = now
+        if self.first_step is None:
+            self.first_step = step
         self.beat.step = step
         self.stay_alive()
 
@@ -113,6 +116,7 @@ class Journal:
             save_s=self._longest_s[attempts.SAVING],
             evaluate_s=self._longest_s[attempts.EVALUATING],
             can_save=self.beat.can_save,
+            first_step=self.first_step,
             first_loss=self.first_loss,
             warnings=list(self.warnings.values()),
         )

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jobctl.errors import refuse
-from jobctl.runs import attempts, checkpoints, requests, signs
-from jobctl.runs import spec as specs
+from jobctl.project import paths
+from jobctl.runs import attempts, checkpoints, requests, signs, superseding
 from jobctl.runs.checkpoints import Checkpoint
 from jobctl.runs.run import Run
 from jobctl.runs.spec import SMOKE_PAUSE_STEP
@@ -41,7 +41,7 @@ class Participant:
         self.run = Run.open(Path(env["JOBCTL_RUN_DIR"]))
         self.launch = int(env["JOBCTL_LAUNCH"])
         self.attempt = int(env.get("JOBCTL_ATTEMPT", 0))  # 0 in an evaluation job
-        self.spec = specs.read_own(self.run)
+        self.spec = paths.read_own_spec(self.run)
         self.rank, self.world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
         self.eval_step = int(env["JOBCTL_EVAL_STEP"]) if "JOBCTL_EVAL_STEP" in env else None
         self.amendment = int(env.get("JOBCTL_AMENDMENT", 0))
@@ -81,6 +81,9 @@ class Participant:
             checkpoints.flush(folder)
         self.agreement.on_any_rank()
         if self.rank == 0:
+            if 0 < checkpoint.step < self.resumed_step:  # a script that has started over
+                label = f"before-attempt-{self.attempt}"
+                superseding.set_aside(self.run, label, lambda step: step == checkpoint.step)
             checkpoints.commit(self.run, checkpoint, self.spec.umask)
         self.agreement.on_any_rank()
         if checkpoint.resumable:

@@ -6,7 +6,7 @@ from jobctl.diagnosis import waiting
 from jobctl.lean import dataclass
 from jobctl.runs import evaluations, jobs
 from jobctl.runs.facts import Facts
-from jobctl.state.standing import RUNNING, WAITING, Standing
+from jobctl.state.standing import OVER, RUNNING, WAITING, Standing
 from jobctl.state.training import ACTIVE, describe_wait
 
 
@@ -28,6 +28,10 @@ class Evaluations:
     def outstanding(self) -> set[int]:
         return {each.step for each in self.all if each.state in ACTIVE}
 
+    @property
+    def without_score(self) -> set[int]:
+        return {each.step for each in self.all if each.state != "completed"}
+
 
 def derive(facts: Facts, standings: dict[str, Standing], training_active: bool) -> Evaluations:
     known = {each.step: each for each in facts.evaluations}
@@ -42,6 +46,9 @@ def derive(facts: Facts, standings: dict[str, Standing], training_active: bool) 
             job = None
         if stored.result and stored.is_done:
             evaluation = Evaluation(step, stored.result.job_id, "completed")
+        elif job and step in saved and (fault := _passing_fault(facts, stored, job)):
+            evaluation = Evaluation(step, None, "pending", reason=f"to be tried again: {fault}")
+            unsubmitted.append(step)
         elif job and (setback is None or jobs.number_of(stored.job_key or "") >= jobs.number_of(setback.job_key)):
             evaluation = _of_job(stored, job, facts.cancel_requested)
         elif setback and not setback.temporary:
@@ -62,6 +69,25 @@ def derive(facts: Facts, standings: dict[str, Standing], training_active: bool) 
     return Evaluations(found, unsubmitted)
 
 
+def _passing_fault(facts: Facts, stored: evaluations.Evaluation, standing: Standing) -> str | None:
+    """What ended the latest try, if another job should follow it."""
+    if facts.cancel_requested or standing.job.submission.step is None:
+        return None
+    setback = stored.setback
+    if setback and stored.has_given_up:
+        return setback.reason if setback.temporary else None
+    recovery = facts.spec.recovery
+    if standing.phase != OVER or not recovery.replaces_lost_jobs:
+        return None
+    if setback and not setback.temporary and jobs.number_of(setback.job_key) > jobs.number_of(stored.job_key or ""):
+        return None  # its successor was refused
+    if standing.slurm_state == "PREEMPTED":
+        return "its job was preempted"
+    was_lost = standing.lost_its_supervisor or standing.was_never_queued or standing.slurm_state == "NODE_FAIL"
+    has_tries_left = jobs.number_of(stored.job_key or "") <= recovery.max_restarts
+    return "its job was lost" if was_lost and has_tries_left else None
+
+
 def _of_job(stored: evaluations.Evaluation, standing: Standing, run_cancelled: bool) -> Evaluation:
     step, job_id = stored.step, standing.job_id
     if standing.phase == RUNNING:
@@ -70,7 +96,7 @@ def _of_job(stored: evaluations.Evaluation, standing: Standing, run_cancelled: b
         reason = describe_wait(waiting.explain(standing.row.reason)) if standing.row else None
         return Evaluation(step, job_id, "pending", reason=reason)
     setback = stored.setback
-    explained = setback is not None and setback.job_key == stored.job_key and not setback.refused
+    explained = stored.has_given_up
     if standing.was_cancelled or (run_cancelled and not explained):
         return Evaluation(step, job_id, "cancelled")
     if setback and explained:

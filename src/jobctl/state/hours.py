@@ -66,6 +66,8 @@ def split(trace: Trace, traces: list[Trace], ended_at: float) -> dict[str, float
     if not trace.timeline:
         return _split_unjoined(attempt, ended_at, bool(later))
     kept_step = min((other.resumed_from_step or 0 for other in later), default=float("inf"))
+    if attempt.started_over:
+        kept_step = 0
     events = list(trace.timeline)
     last = events[-1]
     alive_until, step = ended_at, max(last["step"], trace.progress.step if trace.progress else 0)
@@ -89,5 +91,6 @@ def _split_unjoined(attempt: Attempt, ended_at: float, repeated: bool) -> dict[s
     silent_s = min(attempt.silent_s, ended_at - attempt.started_at)
     if attempt.reports_progress:
         return {"stalls": silent_s}
-    part = "redone" if repeated and not attempt.progressed else "training"
+    is_lost = attempt.started_over or (repeated and not attempt.progressed)
+    part = "redone" if is_lost else "training"
     return {"stalls": silent_s, part: ended_at - attempt.started_at - silent_s}

@@ -40,6 +40,21 @@ class Standing:
         return sum(allocation.gpu_hours for allocation in self.allocations)
 
     @property
+    def is_unanswered(self) -> bool:
+        return self.job_id is None and self.job.submission.backend != "local"
+
+    @property
+    def was_never_queued(self) -> bool:
+        """sbatch did not answer, and the job has not shown up since."""
+        return self.phase == OVER and self.is_unanswered and not self.job.submission.is_rebuilt
+
+    @property
+    def lost_its_supervisor(self) -> bool:
+        was_at_work = bool(self.job.stays) and not self.job.stays[-1].ended
+        was_killed = self.slurm_state == "FAILED" or self.job.submission.backend == "local"
+        return self.phase == OVER and was_at_work and was_killed
+
+    @property
     def was_cancelled(self) -> bool:
         # A job cancelled just after a requeue keeps REQUEUED as its last row.
         return self.phase == OVER and self.slurm_state in ("CANCELLED", "REQUEUED")

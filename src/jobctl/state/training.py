@@ -5,9 +5,11 @@ from jobctl.diagnosis.causes import diagnose
 from jobctl.lean import dataclass
 from jobctl.runs.attempts import Diagnosis
 from jobctl.runs.facts import Facts
-from jobctl.state.standing import OVER, RUNNING, WAITING, Standing
+from jobctl.state.standing import RUNNING, WAITING, Standing
 
 ACTIVE = ("pending", "running")
+BROKEN = ("failed", "cancelled", "stopped", "unknown")  # ended, and not by completing
+_MENDING = "restore the run's folder from a backup, or move it away; its checkpoints are left alone"
 CAUSE_OF_SLURM_STATE = {
     "TIMEOUT": "time_limit",
     "DEADLINE": "time_limit",
@@ -24,12 +26,18 @@ class Training:
     reason: str | None = None
     diagnosis: Diagnosis | None = None
     job: Standing | None = None  # the one that the state speaks of
+    awaits_first_job: bool = False  # no job of this launch has reached the scheduler
+    needs_new_job: bool = False  # in place of one that was lost
 
 
 def derive(facts: Facts, standings: dict[str, Standing]) -> Training:
-    jobs = [standings[job.key] for job in facts.training_jobs]
+    jobs = [standings[job.key] for job in facts.training_jobs if not standings[job.key].was_never_queued]
     begun = [job for job in jobs if job.job.stays]
     last = begun[-1] if begun else next(iter(jobs), None)
+    if facts.damage:
+        if facts.is_private:
+            return Training("unknown", facts.damage, job=last)
+        return Training("damaged", facts.damage, Diagnosis("damaged", facts.damage, _MENDING), last)
     if outcome := facts.outcome:
         return Training(outcome.state, _describe(outcome.diagnosis), outcome.diagnosis, last)
     if facts.cancel_requested:
@@ -43,8 +51,22 @@ def derive(facts: Facts, standings: dict[str, Standing]) -> Training:
         return Training("pending", describe_wait(diagnosis), diagnosis, queued)
     if not jobs and facts.run.group_id:
         stages = facts.run.identity.origin.get("after_stages")
-        return Training("pending", f"it follows {' and '.join(stages)}" if stages else "it waits its turn in the sweep")
+        reason = f"it follows {' and '.join(stages)}" if stages else "it waits its turn in the sweep"
+        return Training(
+            "pending", reason, awaits_first_job=True, needs_new_job=bool(facts.training_jobs) and not stages
+        )
+    if last is None:
+        return Training("unknown", "no job was recorded for it", awaits_first_job=True)
+    if _may_replace(facts, jobs):
+        why = diagnose("unknown", "its supervisor was killed", advice=f"`jobctl wait {facts.run.id}` queues a new job")
+        return Training("pending", f"{why.summary}; {why.advice}", why, last, needs_new_job=True)
     return _without_outcome(last)
+
+
+def _may_replace(facts: Facts, jobs: list[Standing]) -> bool:
+    """The next supervisor counts it among the run's faults. One that dies before any attempt would die again."""
+    has_attempted = any(attempt.job_key == jobs[-1].job.key for attempt in facts.attempts)
+    return facts.spec.recovery.replaces_lost_jobs and jobs[-1].lost_its_supervisor and has_attempted
 
 
 def describe_wait(diagnosis: Diagnosis | None) -> str | None:
@@ -60,10 +82,8 @@ def _describe(diagnosis: Diagnosis | None) -> str | None:
     return place + diagnosis.summary
 
 
-def _without_outcome(last: Standing | None) -> Training:
+def _without_outcome(last: Standing) -> Training:
     """Every job is over, and no supervisor had the last word."""
-    if last is None or last.phase != OVER:
-        return Training("unknown", "no job was recorded for it")
     stay = last.job.stays[-1] if last.job.stays else None
     state = last.slurm_state
     if stay and stay.interrupted_by and state != "TIMEOUT":

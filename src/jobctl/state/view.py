@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from jobctl.lean import dataclass
-from jobctl.runs import checkpoints
+from jobctl.runs import checkpoints, files
 from jobctl.runs.facts import Facts
 from jobctl.state import evaluating, standing, training
 from jobctl.state.standing import OVER, Sighting, Standing
@@ -18,6 +18,7 @@ class View:
     best_step: int | None
     outage: str | None  # squeue's complaint, if it did not answer
     accounts_outage: str | None  # sacct's
+    held_up: bool = False  # something is due that SLURM was too silent to take
 
     @property
     def staleness(self) -> str | None:
@@ -40,8 +41,23 @@ class View:
         return facts.run.model_dir if facts.has_model else None
 
     @property
+    def is_done(self) -> bool:
+        """Completed, and with no evaluation to come."""
+        return self.training.state == "completed" and not self.evaluations.outstanding
+
+    @property
+    def has_ended(self) -> bool:
+        """No more training will come, unless the user resumes it."""
+        return self.training.state not in training.ACTIVE
+
+    @property
     def settled(self) -> bool:
-        return not (self.training.state in training.ACTIVE or self.live_jobs or self.evaluations.outstanding)
+        return self.has_ended and not (self.live_jobs or self.evaluations.outstanding)
+
+    def require_whole(self) -> "View":
+        if self.facts.damage:
+            raise files.damaged(self.facts.damage)
+        return self
 
 
 def derive(

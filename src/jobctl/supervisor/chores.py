@@ -2,14 +2,14 @@
 
 import contextlib
 import importlib
-import os
 import threading
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from jobctl.runs import files
+from jobctl.runs import files, in_place
 from jobctl.runs.run import Run
+from jobctl.runs.spec import DataFile
 from jobctl.supervisor import budgeting
 from jobctl.supervisor.post import Post
 
@@ -76,28 +76,14 @@ def _follow_checkpoints(post: Post, done: threading.Event) -> None:
 
 
 def _hash_large_data(post: Post, done: threading.Event) -> None:
-    record = post.run.launch_dir(post.launch) / "data-hashes.json"
+    """Only a file that is as it was submitted: training refuses any other."""
+    record = post.run.launch_dir(post.launch) / in_place.HASHES
     hashes = files.read_json(record) or {}
     for file in post.spec.data_files():
-        if file.snapshot:
-            continue
         try:
-            status = os.stat(file.path)
-            stamp = {"size_bytes": status.st_size, "modified_at": status.st_mtime}
-            if stamp != {"size_bytes": file.size_bytes, "modified_at": file.modified_at}:
-                post.say(f"warning: {file.path} has changed since it was submitted")
-            if not stamp.items() <= hashes.get(file.path, {}).items():
-                hashes[file.path] = stamp | {"sha256": _sha256(file.path)}
+            if not (file.snapshot or file.path in hashes) and DataFile.at(file.path) == file:
+                stamp = {"size_bytes": file.size_bytes, "modified_at": file.modified_at}
+                hashes[file.path] = stamp | {"sha256": in_place.sha256_of(file.path)}
                 files.write_json(record, hashes)
         except OSError as error:
             post.say(f"could not hash {file.path}: {error}")
-
-
-def _sha256(path: str) -> str:
-    import hashlib
-
-    digest = hashlib.sha256()
-    with open(path, "rb") as data:
-        while block := data.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

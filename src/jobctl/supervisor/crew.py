@@ -37,7 +37,7 @@ class Crew:
         self.ranks = [Rank(number) for number in range(size)]
         self.failures: list[Rank] = []  # in order, and only those that we did not end ourselves
         self.beats = self.outputs = 0
-        self.signalled = self.ordered_to_end = False
+        self.signalled = self.ordered_to_end = self.has_read_checkpoints = False
         self._processes = processes
         self._selector = selectors.DefaultSelector()
         for process in processes:
@@ -102,6 +102,10 @@ class Crew:
             self.beats += beat != rank.beat
             self.outputs += message["output_bytes"] != rank.output_bytes
             rank.beat, rank.output_bytes, rank.heard_at = beat, message["output_bytes"], time.monotonic()
+        elif sign == signs.WROTE:
+            self.outputs += 1
+        elif sign == signs.READ_CHECKPOINT:
+            self.has_read_checkpoints = True
         elif sign == signs.SIGNALLED:
             rank.signalled = self.signalled = True
         elif sign == signs.FROZEN:

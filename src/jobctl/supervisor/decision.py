@@ -52,6 +52,10 @@ def decide(ending: Ending, history: list[Attempt], recovery: Recovery, *, can_mo
     if not CAUSES[cause].transient or (cause == "gpu_hardware" and not can_move):
         return Decision(Next.END, "failed", diagnosis)
     last = history[-1]
+    if cause == "time_limit" and last.started_over and not recovery.restart_unjoined:
+        summary = "the script started again from the beginning, so no number of jobs would finish it"
+        advice = "make it load its newest checkpoint at the start, or raise resources.time; then `jobctl resume`"
+        return Decision(Next.END, "failed", dataclasses.replace(diagnosis, summary=summary, advice=advice))
     if cause == "time_limit" and not (last.progressed or last.reports_progress or recovery.restart_unjoined):
         summary = "the script reached the time limit with nothing saved to go on from"
         return Decision(Next.END, "failed", dataclasses.replace(diagnosis, summary=summary))
@@ -64,6 +68,17 @@ def decide(ending: Ending, history: list[Attempt], recovery: Recovery, *, can_mo
     if cause in ("time_limit", "preempted", *_NEED_OTHER_NODES):
         return Decision(Next.MOVE if can_move else Next.LEAVE, state, diagnosis)
     return Decision(Next.RESTART_HERE, state, diagnosis)
+
+
+def after_evaluation(why: Diagnosis, faults_here: int, jobs_so_far: int, recovery: Recovery) -> Next:
+    """What follows an evaluation that gave no result. It saves nothing, so a time limit would come again."""
+    if why.cause in _NOT_OUR_FAULT:
+        return Next.MOVE
+    if why.cause == "time_limit" or not CAUSES[why.cause].transient:
+        return Next.END
+    if why.cause in _NEED_OTHER_NODES:
+        return Next.MOVE if jobs_so_far <= recovery.max_restarts else Next.END
+    return Next.RESTART_HERE if faults_here <= recovery.max_restarts else Next.END
 
 
 def setbacks_since_progress(history: list[Attempt]) -> int:

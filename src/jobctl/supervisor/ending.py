@@ -1,8 +1,8 @@
 """Finding out how an attempt ended, once its ranks are gone."""
 
 import contextlib
-import os
 import signal
+import time
 from typing import TYPE_CHECKING
 
 from jobctl.diagnosis.causes import CAUSES, diagnose
@@ -11,7 +11,7 @@ from jobctl.runs import attempts, checkpoints, generations, requests
 from jobctl.runs.attempts import Attempt
 from jobctl.scheduler import control
 from jobctl.scheduler.queries import QueueRow
-from jobctl.supervisor import decision, succession
+from jobctl.supervisor import decision, own_checkpoints, succession
 from jobctl.supervisor.crew import Crew
 from jobctl.supervisor.decision import Ending
 from jobctl.supervisor.post import Post
@@ -65,6 +65,8 @@ def close_orphan(post: Post, attempt: Attempt) -> None:
     attempt.state, attempt.progressed = "interrupted", progressed(post, attempt)
     attempt.reports_progress |= attempts.read_progress(post.run, attempt.number) is not None
     attempt.diagnosis = decision.node_failure(down) if down else diagnose("unknown", "the job ended without warning")
+    if (attempt.job_key, attempt.restart) == (post.submission.key, post.stay.restart):
+        attempt.ended_at, attempt.diagnosis = time.time(), diagnose("unknown", "its supervisor was killed")
     attempts.write(post.run, attempt)
 
 
@@ -82,12 +84,23 @@ def progressed(post: Post, attempt: Attempt) -> bool:
         return checkpoint.step > (attempt.resumed_from_step or 0)
     if post.spec.program is None:
         return False
-    # A script that keeps its own checkpoints, in the folder that it is given.
-    for folder, _, names in os.walk(post.run.checkpoints_dir):
-        with contextlib.suppress(OSError):
-            if any(os.path.getmtime(os.path.join(folder, name)) >= attempt.started_at for name in names):
-                return True
-    return False
+    dates_ns = (date_ns for _, date_ns in own_checkpoints.stamps_in(post.run.checkpoints_dir).values())
+    return any(date_ns / 1e9 >= attempt.started_at for date_ns in dates_ns)
+
+
+def started_over(post: Post, attempt: Attempt, watch: TrainingWatch) -> bool:
+    """Whether a script did its earlier steps again, though it had a checkpoint."""
+    if post.spec.program is None:
+        return False
+    if attempt.resumed_from_step:
+        progress = attempts.read_progress(post.run, attempt.number)
+        return (
+            progress is not None
+            and progress.first_step is not None
+            and 2 * progress.first_step < attempt.resumed_from_step
+        )
+    found = watch.own_checkpoints
+    return found is not None and not watch.crew.has_read_checkpoints and found.shows_new_start()
 
 
 def _finished(post: Post, crew: Crew) -> bool:

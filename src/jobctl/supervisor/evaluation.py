@@ -4,14 +4,16 @@ import math
 import time
 from pathlib import Path
 
+from jobctl.diagnosis import first_cause
 from jobctl.diagnosis.causes import diagnose
 from jobctl.reconcile.outstanding import take_waiting
-from jobctl.runs import checkpoints, evaluations, files, jobs
+from jobctl.runs import attempts, checkpoints, evaluations, files, jobs
+from jobctl.runs.attempts import Diagnosis
 from jobctl.runs.checkpoints import Checkpoint
 from jobctl.runs.evaluations import Setback
 from jobctl.scheduler import local
 from jobctl.supervisor import crew as crews
-from jobctl.supervisor import fault
+from jobctl.supervisor import decision, fault, inputs, succession
 from jobctl.supervisor.decision import Decision, Next
 from jobctl.supervisor.post import Post
 from jobctl.supervisor.watch import Watch
@@ -29,11 +31,14 @@ def await_turn(post: Post) -> None:
 
 def take_on(post: Post, step: int) -> dict[int, str]:
     """The steps of this job, with the key of each one's try."""
+    own_key, rule = post.submission.key, post.spec.evaluating
+    # Those that it took before it was requeued, or its supervisor was killed.
+    tries = {each.step: str(each.job_key) for each in evaluations.read_all(post.run) if each.taken_by == own_key}
     if step == jobs.ANY_STEP:
-        return {}
-    tries, rule = {step: post.submission.key}, post.spec.evaluating
-    if rule and rule.checkpoints_per_job > 1 and not post.terminated_by:
-        tries |= take_waiting(post.run, post.submission, rule.checkpoints_per_job - 1)
+        return tries
+    tries = {step: own_key} | tries
+    if rule and rule.checkpoints_per_job > len(tries) and not post.terminated_by:
+        tries |= take_waiting(post.run, post.submission, rule.checkpoints_per_job - len(tries))
     return tries
 
 
@@ -57,6 +62,8 @@ def in_place_of_training(post: Post) -> Decision:
         return Decision(Next.END, "completed")
     if post.terminated_by or post.cancel_requested:
         return Decision(Next.LEAVE, "interrupted")
+    if post.stay.interrupted_by:
+        return Decision(Next.LEAVE if post.is_guest else Next.MOVE, "interrupted", diagnose(post.stay.interrupted_by))
     setback = evaluations.read(run, 0).setback
     why = diagnose("unknown", setback.reason if setback else None, advice=f"read `jobctl logs {run.id} --eval 0`")
     return Decision(Next.END, "failed", why)
@@ -66,7 +73,9 @@ def _collect(post: Post) -> bool:
     """Takes one at a time, and leaves to the next job what would not end within the limit."""
     row, longest_s, succeeded = post.look(), 0.0, True
     ends_at = (row and row.allocation.ended_at) or math.inf
-    while ends_at - time.time() > _MARGIN * longest_s and not (post.terminated_by or post.cancel_requested):
+    while ends_at - time.time() > _MARGIN * longest_s:
+        if post.terminated_by or post.cancel_requested or post.stay.interrupted_by:
+            break
         began = time.monotonic()
         if not (taken := take_waiting(post.run, post.submission, 1)):
             break
@@ -76,17 +85,60 @@ def _collect(post: Post) -> bool:
 
 
 def _evaluate(post: Post, step: int, key: str) -> bool:
-    run = post.run
-    log_dir = evaluations.job_dir(run, step, key)
-    # The folder is gone if `resume` went back to before this step.
-    if not (evaluations.read(run, step).is_done or post.cancel_requested or post.terminated_by) and log_dir.is_dir():
-        variables = {"JOBCTL_EVAL_STEP": str(step), "JOBCTL_AMENDMENT": str(post.submission.amendment)}
-        with crews.started(post, log_dir, variables) as crew:
-            post.say(f"evaluating step {step} on {', '.join(post.stay.nodes)}")
-            watch = Watch(post, crew, log_dir)
-            watch.until_end()
-        if not (evaluations.read(run, step).is_done or watch.cancelled or post.terminated_by):
-            why = watch.hang or fault.explain(crew, log_dir, post.stay.nodes, run.dir)
-            post.say(f"error [{why.cause}]: {why.summary}")
-            evaluations.write_setback(run, step, Setback(why.summary, key))
+    """Whether the step has its result. A passing fault is met with another try: here, or else by a new job."""
+    run, faults = post.run, 0
+    while _is_wanted(post, step, key):
+        if post.terminated_by or post.stay.interrupted_by:
+            why = _interruption(post, evaluations.job_dir(run, step, key))
+        else:
+            why = _try(post, step, key)
+        if why is None:
+            break
+        post.say(f"error [{why.cause}]: {why.summary}")
+        faults += 1
+        following = decision.after_evaluation(why, faults, jobs.number_of(key), post.spec.recovery)
+        if following is Next.RESTART_HERE and not post.terminated_by:
+            continue
+        goes_on = following is not Next.END
+        if goes_on:
+            post.stay.interrupted_by = why.cause
+            if why.node and why.cause != "preempted":
+                succession.avoid(post, [why.node], why.cause)
+        evaluations.write_setback(run, step, Setback(why.summary, key, temporary=goes_on))
+        break
     return evaluations.read(run, step).is_done
+
+
+def _is_wanted(post: Post, step: int, key: str) -> bool:
+    """The try's folder is gone if training went back to before this step."""
+    stored = evaluations.read(post.run, step)
+    return stored.job_key == key and not (stored.is_done or stored.has_given_up or post.cancel_requested)
+
+
+def _try(post: Post, step: int, key: str) -> Diagnosis | None:
+    """What went wrong, if anything did."""
+    log_dir = evaluations.job_dir(post.run, step, key)
+    if changed := inputs.why_not_to_evaluate(post):
+        return changed
+    variables = {"JOBCTL_EVAL_STEP": str(step), "JOBCTL_AMENDMENT": str(post.submission.amendment)}
+    with crews.started(post, log_dir, variables) as crew:
+        post.say(f"evaluating step {step} on {', '.join(post.stay.nodes)}")
+        watch = Watch(post, crew, log_dir)
+        watch.until_end()
+    if not _is_wanted(post, step, key):
+        return None
+    row = post.look()
+    if post.terminated_by or (row and (row.preempted or row.state != "RUNNING")):
+        return _interruption(post, log_dir)
+    return watch.hang or fault.explain(crew, log_dir, post.stay.nodes, post.run.dir)
+
+
+def _interruption(post: Post, log_dir: Path) -> Diagnosis | None:
+    """Why this job cannot go on. None if it was cancelled, or if SLURM has requeued it."""
+    row = post.look()
+    if post.here is None or (row and row.restarts > post.here.restart):
+        return None
+    if row and row.state == "RUNNING" and not post.terminated_by:
+        return diagnose("preempted" if row.preempted else post.stay.interrupted_by or "unknown")
+    noticed = {clue.cause for clue in first_cause.slurms_notices(log_dir / attempts.SUPERVISOR_LOG)}
+    return decision.eviction(row, post.here.restart, noticed, [])

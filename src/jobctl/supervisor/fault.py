@@ -1,7 +1,6 @@
 """Why the ranks of one start failed."""
 
 import dataclasses
-import errno
 import os
 import re
 import signal
@@ -94,6 +93,6 @@ def _full_disk(*folders: Path) -> str | None:
             files.write_bytes(probe, os.urandom(1 << 16), durable=True)
             probe.unlink()
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if files.is_disk_full(error):
                 return f"{folder}: {error.strerror}"
     return None

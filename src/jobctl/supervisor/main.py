@@ -1,4 +1,4 @@
-"""What every batch script ends in.
+"""The supervisor of one job, from its first record to its last.
 
 The GPUs are idle until the ranks start, so the supervisor imports what it needs only later when it gets there.
 """
@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from jobctl.diagnosis.causes import diagnose
-from jobctl.runs import attempts
+from jobctl.runs import attempts, files
 from jobctl.runs.run import Run
 from jobctl.scheduler import allocation
 from jobctl.supervisor import chores, succession, training
@@ -32,7 +32,8 @@ def main(run_dir: str, key: str) -> int:
     tries = evaluation.take_on(post, step)  # before the clock, which tells others that this job takes no more
     post.clock()
     with chores.in_background(post):
-        succeeded = not post.terminated_by and evaluation.supervise(post, tries)
+        succeeded = evaluation.supervise(post, tries)
+        post.copy.deliver()
     _wind_up(post)
     return 0 if succeeded else 1
 
@@ -61,6 +62,8 @@ def _train(post: Post) -> int:
         _wind_up(post)
         privileges.try_requeueing(post)
         return 0
+    if verdict and verdict.next is Next.MOVE:
+        post.outlast_outage(lambda: post.look() is None)
     _wind_up(post)
     if verdict and verdict.diagnosis and verdict.next in (Next.MOVE, Next.LEAVE):
         if verdict.next is Next.MOVE:
@@ -73,10 +76,11 @@ def _record_crash(post: Post, error: Exception) -> None:
     import traceback
 
     post.say(f"the supervisor failed:\n{traceback.format_exc()}")
-    full = any(words in str(error) for words in ("No space left", "quota exceeded"))
-    diagnosis = diagnose("disk_full" if full else "unknown", f"the supervisor failed: {error}")
+    diagnosis = diagnose("disk_full" if files.is_disk_full(error) else "unknown", f"the supervisor failed: {error}")
     with contextlib.suppress(OSError):
         attempts.write_outcome(post.run, post.launch, attempts.Outcome("failed", time.time(), diagnosis))
+    with contextlib.suppress(OSError):
+        post.copy.deliver()
 
 
 def _wind_up(post: Post) -> None:

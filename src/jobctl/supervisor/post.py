@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from jobctl.errors import SchedulerError
@@ -13,6 +14,9 @@ from jobctl.runs import spec as specs
 from jobctl.runs.run import Run
 from jobctl.scheduler import allocation, queries
 from jobctl.scheduler.queries import QueueRow
+from jobctl.supervisor.own_copy import OwnCopy
+
+_LONGEST_OUTAGE_S, _LONGEST_PAUSE_S = 3600, 15
 
 
 class Post:
@@ -21,7 +25,8 @@ class Post:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._note_signal)
         self.run = run
-        self.submission = next(job.submission for job in jobs.read_all(run) if job.key == key)
+        job = next(job for job in jobs.read_all(run) if job.key == key)
+        self.submission = job.submission
         self.launch = self.submission.launch
         self.spec = specs.read(run, self.launch, self.submission.amendment, with_secrets=True)
         self.shape = self.spec.shape(evaluating=self.submission.step is not None)
@@ -29,6 +34,7 @@ class Post:
         self.is_guest = self.submission.backend == "allocation"  # in the user's own allocation
         self.log_dir: Path | None = None
         self.budget_ends_at = math.inf
+        self.copy = OwnCopy(run, self.spec, self.submission, self.say)
         os.umask(self.spec.umask)
         self.stay = jobs.Stay(
             restart=self.here.restart if self.here and not self.is_guest else 0,
@@ -39,6 +45,9 @@ class Post:
             account=os.environ.get("SLURM_JOB_ACCOUNT", "") if self.here else "",
             partition=os.environ.get("SLURM_JOB_PARTITION", "") if self.here else "",
         )
+        for earlier in job.stays:
+            if earlier.restart == self.stay.restart:  # whose supervisor was killed
+                self.stay.started_at = earlier.started_at
 
     @property
     def cancel_requested(self) -> bool:
@@ -62,6 +71,17 @@ class Post:
                 return self.look()
             self.say(f"squeue failed: {error}")
             return None
+
+    def outlast_outage(self, is_held_up: Callable[[], bool]) -> None:
+        """Tries until SLURM answers, since nobody else would. The job cannot end while its controller is down."""
+        deadline, pause_s = time.monotonic() + _LONGEST_OUTAGE_S, 1
+        while is_held_up() and time.monotonic() < deadline:
+            self.say(f"SLURM has not taken what follows this job; trying again in {pause_s} s")
+            for _ in range(pause_s):
+                if self.terminated_by:
+                    return
+                time.sleep(1)
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     def say(self, message: str) -> None:
         line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} jobctl: {message}\n".encode(errors="replace")

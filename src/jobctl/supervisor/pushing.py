@@ -19,7 +19,7 @@ def push_if_due(post: Post, view: View) -> None:
         return
     if not claims.take(post.run, f"publish-{view.facts.launch}"):
         return
-    stage = staging.of(post)
+    stage = staging.of(post, with_project=False)
     command = stage.command("publish", *publication.arguments(view, target))
     env = {name: value for name, value in stage.env.items() if not name.endswith("HF_HUB_OFFLINE")}
     post.say(f"pushing the model to {target['repository']}")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jobctl.lean import dataclass
 from jobctl.runs import placeholders
+from jobctl.runs.placeholders import SECRET_PREFIX
 from jobctl.scheduler import containers
 from jobctl.supervisor import ports
 from jobctl.supervisor.post import Post
@@ -20,6 +21,7 @@ _PER_START = (
     "JOBCTL_RESUME_STEP",
     "JOBCTL_JOB_ID",
     "JOBCTL_LOCAL_DIR",
+    "JOBCTL_CODE_DIR",
 )
 
 
@@ -33,18 +35,24 @@ class Stage:
         return [*self.runtime, role, *args]
 
 
-def of(post: Post) -> Stage:
+def of(post: Post, *, with_project: bool = True) -> Stage:
     run, spec, local_dir = post.run, post.spec, _local_dir(post)
-    entry = containers.entry_for(run, spec, post.shape, local_dir)
+    copy = post.copy.path() if with_project else None
+    entry = containers.entry_for(run, spec, post.shape, [local_dir, copy])
     ours = {
         "JOBCTL_RUN_DIR": str(run.dir),
         "JOBCTL_RUN_ID": run.id,
         "JOBCTL_LAUNCH": str(post.launch),
         **({"JOBCTL_JOB_ID": post.here.job_id} if post.here else {}),
         **({"JOBCTL_LOCAL_DIR": local_dir} if local_dir else {}),
+        **({"JOBCTL_CODE_DIR": copy} if copy else {}),
     }
     # A run that a rank of another run submitted must not inherit that one's place.
     inherited = {name: value for name, value in os.environ.items() if name not in _PER_START}
+    for name in [each for each in inherited if each.startswith(SECRET_PREFIX) and each not in spec.secrets]:
+        del inherited[name]  # another run's, of the same group
+    shadowed = inherited.keys() & spec.secrets & post.shape.env.keys()
+    inherited |= {placeholders.shadowed(name): inherited[name] for name in shadowed}
     runtime = [*entry.srun, *entry.prefix, spec.python_for(post.shape), str(run.snapshot(spec.runtime))]
     return Stage(runtime, inherited | post.shape.env | entry.env | ours, bool(entry.srun))
 

@@ -6,13 +6,15 @@ import subprocess
 import time
 
 from jobctl.diagnosis.causes import diagnose
-from jobctl.runs import attempts, checkpoints, generations, model_folder, requests
+from jobctl.errors import SchedulerError
+from jobctl.runs import attempts, checkpoints, generations, model_folder, requests, superseding
 from jobctl.runs.attempts import Attempt, Diagnosis, Outcome
 from jobctl.scheduler import terminal
 from jobctl.scheduler.queries import QueueRow
-from jobctl.supervisor import budgeting, decision, ending, lead_time, services, staging, succession
+from jobctl.supervisor import budgeting, decision, ending, inputs, lead_time, services, staging, succession
 from jobctl.supervisor import crew as crews
 from jobctl.supervisor.decision import Decision, Ending, Next
+from jobctl.supervisor.own_checkpoints import OwnCheckpoints
 from jobctl.supervisor.post import Post
 from jobctl.supervisor.watch import TrainingWatch
 from jobctl.units import counted
@@ -89,6 +91,9 @@ def _allocation_is_ending(post: Post, row: QueueRow | None) -> Decision | None:
 
 def _run_attempt(post: Post, row: QueueRow | None) -> tuple[Decision, QueueRow | None]:
     run = post.run
+    if changed := inputs.why_not_to_train(post):
+        post.say(f"error [{changed.cause}]: {changed.summary}")
+        return Decision(Next.END, "failed", changed), row
     attempt, variables = _begin(post)
     with services.started(post, run.attempt_dir(attempt.number)) as served:
         unhealthy = served.await_health(post)
@@ -98,12 +103,15 @@ def _run_attempt(post: Post, row: QueueRow | None) -> tuple[Decision, QueueRow |
         ended, row = ending.of(post, watch, attempt)
         attempt.reports_progress |= any(rank.beat and rank.beat.can_save for rank in watch.crew.ranks)
         attempt.silent_s = watch.watchdog.silent_s if watch.hang else 0.0
+        attempt.started_over = not ended.finished and ending.started_over(post, attempt, watch)
+        attempt.warning = None
+        _settle_backup(post, attempt, watch.own_checkpoints)
     else:
         row = post.look()
         why = diagnose("preempted") if row and row.preempted else unhealthy
         ended = ending.from_outside(post, row, attempt) or Ending(diagnosis=why)
     checkpoints.sweep_leftovers(run)  # first, since the disk may be full of them
-    attempt.progressed = ending.progressed(post, attempt)
+    attempt.progressed = not attempt.started_over and ending.progressed(post, attempt)
     history = [*_history(post)[:-1], attempt]
     verdict = decision.decide(ended, history, post.spec.recovery, can_move=bool(post.here) and not post.is_guest)
     paused = post.spec.mode == "smoke" and attempt.number == 1 and attempt.progressed and verdict.state == "failed"
@@ -120,7 +128,11 @@ def _run_attempt(post: Post, row: QueueRow | None) -> tuple[Decision, QueueRow |
 def _run_ranks(
     post: Post, attempt: Attempt, variables: dict[str, str], row: QueueRow | None, served: services.Services
 ) -> TrainingWatch:
-    log_dir = post.run.attempt_dir(attempt.number)
+    log_dir, own = post.run.attempt_dir(attempt.number), None
+    if post.spec.program and attempt.resumed_from_step is None:
+        own = OwnCheckpoints(post.run, attempt.number)
+        if own.were_there and not _has_resumed_before(post):
+            own.back_up()
     with crews.started(post, log_dir, variables) as crew:
         origin = f"from step {attempt.resumed_from_step}" if attempt.resumed_from_step else "from the beginning"
         post.say(
@@ -132,9 +144,20 @@ def _run_ranks(
             with contextlib.suppress(OSError):
                 attempts.write(post.run, attempt)
 
-        watch = TrainingWatch(post, crew, log_dir, attempt.number, row, served)
+        watch = TrainingWatch(post, crew, attempt, row, served, own)
         watch.until_end(record_ranks)
     return watch
+
+
+def _has_resumed_before(post: Post) -> bool:
+    return sum(attempt.progressed for attempt in _history(post)) > 1
+
+
+def _settle_backup(post: Post, attempt: Attempt, own: OwnCheckpoints | None) -> None:
+    if own and attempt.started_over and own.backup.exists():
+        post.say(f"the script started over; what it had saved before is kept in {own.backup}")
+    elif own:
+        own.drop_backup()
 
 
 def _run_at_terminal(post: Post) -> Decision:
@@ -164,11 +187,14 @@ def _begin(post: Post) -> tuple[Attempt, dict[str, str]]:
         if newer.resumable and newer.step > (checkpoint.step if checkpoint else 0):
             flaw = checkpoints.damage(checkpoints.path(run, newer.step), newer)
             post.say(f"warning: passing over the checkpoint of step {newer.step}: {flaw}")
+    number = attempts.next_number(run)
     resumed_step = checkpoint.step if checkpoint else None
+    if not post.spec.merged_step:
+        _supersede_later_steps(post, resumed_step or 0, number)
     if post.spec.generating:  # whose steps are rows
         resumed_step = len(generations.rows_done(run)) or None
     attempt = Attempt(
-        number=attempts.next_number(run),
+        number=number,
         launch=post.launch,
         job_key=post.submission.key,
         restart=post.stay.restart,
@@ -190,6 +216,19 @@ def _begin(post: Post) -> tuple[Attempt, dict[str, str]]:
     return attempt, variables
 
 
+def _supersede_later_steps(post: Post, step: int, attempt: int) -> None:
+    """They will be trained again, and their scores would not be those of the new weights."""
+    moves = superseding.set_aside(post.run, f"before-attempt-{attempt}", lambda each: each > step)
+    if not moves:
+        return
+    from jobctl.reconcile import dispatch
+    from jobctl.reconcile.observe import observe_one
+
+    post.say(f"what came after step {step} is kept in {moves[0].kept.parent}")
+    with contextlib.suppress(SchedulerError):  # such a job finds its folder gone, and records nothing
+        dispatch.cancel([job for job in observe_one(post.run).live_jobs if (job.job.submission.step or 0) > step])
+
+
 def _history(post: Post) -> list[Attempt]:
     return [attempt for attempt in attempts.read_all(post.run) if attempt.launch == post.launch]
 
@@ -208,6 +247,7 @@ def _announce(post: Post, attempt: Attempt, verdict: Decision) -> None:
 
 
 def _conclude(post: Post, verdict: Decision) -> None:
+    post.copy.deliver()  # before the outcome, which releases the next stage
     if attempts.read_outcome(post.run, post.launch):
         return
     if verdict.state == "completed":

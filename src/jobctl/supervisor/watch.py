@@ -1,15 +1,17 @@
 """Watching one start of the ranks until it ends, or has to."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from jobctl.diagnosis.causes import diagnose
 from jobctl.runs import attempts, requests, signs
-from jobctl.runs.attempts import Diagnosis
+from jobctl.runs.attempts import Attempt, Diagnosis
 from jobctl.scheduler.queries import QueueRow
 from jobctl.supervisor import budgeting, lead_time, watchdog
 from jobctl.supervisor.crew import Crew
+from jobctl.supervisor.own_checkpoints import OwnCheckpoints, stamps_in
 from jobctl.supervisor.post import Post
 from jobctl.supervisor.services import Services
 from jobctl.units import short_duration
@@ -17,7 +19,7 @@ from jobctl.units import short_duration
 _TICK_S = 0.25
 _FILES_EVERY_S = 1.0
 _LAST_WORDS_S = 0.5  # for the other ranks to say how they ended, before they are killed
-_OWN_HANDLER_S = 30  # for a script that saves on TERM by itself
+_OVER_BUDGET_S = 30
 _STACKS_SHOWN = 8
 _RECHECK_S = 600  # the limit may have been lowered
 _RETRY_S = 20  # while the limit is not known at all
@@ -52,13 +54,16 @@ class Watch:
         if self._has_failed():
             self.crew.await_end(_LAST_WORDS_S)
             return True
-        if self.watchdog.expired(self.crew, now):
+        if self._is_hung(now):
             self._record_hang()
             return True
         if now - self._files_read_at >= _FILES_EVERY_S:
             self._files_read_at = now
             self._read_files()
         return self.cancelled
+
+    def _is_hung(self, now: float) -> bool:
+        return self.watchdog.expired(self.crew, now)
 
     def _has_failed(self) -> bool:
         return bool(self.crew.failures) or self.crew.lost
@@ -78,12 +83,20 @@ class TrainingWatch(Watch):
     """Also has the ranks save and make way, before the time limit and on preemption."""
 
     def __init__(
-        self, post: Post, crew: Crew, log_dir: Path, attempt: int, row: QueueRow | None, services: Services
+        self,
+        post: Post,
+        crew: Crew,
+        attempt: Attempt,
+        row: QueueRow | None,
+        services: Services,
+        own_checkpoints: OwnCheckpoints | None,
     ) -> None:
-        super().__init__(post, crew, log_dir)
+        super().__init__(post, crew, post.run.attempt_dir(attempt.number))
+        self.own_checkpoints = own_checkpoints
+        self._record = attempt
         self._services = services
         self.lost_service: Diagnosis | None = None
-        self.attempt = attempt
+        self.attempt = attempt.number
         self.interruption: Diagnosis | None = None
         self.user_stops = False
         self._row = row
@@ -101,6 +114,26 @@ class TrainingWatch(Watch):
     def _is_plain_script(self) -> bool:
         return self.post.spec.program is not None and self._beat is None
 
+    def _is_hung(self, now: float) -> bool:
+        if not super()._is_hung(now):
+            self._warn(None)
+            return False
+        if self._record.warning or self._give_up_at:  # the latter is saving, and has a limit of its own
+            return False
+        if self.post.spec.recovery.spares_silent_program and not stamps_in(self.post.run.checkpoints_dir):
+            silence = f"the program has written nothing for over {short_duration(self.watchdog.silent_s)}"
+            self._warn(f"{silence}; it has no checkpoint, so it is left running unless you set recovery.hang_timeout")
+            return False
+        return True
+
+    def _warn(self, warning: str | None) -> None:
+        if warning == self._record.warning:
+            return
+        self._record.warning = warning
+        self.post.say(f"warning: {warning}" if warning else "the program is writing again")
+        with contextlib.suppress(OSError):
+            attempts.write(self.post.run, self._record)
+
     def _has_failed(self) -> bool:
         # One rank of a plain script may die of the TERM while another is still saving.
         failed = super()._has_failed() and not (self._is_plain_script and self.interruption)
@@ -113,7 +146,9 @@ class TrainingWatch(Watch):
         if not self.user_stops and requests.is_stopping(self.post.launch, requests.pending(self.post.run)):
             self.user_stops = True
             self.post.say("asked to save and stop")
-            self._end_if_it_cannot_save(_OWN_HANDLER_S)
+            self._end_if_it_cannot_save(self.post.spec.recovery.timeouts_s[attempts.SAVING] or float("inf"))
+        if self.own_checkpoints and self.crew.has_read_checkpoints and self.own_checkpoints.backup.exists():
+            self.own_checkpoints.drop_backup()
 
     def _must_end(self) -> bool:
         now = time.monotonic()
@@ -138,7 +173,7 @@ class TrainingWatch(Watch):
         # The watchdog would let a hung rank spend many minutes more.
         late_s, step_s = time.time() - self.post.budget_ends_at, self._progress and self._progress.step_s
         in_a_step = self._beat is not None and self._beat.phase == attempts.TRAINING
-        if self._over_budget and in_a_step and step_s and late_s > 3 * step_s + _OWN_HANDLER_S:
+        if self._over_budget and in_a_step and step_s and late_s > 3 * step_s + _OVER_BUDGET_S:
             self._give_up_at = time.monotonic()
 
     def _out_of_time(self) -> bool:

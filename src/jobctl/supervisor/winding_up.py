@@ -17,7 +17,7 @@ _MOST_OTHER_RUNS = 5  # the GPUs are idle meanwhile
 def wind_up(post: Post) -> None:
     post.stay.ended = True
     post.clock()
-    view = chores.reconcile_safely(post)
+    view = _reconcile_through_outage(post)
     is_orderly = not (post.stay.interrupted_by or post.terminated_by)
     if view and is_orderly:
         pushing.push_if_due(post, view)
@@ -26,6 +26,18 @@ def wind_up(post: Post) -> None:
     if is_orderly:
         _pass_on_room(post, view)
     post.clock()
+
+
+def _reconcile_through_outage(post: Post) -> View | None:
+    view = None
+
+    def is_held_up() -> bool:
+        nonlocal view
+        view = chores.reconcile_safely(post)
+        return view is not None and view.held_up and post.spec.may_submit
+
+    post.outlast_outage(is_held_up)
+    return view
 
 
 def _pass_on_room(post: Post, view: View | None) -> None:

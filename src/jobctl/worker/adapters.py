@@ -81,7 +81,8 @@ def settings_of_base(settings: Json, adapter: Json, trained: TrainedWith) -> Jso
     """What loads the model that a saved adapter belongs to. `settings` name the adapter."""
     return settings | {
         "name": adapter["base_model_name_or_path"],
-        "revision": adapter.get("revision"),
+        "revision": models.base_of(adapter, settings).revision,
+        "tokenizer_revision": settings["revision"],
         "tokenizer_path": settings["name"],
         "config": trained.config | (settings.get("config") or {}),
     }

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jobctl.rank import shell_lines
+from jobctl.project.paths import Paths
 from jobctl.runs import checkpoints, files
 from jobctl.runs.files import Json
 from jobctl.session.participant import Participant
@@ -74,8 +74,8 @@ def _lm_eval(participant: Participant, step: int, settings: Json, model: Any, to
 
 
 def _run(participant: Participant, name: str, command: str, live: str, checkpoint: Path, step: int) -> str:
-    code = (participant.spec.code.root, Path(os.environ["JOBCTL_CODE_DIR"]))
-    command, folder = shell_lines.from_snapshot(command, live, *code)
+    project = Paths(participant.run, participant.spec)
+    command, folder = project.in_text(command), project.folder(live)
     command = re.sub(r"""(["']?)\{checkpoint\}\1""", '"$JOBCTL_CHECKPOINT"', command).replace("{step}", str(step))
     env = {key: value for key, value in os.environ.items() if key not in _RANK_VARIABLES} | {
         "JOBCTL_CHECKPOINT": str(checkpoint)

@@ -5,7 +5,7 @@ from transformers.trainer_callback import PrinterCallback
 
 from jobctl.examples import samples
 from jobctl.runs import attempts
-from jobctl.worker import benchmarks, devices, health, models, ranks, restore, results, scoring
+from jobctl.worker import benchmarks, devices, health, ranks, restore, results, scoring
 from jobctl.worker.conductor import Conductor
 from jobctl.worker.smoke import Smoke
 from jobctl.worker.tasks.base import Task
@@ -15,8 +15,6 @@ def train(task: Task) -> None:
     participant = task.participant
     task.build()
     transformers.logging.disable_progress_bar()
-    if participant.rank == 0 and task.checkpoint is None:
-        models.record_revision(participant, task.settings)
     if participant.rank == 0 and participant.resumed_step == 0:
         count = min(task.spec.data.get("show_samples", samples.SHOWN), len(task.examples))
         samples.print_to_log([task.describe(task.examples[index]) for index in range(count)])

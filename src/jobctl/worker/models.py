@@ -14,21 +14,8 @@ from jobctl.catalog import model_config, references
 from jobctl.errors import suggest
 from jobctl.runs import files
 from jobctl.runs.files import Json
-from jobctl.session.participant import Participant
+from jobctl.runs.hub_commits import Repository
 from jobctl.worker.failure import Failure
-
-
-def settings_of(participant: Participant) -> Json:
-    """At the commit that the run began with, since the hub may have moved on."""
-    run = participant.run
-    records = (files.read_json(run.launch_dir(number) / "model.json") for number in range(participant.launch, 0, -1))
-    goes_on = participant.resume_from or participant.resumed_step or participant.eval_step is not None
-    began_with: Json = next(filter(None, records), {}) if goes_on else {}
-    return participant.spec.model | {"revision": began_with.get("revision") or participant.spec.model["revision"]}
-
-
-def record_revision(participant: Participant, settings: Json) -> None:
-    files.write_json(participant.run.launch_dir(participant.launch) / "model.json", {"revision": commit_of(settings)})
 
 
 def commit_of(settings: Json) -> str | None:
@@ -44,10 +31,16 @@ def stored_config(place: str | Path, revision: str | None) -> Json:
     return config
 
 
+def base_of(adapter: Json, settings: Json) -> Repository:
+    """The model that an adapter's config names, at the run's commit."""
+    named = Repository("model", adapter["base_model_name_or_path"], adapter.get("revision"))
+    return named._replace(revision=settings["commits"].get(named.key) or named.revision)
+
+
 def takes_images(settings: Json, checkpoint: Path | None) -> bool:
     place, revision = checkpoint or settings["name"], settings["revision"]
     if adapter := files.read_json(Path(place, "adapter_config.json")):
-        place, revision = adapter["base_model_name_or_path"], adapter.get("revision")
+        _, place, revision = base_of(adapter, settings)
     return "vision_config" in stored_config(place, revision)
 
 
@@ -67,7 +60,7 @@ def load_processor(settings: Json, checkpoint: Path | None, *, with_images: bool
     loader = transformers.AutoProcessor if with_images else transformers.AutoTokenizer
     processor = loader.from_pretrained(
         own or settings["name"],
-        revision=None if own else settings["revision"],
+        revision=None if checkpoint else settings["tokenizer_revision" if own else "revision"],
         trust_remote_code=settings["trust_remote_code"],
     )
     if settings["chat_template"]:

@@ -18,6 +18,9 @@ def record(
 ) -> None:
     """Call on rank 0."""
     run, own = participant.run, participant.spec.evaluating
+    if not participant.log_dir.is_dir():
+        print(f"step {step} is being trained again, so this score is dropped")
+        return
     metrics = {(own.prefix if own else "") + name: value for name, value in metrics.items()}
     print(f"evaluation of step {step}: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
     rule = specs.read(run, participant.launch).evaluating  # an amendment's has no say in training

@@ -32,7 +32,9 @@ def score(task: "Task", step: int) -> dict[str, float]:
     if kept and task.participant.rank == 0:
         suffix = f"-{task.participant.amendment}" if task.participant.amendment else ""
         lines = "".join(json.dumps(each, ensure_ascii=False, default=str) + "\n" for each in kept)
-        files.write_text(task.participant.run.evaluation_dir(step) / f"samples{suffix}.jsonl", lines)
+        files.write_text(
+            task.participant.run.evaluation_dir(step) / f"samples{suffix}.jsonl", lines, mode=task.spec.data_mode
+        )
     return metrics
 
 

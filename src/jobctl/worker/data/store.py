@@ -52,6 +52,7 @@ class Store:
         self.streamed = bool(self.spec.data.get("streaming")) or self.spec.task == "pretrain"
         self.labels: list[str] | None = self.spec.data.get("labels")
         self._folder = participant.run.storage / "data"
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds a copy of the data
 
     def recipe(self, source: DataSource, *, evaluating: bool) -> Recipe:
         text_field = self.spec.training.get("dataset_text_field")

@@ -14,8 +14,7 @@ from jobctl.records import Record
 from jobctl.runs import attempts, files, generations
 from jobctl.runs.spec import Generating
 from jobctl.session.participant import Participant
-from jobctl.worker import devices, models, ranks
-from jobctl.worker.data.commits import held_to_commits
+from jobctl.worker import commits, devices, ranks
 from jobctl.worker.data.store import Store
 from jobctl.worker.failure import Failure
 from jobctl.worker.generate.answerers import Answerer
@@ -29,10 +28,8 @@ def generate(participant: Participant) -> None:
     generating = spec.generating
     on_gpu = devices.set_up(participant, spec.train.gpus_per_node, with_deepspeed=False)
     transformers.logging.disable_progress_bar()
-    settings = models.settings_of(participant)
+    settings = commits.model_settings(participant)
     answerer = Answerer(spec, settings, torch.device("cuda" if on_gpu else "cpu"))
-    if participant.rank == 0:
-        models.record_revision(participant, settings)
     prompts = _prepare(participant, answerer)
     done = set(ranks.on_first(lambda: _begin(participant)))
     participant.journal.max_steps = len(prompts)
@@ -52,7 +49,7 @@ def generate(participant: Participant) -> None:
 
 def _prepare(participant: Participant, answerer: Answerer) -> Any:
     """Every row as it came, with its record and that one's length."""
-    store = Store(participant, answerer.with_prompt_options(held_to_commits(participant)), answerer.fitting)
+    store = Store(participant, answerer.with_prompt_options(commits.with_data_held(participant)), answerer.fitting)
 
     def rows() -> Iterator[Record]:
         for source in store.spec.train_data:
@@ -73,7 +70,7 @@ def _prepare(participant: Participant, answerer: Answerer) -> Any:
 
 def _begin(participant: Participant) -> list[int]:
     """The rows that are done. Rank 0 makes every rank's file, since NFS is slow to show it a new name."""
-    generations.batches_dir(participant.run).mkdir(exist_ok=True)
+    generations.batches_dir(participant.run).mkdir(mode=0o700, exist_ok=True)
     for rank in range(participant.world_size):
         generations.batches_path(participant.run, participant.attempt, rank).touch()
     return sorted(generations.rows_done(participant.run))
@@ -126,14 +123,14 @@ def _write_output(participant: Participant, prompts: Any, settings: Generating) 
         remedy = "raise generation.max_new_tokens for longer ones"
         journal.warn("length", f"{cut_off} of {len(prompts)} generations were cut off before their end; {remedy}")
         journal.write_progress()
-    path = generations.output_path(run)
+    path, mode = generations.output_path(run), participant.spec.data_mode
     # JSON may hold half a surrogate pair, which only its own escape can write.
-    with files.drafted(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+    with files.drafted(path, mode) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for number, text in enumerate(prompts["row"]):
             row = json.loads(text) | {generations.COLUMN: by_row[number]}
             file.write(json.dumps(row, ensure_ascii=False) + "\n")
     if settings.output:
-        with files.drafted(Path(settings.output)) as draft:
+        with files.drafted(Path(settings.output), mode) as draft:
             shutil.copyfile(path, draft)
     print(f"wrote {len(prompts)} rows to {settings.output or path}")
     attempts.mark_done(run, participant.launch)

@@ -21,9 +21,19 @@ from jobctl.runs import checkpoints, files, trained_with
 from jobctl.runs.files import Json
 from jobctl.runs.trained_with import TrainedWith
 from jobctl.session.participant import Participant
-from jobctl.worker import adapters, arguments, compat, devices, generation, inherited, models, precision, with_unsloth
+from jobctl.worker import (
+    adapters,
+    arguments,
+    commits,
+    compat,
+    devices,
+    generation,
+    inherited,
+    models,
+    precision,
+    with_unsloth,
+)
 from jobctl.worker.data import feed, stream
-from jobctl.worker.data.commits import held_to_commits
 from jobctl.worker.data.feed import Feed
 from jobctl.worker.data.store import Store, in_memory
 from jobctl.worker.failure import Failure
@@ -57,10 +67,10 @@ class Task:
             participant, shape.gpus_per_node, with_deepspeed=self.is_training and self.spec.deepspeed is not None
         )
         self.args = arguments.build(self.config_class, participant, self.own_arguments(), on_gpu=self.on_gpu)
-        self.settings = models.settings_of(participant)
+        self.settings = commits.model_settings(participant)
         takes_images = models.takes_images(self.settings, self.checkpoint)
         self.fitting = DataFitting(self.settings, self.checkpoint, self.spec.training, takes_images=takes_images)
-        self.store = Store(participant, held_to_commits(participant), self.fitting)
+        self.store = Store(participant, commits.with_data_held(participant), self.fitting)
         self.counts: Json = {}  # of the training rows: all, long and kept
         self.loading: Json = {}  # in a smoke test, which weights did not load
         self.feed: Feed | None = None

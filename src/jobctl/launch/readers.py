@@ -1,0 +1,44 @@
+"""Who may read a file. A copy is never more readable than its source."""
+
+import functools
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+ANYONE, GROUP, OWNER = 0o666, 0o660, 0o600  # the most that a copy's mode may allow
+
+
+class Readers:
+    def __init__(self, destination: Path) -> None:
+        existing = next(folder for folder in (destination, *destination.parents) if os.path.isdir(folder))
+        status = existing.stat()
+        self.group = status.st_gid if status.st_mode & stat.S_ISGID else os.getegid()
+        self._destination = os.path.realpath(destination)
+        self._of_folder = functools.cache(self._of_folder_anew)
+
+    def of(self, paths: Iterable[str]) -> int:
+        """Those who can reach and read all of them."""
+        real = [os.path.realpath(path) if os.path.islink(path) else path for path in paths]
+        return min([self.by_own_mode(real), *map(self._of_folder, set(map(os.path.dirname, real)))])
+
+    def by_own_mode(self, paths: Iterable[str]) -> int:
+        """Whatever folders they lie in."""
+        return min((self._allowed(path, stat.S_IROTH) for path in paths), default=ANYONE)
+
+    def _of_folder_anew(self, folder: str) -> int:
+        folder = os.path.realpath(folder)
+        if f"{self._destination}/".startswith(f"{folder.rstrip('/')}/"):  # it guards the copy too
+            return ANYONE
+        return min(self._allowed(folder, stat.S_IXOTH), self._of_folder(os.path.dirname(folder)))
+
+    def _allowed(self, path: str, others_bit: int) -> int:
+        try:
+            status = os.stat(path)
+        except OSError:  # an earlier stage will write it
+            return ANYONE
+        if not status.st_mode & others_bit << 3:
+            return OWNER
+        if status.st_mode & others_bit:
+            return ANYONE
+        return GROUP if status.st_gid == self.group else OWNER

@@ -1,0 +1,21 @@
+"""Refusing to work on inputs that are no longer those which were submitted."""
+
+from jobctl.diagnosis.causes import diagnose
+from jobctl.runs import checkpoints, in_place
+from jobctl.runs.attempts import Diagnosis
+from jobctl.supervisor.post import Post
+
+
+def why_not_to_train(post: Post) -> Diagnosis | None:
+    run, spec = post.run, post.spec
+    has_checkpoint = bool(spec.start_from or checkpoints.latest_resumable(run))
+    change = in_place.first_change(run, post.launch, in_place.for_training(spec, has_checkpoint=has_checkpoint))
+    advice = f"to train on it as it is now: `jobctl resume {run.id} --force`"
+    return diagnose("input_changed", change, advice=advice) if change else None
+
+
+def why_not_to_evaluate(post: Post) -> Diagnosis | None:
+    change = in_place.first_change(post.run, post.launch, in_place.for_evaluation(post.spec))
+    if change is None:
+        return None
+    return diagnose("input_changed", f"{change}; put it back, or score on other data with `jobctl eval data.eval=…`")

@@ -1,0 +1,49 @@
+"""What every batch script ends in. It starts the supervisor, and again if that is killed.
+
+It stays small, so that the kernel takes anything else first when memory runs out.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+
+_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_PR_SET_PDEATHSIG = 1
+_MOST_DEATHS = 10
+_RANKS_END_S = 2  # they end themselves when their supervisor's pipe closes
+
+
+def main(*args: str) -> int:
+    # Blocked and awaited, so that none is missed between two supervisors.
+    awaited = {*_PASSED_ON, signal.SIGCHLD}
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    argv = [sys.executable, "-I", "-S", sys.argv[0], "supervise", *args]
+    is_ending = False
+    for _ in range(_MOST_DEATHS):
+        pid = _start(argv)
+        while (ended := os.waitpid(pid, os.WNOHANG))[0] == 0:
+            number = signal.sigwait(awaited)
+            if number in _PASSED_ON:
+                is_ending = True
+                os.kill(pid, number)
+        code = os.waitstatus_to_exitcode(ended[1])
+        if code >= 0:
+            return code
+        time.sleep(_RANKS_END_S)
+        if is_ending or signal.sigpending().intersection(_PASSED_ON):
+            break
+        os.write(2, f"jobctl: the supervisor was killed by signal {-code}; starting another\n".encode())
+    return 1
+
+
+def _start(argv: list[str]) -> int:
+    """The supervisor dies with its keeper, since SLURM then takes the job for ended and another may follow it."""
+    pid = os.fork()
+    if pid == 0:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        os.execv(argv[0], argv)
+    return pid

@@ -33,7 +33,7 @@ test: lint
 test-full: lint
 	$(BIN)/pytest
 
-BENCHMARKS := login_node data_check usage why supervision startup throughput overhead long_runs estimates halving recovery
+BENCHMARKS := login_node data_check usage watch why supervision startup throughput overhead long_runs estimates halving recovery
 
 # All of them run, and it fails if any has missed a target.
 benchmark: $(INSTALLED)

@@ -93,7 +93,7 @@ class Project:
         path = Path(run.dir, "attempts", str(attempt), "progress.json")
         until(lambda: path.exists() and json.loads(path.read_text())["step"] >= step)
 
-    def rank_process(self, run, rank):
+    def rank_process(self, run, rank, evaluating=False):
         """The process of the program itself, which only this run's ranks can match."""
         wanted = {f"JOBCTL_RUN_ID={run.id}".encode(), f"RANK={rank}".encode()}
         found = []
@@ -102,15 +102,16 @@ class Project:
                 variables = set(Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"))
             except OSError:
                 continue
-            if wanted <= variables and not any(each.startswith(b"JOBCTL_EVAL_STEP=") for each in variables):
+            if wanted <= variables and evaluating == any(each.startswith(b"JOBCTL_EVAL_STEP=") for each in variables):
                 found.append(int(pid))
         return min(found, default=None)
 
-    def process_of(self, run, role):
+    def process_of(self, run, role, key=None):
         """The `job` or the `supervise` process of one of the run's jobs."""
+        wanted = [os.fsencode(word) for word in (role, run.dir, key) if word]
         for pid in filter(str.isdecimal, os.listdir("/proc")):
             with contextlib.suppress(OSError):
-                if Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[4:6] == [role.encode(), run.dir.encode()]:
+                if Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[4 : 4 + len(wanted)] == wanted:
                     return int(pid)
         return None
 

@@ -21,10 +21,11 @@ class Sandbox:
         pids = Path(cls.conf).with_name("pids")
         before = pids.read_text() if pids.exists() else None
         subprocess.run([SCRIPT, "up"], check=True)
+        was_up = pids.read_text() == before
         try:
             yield cls()
         finally:
-            if pids.read_text() != before:
+            if not was_up:
                 subprocess.run([SCRIPT, "down"], check=True)
 
     def __call__(self, *argv):
@@ -54,6 +55,14 @@ class Sandbox:
         finally:
             # It comes back by itself if it answers the controller in the meantime.
             subprocess.run(["scontrol", "update", f"NodeName={node}", "State=RESUME"], capture_output=True)
+
+    def outage(self, seconds):
+        subprocess.run([SCRIPT, "outage", str(seconds)], check=True)
+
+    def jobs_named(self, *ids):
+        """The ids of those in the queue that belong to these runs or groups."""
+        rows = map(str.split, self("squeue", "-h", "-r", "-o", "%i %j").splitlines())
+        return [job_id for job_id, name in rows if set(ids) & set(name.split("."))]
 
     def preempt(self, node):
         """Takes all of a node's GPUs for a moment."""

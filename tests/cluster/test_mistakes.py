@@ -14,7 +14,7 @@ configs:
   data_files: [{split: train, path: "train-*"}]
 dataset_info:
 - config_name: main
-  features: [{name: question, dtype: string}, {name: answer, dtype: string}]
+  features: [{name: sum, dtype: string}, {name: result, dtype: string}]
 ---"""
 # The line of exp.yaml, where the mistake is reported, and words of its cause and of its remedy.
 MISTAKES = [
@@ -59,14 +59,14 @@ MISTAKES = [
     ("model: {name: lab/gguf}", "exp.yaml:2", "no config.json", "transformers' format"),
     ("model: {name: lab/t5}", "exp.yaml:2", "encoder-decoder", "task: seq2seq"),
     ("model: {name: lab/bare}", "exp.yaml:2", "no tokenizer", "tokenizer_path"),
-    ("model: {name: lab/base}\ndata: {train: chat.jsonl}", "exp.yaml:2", "no chat template", "model.chat_template"),
+    ("model: {name: lab/base}\ndata: {train: chat.jsonl}", "chat.jsonl:1", "no chat template", "model.chat_template"),
     ("model: {chat_template: '{% for m in messages %}'}", "exp.yaml:2", "chat template fails", "Jinja"),
     ("model: {name: ./no-such-folder}", "exp.yaml:2", "does not exist", "relative path"),
     ("data: {train: data/trian.jsonl}", "exp.yaml:2", "does not exist", "did you mean train.jsonl?"),
     ("task: dpo\ndata: {eval: null}", "data/train.jsonl:1", "prompt, completion", "chosen"),
     ("data: {train: lab/sum}", "exp.yaml:2", "the hub has no lab/sum", "correct the name"),
     ("data: {train: lab/sums}", "exp.yaml:2", "several configs", "config: main"),
-    ("data: {train: {name: lab/sums, config: main}}", "exp.yaml:2", "question, answer", "data.columns"),
+    ("data: {train: {name: lab/sums, config: main}}", "exp.yaml:2", "sum, result", "data.columns"),
     ("data: {eval: {name: lab/sums, config: main, split: test}}", "exp.yaml:2", "no split test", "validation"),
 ]
 
@@ -112,14 +112,14 @@ def test_a_mistake_is_refused_before_anything_is_queued(lab, tiny_model, line, w
     assert not (lab.home / "runs").exists()
 
 
-def test_a_sound_experiment_has_no_note_and_asks_nobody_once_the_answers_are_cached(lab, hub, monkeypatch):
+def test_a_sound_experiment_has_no_note_and_asks_only_for_the_commit_once_the_answers_are_cached(lab, hub, monkeypatch):
     lab.sft("lab/base", "resources: {nodes: 2, gpus_per_node: 4, gpu_type: a100, account: root, qos: normal, time: 1d}")
     lab.home.mkdir()
     assert lab.plan().notes == []
     hub.requests.clear()
     for command in ("sinfo", "sacctmgr", "scontrol"):
         lab.wrap(monkeypatch, command, "exit 1")
-    assert (lab.plan().notes, hub.requests) == ([], [])
+    assert (lab.plan().notes, hub.requests) == ([], ["/api/models/lab/base/revision/main"])
 
 
 def test_a_cached_limit_is_asked_for_again_before_it_refuses(lab, slurm, tiny_model):

@@ -51,7 +51,7 @@ def test_apptainer_starts_each_rank_and_the_supervisor_stays_outside(project, sl
     image = project.write("image.sif", "")
     stand_in = f"""
         while [[ $1 != {image} ]]; do options+="$1 "; shift; done; shift
-        OPTIONS=$options MINE=$APPTAINERENV_MINE exec "$@"
+        JOBCTL_OPTIONS=$options MINE=$APPTAINERENV_MINE exec "$@"
     """
     project.wrap(monkeypatch, "apptainer", stand_in)
     seen = seen_by_rank(
@@ -59,7 +59,7 @@ def test_apptainer_starts_each_rank_and_the_supervisor_stays_outside(project, sl
         "container: {image: image.sif, mounts: ['/usr:/data:ro'], options: [--writable-tmpfs]}",
         "env: {MINE: $(date)}",
     )
-    options = seen["OPTIONS"].split()
+    options = seen["JOBCTL_OPTIONS"].split()
     assert options[:2] == ["exec", "--no-eval"]
     assert {
         f"--bind={project.home}:{project.home}",

@@ -226,3 +226,15 @@ def test_a_sweep_is_not_carried_on_with_another_model(project, hub, tiny_model, 
     hub.move_on("b" * 40)
     (project.dir / "model/model.safetensors").write_bytes(b"another")
     assert "has changed" in refusal(project.held)
+
+
+def test_a_stage_reads_the_data_that_an_earlier_one_wrote_over_an_older_file(project):
+    project.write("rows.txt", "from last time")
+    project.write("prepare.py", "open('rows.txt', 'w').write('prepared')")
+    project.write("train.py", "import os\nprint(open(os.environ['JOBCTL_DATA_TRAIN']).read())")
+    project.write(
+        "exp.yaml", "stages: {a: {script: prepare.py}, b: {after: a, script: train.py, data: {train: rows.txt}}}"
+    )
+    runs = jobctl.submit("exp.yaml", local=True)
+    jobctl.wait_all("exp")
+    assert project.output(runs[1]) == "prepared\n"

@@ -248,7 +248,12 @@ CAUSES = {
         "the program failed",
         "mend the code or the setting, then `jobctl resume RUN --new-code`, or submit again",
     ),
-    "input_changed": Cause(Kind.ROOT, False, "an input has changed since it was submitted", "put it back"),
+    "input_changed": Cause(
+        Kind.ROOT,
+        False,
+        "an input has changed since it was submitted",
+        "put it back, or take it as it is now with `jobctl resume RUN --force`",
+    ),
     "unknown": Cause(Kind.ROOT, True, "the cause is not in the logs", "read the logs of every rank"),
 }
 

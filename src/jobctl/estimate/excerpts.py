@@ -7,6 +7,7 @@ import os
 import re
 from typing import BinaryIO, NamedTuple
 
+from jobctl.limits import LONGEST_ROW_CHARACTERS
 from jobctl.records import Record, compression
 from jobctl.records.formats import Reader
 
@@ -68,9 +69,9 @@ def _of_places(file: BinaryIO, reader: Reader, size_bytes: int, most: int) -> Ex
     count, places = math.ceil(most / _ROWS_A_PLACE), []
     for place in range(count):
         file.seek(size_bytes * (2 * place + 1) // (2 * count))
-        file.readline()
+        _next_line(file)
         start, lines = file.tell(), list[bytes]()
-        while len(lines) < _ROWS_A_PLACE and file.tell() - start < _PARSED_BYTES / count and (line := file.readline()):
+        while len(lines) < _ROWS_A_PLACE and file.tell() - start < _PARSED_BYTES / count and (line := _next_line(file)):
             lines += [line] if line.strip() else []
         places += [(lines, len(lines) / (file.tell() - start))] if lines else []
     if not places:
@@ -81,6 +82,13 @@ def _of_places(file: BinaryIO, reader: Reader, size_bytes: int, most: int) -> Ex
     largest = max((line for lines, _ in places for line in lines), key=len)
     rows = size_bytes * sum(densities) / len(places)
     return Excerpt([_parsed(line, reader) for line in kept], rows, largest=_parsed(largest, reader))
+
+
+def _next_line(file: BinaryIO) -> bytes:
+    line = file.readline(LONGEST_ROW_CHARACTERS + 1)
+    if len(line) > LONGEST_ROW_CHARACTERS:
+        raise ValueError("a line is too long to be a row")
+    return line
 
 
 def _parsed(line: bytes, reader: Reader) -> Record:

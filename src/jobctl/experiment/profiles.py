@@ -42,6 +42,7 @@ def path_of(reference: str) -> str:
 def read(path: Path, named_at: str, problems: list[Problem], secrets: Secrets) -> Findings:
     findings = Findings(compose.read_with_bases(path, problems, secrets, named_at), problems, [])
     interpolate(findings, secrets)
+    secrets.share(findings.root)
     secrets.hide_in(findings.root)
     for key in ("home", "scratch", "template", "venv", "uv", "python", "conda", "container.image"):
         node = findings.root.find(*key.split("."))

@@ -52,7 +52,12 @@ class Secrets:
 
     def begin_group(self, shared: Node) -> None:
         """Any other that its runs write out gets a variable of its own, since their jobs hand all of them on."""
-        self._shared = {(each.variable, each.value) for each in self._written_out(shared)}
+        self._shared = set()
+        self.share(shared)
+
+    def share(self, root: Node) -> None:
+        if self._shared is not None:
+            self._shared |= {(each.variable, each.value) for each in self._written_out(root)}
 
     def require(self, name: str, value: str) -> str:
         """The placeholder that stands for the value: by this name, unless the name may mean another."""

@@ -19,7 +19,11 @@ def since(code: Code, home: Path, now: Archive, passed_over: set[str]) -> list[s
         return []
     try:
         with zipfile.ZipFile(home / "snapshots" / str(code.snapshot)) as archive:
-            before = {entry.filename: entry.CRC for entry in archive.infolist()}
+            before = {
+                entry.filename: entry.CRC
+                for entry in archive.infolist()
+                if not copies.is_signal(entry.filename, entry.file_size)
+            }
     except (OSError, zipfile.BadZipFile):
         before = {}
     after = {member.name: zlib.crc32(member.content) for member in now.members}

@@ -61,8 +61,11 @@ def relaunch(
         if run.launch_dir(launch).exists():
             raise refuse(f"{run.id} has just been resumed by another command", "see `jobctl status`") from None
         raise
-    if late := specs.late_sources(prepared.spec):
-        files.write_json(run.dir / specs.LATE_DATA, {source.name: source.files for source in late if source.files})
+    if late := files.read_mapping(run.dir / specs.LATE_DATA):  # which counts over any spec
+        sources = specs.all_sources(prepared.spec.train_data, prepared.spec.eval_data)
+        files.write_json(
+            run.dir / specs.LATE_DATA, late | {each.name: each.files for each in sources if each.name in late}
+        )
     if prepared.spec.merged_step and view.facts.ranking:  # which `eval` may have chosen
         evaluations.write_ranking(run, launch, view.facts.ranking)
     moved = superseding.set_aside(

@@ -1,5 +1,6 @@
 """Starting a launch: its first job, or the whole chain where jobs can neither requeue nor submit."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Sequence
@@ -11,8 +12,8 @@ from jobctl.reconcile import dispatch
 from jobctl.runs import bad_nodes, jobs
 from jobctl.runs.files import Json
 from jobctl.runs.jobs import Submission
-from jobctl.runs.run import Run
-from jobctl.scheduler import submitting
+from jobctl.runs.run import Run, current_user
+from jobctl.scheduler import queries, submitting
 from jobctl.scheduler.submitting import Refused, Unanswered
 from jobctl.units import short_duration
 
@@ -51,17 +52,17 @@ def submit_launch(run: Run, launch: int, prepared: Prepared, behind: Sequence[st
     try:
         return _submit_jobs(run, launch, prepared, behind)
     except KeyboardInterrupt:
-        raise interruption([run], run.id) from None
+        raise interruption(run.id) from None
 
 
-def interruption(runs: list[Run], name: str) -> Interrupted:
-    """What Ctrl-C has left in the queue. It ends sbatch too, perhaps after SLURM has taken the job."""
-    from jobctl.reconcile.observe import observe
-
-    views = observe(runs)
-    job_ids = dict.fromkeys(job.job_id.partition("_")[0] for view in views for job in view.live_jobs if job.job_id)
-    fate = f"SLURM has taken job {', '.join(job_ids)}" if job_ids else "SLURM may have taken a job"
-    return Interrupted(f"Interrupted, but {fate}: see `jobctl status {name}`, or end it with `jobctl cancel {name}`.")
+def interruption(owner_id: str) -> Interrupted:
+    """What Ctrl-C has left of a run or a sweep. It ends sbatch too, perhaps after SLURM has taken the job."""
+    fate = "SLURM may have taken a job"
+    with contextlib.suppress(SchedulerError):
+        rows = [row for row in queries.queue_of([current_user()]) if owner_id in row.name.split(".")]
+        job_ids = dict.fromkeys(str(row.allocation.job_id).partition("_")[0] for row in rows if not row.has_ended)
+        fate = f"SLURM has taken job {', '.join(job_ids)}" if job_ids else fate
+    return Interrupted(f"Interrupted, but {fate}: see `jobctl status {owner_id}`, or `jobctl cancel {owner_id}`.")
 
 
 def _submit_jobs(run: Run, launch: int, prepared: Prepared, behind: Sequence[str]) -> Submission:

@@ -30,6 +30,11 @@ class Copy:
         return int(self.taken_at) - 1
 
 
+def is_signal(name: str, size_bytes: int) -> bool:
+    """An empty file such as STOP, whose coming and going is a word to the running job."""
+    return size_bytes == 0 and not name.endswith(".py")
+
+
 def owner_of_launch(launch: int) -> str:
     return f"launch-{launch}"
 

@@ -27,7 +27,10 @@ class Linker:
             for name in in_project - self._seen_in_copy:
                 self._let_in(name)
             for name in in_copy - in_project:
-                self._show(name)
+                if self._is_withdrawn_signal(name):
+                    os.unlink(self._in_copy(name))
+                else:
+                    self._show(name)
         for name in list(self._shown):
             self._withdraw_if_gone(name)
 
@@ -38,11 +41,20 @@ class Linker:
                 os.symlink(original, self._in_copy(name))
 
     def _was_added(self, name: str, status: os.stat_result) -> bool:
-        """By the user, since the submission. An empty file, such as STOP, is a signal and gets through."""
-        is_new = stat.S_ISREG(status.st_mode) and status.st_size > 0 and status.st_mtime >= self._copy.taken_at
-        if not is_new or name in self._left_out:
+        """By the user, since the submission."""
+        is_new = stat.S_ISREG(status.st_mode) and status.st_mtime >= self._copy.taken_at
+        is_signal = copies.is_signal(name, status.st_size) or "." not in os.path.basename(name)  # with a word in it
+        if not is_new or is_signal or name in self._left_out:
             return False
         return not copies.is_output(self._run.home, os.path.join(self._copy.project, name))
+
+    def _is_withdrawn_signal(self, name: str) -> bool:
+        """An empty file of the snapshot, such as PAUSE, that is gone from the project."""
+        if not copies.is_signal(name, self._copy.members.get(name, [1])[0]):
+            return False
+        with contextlib.suppress(OSError):
+            return os.path.isdir(self._copy.project) and os.lstat(self._in_copy(name)).st_size == 0
+        return False
 
     def _show(self, name: str) -> None:
         if name in self._copy.members or name in self._copy.folders or os.path.islink(self._in_copy(name)):

@@ -32,12 +32,18 @@ def main(name: str, host: str, port: str) -> int:
             if key not in _OF_RANKS
         }
         argv = ["bash", "-c", line.replace("{host}", host).replace("{port}", port)]
-        server = subprocess.Popen(argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=2)
+        server = subprocess.Popen(argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=2, preexec_fn=_block_term)
         while server.poll() is None and not (select.select([0], [], [], 0.2)[0] and not os.read(0, 4096)):
             pass
         code, deadline = server.poll(), time.monotonic() + _GRACE_S
-        processes.send(list(processes.descendants()), signal.SIGTERM)
+        processes.send(list(processes.descendants()), signal.SIGINT)
         while processes.any_alive() and time.monotonic() < deadline:
             time.sleep(0.1)
         processes.send(list(processes.descendants()), signal.SIGKILL)
     return 0 if code is None else 1
+
+
+def _block_term() -> None:
+    """Preemption's TERM would end the server, which the ranks need for the step that they save after."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})

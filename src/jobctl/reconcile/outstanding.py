@@ -41,8 +41,8 @@ def reconcile(run: Run, *, in_job: bool = False) -> View:
         if run.group_id and not (in_job and view.training.state == "running") and (group := groups.of(run)):
             changed = changed or not view.facts.jobs
             advance(group, in_job=in_job)
-    except SchedulerError:
-        changed = held_up = True
+    except SchedulerError as error:  # the next to come here tries again
+        changed, held_up = True, isinstance(error, Unanswered) or submitting.is_silence(str(error))
     return replace(observe_one(run) if changed else view, held_up=held_up)
 
 

@@ -19,6 +19,7 @@ from jobctl.runs import attempts, checkpoints, files, groups, unsettled
 from jobctl.runs import spec as specs
 from jobctl.runs.attempts import Diagnosis, Outcome
 from jobctl.runs.groups import Campaign
+from jobctl.runs.in_place import EarlierStages
 from jobctl.runs.run import Run
 from jobctl.scheduler.submitting import Unanswered
 from jobctl.state import stages
@@ -145,15 +146,19 @@ def _inherit(run: Run, parent: View, which: str, key: str) -> Diagnosis | None:
 
 
 def _list_data(run: Run, launch: int) -> Diagnosis | None:
-    spec, found = specs.read(run, launch), {}
-    for source in specs.late_sources(spec):
-        found[source.name] = [
-            specs.DataFile.at(path)
-            for path in files_named(source.name, bool(spec.program or source.options.get("format")))
-        ]
-        if not found[source.name]:
+    """That which the earlier stages have written. An older file of the same name may have been there before."""
+    spec, earlier, found = specs.read(run, launch), EarlierStages(run), {}
+    for source in specs.all_sources(spec.train_data, spec.eval_data):
+        if not (source.options.get("late") or source.files):
+            continue
+        paths = files_named(source.name, bool(spec.program or source.options.get("format")))
+        if source.options.get("late") and not paths:
             advice = f"resume with data.{input_key(spec.task)}=PATH"
             return diagnose("bad_data", f"no earlier stage has written {source.name}", advice=advice)
+        if not source.options.get("late") and source.split:  # one split of a saved dataset
+            paths = [file.path for file in source.files]
+        if source.options.get("late") or any(map(earlier.have_written, paths)):
+            found[source.name] = list(map(specs.DataFile.at, paths))
     if found:
         files.write_json(run.dir / specs.LATE_DATA, found)
     return None

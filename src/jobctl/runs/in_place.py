@@ -4,12 +4,31 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from jobctl.runs import files
+from jobctl.runs import attempts, files
+from jobctl.runs.attempts import Attempt
 from jobctl.runs.run import Run
 from jobctl.runs.spec import DataFile, JobSpec, all_sources
 
 HASHES = "data-hashes.json"
+_CLOCK_SKEW_S = 2
 _TASKS_WITH_A_REFERENCE = ("dpo", "grpo")
+
+
+class EarlierStages:
+    """What the stages before a run have written is its input by design, and no change."""
+
+    def __init__(self, run: Run) -> None:
+        self._attempts: list[Attempt] = []
+        for folder in map(run.dir.with_name, run.identity.origin.get("after", [])):
+            if (folder / "run.json").exists():
+                earlier = Run.open(folder)
+                self._attempts += [*attempts.read_all(earlier), *EarlierStages(earlier)._attempts]
+
+    def were_running_at(self, date: float) -> bool:
+        return any(each.started_at <= date <= (each.ended_at or 0) + _CLOCK_SKEW_S for each in self._attempts)
+
+    def have_written(self, path: str) -> bool:
+        return os.path.exists(path) and self.were_running_at(os.path.getmtime(path))
 
 
 def for_training(spec: JobSpec, *, has_checkpoint: bool) -> list[DataFile]:
@@ -32,6 +51,8 @@ def first_change(run: Run, launch: int, inputs: list[DataFile]) -> str | None:
         except FileNotFoundError:
             return f"{file.path} is gone"
         if (now.size_bytes, now.modified_at) == (file.size_bytes, file.modified_at):
+            continue
+        if EarlierStages(run).have_written(file.path):
             continue
         in_job = hashed.get(file.path, {})
         known_hash = in_job.get("sha256") if in_job.get("modified_at") == file.modified_at else file.sha256

@@ -13,7 +13,7 @@ from jobctl.runs.run import Run
 
 Options = dict[str, str | bool]
 SMALL_DATA_BYTES = 10_000_000  # a source below this is copied at submission
-LATE_DATA = "late-data.json"
+LATE_DATA = "late-data.json"  # the files that earlier stages wrote, as listed when this one started
 SMOKE_PAUSE_STEP = 2  # a smoke test saves here, and goes on in a new process
 
 
@@ -300,16 +300,10 @@ def read(run: Run, launch: int, amendment: int = 0, *, with_secrets: bool = Fals
         known |= {f"env:{name}": os.environ[placeholders.shadowed(name)] for name in shadowed}
         known |= placeholders.service_values(stored.get("services", {}), os.environ)
     spec = _from_data(placeholders.from_stored(stored, known))
-    late = late_sources(spec)
-    found = files.read_json(run.dir / LATE_DATA) if late else None
-    for source in late:
-        source.files[:] = [files.build(DataFile, each) for each in (found or {}).get(source.name, [])] or source.files
+    late = files.read_mapping(run.dir / LATE_DATA) if run.identity.origin.get("after") else {}
+    for source in all_sources(spec.train_data, spec.eval_data):
+        source.files[:] = [files.build(DataFile, each) for each in late.get(source.name, [])] or source.files
     return spec
-
-
-def late_sources(spec: JobSpec) -> list[DataSource]:
-    """Those that an earlier stage may write, whose files are listed when this one starts."""
-    return [each for each in all_sources(spec.train_data, spec.eval_data) if each.options.get("late")]
 
 
 def _from_data(data: Json) -> JobSpec:

@@ -11,6 +11,7 @@ from jobctl.diagnosis.causes import CAUSES, Kind, diagnose
 from jobctl.diagnosis.scan import Clue
 from jobctl.runs import attempts, files
 from jobctl.runs.attempts import Diagnosis
+from jobctl.scheduler import submitting
 from jobctl.supervisor.crew import Crew, Rank
 
 # Exit codes above 128 are a shell's report of a signal.
@@ -35,9 +36,7 @@ def explain(crew: Crew, log_dir: Path, nodes: list[str], storage: Path) -> Diagn
         return _by_exit_code(wordless, log_dir)
     started_on = {rank.node for rank in crew.ranks if rank.node}
     if not started_on:
-        advice = "check the profile's python and resources.srun, and that the nodes see the run's folder"
-        evidence = first_cause.last_lines(own_log)
-        return diagnose("config_mismatch", "the ranks could not be started", advice=advice, evidence=evidence)
+        return _why_none_started(first_cause.last_lines(own_log))
     absent = [node for node in nodes if node not in started_on]
     if len(absent) == 1 and not crew.failures:
         evidence = first_cause.last_lines(own_log)
@@ -48,6 +47,17 @@ def explain(crew: Crew, log_dir: Path, nodes: list[str], storage: Path) -> Diagn
     if clue:
         return first_cause.as_diagnosis(clue)
     return diagnose("unknown", "the ranks ended before the work was done", evidence=first_cause.last_lines(own_log))
+
+
+def _why_none_started(evidence: list[str]) -> Diagnosis:
+    said = "\n".join(evidence)
+    if submitting.is_silence(said):
+        return diagnose("network", "srun could not reach SLURM's controller", evidence=evidence)
+    # A controller that has just been restarted may start a job before it knows the nodes' GPUs.
+    if "Invalid generic resource" in said and not os.environ.get("SLURM_JOB_GPUS"):
+        return diagnose("node_failure", "SLURM gave the job none of its GPUs", evidence=evidence)
+    advice = "check the profile's python and resources.srun, and that the nodes see the run's folder"
+    return diagnose("config_mismatch", "the ranks could not be started", advice=advice, evidence=evidence)
 
 
 def _clue_of(rank: Rank, log_dir: Path, *, failed: bool) -> Clue | None:

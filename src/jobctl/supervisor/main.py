@@ -63,7 +63,7 @@ def _train(post: Post) -> int:
         privileges.try_requeueing(post)
         return 0
     if verdict and verdict.next is Next.MOVE:
-        post.outlast_outage(lambda: post.look() is None)
+        post.await_controller()
     _wind_up(post)
     if verdict and verdict.diagnosis and verdict.next in (Next.MOVE, Next.LEAVE):
         if verdict.next is Next.MOVE:

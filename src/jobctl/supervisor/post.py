@@ -12,7 +12,7 @@ from jobctl.errors import SchedulerError
 from jobctl.runs import attempts, jobs, requests
 from jobctl.runs import spec as specs
 from jobctl.runs.run import Run
-from jobctl.scheduler import allocation, queries
+from jobctl.scheduler import allocation, queries, submitting
 from jobctl.scheduler.queries import QueueRow
 from jobctl.supervisor.own_copy import OwnCopy
 
@@ -72,11 +72,22 @@ class Post:
             self.say(f"squeue failed: {error}")
             return None
 
+    def await_controller(self) -> None:
+        self.outlast_outage(self._is_controller_down)
+
+    def _is_controller_down(self) -> bool:
+        try:
+            if self.here:
+                queries.queue_row(self.here.job_id)
+        except SchedulerError as error:
+            return submitting.is_silence(str(error))
+        return False
+
     def outlast_outage(self, is_held_up: Callable[[], bool]) -> None:
         """Tries until SLURM answers, since nobody else would. The job cannot end while its controller is down."""
         deadline, pause_s = time.monotonic() + _LONGEST_OUTAGE_S, 1
         while is_held_up() and time.monotonic() < deadline:
-            self.say(f"SLURM has not taken what follows this job; trying again in {pause_s} s")
+            self.say(f"SLURM does not answer; trying again in {pause_s} s")
             for _ in range(pause_s):
                 if self.terminated_by:
                     return

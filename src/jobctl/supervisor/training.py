@@ -31,6 +31,9 @@ def supervise(post: Post) -> Decision:
     if verdict is None:
         succession.prepare(post, row)
     while verdict is None or verdict.next is Next.RESTART_HERE:
+        if row is None:  # srun needs the controller too
+            post.await_controller()
+            row = post.look()
         if verdict := _allocation_is_ending(post, row):
             break
         if budgeting.halt_if_spent(post):

@@ -1,10 +1,12 @@
 """Data is prepared once in a run, by one rank, and every later attempt and evaluation maps the same files."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from jobctl.records import Record, conformed, holdout
 from jobctl.records.holdout import HOLDOUT
 from jobctl.records.recipe import Recipe
 from jobctl.runs import files
+from jobctl.runs.in_place import EarlierStages
 from jobctl.runs.spec import DataSource, JobSpec
 from jobctl.session.participant import Participant
 from jobctl.worker import ranks
@@ -163,12 +166,27 @@ class Store:
         if not path.exists():
             recipe = self.recipe(source, evaluating=evaluating)
             own = (raw for raw in self.raw(source) if not held_below or (raw.lot(HOLDOUT) < held_below) == evaluating)
-            records = itertools.islice(filter(None, itertools.starmap(recipe.apply, own)), most)
+            conformed_rows = itertools.islice(filter(None, itertools.starmap(recipe.apply, own)), most)
+            records = map(self._with_unchanged_images, conformed_rows)
             if (first := next(records, None)) is None:
                 return None
             features = features_of(first)
             _write(path, features, map(features.encode_example, itertools.chain([first], records)), ArrowWriter.write)
         return str(path)
+
+    def _with_unchanged_images(self, record: Record) -> Record:
+        """They are too many to look at when submitting, so their dates tell."""
+        for image in record.get("images", []):
+            path = image["path"] if isinstance(image, dict) and not image.get("bytes") else None
+            if path and self._is_edit(os.path.getmtime(path)):
+                raise Failure("input_changed", f"{path} has changed since it was submitted")
+        return record
+
+    @functools.cached_property
+    def _is_edit(self) -> Callable[[float], bool]:
+        run = self.participant.run
+        submitted_at, stages = run.read_launch(self.participant.launch)["at"], EarlierStages(run)
+        return lambda date: date > submitted_at and not stages.were_running_at(date)
 
     def _joined(self, sources: list[DataSource], paths: list[str | None], key: str) -> Any:
         found = [

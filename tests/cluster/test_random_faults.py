@@ -17,14 +17,14 @@ from project import until
 import jobctl
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
-STEPS, STRIKES = 240, 60
+STEPS, STRIKES = 400, 60
 # It dawdles until the faults are over, so that each of them finds runs at work.
 SCRIPT = f"""
     import os, sys, time, jobctl
     job = jobctl.join()
     total = int((job.resume_from / "total").read_text()) if job.resume_from else 0
     for step in range(job.step + 1, {STEPS} + 1):
-        time.sleep(0 if os.path.exists("calm") else 0.25)
+        time.sleep(0 if os.path.exists("calm") else 0.2)
         total += step
         if job.should_save(step) or step % 80 == 0:
             with job.checkpoint(step) as folder:
@@ -133,9 +133,10 @@ def test_every_run_ends_with_nothing_lost_doubled_or_miscounted(slurm, project):
     faults, struck = Faults(slurm, project, int(os.environ.get("SEED", 1))), Counter()
     kinds = [name for name in vars(Faults) if not name.startswith("_")]
     while struck.total() < STRIKES:
-        time.sleep(faults.lots.uniform(1, 5))
-        kind = faults.lots.choice(kinds)
-        struck[kind] += bool(getattr(faults, kind)())
+        kind = faults.lots.choices(kinds, [1 / (1 + struck[each]) ** 2 for each in kinds])[0]  # so that all come up
+        hit = bool(getattr(faults, kind)())
+        struck[kind] += hit
+        time.sleep(faults.lots.uniform(1, 5) if hit else 0.5)
     print(struck)
     (project.dir / "calm").touch()
     for command, log in faults.commands:

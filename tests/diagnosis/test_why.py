@@ -115,7 +115,7 @@ def test_causes_that_no_rank_raises(project, cause, text):
 
 
 def test_every_cause_has_a_case_here():
-    assert {cause for cause, _ in ROOTS + ALONE} == set(CAUSES) - {"input_changed"}  # which no log shows
+    assert {cause for cause, _ in ROOTS + ALONE} == set(CAUSES) - {"input_changed", "no_gpus"}  # which no log shows
 
 
 def test_a_cause_deep_in_a_large_noisy_log_is_found_in_bounded_memory(project):

@@ -248,6 +248,7 @@ CAUSES = {
         "the program failed",
         "mend the code or the setting, then `jobctl resume RUN --new-code`, or submit again",
     ),
+    "no_gpus": Cause(Kind.ROOT, True, "SLURM gave the job none of its GPUs", "tell your administrators"),
     "input_changed": Cause(
         Kind.ROOT,
         False,

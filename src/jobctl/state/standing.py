@@ -141,7 +141,8 @@ def _allocations(job: Job, row: QueueRow | None, now: float | None) -> list[Allo
             ended_at = row.allocation.ended_at if row.has_ended else None
             found.append(dataclasses.replace(row.allocation, ended_at=ended_at))
             stays = [stay for stay in stays if stay.restart != row.restarts]
-    if job.submission.gpus and not any(allocation.gpus for allocation in found):  # GPUs are not accounted
+    had_gpus = job.submission.gpus and not (job.stays and all(stay.interrupted_by == "no_gpus" for stay in job.stays))
+    if had_gpus and not any(allocation.gpus for allocation in found):  # GPUs are not accounted
         found, stays = [], job.stays
     found += [_by_clock(job, stay, now if stay is job.stays[-1] else None) for stay in stays]
     return sorted((each for each in found if each.started_at is not None), key=lambda each: each.started_at or 0)

@@ -10,7 +10,7 @@ from jobctl.runs.spec import Recovery
 from jobctl.scheduler.queries import QueueRow
 from jobctl.units import counted
 
-_NEED_OTHER_NODES = ("node_failure", "gpu_hardware")
+_NEED_OTHER_NODES = ("node_failure", "gpu_hardware", "no_gpus")
 _NOT_OUR_FAULT = ("preempted",)
 
 

@@ -55,7 +55,7 @@ def _why_none_started(evidence: list[str]) -> Diagnosis:
         return diagnose("network", "srun could not reach SLURM's controller", evidence=evidence)
     # A controller that has just been restarted may start a job before it knows the nodes' GPUs.
     if "Invalid generic resource" in said and not os.environ.get("SLURM_JOB_GPUS"):
-        return diagnose("node_failure", "SLURM gave the job none of its GPUs", evidence=evidence)
+        return diagnose("no_gpus", evidence=evidence)
     advice = "check the profile's python and resources.srun, and that the nodes see the run's folder"
     return diagnose("config_mismatch", "the ranks could not be started", advice=advice, evidence=evidence)
 

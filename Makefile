@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo lint test test-full benchmark
+.PHONY: install demo lint test-quick test test-full benchmark
 
 install: $(INSTALLED)
 
@@ -27,11 +27,19 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The cluster's tests mostly wait, so there are more workers than cores. Each has a cluster of its own.
+WORKERS ?= 3
+QUICK := $(addprefix tests/,checks diagnosis experiment jobspec records scheduler scores session state test_units.py)
+
+test-quick: lint
+	$(BIN)/pytest -n 2 -m 'not full' $(QUICK)
+
 test: lint
-	$(BIN)/pytest -m 'not full'
+	$(BIN)/pytest -n $(WORKERS) -m 'not full'
 
 test-full: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n $(WORKERS)
+	$(BIN)/pytest -n $(WORKERS) --slurm 22.05 tests/cluster
 
 BENCHMARKS := login_node data_check usage watch why supervision startup throughput overhead long_runs estimates halving recovery
 

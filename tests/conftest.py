@@ -9,12 +9,16 @@ import pytest
 from fake_hub import serving
 from hypothesis import settings
 from project import REPOSITORY, Project
-from sandbox import Sandbox
+from sandbox import VERSIONS, Sandbox
 
 # Under a shell's `&` it comes as ignored, and so would reach the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, database=None, max_examples=150, deadline=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slurm", choices=list(VERSIONS), default="24.11", help="the version of the test cluster")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -67,16 +71,17 @@ def hub(isolated, tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def started_sandbox():
+def started_sandbox(request):
     if os.geteuid() != 0 or not shutil.which("apt-get"):
         pytest.skip("the tests on a real SLURM need root on Debian, to start it")
-    with Sandbox.started() as sandbox:
+    with Sandbox.started(request.config.getoption("slurm")) as sandbox:
         yield sandbox
 
 
 @pytest.fixture
 def slurm(started_sandbox, isolated, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", started_sandbox.conf)
+    monkeypatch.setenv("PATH", started_sandbox.path)
     monkeypatch.setenv("JOBCTL_CLUSTER", str(REPOSITORY / "jobs/clusters/cpu.yaml"))
     return started_sandbox
 

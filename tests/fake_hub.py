@@ -17,7 +17,8 @@ class FakeHub:
     def __init__(self):
         self.repositories, self.gated, self.requests = {}, set(), []
         self.commit, self.url = COMMIT, None
-        self.history = {}
+        self.history, self.tokens, self.renamed = {}, {}, {}
+        self.whoami = (401, "RepoNotFound")
 
     def add(self, name, files):
         self.repositories[name] = {
@@ -31,7 +32,7 @@ class FakeHub:
     def commit_in(self, path):
         return next((each for each in self.history if each in path), self.commit)
 
-    def answer(self, path, body):
+    def answer(self, path, body, authorization=None):
         """The status, and the body or an error's code."""
         self.requests.append(path)
         if path == "/api/repos/create":
@@ -40,9 +41,12 @@ class FakeHub:
             self.repositories.setdefault(name, {})
             return 200, {"url": f"{self.url}/{name}"}
         if not (found := _ADDRESS.fullmatch(path)) or "datasets-server" in path or path.startswith("/api/whoami"):
-            return (401, "RepoNotFound") if "whoami" in path else (404, "EntryNotFound")
+            return self.whoami if "whoami" in path else (404, "EntryNotFound")
         name, action, revision, file = found.groups()
-        if name not in self.repositories or name in self.gated:
+        if name in self.renamed:
+            return 307, path.replace(name, self.renamed[name])
+        is_refused = name in self.tokens and authorization != f"Bearer {self.tokens[name]}"
+        if name not in self.repositories or name in self.gated or is_refused:
             return 401, "GatedRepo" if name in self.gated else "RepoNotFound"
         if revision not in (None, "main", self.commit, *self.history):
             return 404, "RevisionNotFound"
@@ -79,8 +83,9 @@ def serving():
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, body = hub.answer(unquote(self.path.partition("?")[0]), sent)
+            status, body = hub.answer(unquote(self.path.partition("?")[0]), sent, self.headers.get("Authorization"))
             headers = {"X-Repo-Commit": hub.commit_in(self.path)} | ({} if status == 200 else {"X-Error-Code": body})
+            headers |= {"Location": body} if status == 307 else {}
             body = b"" if status != 200 else body if isinstance(body, bytes) else json.dumps(body).encode()
             self.send_response(status)
             for header, value in (

@@ -9,24 +9,40 @@ from pathlib import Path
 from project import until
 
 SCRIPT = Path(__file__).parent / "slurm-sandbox"
+VERSIONS = {"22.05": [], "24.11": ["newer"]}
+NEWER_PROGRAMS = "/var/tmp/slurm-24.11/bin"
+# Each of pytest-xdist's workers has a cluster of its own.
+NUMBER = os.environ.get("SANDBOX") or str(int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) + 1)
 
 
 class Sandbox:
-    conf = "/tmp/slurm-sandbox/slurm.conf"
+    dir = Path(f"/tmp/slurm-sandbox-{NUMBER}")
+    conf = str(dir / "slurm.conf")
 
     @classmethod
     @contextlib.contextmanager
-    def started(cls):
-        """One that was already up is left up."""
-        pids = Path(cls.conf).with_name("pids")
-        before = pids.read_text() if pids.exists() else None
-        subprocess.run([SCRIPT, "up"], check=True)
-        was_up = pids.read_text() == before
+    def started(cls, version="22.05"):
+        """One that was already up is left up, if it has this version."""
+        sandbox = cls()
+        was_up = (cls.dir / "env").exists() and (NEWER_PROGRAMS in (cls.dir / "env").read_text()) == (
+            version == "24.11"
+        )
+        if not was_up:
+            sandbox.script("down")
+        sandbox.script("up", *VERSIONS[version])
+        sandbox.version = version
         try:
-            yield cls()
+            yield sandbox
         finally:
             if not was_up:
-                subprocess.run([SCRIPT, "down"], check=True)
+                sandbox.script("down")
+
+    @property
+    def path(self):
+        return f"{NEWER_PROGRAMS}:{os.environ['PATH']}" if self.version == "24.11" else os.environ["PATH"]
+
+    def script(self, *args):
+        subprocess.run([SCRIPT, *map(str, args)], env=os.environ | {"SANDBOX": NUMBER}, check=True)
 
     def __call__(self, *argv):
         env = os.environ | {"SLURM_CONF": self.conf}
@@ -56,8 +72,12 @@ class Sandbox:
             # It comes back by itself if it answers the controller in the meantime.
             subprocess.run(["scontrol", "update", f"NodeName={node}", "State=RESUME"], capture_output=True)
 
+    def has_steps(self, node):
+        """Whether a step's daemon is left there. SLURM drains a node that is given the same job again."""
+        return any(self.dir.glob(f"spool/{node}/{node}_[0-9]*"))
+
     def outage(self, seconds):
-        subprocess.run([SCRIPT, "outage", str(seconds)], check=True)
+        self.script("outage", seconds)
 
     def jobs_named(self, *ids):
         """The ids of those in the queue that belong to these runs or groups."""

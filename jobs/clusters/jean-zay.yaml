@@ -37,6 +37,7 @@ gpu_types:
 memory_request: false  # memory comes with the cores
 offline: true
 env:
-  HF_HOME: ${env:WORK}/huggingface
+  HF_HUB_CACHE: ${env:WORK}/huggingface/hub  # HF_HOME would hide your login
+  HF_DATASETS_CACHE: ${env:WORK}/huggingface/datasets
 home: ${env:WORK}/jobctl  # the record outlives the checkpoints, as scratch is purged after 30 days
 scratch: ${env:SCRATCH}/jobctl

@@ -19,5 +19,6 @@ evaluation_resources: {qos: shared}  # which charges only for a part of a node
 network_gbit: 800  # four Slingshot 11 cards, which NCCL uses only through NERSC's plugin: add its module
 env:
   FI_MR_CACHE_MONITOR: userfaultfd
-  HF_HOME: ${env:SCRATCH}/huggingface
+  HF_HUB_CACHE: ${env:SCRATCH}/huggingface/hub  # HF_HOME would hide your login
+  HF_DATASETS_CACHE: ${env:SCRATCH}/huggingface/datasets
 scratch: ${env:SCRATCH}/jobctl

@@ -22,4 +22,5 @@ local_dir: $SLURM_TMPDIR  # in memory, as the nodes have no disks
 # The nodes can write only to scratch.
 home: ${env:SCRATCH}/jobctl
 env:
-  HF_HOME: ${env:SCRATCH}/huggingface
+  HF_HUB_CACHE: ${env:SCRATCH}/huggingface/hub  # HF_HOME would hide your login
+  HF_DATASETS_CACHE: ${env:SCRATCH}/huggingface/datasets

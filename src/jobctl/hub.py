@@ -1,14 +1,20 @@
-"""A model's small files, such as its config, for the login side. Importing huggingface_hub would double a submit."""
+"""A model's small files, such as its config, and its commit. huggingface_hub loads only to ask the hub."""
 
+import base64
 import contextlib
 import json
 import os
+import re
+import subprocess
+import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-_TIMEOUT_S, _FRESH_S = 3, 86400
+_FRESH_S = 86400
 _TRUE = ("1", "on", "yes", "true")
+_CLIENT = "import sys; sys.path.insert(0, sys.argv[1]); from jobctl.hub_client import main; main()"
 
 
 class Unanswered(Exception):
@@ -26,15 +32,20 @@ class Denied(Exception):
 class Hub:
     def __init__(self, env: Mapping[str, str], cache_dir: Path | None = None) -> None:
         self.endpoint = (env.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        self.home = home = Path(
-            env.get("HF_HOME") or Path(env.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-        ).expanduser()
-        self.downloads = Path(env.get("HF_HUB_CACHE") or home / "hub").expanduser()
-        self._token, self._token_file = env.get("HF_TOKEN"), Path(env.get("HF_TOKEN_PATH") or home / "token")
+        cache = env.get("XDG_CACHE_HOME") or "~/.cache"
+        self.home = _folder(env.get("HF_HOME") or f"{cache}/huggingface")
+        self.downloads = _folder(env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or self.home / "hub")
+        self.datasets = _folder(env.get("HF_DATASETS_CACHE") or self.home / "datasets")
+        self._env = env
+        self._client: subprocess.Popen[str] | None = None
         self._cache_dir = cache_dir
         self._held: dict[tuple[str, str, str | None], str] = {}
         self.whole: set[str] = set()  # the snapshots that are known to lack nothing
         self._silence = "HF_HUB_OFFLINE is set" if env.get("HF_HUB_OFFLINE", "").lower() in _TRUE else None
+
+    @property
+    def credentials(self) -> dict[str, str]:
+        return {"HF_TOKEN": self._env["HF_TOKEN"]} if "HF_TOKEN" in self._env else {}
 
     def hold(self, name: str, revision: str | None, commit: str, kind: str) -> None:
         """From here on the revision stands for this commit, as it will in the job."""
@@ -85,10 +96,14 @@ class Hub:
     def _kept(self, address: str) -> Path | None:
         return self._cache_dir and self._cache_dir / "hub" / f"{self.endpoint}/{address}".replace("/", "|")[-200:]
 
+    def has_dataset(self, name: str) -> bool:
+        """In the cache of `datasets`, which writes Owner/MyRows as Owner___my_rows."""
+        cached = os.listdir(self.datasets) if os.path.isdir(self.datasets) else []
+        return _letters(name.replace("/", "___")) in map(_letters, cached)
+
     def greet(self) -> None:
-        """Raises Unanswered unless it answers, with or without a token."""
-        with contextlib.suppress(Denied):
-            self._download("api/whoami-v2")
+        """Raises Unanswered unless it answers at all. A mirror may serve models and refuse this question."""
+        self._ask("api/whoami-v2")
 
     def _remembered(self, address: str) -> bytes | None:
         kept = self._kept(address)
@@ -100,34 +115,54 @@ class Hub:
         return content
 
     def _download(self, address: str) -> bytes | None:
+        answer = self._ask(address)
+        if "denied" in answer:
+            raise Denied(answer["denied"])
+        # A mirror gives no error code. Only for the file that every model has does that leave a doubt.
+        is_missing_on_a_mirror = answer.get("status") == 404 and not address.endswith("/config.json")
+        if "is_missing" in answer or is_missing_on_a_mirror:
+            return None
+        if "status" in answer:
+            raise Unanswered(f"{self.endpoint} answers {answer['status']}")
+        return base64.b64decode(answer["content"])
+
+    def _ask(self, address: str) -> dict[str, Any]:
         if self._silence:
             raise Unanswered(self._silence)
-        import http.client
-        import urllib.error
-        import urllib.parse
-        import urllib.request
+        client = self._client = self._client or self._start_client()
+        assert client.stdin is not None and client.stdout is not None
+        with contextlib.suppress(OSError):
+            print(address, file=client.stdin, flush=True)
+        answer: dict[str, Any] = json.loads(client.stdout.readline() or '{"silence": "huggingface_hub does not load"}')
+        if "silence" in answer:
+            self._silence = f"{self.endpoint} does not answer ({answer['silence']})"
+            raise Unanswered(self._silence)
+        return answer
 
-        token = self._token or (self._token_file.read_text() if os.access(self._token_file, os.R_OK) else "")
-        try:
-            request = urllib.request.Request(f"{self.endpoint}/{urllib.parse.quote(address, safe='/%')}")
-            if token.strip():  # never passed on to another host
-                request.add_unredirected_header("Authorization", f"Bearer {token.strip()}")
-            with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
-                content: bytes = response.read()
-                return content
-        except urllib.error.HTTPError as error:
-            # Without a token, the hub answers 401 for what is private and for what does not exist.
-            code = error.headers.get("X-Error-Code") or ("RepoNotFound" if error.code == 401 else None)
-            # A mirror gives no code. Only for the file that every model has does that leave a doubt.
-            is_missing_on_a_mirror = error.code == 404 and code is None and not address.endswith("/config.json")
-            if code == "EntryNotFound" or is_missing_on_a_mirror:
-                return None
-            if code in ("RepoNotFound", "RevisionNotFound", "GatedRepo") and error.url == request.full_url:
-                raise Denied(code) from None
-            raise Unanswered(f"{self.endpoint} answers {error.code}") from None
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            self._silence = f"{self.endpoint} does not answer ({getattr(error, 'reason', error)})"
-            raise Unanswered(self._silence) from None
+    def _start_client(self) -> subprocess.Popen[str]:
+        import weakref
+
+        argv = [sys.executable, "-c", _CLIENT, str(Path(__file__).parent.parent)]
+        env = {"HF_HUB_DISABLE_TELEMETRY": "1", **self._env}
+        pipe = subprocess.PIPE
+        # From /, since -c would import a module of the project that has a library's name.
+        client = subprocess.Popen(argv, env=env, cwd="/", stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
+        weakref.finalize(self, _end, client)
+        return client
+
+
+def _end(client: subprocess.Popen[str]) -> None:
+    client.kill()
+    with contextlib.suppress(OSError):
+        client.communicate()
+
+
+def _folder(path: str | Path) -> Path:
+    return Path(os.path.expandvars(os.path.expanduser(path)))
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
 def _keep(path: Path | None, content: bytes) -> None:

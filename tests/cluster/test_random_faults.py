@@ -65,7 +65,7 @@ class Faults:
     def take_a_node_down(self):
         if job := self._running_job():
             with self.slurm.node_down(job[1]):
-                time.sleep(1)
+                until(lambda: not self.slurm.has_steps(job[1]), 120)  # as after a reboot
         return job
 
     def scancel_an_evaluation(self):

@@ -35,6 +35,10 @@ torch.distributed.elastic.multiprocessing.errors.ChildFailedError:
 srun: error: n2: tasks 2-3: Exited with exit code 1
 """
 ROOTS = [
+    ("file_system", "OSError: [Errno 116] Stale file handle"),
+    ("file_system", "OSError: [Errno 5] Input/output error: '/scratch/rows.arrow'"),
+    ("hub_busy", "huggingface_hub.errors.HfHubHTTPError: Server error '503 Service Unavailable' for url 'x'"),
+    ("gpu_hardware", "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable"),
     ("gpu_oom", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."),
     ("gpu_oom", "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
     ("host_oom", "RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed."),

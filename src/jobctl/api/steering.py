@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jobctl.api.following import follow
 from jobctl.api.locating import Reference, locate_own
 from jobctl.errors import JobctlError, SchedulerError, refuse
-from jobctl.reconcile import cancelling, news
+from jobctl.reconcile import cancelling, dispatch, news
 from jobctl.reconcile.observe import observe_one
 from jobctl.reconcile.outstanding import next_evaluation_key, reconcile, submit_evaluation
 from jobctl.report import details
@@ -86,6 +86,8 @@ def _evaluate(
         raise SchedulerError(view.outage)
     if view.facts.spec.generating:
         raise refuse(f"{found.id} has generated, and has no checkpoints", "name the run that trained its model")
+    if not (overrides or dispatch.reaches(view.facts.spec)):
+        raise refuse(f"{found.id} belongs to the cluster {view.facts.spec.cluster}", "run this there")
     saved = [checkpoint.step for checkpoint in view.facts.checkpoints]
     if step is not None and step not in saved:
         raise refuse(f"{found.id} has no checkpoint of step {step}", f"it has: {', '.join(map(str, saved)) or 'none'}")

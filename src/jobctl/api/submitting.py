@@ -15,6 +15,7 @@ from jobctl.runs import jobs, placeholders
 from jobctl.runs.files import Json
 from jobctl.runs.groups import Group
 from jobctl.runs.run import Run
+from jobctl.scheduler import clusters as slurm_clusters
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,10 @@ def plan_of(prepared: Prepared, check: bool, *, inherits: bool) -> Plan:
         once(inherit.find, prepared, by=[loaded.experiment.start_from, loaded.experiment.model])
     queued = check and spec.backend != "local"
     preview = prepared.inspection.preview
+    with slurm_clusters.on(spec.cluster):
+        starts = (
+            once(clusters.starts, loaded, spec, prepared.inspection.cluster, by=spec.train.sbatch) if queued else []
+        )
     return Plan(
         experiment=placeholders.from_stored(prepared.experiment, {}),
         script=prepared.train_script,
@@ -165,7 +170,7 @@ def plan_of(prepared: Prepared, check: bool, *, inherits: bool) -> Plan:
         deepspeed=placeholders.from_stored(placeholders.to_stored(spec.deepspeed), {}),
         estimate=prepared.estimate,
         notes=prepared.notes,
-        starts=once(clusters.starts, loaded, spec, prepared.inspection.cluster, by=spec.train.sbatch) if queued else [],
+        starts=starts,
         no_estimate=prepared.inspection.no_estimate,
         samples=preview.samples,
         tokens=vars(preview.tokens) if preview.tokens else None,

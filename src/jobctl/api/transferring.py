@@ -59,6 +59,7 @@ def _prefetch(loaded: Loaded) -> list[Pin]:
     if wanted or lm_eval:
         env = {name: value for name, value in (loaded.profile.env | loaded.experiment.env).items() if "\0" not in value}
         request = json.dumps({"wanted": [vars(each) for each in wanted], "lm_eval": lm_eval})
+        env |= hub.credentials
         hub.downloads.mkdir(parents=True, exist_ok=True)
         folders = [home, hub.home, hub.downloads]
         _run(python, home, ["prefetch", str(home), request], env | loaded.secrets.needed, folders, "the download")
@@ -83,6 +84,8 @@ def publish(
         load_profile(str(found.launch_dir(launch) / "profile.yaml"), found.dir), spec.train.gpu_type, found.home
     )
     env = {name: value for name, value in spec.train.env.items() if "${env:" not in value}
+    if hub_token := spec.training.get("hub_token"):
+        env["HF_TOKEN"] = hub_token
     folders, record = [found.home, found.storage], {}
     if target["repository"] and view.model_dir:
         _run(python, found.home, ["publish", *publication.arguments(view, target)], env, folders, "the upload")

@@ -24,15 +24,16 @@ from jobctl.scheduler.submitting import Refused
 from jobctl.units import iso_time
 
 _FRESH_S = 86400
+_LAYOUTS_VERSION = 2
 _MOST_FORECASTS = 8
 _FROM_THE_SHELL = {"partition": "SBATCH_PARTITION", "account": "SBATCH_ACCOUNT", "qos": "SBATCH_QOS"}
 _EVALUATION: KeyPath = ("evaluation", "resources")
 
 
 class Cluster:
-    def __init__(self, cache_dir: Path | None) -> None:
+    def __init__(self, cache_dir: Path | None, named: str | None = None) -> None:
         """One home may serve several clusters, and several users."""
-        which = repr([os.environ.get("SLURM_CONF"), os.uname().nodename, current_user()])
+        which = repr([os.environ.get("SLURM_CONF"), os.uname().nodename, current_user(), named, _LAYOUTS_VERSION])
         self._cache = cache_dir and cache_dir / f"cluster-{zlib.crc32(which.encode()):08x}.json"
         self._layout: Layout | None = None
         self._is_live = False

@@ -17,7 +17,6 @@ from jobctl.experiment.load import Loaded
 from jobctl.hub import Denied, Hub, Unanswered
 from jobctl.records.conforming import choose_reading
 from jobctl.records.recipe import Recipe
-from jobctl.runs import files
 from jobctl.runs.files import Json
 from jobctl.runs.spec import DataSource
 
@@ -49,9 +48,8 @@ def check_offline(loaded: Loaded, hub: Hub) -> None:
                 needs_weights and not any(each.suffix in (".safetensors", ".bin") for each in folder.iterdir())
             ):
                 loaded.findings.add(("model", key), f"{name} is not downloaded, and the nodes are offline", remedy)
-    cached = {name.partition("___")[0] for name in files.names_in(hub.home / "datasets")}
     for path, source in _hub_sources(loaded):
-        if "saved" not in source.options and source.name.partition("/")[0] not in cached:
+        if "saved" not in source.options and not hub.has_dataset(source.name):
             loaded.findings.add(path, f"{source.name} is not downloaded, and the nodes are offline", remedy)
 
 

@@ -29,7 +29,7 @@ class Inspection:
         gpu_type = loaded.experiment.resources.gpu_type or loaded.profile.resources.gpu_type
         self.python = once(JobPython.of, loaded.profile, gpu_type, home, by=[id(loaded.profile), gpu_type])
         self.hub = once(hub_of, loaded, self.python.cache_dir, by=[id(loaded.profile), loaded.experiment.env])
-        self.cluster = once(cluster.Cluster, self.python.cache_dir)
+        self.cluster = once(cluster.Cluster, self.python.cache_dir, site.cluster_named(loaded.profile))
         self.model = model.Known()
         self.preview = data.Preview()
         self.no_estimate: str | None = None  # why there is none
@@ -143,7 +143,8 @@ def hub_of(loaded: Loaded, cache_dir: Path | None) -> Hub:
     """As the job will see it, but for being offline: that is said of the nodes."""
     own = {name: value for name, value in (loaded.profile.env | loaded.experiment.env).items() if "\0" not in value}
     own.pop("HF_HUB_OFFLINE", None)
-    written = placeholders.to_stored((loaded.profile.env | loaded.experiment.env).get("HF_TOKEN"))
+    in_env = (loaded.profile.env | loaded.experiment.env).get("HF_TOKEN")
+    written = placeholders.to_stored(loaded.experiment.training.get("hub_token") or in_env)
     values = {f"env:{name}": value for name, value in loaded.secrets.needed.items()}
     token = placeholders.from_stored(written, values) or loaded.secrets.needed.get("HUB_TOKEN")
     return Hub(os.environ | own | ({"HF_TOKEN": token} if token else {}), cache_dir)

@@ -34,6 +34,7 @@ CAUSES = {
             r"Unable to determine the device handle for GPU",
             r"GPU (is lost|requires reset)",
             r"over nvlink or a hardware error",
+            r"device(\(s\)|s)? (is/are|is|are) busy or unavailable",
         ),
     ),
     "gpu_oom": Cause(
@@ -126,6 +127,20 @@ CAUSES = {
             r"Client Error.*(Unauthorized|Forbidden).*huggingface",
         ),
     ),
+    "hub_busy": Cause(
+        Kind.ROOT,
+        True,
+        "the Hugging Face hub is overloaded, or limits your requests",
+        "`jobctl prefetch` downloads the model and data beforehand",
+        (r"HTTP\w*Error.*(Too Many Requests|Service (Temporarily )?Unavailable|Bad Gateway|Gateway Time-?out)",),
+    ),
+    "file_system": Cause(
+        Kind.ROOT,
+        True,
+        "a file system did not answer",
+        "tell your administrators if it goes on; `jobctl resume` goes on from the last checkpoint",
+        (r"Stale (NFS )?file handle|Input/output error|Transport endpoint is not connected|endpoint shutdown",),
+    ),
     "hub_offline": Cause(
         Kind.ROOT,
         False,
@@ -170,6 +185,7 @@ CAUSES = {
             r"(Config|Arguments)\.__init__\(\) got an unexpected keyword",
             r"doesn't support bf\d*|invalid device ordinal|Duplicate GPU detected",
             r"chat_template is not set",
+            r"Unable to satisfy cpu bind request|CPU binding outside of job step allocation",
         ),
     ),
     "bad_data": Cause(
@@ -207,7 +223,7 @@ CAUSES = {
         Kind.ENDING,
         True,
         "the job was preempted",
-        "`jobctl resume` goes on; where preemption cancels jobs, set requeue: false in the profile",
+        "nothing is wrong with the experiment; `jobctl resume` goes on from the last checkpoint",
         (r"DUE TO PREEMPTION",),
     ),
     "rendezvous": Cause(

@@ -23,6 +23,7 @@ _WORDS = (
     b"NCCL WARN",
     b"No space",
     b"handle for GPU",
+    b"Duplicate GPU",
 )
 # Who says "error:" of a failure, unlike a metric's name. The first byte is a far quicker search, where it is absent.
 _SPEAKERS = (

@@ -28,6 +28,7 @@ _REASONS = (
         "the nodes are down or reserved",
         "before maintenance, a resources.time that ends in time lets it start",
     ),
+    (r"launch.failed", "a node could not start it, so it is held", "`jobctl wait` releases it, up to three times"),
     (r"[Hh]eld|Hold", "it is held", "`scontrol release JOB`, or ask your administrators"),
     (r"Grp\w*(?<!Run)Min|GrpWall", "the account's hours are used up", "ask for more, or use another account"),
     (r"Invalid|NotAllowed", "its account or QOS is not valid here", "cancel it; check resources.account and qos"),

@@ -49,6 +49,8 @@ class Profile:
     setup: list[str] = key(listed(text), factory=list)
     env: dict[str, str] = key(values.variables, factory=dict)
     python: str | None = key(text)
+    supervisor_python: str | None = key(text)
+    clusters: str | None = key(values.word)
     template: str | None = key(text)
     container: Container | None = key(readers.section(Container))
     home: str | None = key(text)

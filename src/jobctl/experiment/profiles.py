@@ -44,7 +44,7 @@ def read(path: Path, named_at: str, problems: list[Problem], secrets: Secrets) -
     interpolate(findings, secrets)
     secrets.share(findings.root)
     secrets.hide_in(findings.root)
-    for key in ("home", "scratch", "template", "venv", "uv", "python", "conda", "container.image"):
+    for key in ("home", "scratch", "template", "venv", "uv", "python", "supervisor_python", "conda", "container.image"):
         node = findings.root.find(*key.split("."))
         if node and node.text and _is_path(key, node.text):
             node.value = str(compose.absolute(os.path.expandvars(node.text), node.origin.folder))
@@ -57,7 +57,7 @@ def read(path: Path, named_at: str, problems: list[Problem], secrets: Secrets) -
 def _is_path(key: str, text: str) -> bool:
     if key == "container.image":  # else it is a name in a registry
         return text.startswith(("/", ".", "~", "$")) or ("://" not in text and text.endswith((".sif", ".sqsh")))
-    return "/" in text or key not in ("python", "conda")
+    return "/" in text or key not in ("python", "supervisor_python", "conda")
 
 
 def home_of(reference: str) -> str | None:

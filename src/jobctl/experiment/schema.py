@@ -241,6 +241,7 @@ class Notify:
 class Service:
     command: str = key(text, "")
     nodes: int = key(values.count, 1)
+    gpus: int | None = key(values.count)
     health: str = key(scalar(matching(r"/[!-~]*|port", "a path", "write it like /health, or write port")), "/health")
     timeout: str = key(scalar(values.time_limit), "00:20:00")
 

@@ -1,5 +1,6 @@
 """What the jobs ask of SLURM: the experiment's resources over the profile's, as sbatch and srun options."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +34,8 @@ _OURS = {
     **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu"), "set resources.nodes and gpus_per_node"),
     **dict.fromkeys(("gpus", "gpus-per-task"), "set resources.gpus or gpus_per_node"),
     **dict.fromkeys(("export", "export-file"), "set variables under env"),
-    **dict.fromkeys(("array", "wait", "wrap", "chdir", "clusters", "test-only", "kill-on-bad-exit"), "remove it"),
+    **dict.fromkeys(("array", "wait", "wrap", "chdir", "test-only", "kill-on-bad-exit"), "remove it"),
+    "clusters": "set clusters in the profile",
     "signal": "set recovery.save_before_limit",
 }
 
@@ -119,6 +121,9 @@ def shape_of(resources: Resources, loaded: Loaded, path: KeyPath, room: Room | N
         sbatch["cpus-per-task"] = str(resources.cpus_per_gpu)
     sbatch |= {option: value for key, option in _NAMED.items() if (value := getattr(resources, key))}
     own = _own_options(resources.sbatch, (*path, "sbatch"), loaded, taken=sbatch)
+    if "gres" in own and "gres" in sbatch:  # a second one, such as nvme:100
+        srun["gres"] = f"{srun['gres']},{own['gres']}"
+        own["gres"] = f"{sbatch['gres']},{own['gres']}"
     requeue = profile.requeue and not own.pop("no-requeue", False) and own.pop("requeue", True)
     sbatch |= {"requeue" if requeue else "no-requeue": True, "open-mode": "append", "export": "ALL", **own}
     if cpus := sbatch.get("cpus-per-task"):
@@ -150,7 +155,8 @@ def _share_of(room: Room, gpus: int, cpus_per_gpu: int | None) -> Options:
     """The user's script may have asked for one task, or one CPU, a node."""
     cpus = min(cpus_per_gpu or room.cpus_per_node, room.cpus_per_node // max(1, room.gpus_per_node if gpus else 1))
     share: Options = {"cpus-per-task": str(cpus)} if cpus else {"cpus-per-task": False, "overcommit": True}
-    return share if gpus else share | {"gres": "none"}
+    # After --gpus-per-task, each rank would see one GPU, and NCCL could not reach its peers.
+    return share | ({"gpu-bind": "none"} if gpus else {"gres": "none"})
 
 
 def _layered(*layers: Resources) -> Resources:
@@ -185,7 +191,8 @@ def _own_options(given: Options, path: KeyPath, loaded: Loaded, taken: Options) 
         in_experiment = loaded.findings.root.find(*path, key) is not None
         findings = loaded.findings if in_experiment else loaded.profile_findings
         where = (*path, key) if in_experiment else ("resources", path[-1], key)
-        if name in _OURS or name in taken:
+        is_second_gres = name == "gres" and not re.search(r"(^|,)gpu\b", str(value))
+        if name in _OURS or (name in taken and not is_second_gres):
             findings.add(where, f"jobctl sets --{name} itself", _OURS.get(name, "set it through its key in resources"))
         else:
             options[name] = value

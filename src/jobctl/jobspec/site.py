@@ -31,6 +31,11 @@ def of(loaded: Loaded) -> Site:
     )
 
 
+def cluster_named(profile: Profile) -> str | None:
+    """For SLURM's --clusters."""
+    return profile.clusters or os.environ.get("SLURM_CLUSTERS") or None
+
+
 def gpu_type_of(profile: Profile, name: str | None) -> GpuType:
     return profile.gpu_types.get(name or "") or GpuType()
 

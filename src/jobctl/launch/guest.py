@@ -75,7 +75,9 @@ def supervised(run: Run, here: Here, secrets: Mapping[str, str]) -> Iterator[sub
     launch = run.last_launch()
     key = jobs.next_key(jobs.read_all(run), None)
     submission = jobs.new_submission(run, key, launch, "allocation", specs.read(run, launch).train.gpus)
-    jobs.write_submission(run, dataclasses.replace(submission, job_id=here.job_id, restart=here.restart))
+    jobs.write_submission(
+        run, dataclasses.replace(submission, job_id=here.job_id, restart=here.restart, cluster=here.cluster or None)
+    )
     unsettled.mark(run)
     command = ["bash", str(run.launch_dir(launch) / "train.sbatch"), str(run.dir), key]
     with (

@@ -14,16 +14,17 @@ from jobctl.checks.model import Known
 from jobctl.checks.once import Once
 from jobctl.experiment import dump
 from jobctl.experiment.load import Loaded
-from jobctl.jobspec import scripts, site
+from jobctl.jobspec import scripts, services, site
 from jobctl.jobspec.build import Surroundings, build
 from jobctl.jobspec.resources import Room
-from jobctl.launch import code, data, parents, pins, runtime
+from jobctl.launch import code, data, node_share, parents, pins, runtime
 from jobctl.launch.archives import Archive
 from jobctl.launch.readers import ANYONE, Readers
 from jobctl.lean import dataclass
 from jobctl.runs import files, homes, in_place
 from jobctl.runs.files import Json
 from jobctl.runs.spec import DataFile, JobSpec, Shape
+from jobctl.scheduler import clusters
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,13 @@ def prepare(
         model_files=once(_model_files, loaded, by=loaded.experiment.model),
         data_mode=ANYONE if spec.program else once(data.mode_of, loaded.inputs, readers, by=loaded.inputs.sources()),
     )
-    estimate = inspection.of_job(spec)
+    spec = _on_its_cluster(services.with_shared_node(spec, loaded), loaded)
+    with clusters.on(spec.cluster):
+        spec = node_share.fitted(spec, loaded, inspection.cluster, once)
+        estimate = inspection.of_job(spec)
     allowance.check(findings, spec, estimate if is_new else None, force=force)
     # -I -S: whatever the profile's setup does to Python's variables, the supervisor still starts.
-    supervisor = [sys.executable, "-I", "-S", str(home / "snapshots" / own.name), "job"]
+    supervisor = [profile.supervisor_python or sys.executable, "-I", "-S", str(home / "snapshots" / own.name), "job"]
     train_script = _script(loaded, spec, spec.train, "training", supervisor, once)
     eval_script = _script(loaded, spec, spec.eval, "evaluation", supervisor, once) if spec.eval else None
     findings.raise_if_any()
@@ -104,6 +108,19 @@ def prepare(
 def take_code(loaded: Loaded, home: Path) -> code.Snapshot:
     scratch = [Path(loaded.profile.scratch)] if loaded.profile.scratch else []
     return code.take(loaded, [*(home / name for name in homes.FOLDERS), *scratch], Readers(home / "snapshots"))
+
+
+def _on_its_cluster(spec: JobSpec, loaded: Loaded) -> JobSpec:
+    if spec.backend == "local":
+        return spec
+    named = None if spec.backend == "allocation" else site.cluster_named(loaded.profile)
+    if named and ("," in named or named == "all"):
+        loaded.profile_findings.add(
+            ("clusters",),
+            f"a run stays on one cluster, and {named} are several",
+            "name one, as clusters in the profile",
+        )
+    return dataclasses.replace(spec, cluster=named or clusters.default(), is_sent_to_cluster=bool(named))
 
 
 def _model_files(loaded: Loaded) -> list[DataFile]:

@@ -13,7 +13,7 @@ from jobctl.runs import bad_nodes, jobs
 from jobctl.runs.files import Json
 from jobctl.runs.jobs import Submission
 from jobctl.runs.run import Run, current_user
-from jobctl.scheduler import queries, submitting
+from jobctl.scheduler import clusters, queries, submitting
 from jobctl.scheduler.submitting import Refused, Unanswered
 from jobctl.units import short_duration
 
@@ -52,13 +52,13 @@ def submit_launch(run: Run, launch: int, prepared: Prepared, behind: Sequence[st
     try:
         return _submit_jobs(run, launch, prepared, behind)
     except KeyboardInterrupt:
-        raise interruption(run.id) from None
+        raise interruption(run.id, prepared.spec.cluster) from None
 
 
-def interruption(owner_id: str) -> Interrupted:
+def interruption(owner_id: str, cluster: str | None) -> Interrupted:
     """What Ctrl-C has left of a run or a sweep. It ends sbatch too, perhaps after SLURM has taken the job."""
     fate = "SLURM may have taken a job"
-    with contextlib.suppress(SchedulerError):
+    with contextlib.suppress(SchedulerError), clusters.on(cluster):
         rows = [row for row in queries.queue_of([current_user()]) if owner_id in row.name.split(".")]
         job_ids = dict.fromkeys(str(row.allocation.job_id).partition("_")[0] for row in rows if not row.has_ended)
         fate = f"SLURM has taken job {', '.join(job_ids)}" if job_ids else fate

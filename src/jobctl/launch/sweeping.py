@@ -105,7 +105,7 @@ def submit_sweep(sweep: PreparedSweep, argv: Sequence[str]) -> tuple[Campaign, l
     try:
         return group, _submit_into(group, sweep, argv)
     except KeyboardInterrupt:
-        raise start.interruption(group.id) from None
+        raise start.interruption(group.id, sweep.new[0].prepared.spec.cluster if sweep.new else None) from None
 
 
 def _submit_into(group: Campaign, sweep: PreparedSweep, argv: Sequence[str]) -> list[Run]:

@@ -19,7 +19,7 @@ ACCELERATE_CONFIG = "accelerate.json"
 
 @contextlib.contextmanager
 def unpacked(run: Run, spec: JobSpec, place: Place) -> Iterator[Path]:
-    disk = os.environ.get("JOBCTL_LOCAL_DIR") or tempfile.gettempdir()
+    disk = os.environ.get("JOBCTL_LOCAL_DIR") or _default_disk(run)
     folder = Path(disk, f"jobctl-{os.environ['JOBCTL_START_ID']}-{place.node_number}")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
@@ -38,7 +38,21 @@ def unpacked(run: Run, spec: JobSpec, place: Place) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def is_in_memory(folder: str) -> bool:
+    """What is written there would count against the job's memory."""
+    real = f"{os.path.realpath(folder)}/"
+    mounts = [line.split()[1:3] for line in Path("/proc/self/mounts").read_text(errors="replace").splitlines()]
+    holding = [(len(place), kind) for place, kind in reversed(mounts) if real.startswith(f"{place.rstrip('/')}/")]
+    return max(holding, key=lambda each: each[0], default=(0, ""))[1] in ("tmpfs", "ramfs")
+
+
+def _default_disk(run: Run) -> str:
+    usable = (each for each in (tempfile.gettempdir(), "/var/tmp") if os.access(each, os.W_OK))
+    return next((each for each in usable if not is_in_memory(each)), str(run.storage / "tmp"))
+
+
 def _fill(folder: Path, run: Run, spec: JobSpec) -> None:
+    (folder / "tmp").mkdir(exist_ok=True)
     # A copy, since the real path may hold a ":", which PYTHONPATH cannot.
     shutil.copyfile(run.snapshot(spec.runtime), folder / "jobctl.zip")
     for name in {file.snapshot for file in spec.data_files() if file.snapshot}:

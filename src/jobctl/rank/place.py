@@ -1,14 +1,16 @@
 """A rank's place in the job, and the environment that says so."""
 
 import os
+import tempfile
 from pathlib import Path
 
 from jobctl.hub import Hub
 from jobctl.lean import dataclass
 from jobctl.project.paths import Paths
-from jobctl.runs import files
 from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec, Shape, all_sources
+
+_LONGEST_TEMPORARY_PATH = 70  # data-loader workers make sockets there, whose paths have at most 107 bytes
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,10 @@ def environment(run: Run, spec: JobSpec, shape: Shape, place: Place, node_dir: P
     project = Paths(run, spec)
     defaults = {
         "PYTHONUNBUFFERED": "1",
-        "OMP_NUM_THREADS": str(shape.srun.get("cpus-per-task", 1)),
+        "OMP_NUM_THREADS": str(_threads(shape, place)),
         # On a shared file system these caches corrupt, and a lock left by a kill hangs the next start.
         "TRITON_CACHE_DIR": str(node_dir / "triton"),
+        "TORCHINDUCTOR_CACHE_DIR": str(node_dir / "inductor"),
         "TORCH_EXTENSIONS_DIR": str(node_dir / "torch_extensions"),
     }
     if _keeps_datasets_on_node(spec):
@@ -72,6 +75,9 @@ def environment(run: Run, spec: JobSpec, shape: Shape, place: Place, node_dir: P
     }
     if spec.program and spec.deepspeed:
         ours["JOBCTL_DEEPSPEED_CONFIG"] = run.launch_dir(int(os.environ["JOBCTL_LAUNCH"])) / "deepspeed.json"
+    is_elsewhere = node_dir.parent != Path(tempfile.gettempdir())
+    if is_elsewhere and "TMPDIR" not in shape.env and len(str(node_dir)) <= _LONGEST_TEMPORARY_PATH:
+        ours["TMPDIR"] = node_dir / "tmp"
     if project.copy:
         ours["JOBCTL_CODE_ROOT"] = spec.code.root
     if shape.launchers:  # the launcher tells each rank its place
@@ -83,15 +89,23 @@ def environment(run: Run, spec: JobSpec, shape: Shape, place: Place, node_dir: P
     return defaults | project.in_variables(os.environ) | data | {name: str(value) for name, value in ours.items()}
 
 
+def _threads(shape: Shape, place: Place) -> int:
+    """A task's CPUs. One, if the machine has fewer than SLURM believes, since the threads would fight over them."""
+    if "cpus-per-task" in shape.srun or "JOBCTL_JOB_ID" not in os.environ:
+        return int(shape.srun.get("cpus-per-task", 1))
+    granted = int(os.environ.get("SLURM_CPUS_PER_TASK", 1))
+    is_overstated = granted * place.node_ranks > (os.cpu_count() or 1)
+    return 1 if is_overstated else granted
+
+
 def _keeps_datasets_on_node(spec: JobSpec) -> bool:
     """`datasets` locks its cache, which Lustre refuses. But a shared cache may hold what the node cannot fetch."""
     if os.environ.get("HF_HUB_OFFLINE") or os.environ.get("HF_DATASETS_OFFLINE"):
         return False
     if spec.site.local_dir or spec.program or (spec.evaluating and spec.evaluating.has_benchmarks):
         return bool(spec.site.local_dir)
-    shared = files.names_in(Hub(os.environ).home / "datasets")
-    owners = [each.name.partition("/")[0] for each in all_sources(spec.train_data, spec.eval_data) if not each.files]
-    return not any(name.partition("___")[0] in owners for name in shared)
+    hub, sources = Hub(os.environ), all_sources(spec.train_data, spec.eval_data)
+    return not any(hub.has_dataset(each.name) for each in sources if not each.files)
 
 
 def _import_path(spec: JobSpec, node_dir: Path, project: Paths) -> str:

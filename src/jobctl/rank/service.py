@@ -31,6 +31,9 @@ def main(name: str, host: str, port: str) -> int:
             for key, value in environment(run, spec, spec.train, place, local_dir).items()
             if key not in _OF_RANKS
         }
+        if "gpus" in settings:
+            visible = env["CUDA_VISIBLE_DEVICES"].split(",") if "CUDA_VISIBLE_DEVICES" in env else None
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(visible[n] if visible else str(n) for n in settings["gpus"])
         argv = ["bash", "-c", line.replace("{host}", host).replace("{port}", port)]
         server = subprocess.Popen(argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=2, preexec_fn=_block_term)
         while server.poll() is None and not (select.select([0], [], [], 0.2)[0] and not os.read(0, 4096)):

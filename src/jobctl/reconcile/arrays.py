@@ -16,7 +16,7 @@ from jobctl.runs import spec as specs
 from jobctl.runs.claims import ABANDONED_AFTER_S
 from jobctl.runs.groups import Array, Campaign, Member
 from jobctl.runs.run import Run
-from jobctl.scheduler import control, queries, submitting
+from jobctl.scheduler import clusters, control, queries, submitting
 from jobctl.scheduler.submitting import Refused, Unanswered
 
 _KEY = "train-1"
@@ -40,7 +40,10 @@ def advance(group: Campaign, *, in_job: bool, secrets: Mapping[str, str] | None 
     if spec.backend == "local":
         _start_locally(group, itertools.chain([first], waiting), roster.max_parallel or 1, secrets)
         return None
-    live = [row for row in queries.queue_of([group.identity.user]) if not row.has_ended] if arrays else []
+    if secrets is None and not dispatch.reaches(spec):
+        return None
+    with clusters.on(spec.cluster):
+        live = [row for row in queries.queue_of([group.identity.user]) if not row.has_ended] if arrays else []
     if secrets is None and any(row.is_waiting and row.name in {each.name for each in arrays} for row in live):
         return None  # the next of those to end will come here
     ahead = [str(each.job_id) for each in arrays if any(row.name == each.name for row in live)]
@@ -55,7 +58,9 @@ def settle(group: Campaign) -> list[Array]:
     settled = []
     for array in group.arrays():
         if array.job_id is None and _is_abandoned(array):
-            if found := queries.find_by_name(array.name, group.identity.user, time.time() - array.submitted_at):
+            with clusters.on(array.cluster):
+                found = queries.find_by_name(array.name, group.identity.user, time.time() - array.submitted_at)
+            if found:
                 array = _record_answer(group, array, found, map(group.run, array.runs))
             else:
                 checkpoints.discard(group.array_dir(array.key))
@@ -127,14 +132,26 @@ def _submit(
     group: Campaign, runs: list[Run], max_parallel: int | None, after: list[str], secrets: Mapping[str, str]
 ) -> Array | None:
     """None if another process is at it."""
-    shape, numbers = specs.read(runs[0], 1).train, files.numbers_in(group.dir / "arrays")
+    spec, numbers = specs.read(runs[0], 1), files.numbers_in(group.dir / "arrays")
+    shape = spec.train
     key = f"array-{max(numbers, default=0) + 1}-{os.urandom(3).hex()}"
     name = jobs.job_name(group.identity.name, group.id, key)
-    array = Array(key, name, [run.id for run in runs], shape.gpus, time.time(), os.uname().nodename, os.getpid())
+    array = Array(
+        key,
+        name,
+        [run.id for run in runs],
+        shape.gpus,
+        time.time(),
+        os.uname().nodename,
+        os.getpid(),
+        cluster=spec.cluster,
+    )
     folder = group.array_dir(key)
     if not _claim(group, array, runs):
         return None
-    as_one = dataclasses.replace(jobs.new_submission(runs[0], _KEY, 1, "sbatch", shape.gpus), name=name)
+    as_one = dataclasses.replace(
+        jobs.new_submission(runs[0], _KEY, 1, "sbatch", shape.gpus), name=name, cluster=spec.cluster
+    )
     options: specs.Options = {
         "array": f"0-{len(runs) - 1}" + (f"%{max_parallel}" if max_parallel else ""),
         "chdir": str(group.dir),
@@ -152,7 +169,8 @@ def _submit(
         raise
     array = _record_answer(group, array, job_id, runs)
     cancelled = [task for task, run in enumerate(runs) if requests.cancel(1) in requests.pending(run)]
-    control.cancel([f"{array.job_id}_{task}" for task in cancelled])  # `cancel` came too early to see them
+    with clusters.on(spec.cluster):
+        control.cancel([f"{array.job_id}_{task}" for task in cancelled])  # `cancel` came too early to see them
     return array
 
 
@@ -188,7 +206,10 @@ def _record_answer(group: Campaign, array: Array, job_id: str, runs: Iterable[Ru
 def _record_task(run: Run, array: Array, job_id: str) -> None:
     own = jobs.new_submission(run, _KEY, 1, "sbatch", array.gpus)
     jobs.write_submission(
-        run, dataclasses.replace(own, submitted_at=array.submitted_at, job_id=job_id, array=array.name)
+        run,
+        dataclasses.replace(
+            own, submitted_at=array.submitted_at, job_id=job_id, array=array.name, cluster=array.cluster
+        ),
     )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -13,12 +14,14 @@ from jobctl.runs import attempts, backlog, bad_nodes, claims, evaluations, jobs,
 from jobctl.runs.jobs import Submission
 from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec, Options, Shape
-from jobctl.scheduler import commands, control, local, submitting
+from jobctl.scheduler import clusters, commands, control, local, submitting
 from jobctl.scheduler.submitting import Refused, Request, Sender
 from jobctl.state.standing import Standing
 
 if TYPE_CHECKING:
     from jobctl.state.view import View
+
+_MOST_RELEASES = 3
 
 
 def submit(
@@ -42,7 +45,7 @@ def submit(
     shape = spec.shape(evaluating=step is not None)
     backend = "local" if spec.backend == "local" else "sbatch" if send is submitting.sbatch else "submitit"
     submission = dataclasses.replace(
-        jobs.new_submission(run, key, launch, backend, shape.gpus, step), amendment=amendment
+        jobs.new_submission(run, key, launch, backend, shape.gpus, step), amendment=amendment, cluster=spec.cluster
     )
     folder = None if step is None or step == jobs.ANY_STEP else evaluations.job_dir(run, step, key)
     if folder:
@@ -65,8 +68,14 @@ def submit(
     with contextlib.suppress(OSError):  # the job is queued, and is found by its name
         jobs.write_submission(run, submission)
     if requests.cancel(launch) in requests.pending(run):  # `cancel` came too early to see this job
-        control.cancel([submission.job_id] if submission.job_id else [])
+        with clusters.on(spec.cluster):
+            control.cancel([submission.job_id] if submission.job_id else [])
     return submission
+
+
+def reaches(spec: JobSpec) -> bool:
+    """Whether its jobs may be queued from here. Clusters that only share a home leave each other's runs alone."""
+    return spec.is_sent_to_cluster or not clusters.is_other(spec.cluster)
 
 
 def submit_training(view: "View") -> None:
@@ -93,7 +102,23 @@ def cancel(standings: list[Standing]) -> None:
     own = [each for each in standings if each.job.submission.backend != "allocation"]
     for each in own:
         local.cancel(each.job.submission)
-    control.cancel([each.row.allocation.job_id for each in own if each.row and each.row.allocation.job_id])
+    for cluster in {each.job.submission.cluster for each in own if each.row}:
+        rows = [each.row for each in own if each.row and each.job.submission.cluster == cluster]
+        with clusters.on(cluster):
+            control.cancel([row.allocation.job_id for row in rows if row.allocation.job_id])
+
+
+def release_failed_launches(run: Run, standings: list[Standing]) -> bool:
+    """Only a few times for each job, since a failed launch may drain its node."""
+    released = False
+    for each in standings:
+        if not (each.row and each.row.failed_to_launch and each.row.allocation.job_id):
+            continue
+        if any(claims.take(run, f"release-{each.job.key}-{turn}") for turn in range(_MOST_RELEASES)):
+            with clusters.on(each.job.submission.cluster):
+                control.release(each.row.allocation.job_id)
+            released = True
+    return released
 
 
 def excluded_nodes(run: Run, shape: Shape) -> list[str]:
@@ -108,7 +133,19 @@ def excluded_nodes(run: Run, shape: Shape) -> list[str]:
         return []
     if not bad & usable or len(usable - bad) < shape.nodes + shape.service_nodes:
         return []
-    return [*filter(None, [str(shape.sbatch.get("exclude", ""))]), *sorted(bad & usable)]
+    excluded = [*filter(None, [str(shape.sbatch.get("exclude", ""))]), *sorted(bad & usable)]
+    return excluded if _could_start(shape.sbatch | {"exclude": ",".join(excluded)}) else []
+
+
+def _could_start(options: Options) -> bool:
+    """Too few of the other nodes may have its constraint or its GPUs, and it would then wait for ever."""
+    from jobctl.scheduler import layout
+
+    try:
+        layout.forecast(options)
+    except SchedulerError as error:
+        return not re.search(r"node|constraint|feature", str(error), re.I)
+    return True
 
 
 def request_for(
@@ -133,6 +170,13 @@ def request_for(
 
 
 def queue(run: Run, request: Request, submission: Submission, shape: Shape, send: Sender) -> str:
+    with clusters.on(submission.cluster):
+        if commands.target.get():  # which submitit cannot be told
+            send = submitting.sbatch
+        return _queue(run, request, submission, shape, send)
+
+
+def _queue(run: Run, request: Request, submission: Submission, shape: Shape, send: Sender) -> str:
     if excluded := excluded_nodes(run, shape):
         careful = dataclasses.replace(request, extra=request.extra | {"exclude": ",".join(excluded)})
         try:

@@ -10,7 +10,7 @@ from jobctl.runs import facts, files, jobs, lost_jobs
 from jobctl.runs.claims import ABANDONED_AFTER_S
 from jobctl.runs.jobs import Accounting, Job, Submission
 from jobctl.runs.run import Run
-from jobctl.scheduler import local, queries
+from jobctl.scheduler import clusters, local, queries
 from jobctl.scheduler.commands import CommandMissing
 from jobctl.state import stages, standing, view
 from jobctl.state.standing import OVER, Sighting
@@ -19,12 +19,14 @@ from jobctl.state.view import View
 _RECORDS_OVERDUE_S = 7 * 86400  # sacct has had its chance by then
 
 
-def observe(runs: list[Run]) -> list[View]:
+def observe(runs: list[Run], *, with_accounts: bool = True) -> list[View]:
     """Stores final accounting, and changes nothing else."""
-    views = {view.facts.run.dir: view for view in _observe(runs, {})}
+    views = {view.facts.run.dir: view for view in _observe(runs, {}, with_accounts)}
     lost = {folder: found for folder, view in views.items() if (found := lost_jobs.find(view.facts))}
     if lost:
-        views |= {view.facts.run.dir: view for view in _observe([views[each].facts.run for each in lost], lost)}
+        views |= {
+            view.facts.run.dir: view for view in _observe([views[each].facts.run for each in lost], lost, with_accounts)
+        }
     _apply_earlier_stages(views)
     return [views[run.dir] for run in runs]
 
@@ -33,24 +35,25 @@ def observe_one(run: Run) -> View:
     return observe([run])[0]
 
 
-def _observe(runs: list[Run], rebuilt: dict[Path, list[Submission]]) -> list[View]:
+def _observe(runs: list[Run], rebuilt: dict[Path, list[Submission]], with_accounts: bool) -> list[View]:
     def read_jobs(run: Run) -> list[Job]:
         return jobs.read_all(run, rebuilt.get(run.dir, []))
 
     known = {run.dir: read_jobs(run) for run in runs}
     open_jobs = [(run, job) for run in runs for job in known[run.dir] if not job.is_final]
-    sightings, outage = _sight([job for _, job in open_jobs])
+    sightings, outages = _sight([job for _, job in open_jobs])
     # A job may have ended, or submitted another, since it was read. Its files are newer than the sighting.
     known |= {folder: read_jobs(run) for folder, run in {run.dir: run for run, _ in open_jobs}.items()}
     now = time.time()
-    accounts, unaccounted = _account([(run, job) for run in runs for job in known[run.dir]], sightings, now)
+    accountable = [(run, job) for run in runs for job in known[run.dir] if with_accounts]
+    accounts, unaccounted = _account(accountable, sightings, now)
     views = []
     for run in runs:
         current = [
             dataclasses.replace(job, accounting=accounts.get(job.submission.name, job.accounting))
             for job in known[run.dir]
         ]
-        unsure = outage if any(not job.is_final and job.submission.backend != "local" for job in current) else None
+        unsure = next(filter(None, (outages.get(job.submission.name) for job in current if not job.is_final)), None)
         complaint = next(filter(None, (unaccounted.get(job.submission.name) for job in current)), None)
         try:
             views.append(view.derive(facts.read(run, current), sightings, now, unsure, complaint))
@@ -81,21 +84,35 @@ def _apply_earlier_stages(views: dict[Path, View]) -> None:
         views[folder] = by_id[folder.name] = stages.in_light_of(views[folder], by_id)
 
 
-def _sight(open_jobs: list[Job]) -> tuple[dict[str, Sighting], str | None]:
+def _sight(open_jobs: list[Job]) -> tuple[dict[str, Sighting], dict[str, str]]:
+    """Also squeue's complaint, for each job that it did not answer about; both by the job's name."""
     sightings = {
         job.submission.name: Sighting(alive=local.is_alive(job.submission))
         for job in open_jobs
         if job.submission.pid and local.is_here(job.submission)
     }
     queued = [job for job in open_jobs if job.submission.backend != "local"]
-    if not queued:
-        return sightings, None
+    outages = _ask_squeue(queued, sightings) if queued else {}
+    # Only for a job that is not here does it matter which cluster this is.
+    absent = [job for job in queued if not (outages or sightings.get(job.submission.name, Sighting()).row)]
+    for cluster in filter(clusters.is_other, {job.submission.cluster for job in absent}):
+        theirs = [job for job in absent if job.submission.cluster == cluster]
+        for job in theirs:
+            sightings.pop(job.submission.name, None)
+        with clusters.on(cluster):
+            unanswered = _ask_squeue(theirs, sightings)
+        outages |= dict.fromkeys(unanswered, f"its jobs are on the cluster {cluster}, which is not reached from here")
+    return sightings, outages
+
+
+def _ask_squeue(queued: list[Job], sightings: dict[str, Sighting]) -> dict[str, str]:
+    """Adds to `sightings`, and returns the complaints."""
     try:
         rows = queries.queue_of(
             (job.submission.user for job in queued), each_task=any(job.submission.array for job in queued)
         )
     except SchedulerError as error:
-        return sightings, str(error).splitlines()[-1]
+        return dict.fromkeys((job.submission.name for job in queued), str(error).splitlines()[-1])
     by_id = {row.allocation.job_id: row for row in rows}
     # Should an unanswered sbatch have left two of a name, the one that lives counts.
     by_name = {row.name: row for row in sorted(rows, key=lambda row: not row.has_ended)}
@@ -106,18 +123,30 @@ def _sight(open_jobs: list[Job]) -> tuple[dict[str, Sighting], str | None]:
         # While sbatch has not answered, a job's absence means nothing.
         if row is not None or job.job_id is not None or time.time() - own.submitted_at > ABANDONED_AFTER_S:
             sightings[own.name] = Sighting(row)
-    return sightings, None
+    return {}
 
 
 def _account(
     known: list[tuple[Run, Job]], sightings: dict[str, Sighting], now: float
 ) -> tuple[dict[str, Accounting], dict[str, str]]:
     """What is newly known, and sacct's complaint if it is down; both by the job's name."""
-    due = [
-        (run, job, sighting)
-        for run, job in known
-        if (sighting := sightings.get(job.submission.name)) and standing.needs_accounting(job, sighting, now)
-    ]
+    by_cluster: dict[str | None, list[tuple[Run, Job, Sighting]]] = {}
+    for run, job in known:
+        sighting = sightings.get(job.submission.name)
+        if sighting and standing.needs_accounting(job, sighting, now):
+            cluster = job.submission.cluster
+            by_cluster.setdefault(cluster if clusters.is_other(cluster) else None, []).append((run, job, sighting))
+    accounts: dict[str, Accounting] = {}
+    complaints: dict[str, str] = {}
+    for cluster, due in by_cluster.items():
+        with clusters.on(cluster):
+            found, unanswered = _ask_sacct(due, now)
+        accounts |= found
+        complaints |= unanswered
+    return accounts, complaints
+
+
+def _ask_sacct(due: list[tuple[Run, Job, Sighting]], now: float) -> tuple[dict[str, Accounting], dict[str, str]]:
     ids = {job.submission.name: id_ for _, job, sighting in due if (id_ := standing.job_id_of(job, sighting.row))}
     rows: dict[str, list[jobs.Allocation]] = {}
     answered, recorded = True, True

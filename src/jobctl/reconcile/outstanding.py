@@ -34,6 +34,7 @@ def reconcile(run: Run, *, in_job: bool = False) -> View:
             leftover_copies.deliver(view)
             _tend_checkpoints(view)
             changed = _cancel_idle_jobs(view)
+            changed |= dispatch.release_failed_launches(run, view.live_jobs)
             changed |= _submit_evaluations(view, in_job)
         if view.training.needs_new_job and _may_submit(view, in_job) and not view.facts.spec.missing_secrets():
             changed = True
@@ -53,7 +54,8 @@ def _tend_checkpoints(view: View) -> None:
 
 
 def _may_submit(view: View, in_job: bool) -> bool:
-    return not view.outage and (view.facts.spec.may_submit or not in_job)
+    spec = view.facts.spec
+    return not view.outage and (spec.may_submit or not in_job) and dispatch.reaches(spec)
 
 
 def advance(group: Campaign, *, in_job: bool) -> None:
@@ -70,7 +72,7 @@ def submit_evaluation(view: View, step: int, left_gpu_hours: float = math.inf) -
     spec = _spec_for(view, step)
     shortened: Options = {}
     if spec.eval and 0 < budget.at_its_limit_gpu_hours(spec.eval) > left_gpu_hours:
-        shortened["time"] = str(max(0, int(60 * left_gpu_hours / spec.eval.gpus)))  # in minutes
+        shortened["time"] = str(max(0, int(60 * left_gpu_hours / spec.eval.charged_gpus)))  # in minutes
     if missing := spec.missing_secrets():
         reason, temporary = f"it needs {', '.join(missing)}, which is not set here", True
     elif shortened.get("time") == "0":
@@ -138,7 +140,7 @@ def _submit_evaluations(view: View, in_job: bool) -> bool:
     run, steps = view.facts.run, _needing_a_job(view)
     if steps and view.outage:
         raise SchedulerError(view.outage)
-    if not _may_submit(view, in_job):
+    if steps and not _may_submit(view, in_job):
         return False
     if run.identity.origin.get("stage") and any(job.job.collects for job in view.live_jobs):
         return False  # the next stage is queued behind those

@@ -121,7 +121,7 @@ def revive_after(run: Run) -> list[str]:
 
 def _release(view: View, in_job: bool) -> None:
     run, launch, spec = view.facts.run, view.facts.launch, view.facts.spec
-    if (in_job and not spec.may_submit) or spec.missing_secrets():
+    if (in_job and not spec.may_submit) or spec.missing_secrets() or not dispatch.reaches(spec):
         return
     if outcome := take_inputs(run, launch):  # here, so that nobody waits in the queue to learn of it
         _end(view, outcome.state, outcome.diagnosis)

@@ -1,7 +1,6 @@
 """attempts/<n>/: one start of the ranks. The supervisor writes attempt.json, and rank 0 its progress."""
 
 import json
-import os
 from dataclasses import field, replace
 from pathlib import Path
 
@@ -151,12 +150,12 @@ def write_outcome(run: Run, launch: int, outcome: Outcome) -> None:
 
 def has_outcome(run: Run) -> bool:
     """A quick proof that the run has ended. One without may have ended too, which only its state tells."""
-    return os.path.lexists(run.launch_dir(run.last_launch()) / OUTCOME)
+    return files.exists(run.launch_dir(run.last_launch()) / OUTCOME)
 
 
 def read_outcome(run: Run, launch: int) -> Outcome | None:
     path = run.launch_dir(launch) / OUTCOME
-    return files.build(Outcome, _with_diagnosis(files.read_required(path))) if os.path.lexists(path) else None
+    return files.build(Outcome, _with_diagnosis(files.read_required(path))) if files.exists(path) else None
 
 
 def _with_diagnosis(data: files.Json) -> files.Json:

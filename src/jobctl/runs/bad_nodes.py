@@ -1,4 +1,4 @@
-"""Nodes to keep away from: for good in the run that they failed, and for a day in the user's other runs."""
+"""Nodes to keep away from: for a day, in the run that they failed and in the user's other runs."""
 
 import time
 
@@ -6,7 +6,7 @@ from jobctl.lean import dataclass
 from jobctl.runs import files
 from jobctl.runs.run import Run
 
-_SHARED_FOR_S = 86400
+_AVOIDED_FOR_S = 86400
 
 
 @dataclass(frozen=True)
@@ -31,5 +31,5 @@ def own(run: Run) -> list[BadNode]:
 def to_avoid(run: Run) -> list[BadNode]:
     folder = run.home / "bad-nodes" / run.identity.user
     shared = [fact for name in files.names_in(folder) if (fact := files.read_as(BadNode, folder / name))]
-    recent = [fact for fact in shared if time.time() - fact.at < _SHARED_FOR_S]
-    return list({fact.node: fact for fact in [*recent, *own(run)]}.values())
+    recent = [fact for fact in [*shared, *own(run)] if time.time() - fact.at < _AVOIDED_FOR_S]
+    return list({fact.node: fact for fact in recent}.values())

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +13,9 @@ from jobctl.errors import Damaged, Problem
 
 # What a stored file of the wrong shape raises, wherever it is used.
 MISREAD = (TypeError, LookupError, ValueError, AttributeError, IsADirectoryError)
+
+_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN)
+_PATIENCE_S, _PATIENCE_IN_JOB_S = 3, 60
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -47,6 +51,10 @@ def with_mode(mode: int) -> Callable[[str, int], int]:
 
 
 def write_bytes(path: Path, content: bytes, *, durable: bool = False, mode: int = 0o666) -> None:
+    _patiently(lambda target: _write_whole(target, content, durable, mode), path)
+
+
+def _write_whole(path: Path, content: bytes, durable: bool, mode: int) -> None:
     draft = aside(path)
     if not os.path.isdir(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +66,8 @@ def write_bytes(path: Path, content: bytes, *, durable: bool = False, mode: int 
                 os.fsync(file.fileno())
         draft.replace(path)
     except OSError:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()
         raise
 
 
@@ -73,9 +82,50 @@ def write_json(path: Path, value: Any, *, durable: bool = False) -> None:
 def read_json(path: Path) -> Any:
     """None if the file is missing, or was left empty by a node that died before flushing it."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(_patiently(_read_listed, path))
     except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return None
+
+
+def _read_listed(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        if not exists(path):
+            raise
+    return path.read_bytes()
+
+
+def exists(path: Path) -> bool:
+    """NFS remembers for up to a minute that a name was missing. Listing its folder makes it look again."""
+    if os.path.lexists(path):
+        return True
+    try:
+        return path.name in _patiently(os.listdir, path.parent)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def is_passing_fault(error: BaseException) -> bool:
+    """A shared file system fails for moments. In a job, that may also show as a refusal of the run's own files."""
+    if not isinstance(error, OSError):
+        return False
+    own = os.environ.get("JOBCTL_RUN_DIR")
+    is_own = own is not None and str(error.filename).startswith(own)
+    return error.errno in _PASSING or (error.errno == errno.EACCES and is_own)
+
+
+def _patiently(action: Callable[[Path], T], path: Path) -> T:
+    deadline = None
+    while True:
+        try:
+            return action(path)
+        except OSError as error:
+            patience_s = _PATIENCE_IN_JOB_S if "JOBCTL_RUN_DIR" in os.environ else _PATIENCE_S
+            deadline = deadline or time.monotonic() + patience_s
+            if not is_passing_fault(error) or time.monotonic() > deadline:
+                raise
+        time.sleep(0.25)
 
 
 def read_mapping(path: Path) -> Json:
@@ -127,7 +177,7 @@ def read_events(path: Path) -> list[Json]:
 
 def names_in(folder: Path) -> list[str]:
     try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+        return sorted(name for name in _patiently(os.listdir, folder) if not name.startswith("."))
     except (FileNotFoundError, NotADirectoryError):
         return []
 

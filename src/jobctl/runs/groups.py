@@ -52,6 +52,7 @@ class Array:
     host: str
     pid: int
     job_id: str | None = None
+    cluster: str | None = None
 
 
 @dataclass(frozen=True)

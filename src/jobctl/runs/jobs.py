@@ -34,6 +34,7 @@ class Submission:
     pid: int | None = None
     amendment: int = 0
     array: str | None = None  # the name that SLURM knows it by, if it is a task of an array
+    cluster: str | None = None
     is_rebuilt: bool = False  # its file is lost
 
 

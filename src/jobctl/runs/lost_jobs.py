@@ -38,6 +38,7 @@ def _rebuilt(facts: Facts, key: str, job_id: str | None) -> Submission:
         submitted_at=job.stays[0].started_at if job.stays else run.identity.created_at,
         job_id=job.job_id,
         array=_name_of_array(facts, job.job_id or ""),
+        cluster=facts.spec.cluster,
         is_rebuilt=True,
     )
 

@@ -30,6 +30,8 @@ class Shape:
     launchers: int | None = None  # how many start the ranks, where srun does not start each itself
     python: str | None = None  # in place of the run's
     service_nodes: int = 0  # besides `nodes`
+    service_gpus: int = 0  # on its one node, besides `gpus_per_node`
+    charged_gpus_per_node: int | None = None  # where nodes come whole
     price: Json | None = None  # {per_gpu_hour, per_billing_hour, currency}
 
     @property
@@ -51,8 +53,12 @@ class Shape:
 
     @property
     def gpus(self) -> int:
-        """All that the job holds, and is charged for."""
-        return (self.nodes + self.service_nodes) * self.gpus_per_node
+        """All that the job asks for."""
+        return (self.nodes + self.service_nodes) * self.gpus_per_node + self.service_gpus
+
+    @property
+    def charged_gpus(self) -> int:
+        return max(self.gpus, (self.nodes + self.service_nodes) * (self.charged_gpus_per_node or 0))
 
 
 @dataclass(frozen=True)
@@ -234,6 +240,8 @@ class JobSpec:
     merged_step: int | None = None  # of a launch that only merges its adapter
     commits: dict[str, str] = field(default_factory=dict)  # by the key of each repository on the hub
     model_files: list[DataFile] = field(default_factory=list)  # of a local model and tokenizer
+    cluster: str | None = None  # as SLURM names it
+    is_sent_to_cluster: bool = False  # with --clusters
     data_mode: int = 0o666  # the most that a file which quotes the data may allow
 
     @property

@@ -3,9 +3,13 @@
 import os
 import subprocess
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 
 from jobctl.errors import SchedulerError
 from jobctl.runs.spec import Options
+
+PATIENCE_S = 30
+target: ContextVar[str | None] = ContextVar("cluster", default=None)  # see clusters.py
 
 _CONNECTION = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -31,12 +35,17 @@ class CommandFailed(SchedulerError):
     """The message is SLURM's own."""
 
 
-def call(argv: list[str], *, env: Mapping[str, str] | None = None, timeout_s: float = 30, remarks: bool = False) -> str:
+def call(
+    argv: list[str], *, env: Mapping[str, str] | None = None, timeout_s: float = PATIENCE_S, remarks: bool = False
+) -> str:
     """Its output; with `remarks`, what it said on stderr instead."""
     if env is None:
         formats = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SCONTROL_")
         env = {name: value for name, value in os.environ.items() if not name.startswith(formats)}
         env |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}  # else a list of tasks is cut short
+    env = {name: value for name, value in env.items() if name != "SLURM_CLUSTERS"}
+    if cluster := target.get():
+        argv = [argv[0], f"--clusters={cluster}", *argv[1:]] if argv[0] != "sacctmgr" else argv
     try:
         done = subprocess.run(
             argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=timeout_s

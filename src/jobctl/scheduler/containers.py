@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import field, replace
 
 from jobctl.hub import Hub
 from jobctl.lean import dataclass
 from jobctl.runs.files import Json
 from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec, Options, Shape
+
+_CLEANING = {"--cleanenv", "-e", "--containall", "-C", "--compat"}  # drop every variable without the prefix
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,25 @@ def entry_for(run: Run, spec: JobSpec, shape: Shape, own_folders: list[str | Non
         return Entry()
     hub = Hub(os.environ | shape.env)
     folders = [
-        *(str(folder) for folder in (run.home, run.storage, hub.home, hub.downloads)),
+        *(str(folder) for folder in (run.home, run.storage, hub.home, hub.downloads, hub.datasets)),
         *(spec.workdir, spec.code.root, *own_folders, spec.model.get("name"), spec.model.get("tokenizer_path")),
         *(os.path.dirname(file.path) for file in spec.data_files() if not file.snapshot),
     ]
     with_gpus = spec.device != "cpu" and shape.gpus > 0
-    return entry(spec.site.container, folders, shape.env, with_gpus=with_gpus, by_srun=spec.backend != "local")
+    found = entry(spec.site.container, folders, shape.env, with_gpus=with_gpus, by_srun=spec.backend != "local")
+    if found.prefix and _CLEANING.intersection(spec.site.container["options"]):
+        return replace(found, prefix=[*_passing_variables(spec.site.container["runtime"], spec.secrets), *found.prefix])
+    return found
+
+
+def _passing_variables(runtime: str, secrets: list[str]) -> list[str]:
+    """A shell before the runtime, since only the task knows its rank and its GPUs."""
+    wanted = "|".join(["JOBCTL_*", "MASTER_*", "SLURM*", "CUDA_VISIBLE_DEVICES", "GLOO_*", "HF_*", *secrets])
+    passed = f"{runtime.upper()}ENV_$name"
+    script = (
+        f'for name in $(compgen -e); do case $name in {wanted}) export "{passed}=${{!name}}";; esac; done; exec "$@"'
+    )
+    return ["bash", "-c", script, "bash"]
 
 
 def entry(

@@ -13,6 +13,10 @@ def cancel(job_ids: list[str]) -> None:
         call(["scancel", *job_ids])
 
 
+def release(job_id: str) -> None:
+    call(["scontrol", "release", job_id])
+
+
 def requeue(job_id: str, exclude: list[str]) -> None:
     """Requeues the job that this process runs in."""
     # SLURM answers with TERM to us and our children, and the children inherit this mask.
@@ -44,8 +48,12 @@ def mail_at_end(job_id: str, address: str | None) -> None:
     )
 
 
-def requeues_preempted_jobs() -> bool:
-    """From 24.05, SLURM requeues a job that exits in its grace time, and doing so as well does harm."""
+def forbid_requeueing(job_id: str) -> None:
+    call(["scontrol", "update", f"JobId={job_id}", "Requeue=0"])
+
+
+def counts_preemptions() -> bool:
+    """From 24.05, SLURM requeues a job that exits in its grace time, and holds it for good the fifth time."""
     found = re.search(r"(\d+)\.(\d+)", call(["scontrol", "--version"]))
     return found is not None and (int(found[1]), int(found[2])) >= (24, 5)
 

@@ -1,5 +1,6 @@
 """What a cluster offers this user: partitions, nodes, accounts and limits."""
 
+import os
 import re
 from dataclasses import field, replace
 
@@ -39,6 +40,9 @@ class Partition:
     preemptable: bool
     accounts: list[str]  # empty if all may use it
     nodes: list[Nodes]
+    is_exclusive: bool = False  # a job gets whole nodes
+    has_cpus_for_gpu: bool = False  # a default of the site's own
+    has_memory_for_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,12 +82,13 @@ def fetch(user: str) -> Layout:
         except SchedulerError:
             return []
 
-    partitions = _partitions()
+    config = call(["scontrol", "show", "config"], timeout_s=_PATIENCE_S)
+    partitions = _partitions(config)
     with ThreadPoolExecutor() as pool:  # sacctmgr takes a third of a second each time
         own = pool.submit(table, "assoc", f"user={user}", "format=cluster,account,partition,qos,defaultqos,maxwall")
         kinds = pool.submit(table, "qos", "format=name,maxwall,maxtres,flags")
         defaults = pool.submit(table, "user", user, "format=defaultaccount")
-        cluster = setting("ClusterName")
+        cluster = _setting(config, "ClusterName")
     associations = [
         Association(account, partition, qos.split(","), default, _limit_s(wall))
         for name, account, partition, qos, default, wall in (row for row in own.result() if len(row) == 6)
@@ -108,8 +113,16 @@ def from_data(data: Json) -> Layout:
     )
 
 
+def partition_of_shell() -> str | None:
+    return os.environ.get("SBATCH_PARTITION")
+
+
 def setting(name: str) -> str | None:
-    found = re.search(rf"^{name}\s*= *(\S+)", call(["scontrol", "show", "config"], timeout_s=_PATIENCE_S), re.M)
+    return _setting(call(["scontrol", "show", "config"], timeout_s=_PATIENCE_S), name)
+
+
+def _setting(config: str, name: str) -> str | None:
+    found = re.search(rf"^{name}\s*= *(\S+)", config, re.M)
     return found[1] if found else None
 
 
@@ -122,7 +135,7 @@ def forecast(options: Options) -> tuple[str | None, float | None]:
     return partition[1] if partition else None, _number(said, r"to start at (\d+) ")
 
 
-def _partitions() -> list[Partition]:
+def _partitions(config: str) -> list[Partition]:
     described = call(["scontrol", "--all", "--oneliner", "show", "partition"], timeout_s=_PATIENCE_S)
     groups: dict[str, list[Nodes]] = {}
     listing = call(["sinfo", "--all", "--noheader", "--exact", "--format=%R|%D|%c|%m|%G|%f|%o"], timeout_s=_PATIENCE_S)
@@ -144,6 +157,9 @@ def _partitions() -> list[Partition]:
             preemptable=row.get("PreemptMode", "OFF") != "OFF",
             accounts=[] if row.get("AllowAccounts", "ALL") == "ALL" else row["AllowAccounts"].split(","),
             nodes=_merged(groups.get(row["PartitionName"], [])),
+            is_exclusive=row.get("OverSubscribe") == "EXCLUSIVE" or _setting(config, "SelectType") == "select/linear",
+            has_cpus_for_gpu="DefCpuPerGPU" in row.get("JobDefaults", "") + config,
+            has_memory_for_gpu="DefMemPerGPU" in row.get("JobDefaults", "") + config,
         )
         for row in rows
     ]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from jobctl.lean import dataclass
 from jobctl.runs.jobs import Allocation
-from jobctl.scheduler.commands import CommandFailed, call
+from jobctl.scheduler.commands import PATIENCE_S, CommandFailed, call
 from jobctl.units import parse_duration_s
 
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
@@ -51,6 +51,11 @@ class QueueRow:
         return self.state in _WAITING
 
     @property
+    def failed_to_launch(self) -> bool:
+        """A node could not start it, so SLURM holds it until somebody releases it."""
+        return self.is_waiting and self.reason.replace("_", " ") == "launch failed requeued held"
+
+    @property
     def has_ended(self) -> bool:
         """A state that we do not know counts as running, so a job is never written off by mistake."""
         return self.state in ENDED
@@ -61,8 +66,8 @@ def queue_of(users: Iterable[str], *, each_task: bool = False) -> list[QueueRow]
     return _squeue(f"--user={','.join(sorted(set(users)))}", *(["--array"] if each_task else []))
 
 
-def queue_row(job_id: str) -> QueueRow | None:
-    return next(iter(_squeue(f"--jobs={job_id}")), None)
+def queue_row(job_id: str, timeout_s: float = PATIENCE_S) -> QueueRow | None:
+    return next(iter(_squeue(f"--jobs={job_id}", timeout_s=timeout_s)), None)
 
 
 def accounted(job_ids: Iterable[str], *, with_steps: bool = False) -> list[tuple[str, Allocation]]:
@@ -90,10 +95,12 @@ def gpus_in(tres: str) -> int:
     return untyped[0] if untyped else sum(int(count) for _, count in counts)
 
 
-def _squeue(*selection: str) -> list[QueueRow]:
+def _squeue(*selection: str, timeout_s: float = PATIENCE_S) -> list[QueueRow]:
     fields = _QUEUE_FIELDS.split()
     layout = ",".join(f"{name}:|" for name in fields)
-    output = call(["squeue", "--noheader", "--all", "--states=all", *selection, f"--Format={layout}"])
+    output = call(
+        ["squeue", "--noheader", "--all", "--states=all", *selection, f"--Format={layout}"], timeout_s=timeout_s
+    )
     lines = [line.removesuffix("|").split("|", len(fields) - 1) for line in output.splitlines()]
     return [_queue_row(dict(zip(fields, line, strict=True))) for line in lines if len(line) == len(fields)]
 

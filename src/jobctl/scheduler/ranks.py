@@ -7,17 +7,25 @@ from dataclasses import replace
 from typing import IO, Any
 
 from jobctl.runs.spec import Shape
-from jobctl.scheduler.commands import flags
+from jobctl.scheduler.commands import call, flags
 
 # srun reads these, and an allocation or an enclosing step may have set them for another layout.
 _LAYOUT = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_TASKS_PER_NODE", "SLURM_CPU_BIND", "SLURM_DISTRIBUTION")
 _REQUEST = ("SLURM_GPUS", "SLURM_CPUS_PER", "SLURM_TRES_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_LABELIO")
+_BINDING = ("SLURM_TRES_BIND", "SLURM_GPU_BIND")
 
 
 def srun_command(shape: Shape) -> list[str]:
     layout = [f"--nodes={shape.nodes}", f"--ntasks={shape.tasks}", f"--ntasks-per-node={shape.tasks_per_node}"]
     # Without --kill-on-bad-exit, a rank that dies unheard leaves the others waiting.
     return ["srun", *layout, "--kill-on-bad-exit=1", "--export=ALL", *flags(shape.srun)]
+
+
+def with_all_cpus(shape: Shape, cpus_per_node: int) -> Shape:
+    """A step that names no count would get one CPU a task, however many the job holds."""
+    if shape.srun.keys() & {"cpus-per-task", "cpus-per-gpu", "overcommit"} or cpus_per_node < shape.tasks_per_node:
+        return shape
+    return replace(shape, srun=shape.srun | {"cpus-per-task": str(cpus_per_node // shape.tasks_per_node)})
 
 
 def start_step(
@@ -38,6 +46,19 @@ def start_service(
     return start_step(own, "jobctl-service", nodes, command, env, errors)[0]
 
 
+def start_sharing(shape: Shape, command: list[str], env: Mapping[str, str], errors: IO[Any]) -> subprocess.Popen[bytes]:
+    """A service on the ranks' node, which sees all of its GPUs."""
+    own = replace(shape, launchers=1, srun=shape.srun | {"overlap": True})
+    return start_step(own, "jobctl-service", None, command, env, errors)[0]
+
+
+def make_folder(nodes: list[str], folder: str) -> None:
+    """On each node, since a container cannot mount one that is missing."""
+    layout = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", "--ntasks-per-node=1"]
+    argv = ["srun", "--overlap", *layout, "--gres=none", "--job-name=jobctl-aside", "mkdir", "-p", folder]
+    call(argv, env=step_environment(os.environ))
+
+
 def start_local(
     shape: Shape, command: list[str], env: Mapping[str, str], errors: IO[Any], tasks: int | None = None
 ) -> list[subprocess.Popen[bytes]]:
@@ -53,7 +74,7 @@ def start_beside(
 
 
 def step_environment(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in env.items() if not name.startswith(_LAYOUT + _REQUEST)}
+    return {name: value for name, value in env.items() if not name.startswith(_LAYOUT + _REQUEST + _BINDING)}
 
 
 def _start(argv: list[str], env: Mapping[str, str], errors: IO[Any] | None) -> subprocess.Popen[bytes]:

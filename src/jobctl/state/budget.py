@@ -10,7 +10,7 @@ def spent_gpu_hours(view: View) -> float:
 
 
 def at_its_limit_gpu_hours(shape: Shape | None) -> float:
-    return shape.gpus * parse_duration_s(str(shape.sbatch.get("time", 0))) / 3600 if shape else 0.0
+    return shape.charged_gpus * parse_duration_s(str(shape.sbatch.get("time", 0))) / 3600 if shape else 0.0
 
 
 def held_by_jobs_gpu_hours(view: View) -> float:

@@ -57,10 +57,21 @@ def derive(facts: Facts, standings: dict[str, Standing]) -> Training:
         )
     if last is None:
         return Training("unknown", "no job was recorded for it", awaits_first_job=True)
+    if facts.spec.recovery.replaces_lost_jobs and facts.spec.may_submit and _lacks_successor(jobs[-1]):
+        why = diagnose(
+            "preempted", "no job could be queued to follow its last", advice=f"`jobctl wait {facts.run.id}` queues one"
+        )
+        return Training("pending", f"{why.summary}; {why.advice}", why, last, needs_new_job=True)
     if _may_replace(facts, jobs):
         why = diagnose("unknown", "its supervisor was killed", advice=f"`jobctl wait {facts.run.id}` queues a new job")
         return Training("pending", f"{why.summary}; {why.advice}", why, last, needs_new_job=True)
     return _without_outcome(last)
+
+
+def _lacks_successor(last: Standing) -> bool:
+    """It was preempted before its supervisor started, or the queue had no room for the next."""
+    stays = last.job.stays
+    return last.slurm_state == "PREEMPTED" or bool(stays and stays[-1].interrupted_by == "preempted")
 
 
 def _may_replace(facts: Facts, jobs: list[Standing]) -> bool:

@@ -15,9 +15,12 @@ def reckon(post: Post, view: "View") -> None:
     """Works out when this job will have used what is left."""
     from jobctl.state import budget
 
-    if post.spec.budget_gpu_hours and post.shape.gpus:
+    own = view.standings.get(post.submission.key)
+    allocated = max((each.gpus for each in own.allocations), default=0) if own else 0
+    gpus = allocated or post.shape.charged_gpus
+    if post.spec.budget_gpu_hours and gpus:
         left = post.spec.budget_gpu_hours - budget.spent_gpu_hours(view) - budget.reserved_gpu_hours(view)
-        post.budget_ends_at = time.time() + 3600 * left / post.shape.gpus
+        post.budget_ends_at = time.time() + 3600 * left / gpus
 
 
 def halt_if_spent(post: Post) -> bool:

@@ -11,6 +11,7 @@ from jobctl.scheduler.queries import QueueRow
 from jobctl.units import counted
 
 _NEED_OTHER_NODES = ("node_failure", "gpu_hardware", "no_gpus")
+_NEED_TIME = ("hub_busy", "file_system")
 _NOT_OUR_FAULT = ("preempted",)
 
 
@@ -70,6 +71,11 @@ def decide(ending: Ending, history: list[Attempt], recovery: Recovery, *, can_mo
     return Decision(Next.RESTART_HERE, state, diagnosis)
 
 
+def pause_s(why: Diagnosis | None, setbacks: int) -> float:
+    """Before a restart in the same allocation. At once, it would meet the same fault."""
+    return min(5 * 3 ** (setbacks - 1), 120) if why and why.cause in _NEED_TIME else 0
+
+
 def after_evaluation(why: Diagnosis, faults_here: int, jobs_so_far: int, recovery: Recovery) -> Next:
     """What follows an evaluation that gave no result. It saves nothing, so a time limit would come again."""
     if why.cause in _NOT_OUR_FAULT:
@@ -112,7 +118,9 @@ def eviction(row: QueueRow | None, restart: int, noticed: set[str], nodes_down: 
         return diagnose("preempted", None if row.preempted or "preempted" in noticed else "SLURM requeued the job")
     if row.reason == "TimeLimit" or row.state == "TIMEOUT":
         return diagnose("time_limit")
-    return diagnose("preempted") if row.state == "PREEMPTED" else None
+    # After a grace time, scancel looks the same. The job that follows learns which it was, and exits if need be.
+    was_preempted = row.state == "PREEMPTED" or row.preempted or "preempted" in noticed
+    return diagnose("preempted") if was_preempted else None
 
 
 def node_failure(nodes: list[str]) -> Diagnosis:

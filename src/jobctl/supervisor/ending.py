@@ -14,7 +14,7 @@ from jobctl.scheduler.queries import QueueRow
 from jobctl.supervisor import decision, own_checkpoints, succession
 from jobctl.supervisor.crew import Crew
 from jobctl.supervisor.decision import Ending
-from jobctl.supervisor.post import Post
+from jobctl.supervisor.post import GLANCE_S, Post
 from jobctl.supervisor.watch import TrainingWatch
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def of(post: Post, watch: TrainingWatch, attempt: Attempt) -> tuple[Ending, Queu
     """Also gives SLURM's latest word on the job, and records the nodes that are to blame."""
     if _finished(post, watch.crew):
         return Ending(finished=True), None
-    row = post.look()
+    row = post.look(GLANCE_S) if watch.interruption else post.look()
     if imposed := from_outside(post, row, attempt):
         return imposed, row
     diagnosis = watch.hang or (diagnose("preempted") if row and row.preempted else watch.interruption)

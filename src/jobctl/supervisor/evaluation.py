@@ -98,6 +98,7 @@ def _evaluate(post: Post, step: int, key: str) -> bool:
         faults += 1
         following = decision.after_evaluation(why, faults, jobs.number_of(key), post.spec.recovery)
         if following is Next.RESTART_HERE and not post.terminated_by:
+            post.pause(decision.pause_s(why, faults))
             post.await_controller()
             continue
         goes_on = following is not Next.END

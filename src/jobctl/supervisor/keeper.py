@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 
+TRY_AGAIN = os.EX_TEMPFAIL
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 _MOST_DEATHS = 10
@@ -30,12 +31,12 @@ def main(*args: str) -> int:
                 is_ending = True
                 os.kill(pid, number)
         code = os.waitstatus_to_exitcode(ended[1])
-        if code >= 0:
+        if code >= 0 and code != TRY_AGAIN:
             return code
         time.sleep(_RANKS_END_S)
         if is_ending or signal.sigpending().intersection(_PASSED_ON):
             break
-        os.write(2, f"jobctl: the supervisor was killed by signal {-code}; starting another\n".encode())
+        os.write(2, b"jobctl: the supervisor has died; starting another\n")
     return 1
 
 

@@ -9,10 +9,12 @@ from pathlib import Path
 
 from jobctl.diagnosis.causes import diagnose
 from jobctl.runs import attempts, files
+from jobctl.runs.attempts import Diagnosis
 from jobctl.runs.run import Run
 from jobctl.scheduler import allocation
 from jobctl.supervisor import chores, succession, training
 from jobctl.supervisor.decision import Next
+from jobctl.supervisor.keeper import TRY_AGAIN
 from jobctl.supervisor.post import Post
 
 
@@ -52,9 +54,11 @@ def _train(post: Post) -> int:
         try:
             verdict = training.supervise(post)
         except Exception as error:
+            if files.is_passing_fault(error):
+                post.say(f"the supervisor failed, and another will take over: {error}")
+                return TRY_AGAIN
             _record_crash(post, error)
             verdict = None
-    # Records first: a requeue ends this process's time at once.
     if post.spec.mode == "doctor" and post.here and not post.here.restart and not post.terminated_by:
         from jobctl.supervisor import privileges
 
@@ -62,14 +66,18 @@ def _train(post: Post) -> int:
         _wind_up(post)
         privileges.try_requeueing(post)
         return 0
-    if verdict and verdict.next is Next.MOVE:
-        post.await_controller()
-    _wind_up(post)
     if verdict and verdict.diagnosis and verdict.next in (Next.MOVE, Next.LEAVE):
-        if verdict.next is Next.MOVE:
-            succession.move(post, verdict.diagnosis)
-        succession.pass_on_exclusions(post, requeued=verdict.next is Next.LEAVE)
+        _hand_over(post, verdict.diagnosis, is_evicted=verdict.next is Next.LEAVE)
+    _wind_up(post)
     return 0 if verdict and verdict.state == "completed" else 1
+
+
+def _hand_over(post: Post, why: Diagnosis, *, is_evicted: bool) -> None:
+    """Before all else, since a slow sacct or sbatch could use up the job's last seconds."""
+    post.stay.ended = True
+    post.clock()
+    post.outlast_outage(lambda: not succession.go_on(post, why, is_evicted=is_evicted))
+    succession.pass_on_exclusions(post, requeued=is_evicted)
 
 
 def _record_crash(post: Post, error: Exception) -> None:

@@ -12,11 +12,13 @@ from jobctl.errors import SchedulerError
 from jobctl.runs import attempts, jobs, requests
 from jobctl.runs import spec as specs
 from jobctl.runs.run import Run
-from jobctl.scheduler import allocation, queries, submitting
+from jobctl.scheduler import allocation, queries, ranks, submitting
 from jobctl.scheduler.queries import QueueRow
 from jobctl.supervisor.own_copy import OwnCopy
 
 _LONGEST_OUTAGE_S, _LONGEST_PAUSE_S = 3600, 15
+_LOOK_S = 15
+GLANCE_S = 2  # where a save or a requeue waits for the answer
 
 
 class Post:
@@ -25,13 +27,17 @@ class Post:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._note_signal)
         self.run = run
+        os.environ["JOBCTL_RUN_DIR"] = str(run.dir)  # whose files are worth waiting for
         job = next(job for job in jobs.read_all(run) if job.key == key)
         self.submission = job.submission
         self.launch = self.submission.launch
         self.spec = specs.read(run, self.launch, self.submission.amendment, with_secrets=True)
         self.shape = self.spec.shape(evaluating=self.submission.step is not None)
         self.here = None if self.submission.backend == "local" else allocation.here()
+        if self.here:
+            self.shape = ranks.with_all_cpus(self.shape, self.here.cpus_per_node)
         self.is_guest = self.submission.backend == "allocation"  # in the user's own allocation
+        self.last_row: QueueRow | None = None
         self.log_dir: Path | None = None
         self.budget_ends_at = math.inf
         self.copy = OwnCopy(run, self.spec, self.submission, self.say)
@@ -61,16 +67,23 @@ class Post:
         with contextlib.suppress(OSError):
             jobs.write_stay(self.run, self.submission.key, self.stay)
 
-    def look(self) -> QueueRow | None:
+    def look(self, timeout_s: float = _LOOK_S) -> QueueRow | None:
         """SLURM's view of this job. None on the local backend, or if the controller does not answer."""
         was_terminated = self.terminated_by
         try:
-            return queries.queue_row(self.here.job_id) if self.here else None
+            row = queries.queue_row(self.here.job_id, timeout_s) if self.here else None
         except SchedulerError as error:
             if self.terminated_by != was_terminated:  # the same signal killed squeue
-                return self.look()
+                return self.look(timeout_s)
             self.say(f"squeue failed: {error}")
             return None
+        self.last_row = row or self.last_row
+        return row
+
+    def pause(self, length_s: float) -> None:
+        deadline = time.monotonic() + length_s
+        while time.monotonic() < deadline and not self.terminated_by:
+            time.sleep(0.2)
 
     def await_controller(self) -> None:
         self.outlast_outage(self._is_controller_down)
@@ -88,10 +101,9 @@ class Post:
         deadline, pause_s = time.monotonic() + _LONGEST_OUTAGE_S, 1
         while is_held_up() and time.monotonic() < deadline:
             self.say(f"SLURM does not answer; trying again in {pause_s} s")
-            for _ in range(pause_s):
-                if self.terminated_by:
-                    return
-                time.sleep(1)
+            self.pause(pause_s)
+            if self.terminated_by:
+                return
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     def say(self, message: str) -> None:

@@ -105,6 +105,8 @@ def _start(post: Post, name: str, settings: Json, nodes: list[str], log: Path) -
     with log.open("ab") as output:
         if nodes:
             process = ranks.start_service(post.shape, nodes, command, env, output)
+        elif post.here and "gpus" in settings:
+            process = ranks.start_sharing(post.shape, command, env, output)
         else:
             process = ranks.start_local(post.shape, command, env, output, tasks=1)[0]
     return _Server(name, settings, host, free.torch_port, log, process)

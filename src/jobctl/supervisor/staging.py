@@ -6,10 +6,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from jobctl.errors import SchedulerError
 from jobctl.lean import dataclass
 from jobctl.runs import placeholders
 from jobctl.runs.placeholders import SECRET_PREFIX
-from jobctl.scheduler import containers
+from jobctl.scheduler import containers, ranks
 from jobctl.supervisor import ports
 from jobctl.supervisor.post import Post
 
@@ -51,7 +52,9 @@ def of(post: Post, *, with_project: bool = True) -> Stage:
     inherited = {name: value for name, value in os.environ.items() if name not in _PER_START}
     for name in [each for each in inherited if each.startswith(SECRET_PREFIX) and each not in spec.secrets]:
         del inherited[name]  # another run's, of the same group
-    shadowed = inherited.keys() & spec.secrets & post.shape.env.keys()
+    if hub_token := spec.training.get("hub_token"):
+        ours["HF_TOKEN"] = hub_token
+    shadowed = inherited.keys() & spec.secrets & (post.shape.env | ours).keys()
     inherited |= {placeholders.shadowed(name): inherited[name] for name in shadowed}
     runtime = [*entry.srun, *entry.prefix, spec.python_for(post.shape), str(run.snapshot(spec.runtime))]
     return Stage(runtime, inherited | post.shape.env | entry.env | ours, bool(entry.srun))
@@ -100,6 +103,7 @@ def _local_dir(post: Post) -> str | None:
     if "$" in folder:
         post.say(f"warning: local_dir is {folder}, whose variable is not set in the job; using the temporary folder")
         return None
-    with contextlib.suppress(OSError):  # so that a container can mount it; on the other nodes the ranks make it
-        os.makedirs(folder, exist_ok=True)
+    if post.spec.site.container:
+        with contextlib.suppress(SchedulerError):  # starting the ranks will say what is wrong
+            ranks.make_folder(post.here.nodes, folder)
     return folder

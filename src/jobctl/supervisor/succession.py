@@ -3,12 +3,13 @@
 from jobctl.diagnosis.causes import diagnose
 from jobctl.errors import SchedulerError
 from jobctl.reconcile import dispatch
-from jobctl.runs import bad_nodes, claims, jobs
+from jobctl.runs import backlog, bad_nodes, claims, jobs
 from jobctl.runs.attempts import Diagnosis
-from jobctl.scheduler import control
+from jobctl.scheduler import control, submitting
 from jobctl.scheduler.queries import QueueRow
+from jobctl.scheduler.submitting import Refused
 from jobctl.state.standing import OVER, Standing
-from jobctl.supervisor.post import Post
+from jobctl.supervisor.post import GLANCE_S, Post
 from jobctl.units import parse_duration_s
 
 
@@ -18,23 +19,41 @@ def prepare(post: Post, row: QueueRow | None) -> None:
         _ensure_successor(post)
 
 
-def move(post: Post, why: Diagnosis) -> None:
+def go_on(post: Post, why: Diagnosis, *, is_evicted: bool) -> bool:
+    """Secures the next allocation, without asking sacct. False while SLURM's silence prevents that."""
+    if post.here is None or post.is_guest:
+        return True
+    row = post.look(GLANCE_S)
+    if row and row.restarts > post.here.restart:  # SLURM has requeued it
+        return True
+    if is_evicted or post.terminated_by or (row and row.state != "RUNNING"):
+        was_cut_off = why.cause == "preempted" or (row is not None and row.reason == "TimeLimit")
+        is_cancelled = row is not None and row.state == "CANCELLED"
+        return _ensure_successor(post) if was_cut_off and not is_cancelled else True
+    try:
+        if _requeue(post, why, row or post.last_row):
+            return True
+    except SchedulerError as error:
+        post.say(f"could not requeue: {error}")
+        if submitting.is_silence(str(error)):
+            return False
+        row = post.look(GLANCE_S)
+        if post.terminated_by or (row and row.state != "RUNNING"):
+            return go_on(post, why, is_evicted=True)
+    return _ensure_successor(post)
+
+
+def _requeue(post: Post, why: Diagnosis, row: QueueRow | None) -> bool:
+    """False where a new job must follow in its place."""
     assert post.here is not None
-    row = post.look()
-    if row and row.state == "RUNNING" and row.requeueable and not post.terminated_by and not _was_cut_short(post, row):
-        try:
-            if why.cause == "preempted" and control.requeues_preempted_jobs():
-                post.say("SLURM will requeue the job")
-            else:
-                post.say("requeueing the job")
-                control.requeue(post.here.job_id, dispatch.excluded_nodes(post.run, post.shape))
-            return
-        except SchedulerError as error:
-            post.say(f"could not requeue: {error}")
-        row = post.look()
-    still_ours = not post.terminated_by and (row is None or row.state == "RUNNING")
-    if still_ours or (row and row.reason == "TimeLimit"):  # else it was cancelled, or requeued after all
-        _ensure_successor(post)
+    if row is None or not row.requeueable or _was_cut_short(post, row):
+        return False
+    if why.cause == "preempted" and post.spec.may_submit and control.counts_preemptions():
+        control.forbid_requeueing(post.here.job_id)
+        return False
+    post.say("requeueing the job")
+    control.requeue(post.here.job_id, dispatch.excluded_nodes(post.run, post.shape))
+    return True
 
 
 def avoid(post: Post, nodes: list[str], cause: str) -> None:
@@ -69,7 +88,7 @@ def predecessor_was_cancelled(post: Post) -> bool:
         return False
     if not any(_precedes(job, post) for job in jobs.read_all(post.run)):
         return False
-    earlier = [each for each in _other_training_jobs(post) if _precedes(each.job, post)]
+    earlier = [each for each in _other_training_jobs(post, with_accounts=True) if _precedes(each.job, post)]
     return any(each.was_cancelled or (each.slurm_state is None and not each.job.stays) for each in earlier)
 
 
@@ -86,23 +105,34 @@ def _precedes(job: jobs.Job, post: Post) -> bool:
     return other.step is None and other.launch == post.launch and other.submitted_at < post.submission.submitted_at
 
 
-def _other_training_jobs(post: Post) -> list[Standing]:
-    from jobctl.reconcile.observe import observe_one
+def _follows(job: jobs.Job, post: Post) -> bool:
+    other = job.submission
+    return other.step is None and other.launch == post.launch and other.submitted_at > post.submission.submitted_at
 
-    view = observe_one(post.run)
+
+def _other_training_jobs(post: Post, *, with_accounts: bool = False) -> list[Standing]:
+    from jobctl.reconcile.observe import observe
+
+    (view,) = observe([post.run], with_accounts=with_accounts)
     return [view.standings[job.key] for job in view.facts.training_jobs if job.key != post.submission.key]
 
 
-def _ensure_successor(post: Post) -> None:
+def _ensure_successor(post: Post) -> bool:
+    """False while SLURM's silence prevents it."""
     assert post.here is not None
-    if any(each.phase != OVER and not _precedes(each.job, post) for each in _other_training_jobs(post)):
-        return
+    later = [job for job in jobs.read_all(post.run) if _follows(job, post)]
+    if later and any(each.phase != OVER and _follows(each.job, post) for each in _other_training_jobs(post)):
+        return True
     if not post.spec.may_submit:
         post.say("this is the last job of the chain; after it, `jobctl resume` queues another")
-        return
+        return True
     key = jobs.next_key(jobs.read_all(post.run), None)
     try:
         if successor := dispatch.submit(post.run, post.launch, post.spec, key, after=[post.here.job_id]):
             post.say(f"job {successor.job_id} is queued to follow this one")
     except SchedulerError as error:
         post.say(f"could not queue a job to follow this one: {error}")
+        if isinstance(error, Refused) and error.is_about_count:  # whichever job of the user's ends next will try
+            backlog.add(post.run)
+        return not submitting.is_silence(str(error))
+    return True

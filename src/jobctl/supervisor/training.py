@@ -31,6 +31,11 @@ def supervise(post: Post) -> Decision:
     if verdict is None:
         succession.prepare(post, row)
     while verdict is None or verdict.next is Next.RESTART_HERE:
+        if verdict and (
+            pause_s := decision.pause_s(verdict.diagnosis, decision.setbacks_since_progress(_history(post)))
+        ):
+            post.pause(pause_s)
+            row = post.look()
         if row is None:  # srun needs the controller too
             post.await_controller()
             row = post.look()

@@ -12,7 +12,7 @@ from jobctl.scheduler.queries import QueueRow
 from jobctl.supervisor import budgeting, lead_time, watchdog
 from jobctl.supervisor.crew import Crew
 from jobctl.supervisor.own_checkpoints import OwnCheckpoints, stamps_in
-from jobctl.supervisor.post import Post
+from jobctl.supervisor.post import GLANCE_S, Post
 from jobctl.supervisor.services import Services
 from jobctl.units import short_duration
 
@@ -156,10 +156,13 @@ class TrainingWatch(Watch):
             self._mind_the_budget()
         newly_signalled = self.crew.signalled and not self._signal_seen
         if newly_signalled or now >= self._recheck_at:
-            row = self.post.look()
+            if newly_signalled and not self.crew.ordered_to_end:
+                self._ask_to_save()  # whatever it turns out to be, since squeue may be slow to tell
+            row = self.post.look(GLANCE_S)
             self._signal_seen, self._row = self.crew.signalled, row or self._row
             self._recheck_at = now + (_RECHECK_S if self._row else _RETRY_S)
-            if self._row and self._row.preempted:
+            is_unexplained = newly_signalled and row is None and self.post.here and not self.crew.failures
+            if (self._row and self._row.preempted) or (is_unexplained and not self.crew.ordered_to_end):
                 self._make_way(diagnose("preempted"))
                 self._end_if_it_cannot_save(float("inf"))
             elif newly_signalled and not self.interruption and not self.crew.ordered_to_end:
@@ -179,7 +182,7 @@ class TrainingWatch(Watch):
     def _out_of_time(self) -> bool:
         left_s, lead_s = self._time_left()
         if left_s <= lead_s and not self.interruption:
-            self._row = self.post.look() or self._row  # an administrator may have extended the job
+            self._row = self.post.look(GLANCE_S) or self._row  # an administrator may have extended the job
             left_s, lead_s = self._time_left()
             if left_s <= lead_s:
                 self._make_way(diagnose("time_limit"), f"; {short_duration(max(0, left_s))} left")
@@ -202,10 +205,13 @@ class TrainingWatch(Watch):
             self.interruption = why
             news = "preempted" if why.cause == "preempted" else "the time limit is near"
             self.post.say(f"{news}{detail}" + ("" if self._is_plain_script else "; asking the ranks to save"))
-            try:
-                requests.post(self.post.run, requests.make_way(self.attempt))
-            except OSError as error:
-                self.post.say(f"could not ask: {error}")
+            self._ask_to_save()
+
+    def _ask_to_save(self) -> None:
+        try:
+            requests.post(self.post.run, requests.make_way(self.attempt))
+        except OSError as error:
+            self.post.say(f"could not ask for a save: {error}")
 
     def _end_if_it_cannot_save(self, patience_s: float) -> None:
         progress = attempts.read_progress(self.post.run, self.attempt)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from pathlib import Path
 
 import huggingface_hub
@@ -9,17 +10,24 @@ import huggingface_hub
 from jobctl.runs import hub_commits
 from jobctl.runs.files import Json
 from jobctl.runs.hub_commits import Repository
+from jobctl.runs.prefetched import Wanted
 from jobctl.runs.spec import DataSource, JobSpec
 from jobctl.session.participant import Participant
-from jobctl.worker import ranks
+from jobctl.worker import prefetch, ranks
 
 _TIMEOUT_S = 30
 
 
 def model_settings(participant: Participant) -> Json:
     spec = participant.spec
+    model = hub_commits.of_model(spec)
+    revision = _revision(participant, model)
+    is_first_start = participant.resume_from is None and participant.eval_step is None
+    if is_first_start and model.name and not os.path.isabs(model.name):
+        kind = "tokenizer" if spec.model["from_scratch"] else "model"
+        ranks.on_first(lambda: _download(Wanted(kind, model.name, revision)))
     return spec.model | {
-        "revision": _revision(participant, hub_commits.of_model(spec)),
+        "revision": revision,
         "tokenizer_revision": _revision(participant, hub_commits.of_tokenizer(spec)),
         "commits": spec.commits,
     }
@@ -35,6 +43,13 @@ def with_data_held(participant: Participant) -> JobSpec:
         train_data=list(map(held, spec.train_data)),
         eval_data={name: list(map(held, sources)) for name, sources in spec.eval_data.items()},
     )
+
+
+def _download(wanted: Wanted) -> None:
+    """Once, and not by every rank at the same time, which the hub answers with 429."""
+    if not huggingface_hub.constants.HF_HUB_OFFLINE:
+        with contextlib.suppress(Exception):  # loading it will find it in the cache, or say what is wrong
+            prefetch.download_model(wanted)
 
 
 def _revision(participant: Participant, repository: Repository) -> str | None:

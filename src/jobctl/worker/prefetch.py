@@ -17,7 +17,7 @@ def main(home: str, request: str) -> int:
     asked = json.loads(request)
     for wanted in (Wanted(**each) for each in asked["wanted"]):
         try:
-            pin = _dataset(Path(home), wanted) if wanted.kind == "dataset" else _model(wanted)
+            pin = _dataset(Path(home), wanted) if wanted.kind == "dataset" else download_model(wanted)
         except Exception as error:
             print(f"{wanted.name}: {type(error).__name__}: {error}", file=sys.stderr)
             return 1
@@ -29,7 +29,7 @@ def main(home: str, request: str) -> int:
     return 0
 
 
-def _model(wanted: Wanted) -> Pin:
+def download_model(wanted: Wanted) -> Pin:
     import huggingface_hub
 
     names = huggingface_hub.list_repo_files(wanted.name, revision=wanted.revision)
@@ -37,7 +37,7 @@ def _model(wanted: Wanted) -> Pin:
     skipped = [*_OTHER_FORMATS, "original/*", "consolidated*", *(_WEIGHTS if wanted.kind == "tokenizer" else twice)]
     folder = Path(huggingface_hub.snapshot_download(wanted.name, revision=wanted.revision, ignore_patterns=skipped))
     if adapter := files.read_json(folder / "adapter_config.json"):
-        _model(Wanted("model", adapter["base_model_name_or_path"], adapter.get("revision")))
+        download_model(Wanted("model", adapter["base_model_name_or_path"], adapter.get("revision")))
     return Pin(wanted.kind, wanted.name, folder.name, str(folder))
 
 

@@ -13,7 +13,7 @@ def main(folder: str, target: str, record: str) -> int:
     import huggingface_hub
 
     wish = json.loads(target)
-    hub = huggingface_hub.HfApi(token=os.environ.get("HUB_TOKEN"))
+    hub = huggingface_hub.HfApi(token=None if "HF_TOKEN" in os.environ else os.environ.get("HUB_TOKEN"))
     try:
         repository = hub.create_repo(wish["repository"], private=wish["private"], exist_ok=True).repo_id
         if wish["revision"]:

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from project import until
 
 import jobctl
 
@@ -119,3 +120,19 @@ def test_a_colleague_shows_totals_and_builds_on_runs_that_they_cannot_write(slur
     done = colleague.cli("usage", "--by", "user", "--json")
     assert [row["key"] for row in json.loads(done.stdout)["rows"]] == ["nobody"]
     assert "leave out 1 run that cannot be read" in done.stderr
+
+
+@pytest.mark.full
+def test_an_ordinary_users_run_goes_on_after_preemption(slurm, lab, project):
+    colleague = Colleague(lab)
+    (colleague.dir / "main.py").write_text("import time\nprint('up', flush=True)\ntime.sleep(999)")
+    (colleague.dir / "exp.yaml").write_text("script: main.py\nresources: {partition: scavenger}")
+    (queued,) = colleague.json("submit", "exp.yaml")["runs"]
+    try:
+        for count in (1, 2):
+            until(lambda count=count: len(jobctl.show(queued["id"]).attempts) == count, 180)
+            slurm.preempt(jobctl.show(queued["id"]).attempts[-1].nodes[0])
+        until(lambda: len(jobctl.show(queued["id"]).attempts) == 3, 180)
+        assert [each.cause for each in jobctl.show(queued["id"]).attempts[:2]] == ["preempted", "preempted"]
+    finally:
+        colleague.cli("cancel", queued["id"])

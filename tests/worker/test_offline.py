@@ -45,10 +45,28 @@ def test_a_prefetched_run_needs_no_hub_keeps_its_commits_and_is_published_later(
 
 @pytest.mark.full
 def test_a_job_with_internet_pushes_the_model_itself(project, train, hub, tiny_model):
-    project.sft(tiny_model, f"{PUSHING}\ndata: {{eval: null}}")
+    project.sft(tiny_model, PUSHING.replace("}", ", hub_token: the-right-one}") + "\ndata: {eval: null}")
+    hub.tokens["me/tuned"] = "the-right-one"
     assert train().published["repository"] == "me/tuned"
     assert {"config.json", "model.safetensors"} <= hub.repositories["me/tuned"].keys()
     assert not any(name.startswith("optimizer") for name in hub.repositories["me/tuned"])
+
+
+@pytest.mark.full
+def test_publish_uses_the_runs_hub_token(project, train, hub, tiny_model, monkeypatch):
+    monkeypatch.setenv("MY_HUB_KEY", "the-right-one")
+    project.sft(tiny_model, "training: {max_steps: 1, hub_token: '${env:MY_HUB_KEY}'}\ndata: {eval: null}")
+    hub.tokens["me/tuned"] = "the-right-one"
+    train()
+    assert project.json("publish", "--to", "me/tuned")["repository"] == "me/tuned"
+
+
+@pytest.mark.full
+def test_one_rank_downloads_the_model(project, train, stocked):
+    project.sft("lab/tiny", "training: {max_steps: 1}\ndata: {eval: null}\nresources: {gpus: 2}")
+    train()
+    asked = [path for path in stocked.requests if path.endswith("/model.safetensors")]
+    assert 1 <= len(asked) <= 2  # for its size, and for its bytes
 
 
 @pytest.mark.full

@@ -40,6 +40,7 @@ class Hub:
         self._client: subprocess.Popen[str] | None = None
         self._cache_dir = cache_dir
         self._held: dict[tuple[str, str, str | None], str] = {}
+        self._commits: dict[tuple[str, str, str | None], str | None] = {}
         self.whole: set[str] = set()  # the snapshots that are known to lack nothing
         self._silence = "HF_HUB_OFFLINE is set" if env.get("HF_HUB_OFFLINE", "").lower() in _TRUE else None
 
@@ -82,6 +83,11 @@ class Hub:
 
     def commit_of(self, name: str, revision: str | None, kind: str = "model") -> str | None:
         """What the revision stands for now. None if the hub does not say."""
+        if (kind, name, revision) not in self._commits:
+            self._commits[kind, name, revision] = self._ask_for_commit(name, revision, kind)
+        return self._commits[kind, name, revision]
+
+    def _ask_for_commit(self, name: str, revision: str | None, kind: str) -> str | None:
         address = f"api/{kind}s/{name}/revision/{(revision or 'main').replace('/', '%2F')}"
         with contextlib.suppress(Denied, Unanswered, ValueError, KeyError):
             commit = str(json.loads(self._download(address) or b"")["sha"])

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from jobctl.errors import InputError, refuse
-from jobctl.runs import groups, homes, profile_files
+from jobctl.runs import groups, homes
 from jobctl.runs.groups import Campaign
 from jobctl.runs.run import Run, current_user
 
@@ -14,7 +14,7 @@ Reference = str | os.PathLike[str]
 
 def homes_to_search(cluster: str | None) -> list[Path]:
     cluster = cluster or os.environ.get("JOBCTL_CLUSTER")
-    if not cluster or os.environ.get("JOBCTL_HOME") or not profile_files.may_set(cluster, "home"):
+    if not cluster or os.environ.get("JOBCTL_HOME"):
         return homes.known_homes()
     from jobctl.experiment import profiles
 

@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-from jobctl.runs import profile_files
-
 ON_HOST = "JOBCTL_ON_HOST"
 _OWN = ("init", "import", "schema", "run")  # which are about this machine
 _TAKE_A_FILE = ("submit", "plan", "smoke", "debug", "prefetch")
@@ -18,7 +16,7 @@ def hand_over(args: list[str]) -> int | None:
     cluster, rest = _without_cluster(options)
     file = next((word for word in rest[1:] if os.path.isfile(word)), None) if args[0] in _TAKE_A_FILE else None
     named = cluster or os.environ.get("JOBCTL_CLUSTER")
-    if not (file or (named and profile_files.may_set(named, "host"))):
+    if not (file or named):
         return None
     from jobctl.launch import shipping
 

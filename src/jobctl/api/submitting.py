@@ -154,15 +154,13 @@ def _weigh(runs: list[Prepared], *, force: bool) -> None:
 
 
 def plan_of(prepared: Prepared, check: bool, *, inherits: bool) -> Plan:
-    spec, loaded, once = prepared.spec, prepared.loaded, prepared.once
+    spec = prepared.spec
     if inherits:
-        once(inherit.find, prepared, by=[loaded.experiment.start_from, loaded.experiment.model])
+        inherit.find(prepared)
     queued = check and spec.backend != "local"
     preview = prepared.inspection.preview
     with slurm_clusters.on(spec.cluster):
-        starts = (
-            once(clusters.starts, loaded, spec, prepared.inspection.cluster, by=spec.train.sbatch) if queued else []
-        )
+        starts = clusters.starts(prepared.loaded, spec, prepared.inspection.cluster) if queued else []
     return Plan(
         experiment=placeholders.from_stored(prepared.experiment, {}),
         script=prepared.train_script,

@@ -34,7 +34,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 def check(loaded: Loaded, python: JobPython) -> None:
     task, findings = TASKS[loaded.experiment.task or ""], loaded.findings
     try:
-        known = python.once(trainer_source.signature, task, python, by=task)
+        known = trainer_source.signature(task, python)
     except Unreadable as reason:
         findings.notes.append(f"the names under `training` were not checked: {reason}")
         return

@@ -37,6 +37,7 @@ class Cluster:
         self._cache = cache_dir and cache_dir / f"cluster-{zlib.crc32(which.encode()):08x}.json"
         self._layout: Layout | None = None
         self._is_live = False
+        self._forecasts: dict[str, tuple[str | None, float | None] | SchedulerError] = {}
         self._outage: SchedulerError | None = None
 
     def layout(self, *, live: bool = False) -> Layout:
@@ -54,6 +55,19 @@ class Cluster:
                 raise
             self.keep()
         return self._layout
+
+    def forecast(self, options: Options) -> tuple[str | None, float | None]:
+        """SLURM is asked once about each request."""
+        key = repr(options)
+        if key not in self._forecasts:
+            try:
+                self._forecasts[key] = layouts.forecast(options)
+            except SchedulerError as error:
+                self._forecasts[key] = error
+        answer = self._forecasts[key]
+        if isinstance(answer, SchedulerError):
+            raise answer
+        return answer
 
     def keep(self) -> None:
         with contextlib.suppress(OSError):
@@ -97,7 +111,7 @@ def starts(loaded: Loaded, spec: JobSpec, cluster: Cluster) -> list[Json]:
     found = []
     for partition in fitting[:_MOST_FORECASTS]:
         try:
-            _, moment = layouts.forecast(spec.train.sbatch | {"partition": partition.name})
+            _, moment = cluster.forecast(spec.train.sbatch | {"partition": partition.name})
         except SchedulerError as error:
             if partition in chosen and asked.partition:
                 loaded.findings.notes.append(f"SLURM would refuse it in {partition.name}: {_last_words(error)}")
@@ -113,7 +127,7 @@ def _check_job(loaded: Loaded, path: KeyPath, asked: Resources, shape: Shape, cl
         return
     layout = cluster.layout(live=True)
     fatal, partial = _misfits(asked, layout, counts_gpus)
-    if fatal and (partition := _accepted_in(shape.sbatch)) is not None:
+    if fatal and (partition := _accepted_in(shape.sbatch, cluster)) is not None:
         # The site's plugins may choose another partition, or mend the request.
         asked = (
             dataclasses.replace(asked, partition=partition or asked.partition)
@@ -135,10 +149,10 @@ def _misfits(asked: Resources, layout: Layout, counts_gpus: bool) -> tuple[list[
     return (each[0], []) if each and all(each) else ([], [found[0] for found in each if found])
 
 
-def _accepted_in(options: Options) -> str | None:
+def _accepted_in(options: Options, cluster: Cluster) -> str | None:
     """None if SLURM refuses the job for good."""
     try:
-        return layouts.forecast(options)[0] or ""
+        return cluster.forecast(options)[0] or ""
     except SchedulerError as error:
         if (refusal := Refused(str(error))).temporary and not refusal.is_about_count:
             raise

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import os
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import jobctl
@@ -20,7 +20,6 @@ from jobctl.errors import InputError
 from jobctl.examples import adds_bos, samples
 from jobctl.examples.templates import TemplateCheck
 from jobctl.experiment.load import Loaded
-from jobctl.lean import dataclass
 from jobctl.records import conformed, holdout, layouts
 from jobctl.records.forms import TOKENS, ModelTraits
 from jobctl.runs import files

@@ -1,15 +1,16 @@
 """All the checks of one experiment, in the order in which they can be made."""
 
 import dataclasses
+import functools
 import os
 from pathlib import Path
 
 from jobctl.catalog import GENERATE_TASK
 from jobctl.checks import arguments, cluster, data, functions, model, packages, storage, transformers_names
 from jobctl.checks.job_python import JobPython
-from jobctl.checks.once import Once
-from jobctl.experiment import own_code
+from jobctl.checks.likeness import Likeness
 from jobctl.experiment.load import Loaded
+from jobctl.experiment.profile_schema import Profile
 from jobctl.hub import Hub
 from jobctl.jobspec import site
 from jobctl.runs import placeholders
@@ -18,47 +19,71 @@ from jobctl.runs.spec import Code, JobSpec
 from jobctl.runs.trained_with import TrainedWith
 
 _KIND_OF_TASK = {"classification": "SEQ_CLS", "seq2seq": "SEQ_2_SEQ_LM"}
-_FREE = ("learning_rate", "seed", "data_seed", "weight_decay", "warmup_steps", "lr_scheduler_type", "max_grad_norm")
+
+
+class Inspector:
+    """What the checks of one submission have opened and found, for the next run of its sweep."""
+
+    def __init__(self) -> None:
+        self.cluster = functools.cache(cluster.Cluster)
+        self.checked_code: set[str] = set()
+        self.inputs: dict[str, tuple[model.Known, data.Preview]] = {}
+        self.estimates: dict[str, tuple[Json | None, str | None]] = {}
+        self._pythons: dict[str, JobPython] = {}
+        self._hubs: dict[str, Hub] = {}
+
+    def python(self, profile: Profile, gpu_type: str | None, home: Path) -> JobPython:
+        key = repr([profile, gpu_type, home])
+        if key not in self._pythons:
+            self._pythons[key] = JobPython.of(profile, gpu_type, home)
+        return self._pythons[key]
+
+    def hub(self, variables: dict[str, str], cache_dir: Path | None) -> Hub:
+        key = repr([variables, cache_dir])
+        if key not in self._hubs:
+            self._hubs[key] = Hub(os.environ | variables, cache_dir)
+        return self._hubs[key]
 
 
 class Inspection:
-    def __init__(self, loaded: Loaded, home: Path, once: Once, *, thoroughly: bool, is_new: bool) -> None:
+    def __init__(self, loaded: Loaded, home: Path, inspector: Inspector, *, thoroughly: bool, is_new: bool) -> None:
         """Without `thoroughly`, only what a job could not do without."""
-        self._loaded, self._home, self._once, self._thoroughly = loaded, home, once, thoroughly
+        self._loaded = loaded
+        self._home = home
+        self._inspector = inspector
+        self._thoroughly = thoroughly
         self._is_new = is_new
+        self._likeness = Likeness(loaded)
         gpu_type = loaded.experiment.resources.gpu_type or loaded.profile.resources.gpu_type
-        self.python = once(JobPython.of, loaded.profile, gpu_type, home, by=[id(loaded.profile), gpu_type])
-        self.hub = once(hub_of, loaded, self.python.cache_dir, by=[id(loaded.profile), loaded.experiment.env])
-        self.cluster = once(cluster.Cluster, self.python.cache_dir, site.cluster_named(loaded.profile))
+        self.python = inspector.python(loaded.profile, gpu_type, home)
+        self.hub = inspector.hub(_hub_variables(loaded), self.python.cache_dir)
+        self.cluster = inspector.cluster(self.python.cache_dir, site.cluster_named(loaded.profile))
         self.model = model.Known()
         self.preview = data.Preview()
         self.no_estimate: str | None = None  # why there is none
 
     def of_inputs(self, code: Code, folder: Path | None, inherited: model.Known | None, *, live: bool) -> None:
         """`folder` is a checkpoint in place of model.name. `inherited` is what an earlier stage will leave."""
-        loaded, once, experiment = self._loaded, self._once, self._loaded.experiment
-        named = [own_code.named_in(experiment), experiment.rewards]
-        once(Inspection._check_functions, self, code, live, by=named)
+        loaded = self._loaded
+        if self._likeness.of_code not in self._inspector.checked_code:
+            functions.check(loaded, self.python, code, thoroughly=self._thoroughly, live=live)
+            self._inspector.checked_code.add(self._likeness.of_code)
         if not self._thoroughly:
-            self.model = inherited or model.Known(once(model.config_at_hand, loaded, self.hub, by=experiment.model))
+            self.model = inherited or model.Known(model.config_at_hand(loaded, self.hub))
             return
         packages.check(loaded, self.python)
-        once(Inspection._check_environment, self, by=id(loaded.profile))
-        if not experiment.task or loaded.is_script:
+        self._check_environment()
+        if not loaded.experiment.task or loaded.is_script:
             return
-        if experiment.task == GENERATE_TASK:
+        if loaded.experiment.task == GENERATE_TASK:
             transformers_names.check_generation(loaded, self.python)
         else:
             arguments.check(loaded, self.python)
-        read = [experiment.task, experiment.model, folder, inherited, experiment.training.get("max_length", "")]
-        read += [experiment.training.get(key) for key in data.ARGUMENTS]
-        if self._is_new or folder:
-            self.model = once(model.check, loaded, self.hub, self.python, folder, inherited, by=read)
-        else:  # it was checked when the run began
-            self.model = model.Known(model.config_at_hand(loaded, self.hub))
-        self.preview = once(
-            Inspection._check_data, self, by=[read, named, experiment.data, experiment.evaluation.metrics]
-        )
+        key = repr([self._likeness.apart_from_tuning, folder, inherited])
+        if key not in self._inspector.inputs:
+            self.model = self._check_model(folder, inherited)
+            self._inspector.inputs[key] = (self.model, self._check_data())
+        self.model, self.preview = self._inspector.inputs[key]
 
     @property
     def trained_model(self) -> model.Known:
@@ -71,35 +96,29 @@ class Inspection:
 
     def of_job(self, spec: JobSpec) -> Json | None:
         """Returns the estimate, if there is one."""
-        loaded, once = self._loaded, self._once
+        loaded = self._loaded
         if self._thoroughly and spec.backend != "local":
-            once(cluster.check, loaded, spec, self.cluster, by=[spec.train.sbatch, spec.eval and spec.eval.sbatch])
+            cluster.check(loaded, spec, self.cluster)
             if spec.backend != "allocation" and self.cluster.nodes_are_elsewhere():
-                once(storage.check_visible, loaded, spec, self._home, by=[spec.model.get("name"), spec.data_files()])
+                storage.check_visible(loaded, spec, self._home)
         if loaded.findings.problems or not spec.trains:
             return None
-        costly = {key: value for key, value in spec.training.items() if key not in _FREE}
-        rest = [spec.task, spec.model, spec.train, spec.saving, spec.evaluating, loaded.experiment.data, spec.iterative]
-        estimate, self.no_estimate = once(
-            Inspection._estimate, self, spec, by=[costly, loaded.experiment.deepspeed, spec.accelerate, rest]
-        )
+        key = self._likeness.apart_from_tuning
+        if key not in self._inspector.estimates:
+            self._inspector.estimates[key] = self._estimate(spec)
+        estimate, self.no_estimate = self._inspector.estimates[key]
         if estimate and self._thoroughly:
             if self._is_new and estimate["disk_gib"]:
-                once(
-                    storage.check_room,
-                    loaded,
-                    self._home,
-                    estimate["disk_gib"],
-                    estimate["checkpoint_gib"],
-                    by=estimate["disk_gib"],
-                )
+                storage.check_room(loaded, self._home, estimate["disk_gib"], estimate["checkpoint_gib"])
             if spec.device == "cuda":
                 too_large = ["by the estimate this run does not fit in memory; `jobctl plan` says what does"]
                 loaded.findings.notes.extend([*(too_large if estimate["fits"] is False else []), *estimate["warnings"]])
         return estimate
 
-    def _check_functions(self, code: Code, live: bool) -> None:
-        functions.check(self._loaded, self.python, code, thoroughly=self._thoroughly, live=live)
+    def _check_model(self, folder: Path | None, inherited: model.Known | None) -> model.Known:
+        if self._is_new or folder:
+            return model.check(self._loaded, self.hub, self.python, folder, inherited)
+        return model.Known(model.config_at_hand(self._loaded, self.hub))  # it was checked when the run began
 
     def _check_data(self) -> data.Preview:
         loaded = self._loaded
@@ -140,11 +159,15 @@ class Inspection:
 
 
 def hub_of(loaded: Loaded, cache_dir: Path | None) -> Hub:
-    """As the job will see it, but for being offline: that is said of the nodes."""
+    return Hub(os.environ | _hub_variables(loaded), cache_dir)
+
+
+def _hub_variables(loaded: Loaded) -> dict[str, str]:
+    """As the job will have them, but for being offline: that is said of the nodes."""
     own = {name: value for name, value in (loaded.profile.env | loaded.experiment.env).items() if "\0" not in value}
     own.pop("HF_HUB_OFFLINE", None)
     in_env = (loaded.profile.env | loaded.experiment.env).get("HF_TOKEN")
     written = placeholders.to_stored(loaded.experiment.training.get("hub_token") or in_env)
     values = {f"env:{name}": value for name, value in loaded.secrets.needed.items()}
     token = placeholders.from_stored(written, values) or loaded.secrets.needed.get("HUB_TOKEN")
-    return Hub(os.environ | own | ({"HF_TOKEN": token} if token else {}), cache_dir)
+    return own | ({"HF_TOKEN": token} if token else {})

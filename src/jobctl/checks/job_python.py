@@ -13,7 +13,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jobctl.checks.once import Once
 from jobctl.experiment.profile_schema import Profile
 from jobctl.jobspec import site
 from jobctl.runs import files
@@ -42,7 +41,10 @@ class JobPython:
     def __init__(
         self, executable: str, cache_dir: Path | None, profile: Profile | None = None, gpu_type: str | None = None
     ) -> None:
-        self.executable, self.cache_dir, self.once = executable, cache_dir, Once()
+        self.executable = executable
+        self.cache_dir = cache_dir
+        self._others: dict[str, JobPython] = {}
+        self._remembered: dict[str, Any] = {}
         self._profile, self._gpu_type = profile or Profile(), gpu_type
 
     @classmethod
@@ -50,11 +52,11 @@ class JobPython:
         return cls(site.python(profile, sys.executable), home / "cache" if home.is_dir() else None, profile, gpu_type)
 
     def other(self, executable: str | None) -> "JobPython":
-        return (
-            self.once(JobPython, executable, self.cache_dir, self._profile, self._gpu_type, by=executable)
-            if executable
-            else self
-        )
+        if not executable:
+            return self
+        if executable not in self._others:
+            self._others[executable] = JobPython(executable, self.cache_dir, self._profile, self._gpu_type)
+        return self._others[executable]
 
     def command(self, folders: list[str | None] | None = None) -> tuple[list[str], dict[str, str]]:
         """What starts it here, and with which variables. The profile's own setup lines are for jobs only."""
@@ -153,12 +155,19 @@ class JobPython:
 
     def remembered(self, kind: str, sources: list[Path], read: Callable[[], Any]) -> Any:
         """What `read` makes of `sources`, kept until they change."""
-        cache = self._cache_path(kind, [(str(path), path.stat().st_mtime_ns) for path in sources])
-        if cache and (known := files.read_json(cache)) is not None:
-            return known
+        stamps = [(str(path), path.stat().st_mtime_ns) for path in sources]
+        key = repr([kind, stamps])
+        if key not in self._remembered:
+            self._remembered[key] = _cached(self._cache_path(kind, stamps), read)
+        return self._remembered[key]
+
+
+def _cached(cache: Path | None, read: Callable[[], Any]) -> Any:
+    found = files.read_json(cache) if cache else None
+    if found is None:
         found = read()
         _keep(cache, found)
-        return found
+    return found
 
 
 def _stamps(paths: list[str]) -> list[int | None]:

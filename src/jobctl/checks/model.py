@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
@@ -18,7 +18,6 @@ from jobctl.experiment.findings import dotted
 from jobctl.experiment.inputs import RUN_PREFIX
 from jobctl.experiment.load import Loaded
 from jobctl.hub import Denied, Hub, Unanswered
-from jobctl.lean import dataclass
 from jobctl.runs import files, trained_with
 from jobctl.runs.files import Json
 from jobctl.runs.trained_with import TrainedWith

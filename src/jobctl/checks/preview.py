@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from jobctl.catalog import GENERATE_TASK
@@ -10,7 +11,6 @@ from jobctl.checks.model import Known
 from jobctl.examples import encoding, samples
 from jobctl.examples.encoding import Example, LossRules
 from jobctl.experiment.schema import Experiment
-from jobctl.lean import dataclass
 from jobctl.records import Record
 from jobctl.records.forms import PROMPT_TASKS, TOKENS
 

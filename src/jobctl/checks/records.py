@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from jobctl.catalog import METRICS, REWARDS, TASKS, input_key
@@ -10,7 +10,6 @@ from jobctl.errors import InputError, Problem
 from jobctl.examples.templates import TemplateCheck
 from jobctl.experiment.document import label
 from jobctl.experiment.load import Loaded
-from jobctl.lean import dataclass
 from jobctl.records import Record, conformed
 from jobctl.records.formats import Reader
 from jobctl.records.forms import ModelTraits

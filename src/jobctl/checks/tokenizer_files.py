@@ -3,13 +3,12 @@
 import dataclasses
 import json
 import os
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from jobctl.experiment.load import Loaded
 from jobctl.hub import Hub, Unanswered
-from jobctl.lean import dataclass
 from jobctl.runs.files import Json
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")

@@ -3,11 +3,11 @@
 import ast
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from jobctl.catalog import Task
 from jobctl.checks.job_python import JobPython, Unreadable
-from jobctl.lean import dataclass
 from jobctl.runs.files import Json
 
 # Where a package keeps a class that it exports lazily.

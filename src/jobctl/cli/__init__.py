@@ -1,6 +1,5 @@
 """The command line. It parses and prints; each command is a module, loaded only when it is called."""
 
-import gc
 import importlib
 import os
 import sys
@@ -24,7 +23,6 @@ class _Commands(click.Group):
         return [*_COMMANDS]  # `list` here is a command's module, once that is loaded
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        gc.set_threshold(100_000)  # most of a command's time is imports, which leave no garbage
         return importlib.import_module(f"jobctl.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -53,8 +51,6 @@ class _Commands(click.Group):
             if interruption.args:
                 click.echo(f"\n{interruption}", err=True)
             raise SystemExit(130) from None
-        finally:
-            gc.freeze()  # or Python's exit would walk them all once more
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -2,11 +2,10 @@
 
 import re
 from collections import Counter
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from jobctl.diagnosis.causes import CAUSES
-from jobctl.lean import dataclass
 
 _CHUNK_BYTES = 1 << 18
 _CONTEXT_BYTES = 1 << 15

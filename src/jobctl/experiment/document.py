@@ -2,13 +2,13 @@
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from jobctl.errors import InputError, Problem
-from jobctl.lean import dataclass
 from jobctl.limits import LARGEST_SETTINGS_BYTES, MOST_LEVELS
 
 KeyPath = tuple[str | int, ...]

@@ -1,7 +1,5 @@
 """A resolved experiment or profile, as plain data and as YAML that reads back the same."""
 
-import pickle
-import re
 from typing import Any
 
 import yaml
@@ -13,11 +11,6 @@ from jobctl.experiment.readers import AsWritten, as_data
 from jobctl.experiment.schema import Experiment, Model, Source
 from jobctl.runs import placeholders
 from jobctl.runs.files import Json
-
-# Too long, or too mixed, for any YAML to read as anything but text.
-_KEY, _NAME = re.compile(r"name|seed|[a-z_]{6,60}"), re.compile(r"[a-z]+-[A-Za-z0-9_.+-]+")
-_NULL = " null\n"
-_entries: dict[bytes, str] = {}
 
 
 class _Dumper(yaml.SafeDumper):
@@ -39,24 +32,7 @@ _Dumper.add_representer(AsWritten, _represent_as_written)
 
 
 def to_yaml(data: Json) -> str:
-    """Key by key, since the runs of a sweep share nearly all of theirs and PyYAML's writer is slow."""
-    parts = []
-    for key, value in data.items():
-        if isinstance(value, dict) and value and (heading := _entry(key, None)).count("\n") == 1:
-            inside = to_yaml(value).removesuffix("\n").replace("\n", "\n  ")
-            parts.append(f"{heading.removesuffix(_NULL)}\n  {inside}\n")
-        else:
-            parts.append(_entry(key, value))
-    return "".join(parts) or "{}\n"
-
-
-def _entry(key: str, value: Any) -> str:
-    if _KEY.fullmatch(str(key)) and (type(value) is int or (type(value) is str and _NAME.fullmatch(value))):
-        return f"{key}: {value}\n"
-    known = pickle.dumps((key, value))  # which tells 1 from 1.0 and from true, and keeps how a number was written
-    if known not in _entries:
-        _entries[known] = yaml.dump({key: value}, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
-    return _entries[known]
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
 
 
 def stored_experiment(experiment: Experiment) -> Json:

@@ -7,7 +7,7 @@ import os
 import pkgutil
 import re
 import sys
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from jobctl.catalog import DEEPSPEED_PRESETS, references
@@ -18,7 +18,6 @@ from jobctl.experiment.document import KeyPath, Node, label
 from jobctl.experiment.findings import Findings, dotted
 from jobctl.experiment.readers import passed_through
 from jobctl.experiment.schema import Experiment, holds_sets
-from jobctl.lean import dataclass
 from jobctl.runs.files import Json
 from jobctl.runs.spec import DataSource, all_sources
 

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from jobctl.catalog import GENERATE_TASK, SCRIPT_TASK, TASKS, input_key
@@ -17,7 +17,6 @@ from jobctl.experiment.profile_schema import Profile
 from jobctl.experiment.readers import read_section
 from jobctl.experiment.schema import TRAINING_ONLY, Experiment
 from jobctl.experiment.secrets import Secrets
-from jobctl.lean import dataclass
 
 _BLANK = Experiment()
 

@@ -1,10 +1,11 @@
 """The keys of a cluster profile."""
 
+from dataclasses import dataclass
+
 from jobctl.catalog import GPU_MODELS
 from jobctl.experiment import readers, values
 from jobctl.experiment.readers import boolean, key, listed, mapping, one_of, scalar, subsection, text
 from jobctl.experiment.schema import Notify, Resources
-from jobctl.lean import dataclass
 
 
 @dataclass

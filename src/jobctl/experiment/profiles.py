@@ -11,15 +11,16 @@ from jobctl.experiment.document import Node, Origin
 from jobctl.experiment.findings import Findings
 from jobctl.experiment.interpolation import interpolate
 from jobctl.experiment.secrets import Secrets
-from jobctl.runs import profile_files
 from jobctl.runs.homes import config_dir
+
+SUFFIXES = (".yaml", ".yml")
 
 
 def locate(reference: str, origin: Origin, project: Path) -> Path:
     """A path, or a name in a `clusters` folder at or above the experiment, or in the user's config folder."""
-    if profile_files.is_path(reference):
+    if "/" in reference or reference.endswith(SUFFIXES):
         return compose.absolute(reference, origin.folder)
-    known = profile_files.known(project)
+    known = _known(project)
     if reference in known:
         return known[reference]
     places = f"write clusters/{reference}.yaml in the project or in {config_dir()}"
@@ -27,9 +28,23 @@ def locate(reference: str, origin: Origin, project: Path) -> Path:
     raise InputError(Problem(origin.where, f"there is no cluster profile {reference!r}", remedy))
 
 
+def _known(project: Path) -> dict[str, Path]:
+    """By name: those in a `clusters` folder at or above the project, and in the user's config folder."""
+    above = dict.fromkeys([project, *project.parents, Path.cwd()])
+    folders = [
+        *(folder / name for folder in above for name in ("clusters", ".jobctl/clusters")),
+        config_dir() / "clusters",
+    ]
+    found: dict[str, Path] = {}
+    for folder in reversed(folders):
+        if os.access(folder, os.R_OK) and folder.is_dir():
+            found |= {path.stem: path for path in folder.iterdir() if path.suffix in SUFFIXES}
+    return found
+
+
 def only_one(project: Path) -> str | None:
     """For a command that has no experiment to name the profile."""
-    known = profile_files.known(project)
+    known = _known(project)
     if len(known) > 1:
         raise refuse("there are several cluster profiles", f"add --cluster and one of: {', '.join(sorted(known))}")
     return next(iter(known), None)

@@ -1,5 +1,6 @@
 """The keys of an experiment. A scalar is read by its key's type, not by YAML's guess."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from jobctl.experiment import readers, values
@@ -18,7 +19,6 @@ from jobctl.experiment.readers import (
     text,
     whole_number,
 )
-from jobctl.lean import dataclass
 from jobctl.records.formats import FORMATS
 from jobctl.records.layouts import LAYOUTS
 

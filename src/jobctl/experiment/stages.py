@@ -3,7 +3,7 @@
 import graphlib
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from jobctl.catalog import GENERATE_TASK
 from jobctl.errors import InputError, Problem, suggest
@@ -13,7 +13,6 @@ from jobctl.experiment.findings import Findings
 from jobctl.experiment.inputs import RUN_PREFIX
 from jobctl.experiment.load import Written
 from jobctl.experiment.schema import TRAINING_ONLY
-from jobctl.lean import dataclass
 
 _PLACE = re.compile(r"(?<!\$)\$\{stages\.([\w-]+)\.")
 _INHERITING = (("model", "name"), ("start_from",))

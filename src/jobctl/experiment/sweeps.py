@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jobctl.catalog import GENERATE_TASK
@@ -16,7 +16,6 @@ from jobctl.experiment.interpolation import interpolate
 from jobctl.experiment.load import Written
 from jobctl.experiment.readers import passed_through, read_section
 from jobctl.experiment.schema import Sweep
-from jobctl.lean import dataclass
 
 MOST_RUNS = 10_000
 _SPACES = ("grid", "variants", "random", "seeds")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from jobctl.catalog import GENERATE_TASK, SCRIPT_TASK
@@ -9,7 +10,6 @@ from jobctl.experiment import own_code, schema
 from jobctl.experiment.load import Loaded
 from jobctl.jobspec import deepspeed, evaluation, generating, resources, schedule, site, tasks
 from jobctl.jobspec.resources import Room
-from jobctl.lean import dataclass
 from jobctl.runs import attempts
 from jobctl.runs.files import Json
 from jobctl.runs.spec import Code, JobSpec, Program, Recovery

@@ -1,7 +1,7 @@
 """What the jobs ask of SLURM: the experiment's resources over the profile's, as sbatch and srun options."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jobctl import units
@@ -11,7 +11,6 @@ from jobctl.experiment.load import Loaded
 from jobctl.experiment.schema import Resources
 from jobctl.jobspec import site
 from jobctl.jobspec.site import gpu_type_of
-from jobctl.lean import dataclass
 from jobctl.runs.spec import Options, Shape
 
 _INHERITED_BY_EVALUATION = {"account", "partition", "qos", "gpu_type"}

@@ -8,12 +8,11 @@ import re
 import stat
 import zipfile
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from jobctl.launch import readers
-from jobctl.lean import dataclass
 from jobctl.runs import files
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import stat
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from jobctl.catalog import GENERATE_TASK, references
@@ -16,7 +17,6 @@ from jobctl.launch.archives import Archive
 from jobctl.launch.code_members import KEY_FILES
 from jobctl.launch.project_files import ProjectFiles, is_litter
 from jobctl.launch.readers import Readers
-from jobctl.lean import dataclass
 from jobctl.project import paths, unpacking
 from jobctl.runs import in_place
 from jobctl.runs.files import Json
@@ -62,17 +62,6 @@ def take(loaded: Loaded, outputs: list[Path], readers: Readers) -> Snapshot:
             code, left_out=_left_out(root, names), read_in_place=stamps, holds_settings=holds_settings
         )
     return Snapshot(code, script_name, archive, found, os.fsencode(loaded.secrets.redact(os.fsdecode(diff))))
-
-
-def inputs_of(loaded: Loaded) -> object:
-    """What decides the snapshot, among the runs of one file."""
-    experiment = loaded.experiment
-    large = [source.name for source in loaded.inputs.sources() if source.size_bytes >= SMALL_DATA_BYTES]
-    models = [name for name in (experiment.model.name, experiment.model.tokenizer_path) if name and os.path.isabs(name)]
-    settings = [each for each in experiment.training.values() if isinstance(each, str) and os.path.isabs(each)]
-    runs = [own_code.named_in(experiment), bool(experiment.services), bool(experiment.evaluation.commands)]
-    named = [large, models, settings, experiment.evaluation.lm_eval, experiment.accelerate]
-    return experiment.script, experiment.module, experiment.code, runs, named
 
 
 def _root(loaded: Loaded, script: Path | None) -> Path:

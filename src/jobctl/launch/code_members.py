@@ -3,14 +3,13 @@
 import os
 import re
 import stat
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from jobctl.experiment import credentials, own_code
 from jobctl.experiment.load import Loaded
 from jobctl.launch.archives import Member
 from jobctl.launch.project_files import any_of
-from jobctl.lean import dataclass
 from jobctl.runs.spec import SMALL_DATA_BYTES
 
 _VARIABLE_FILES = (".env", ".env.*", "*.env", ".envrc")

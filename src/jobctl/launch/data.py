@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 from pathlib import Path
 
-from jobctl.checks.once import Once
 from jobctl.experiment.inputs import Inputs
 from jobctl.launch import archives
 from jobctl.launch.archives import Archive, Member
@@ -12,19 +11,31 @@ from jobctl.launch.readers import ANYONE, Readers
 from jobctl.runs.spec import SMALL_DATA_BYTES, DataSource
 
 
-def take(inputs: Inputs, readers: Readers, once: Once) -> list[Archive]:
-    """One archive a source, so that runs which share a source share its copy. Updates `inputs`."""
-    taken = []
-    for sources in (inputs.train_data, *inputs.eval_data.values()):
-        for index, source in enumerate(sources):
-            if (
-                source.files
-                and source.size_bytes < SMALL_DATA_BYTES
-                and not (source.files[0].snapshot or source.options.get("late"))
-            ):
-                sources[index], archive = once(_copied, source, readers, by=source)
+class Copies:
+    """One archive a source, so that runs which share a source share its copy."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[str, Readers], tuple[DataSource, Archive]] = {}
+
+    def take(self, inputs: Inputs, readers: Readers) -> list[Archive]:
+        """Updates `inputs`."""
+        taken = []
+        for sources in (inputs.train_data, *inputs.eval_data.values()):
+            for index, source in enumerate(sources):
+                if not _needs_copy(source):
+                    continue
+                key = (repr(source), readers)
+                if key not in self._made:
+                    self._made[key] = _copied(source, readers)
+                sources[index], archive = self._made[key]
                 taken.append(archive)
-    return taken
+        return taken
+
+
+def _needs_copy(source: DataSource) -> bool:
+    if not source.files or source.files[0].snapshot or source.options.get("late"):
+        return False
+    return source.size_bytes < SMALL_DATA_BYTES
 
 
 def _copied(source: DataSource, readers: Readers) -> tuple[DataSource, Archive]:

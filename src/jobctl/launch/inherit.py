@@ -4,13 +4,12 @@
 """
 
 import dataclasses
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from jobctl.experiment.inputs import RUN_PREFIX
 from jobctl.launch import parents
 from jobctl.launch.prepare import Prepared
-from jobctl.lean import dataclass
 from jobctl.runs.files import Json
 from jobctl.runs.run import Run
 from jobctl.runs.spec import DataFile, JobSpec
@@ -27,7 +26,7 @@ class Parent:
 
 def find(prepared: Prepared) -> Parent | None:
     loaded = prepared.loaded
-    named = parents.locate(loaded, prepared.home)
+    named = prepared.shared.parent_of(loaded, prepared.home)
     if named is None:
         return None
     run, theirs = named.view.facts.run, named.view.facts.spec

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from jobctl.checks.cluster import Cluster
-from jobctl.checks.once import Once
 from jobctl.errors import SchedulerError
 from jobctl.experiment.load import Loaded
 from jobctl.experiment.schema import Resources
@@ -17,7 +16,7 @@ _MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 _SHARES_OF_MEMORY = (1, 0.9, 0)  # a site may hold some back for the system, which sinfo does not show
 
 
-def fitted(spec: JobSpec, loaded: Loaded, cluster: Cluster, once: Once) -> JobSpec:
+def fitted(spec: JobSpec, loaded: Loaded, cluster: Cluster) -> JobSpec:
     if spec.backend in ("local", "allocation") or loaded.findings.problems:
         return spec
     try:
@@ -26,14 +25,14 @@ def fitted(spec: JobSpec, loaded: Loaded, cluster: Cluster, once: Once) -> JobSp
         return spec
 
     def fit(shape: Shape, asked: Resources) -> Shape:
-        return _fitted(shape, asked, partitions, loaded, once)
+        return _fitted(shape, asked, partitions, loaded, cluster)
 
     experiment = loaded.experiment
     evaluation = spec.eval and fit(spec.eval, experiment.evaluation.resources)
     return replace(spec, train=fit(spec.train, experiment.resources), eval=evaluation)
 
 
-def _fitted(shape: Shape, asked: Resources, partitions: list[Partition], loaded: Loaded, once: Once) -> Shape:
+def _fitted(shape: Shape, asked: Resources, partitions: list[Partition], loaded: Loaded, cluster: Cluster) -> Shape:
     named = str(shape.sbatch.get("partition") or layouts.partition_of_shell() or "").split(",")
     chosen = [each for each in partitions if each.name in named or (each.is_default and named == [""])]
     kinds = [nodes for partition in chosen for nodes in partition.nodes if _can_hold(nodes, shape)]
@@ -57,7 +56,7 @@ def _fitted(shape: Shape, asked: Resources, partitions: list[Partition], loaded:
     shares = _SHARES_OF_MEMORY if loaded.profile.memory_request and not has_memory else (0,)
     for share in shares:
         more = cpus | ({"mem": f"{int(share * memory_mb)}M"} if share else {})
-        if not more or once(_is_accepted, shape.sbatch | more):
+        if not more or _is_accepted(shape.sbatch | more, cluster):
             return replace(shape, sbatch=shape.sbatch | more)
     return shape
 
@@ -79,10 +78,10 @@ def _without(options: Options, name: str) -> Options:
     return {key: value for key, value in options.items() if key != name}
 
 
-def _is_accepted(options: Options) -> bool:
+def _is_accepted(options: Options, cluster: Cluster) -> bool:
     """A refusal for a full queue says nothing against the request."""
     try:
-        layouts.forecast(options)
+        cluster.forecast(options)
     except SchedulerError as error:
         return submitting.Refused(str(error)).temporary
     return True

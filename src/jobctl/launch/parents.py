@@ -1,5 +1,6 @@
 """The other run's checkpoint that an experiment names, as `start_from: RUN[@…]` or `model.name: run:RUN[@…]`."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,6 @@ from jobctl.experiment.document import KeyPath
 from jobctl.experiment.findings import dotted
 from jobctl.experiment.inputs import RUN_PREFIX
 from jobctl.experiment.load import Loaded
-from jobctl.lean import dataclass
 from jobctl.runs import checkpoints, homes
 
 if TYPE_CHECKING:
@@ -50,15 +50,6 @@ def locate(loaded: Loaded, home: Path) -> NamedCheckpoint | None:
         what = "checkpoint with an optimizer" if with_optimizer else "checkpoint"
         raise problem(loaded, key, f"{view.facts.run.id} has no {what} at {which}", f"it has steps: {steps or 'none'}")
     return NamedCheckpoint(key, view, which, step)
-
-
-def model_folder(loaded: Loaded, home: Path) -> Path | None:
-    """For the checks. What is wrong with the name is raised later, with the other problems before it."""
-    try:
-        named = locate(loaded, home)
-    except InputError:
-        return None
-    return checkpoints.openable(named.folder) if named else None
 
 
 def problem(loaded: Loaded, key: KeyPath, cause: str, remedy: str) -> InputError:

@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from jobctl.checks.once import Once
 from jobctl.experiment import own_code
 from jobctl.experiment.inputs import RUN_PREFIX
 from jobctl.experiment.load import Loaded
@@ -50,14 +49,14 @@ def apply(loaded: Loaded, home: Path) -> list[Pin | None]:
     return list(pins.values())
 
 
-def commits(loaded: Loaded, hub: Hub, once: Once, known: dict[str, str]) -> dict[str, str]:
+def commits(loaded: Loaded, hub: Hub, known: dict[str, str]) -> dict[str, str]:
     """By each repository's key. `known` are those of the run that this one goes on with, or repeats."""
     found = {}
 
     def pin(repository: Repository) -> None:
         commit = known.get(repository.key)
         if repository.may_move and commit is None:
-            commit = once(_commit_now, hub, repository, _is_offline(loaded))
+            commit = _commit_now(hub, repository, _is_offline(loaded))
         if commit:
             found[repository.key] = commit
             hub.hold(repository.name, repository.revision, commit, repository.kind)
@@ -65,7 +64,7 @@ def commits(loaded: Loaded, hub: Hub, once: Once, known: dict[str, str]) -> dict
     for wanted in [] if loaded.is_script or loaded.findings.problems else wanted_by(loaded):
         repository = Repository("dataset" if wanted.kind == "dataset" else "model", wanted.name, wanted.revision)
         pin(repository)
-    if base := once(_base_of_adapter, loaded, hub, by=loaded.experiment.model):
+    if base := _base_of_adapter(loaded, hub):
         pin(base)
     return known | found
 

@@ -3,8 +3,8 @@
 import dataclasses
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from jobctl.checks.once import Once
 from jobctl.errors import InputError, Interrupted, Problem
 from jobctl.experiment import stages
 from jobctl.experiment.document import Node
@@ -13,7 +13,7 @@ from jobctl.experiment.load import Written, settle
 from jobctl.experiment.stages import Stage
 from jobctl.launch import inherit, record, start
 from jobctl.launch.prepare import Prepared, prepare
-from jobctl.lean import dataclass
+from jobctl.launch.shared import Shared
 from jobctl.reconcile import dispatch
 from jobctl.reconcile.observe import observe
 from jobctl.runs import checkpoints, generations, groups, homes, jobs, turns
@@ -44,7 +44,9 @@ def prepare_pipeline(
 ) -> PreparedPipeline:
     title = written.section("name")
     name = str(title.value) if title and "${" not in str(title.value) else written.file.stem
-    found, once, done = stages.expand(written, overrides), Once(), dict[str, PreparedStage]()
+    found = stages.expand(written, overrides)
+    shared = Shared()
+    done: dict[str, PreparedStage] = {}
     group_id, *run_ids = new_ids(1 + len(found))
     for stage, run_id in zip(found, run_ids, strict=True):
         earlier = [done[each] for each in stage.after]
@@ -60,7 +62,7 @@ def prepare_pipeline(
         stage.written.root.value["stages"] = _places(done, stage.written.root)
         loaded = settle(stage.written, cluster, made_later=("/", *folders) if follows_a_script else folders)
         known = parent.prepared.inspection.trained_model if parent else None
-        prepared = prepare(loaded, check=check, force=force, once=once, inherited=known)
+        prepared = prepare(loaded, check=check, force=force, shared=shared, inherited=known)
         run = record.place_of(prepared, run_id, origin)
         if any(each.prepared.home != prepared.home for each in done.values()):
             raise InputError(

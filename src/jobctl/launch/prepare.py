@@ -4,6 +4,7 @@ import dataclasses
 import os
 import pkgutil
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
@@ -11,16 +12,15 @@ import jinja2
 from jobctl.checks import allowance
 from jobctl.checks.inspection import Inspection
 from jobctl.checks.model import Known
-from jobctl.checks.once import Once
 from jobctl.experiment import dump
 from jobctl.experiment.load import Loaded
 from jobctl.jobspec import scripts, services, site
 from jobctl.jobspec.build import Surroundings, build
 from jobctl.jobspec.resources import Room
-from jobctl.launch import code, data, node_share, parents, pins, runtime
+from jobctl.launch import code, data, node_share, pins
 from jobctl.launch.archives import Archive
-from jobctl.launch.readers import ANYONE, Readers
-from jobctl.lean import dataclass
+from jobctl.launch.readers import ANYONE
+from jobctl.launch.shared import Shared
 from jobctl.runs import files, homes, in_place
 from jobctl.runs.files import Json
 from jobctl.runs.spec import DataFile, JobSpec, Shape
@@ -39,7 +39,7 @@ class Prepared:
     archives: list[Archive]
     inspection: Inspection
     estimate: Json | None
-    once: Once
+    shared: Shared
 
     @property
     def notes(self) -> list[str]:
@@ -53,7 +53,7 @@ def prepare(
     room: Room | None = None,
     mode: str | None = None,
     force: bool = False,
-    once: Once | None = None,
+    shared: Shared | None = None,
     inherited: Known | None = None,
     home: Path | None = None,
     snapshot: code.Snapshot | None = None,
@@ -62,21 +62,22 @@ def prepare(
     merged_step: int | None = None,
     commits: dict[str, str] | None = None,
 ) -> Prepared:
-    """The runs of a group share `once`. Those from `home` on are for a run that is resumed, which keeps its own."""
-    findings, profile, is_new, once = loaded.findings, loaded.profile, home is None, once or Once()
+    """A group has one `shared`. The arguments from `home` on are for a resumed run, which keeps its own."""
+    findings, profile = loaded.findings, loaded.profile
+    is_new = home is None
+    shared = shared or Shared()
     home = home or homes.home_for(profile.home)
-    readers = once(Readers, home / "snapshots")
-    snapshot = snapshot or once(take_code, loaded, home, by=code.inputs_of(loaded))
-    own = once(runtime.snapshot)
+    readers = shared.readers(home / "snapshots")
+    snapshot = snapshot or shared.code_of(loaded, home)
+    own = shared.runtime
     pinned = pins.apply(loaded, home) if is_new else []
-    inspection = Inspection(loaded, home, once, thoroughly=check, is_new=is_new)
+    inspection = Inspection(loaded, home, shared.inspector, thoroughly=check, is_new=is_new)
     inspection.hub.whole.update(pin.path for pin in pinned if pin)
-    commits = pins.commits(loaded, inspection.hub, once, commits or {})
+    commits = pins.commits(loaded, inspection.hub, commits or {})
     if check and is_new and inherited is None:
-        named = [loaded.experiment.start_from, loaded.experiment.model.name]
-        model_folder = once(parents.model_folder, loaded, home, by=named)
+        model_folder = shared.parent_folder(loaded, home)
     inspection.of_inputs(snapshot.code, model_folder, inherited, live=snapshot.archive is not None)
-    copies = [] if findings.problems else data.take(loaded.inputs, readers, once)
+    copies = [] if findings.problems else shared.data_copies.take(loaded.inputs, readers)
     umask = os.umask(0o077)
     os.umask(umask)
     place = (sys.executable, own.name, workdir or os.getcwd(), umask)
@@ -85,29 +86,24 @@ def prepare(
     spec = dataclasses.replace(
         spec,
         commits=commits,
-        model_files=once(_model_files, loaded, by=loaded.experiment.model),
-        data_mode=ANYONE if spec.program else once(data.mode_of, loaded.inputs, readers, by=loaded.inputs.sources()),
+        model_files=_model_files(loaded),
+        data_mode=ANYONE if spec.program else data.mode_of(loaded.inputs, readers),
     )
     spec = _on_its_cluster(services.with_shared_node(spec, loaded), loaded)
     with clusters.on(spec.cluster):
-        spec = node_share.fitted(spec, loaded, inspection.cluster, once)
+        spec = node_share.fitted(spec, loaded, inspection.cluster)
         estimate = inspection.of_job(spec)
     allowance.check(findings, spec, estimate if is_new else None, force=force)
     # -I -S: whatever the profile's setup does to Python's variables, the supervisor still starts.
     supervisor = [profile.supervisor_python or sys.executable, "-I", "-S", str(home / "snapshots" / own.name), "job"]
-    train_script = _script(loaded, spec, spec.train, "training", supervisor, once)
-    eval_script = _script(loaded, spec, spec.eval, "evaluation", supervisor, once) if spec.eval else None
+    train_script = _script(loaded, spec, spec.train, "training", supervisor)
+    eval_script = _script(loaded, spec, spec.eval, "evaluation", supervisor) if spec.eval else None
     findings.raise_if_any()
     archives = [own, *copies, *filter(None, [snapshot.archive])]
     experiment = dump.stored_experiment(loaded.experiment)
     return Prepared(
-        loaded, home, spec, experiment, train_script, eval_script, snapshot, archives, inspection, estimate, once
+        loaded, home, spec, experiment, train_script, eval_script, snapshot, archives, inspection, estimate, shared
     )
-
-
-def take_code(loaded: Loaded, home: Path) -> code.Snapshot:
-    scratch = [Path(loaded.profile.scratch)] if loaded.profile.scratch else []
-    return code.take(loaded, [*(home / name for name in homes.FOLDERS), *scratch], Readers(home / "snapshots"))
 
 
 def _on_its_cluster(spec: JobSpec, loaded: Loaded) -> JobSpec:
@@ -146,11 +142,11 @@ def _template(own: str | None) -> str:
     return (pkgutil.get_data("jobctl", "slurm_templates/job.sbatch.j2") or b"").decode()
 
 
-def _script(loaded: Loaded, spec: JobSpec, shape: Shape, kind: str, supervisor: list[str], once: Once) -> str:
+def _script(loaded: Loaded, spec: JobSpec, shape: Shape, kind: str, supervisor: list[str]) -> str:
     profile = loaded.profile
     setup = site.setup(profile, shape.gpu_type)
     try:
-        template = once(_template, profile.template)
+        template = _template(profile.template)
         script = scripts.render(template, spec, shape, kind=kind, setup=setup, supervisor=supervisor)
     except (OSError, UnicodeDecodeError, jinja2.TemplateError) as error:
         line = f" on line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""

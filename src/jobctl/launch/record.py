@@ -13,10 +13,9 @@ from jobctl.errors import refuse
 from jobctl.experiment import dump
 from jobctl.experiment.load import Loaded
 from jobctl.launch import archives, repeats
-from jobctl.launch.archives import Archive
 from jobctl.launch.prepare import Prepared
-from jobctl.launch.readers import ANYONE, Readers
-from jobctl.runs import attempts, checkpoints, files, homes, packages, placeholders, spec, unsettled
+from jobctl.launch.readers import ANYONE
+from jobctl.runs import attempts, checkpoints, files, homes, placeholders, spec, unsettled
 from jobctl.runs.files import Json
 from jobctl.runs.run import FORMAT_VERSION, Identity, Run, current_user, new_id
 
@@ -35,7 +34,7 @@ def new_run(prepared: Prepared, origin: Json, run_id: str | None = None) -> Run:
     """Not yet visible: it has no run.json until `publish`."""
     run = place_of(prepared, run_id or new_id(), origin)
     try:
-        prepared.once(homes.make, prepared.home)
+        homes.make(prepared.home)
         run.dir.mkdir(parents=True)
         if run.identity.scratch:
             run.storage.mkdir(parents=True, exist_ok=True)
@@ -59,11 +58,12 @@ def remove(run: Run) -> None:
 
 
 def write_launch(run: Run, number: int, prepared: Prepared, argv: Sequence[str], amendment: int = 0) -> None:
-    target, loaded, job, once = run.spec_dir(number, amendment), prepared.loaded, prepared.spec, prepared.once
+    target = run.spec_dir(number, amendment)
+    loaded, job, shared = prepared.loaded, prepared.spec, prepared.shared
     for archive in prepared.archives:
-        once(Archive.store, archive, prepared.home, by=archive.name)
+        archive.store(prepared.home)
     record = {
-        "command": once(_command, loaded, argv, by=argv),
+        "command": _command(loaded, argv),
         "cwd": os.getcwd(),
         "host": os.uname().nodename,
         "user": current_user(),
@@ -81,10 +81,10 @@ def write_launch(run: Run, number: int, prepared: Prepared, argv: Sequence[str],
     )
     texts = {
         "launch.json": json.dumps(record),
-        "packages.json": once(_packages),
+        "packages.json": shared.packages_json,
         "spec.json": spec.as_text(job),
         "experiment.yaml": dump.to_yaml(prepared.experiment),
-        "profile.yaml": once(_profile, loaded, by=id(loaded.profile)),
+        "profile.yaml": _profile(loaded),
         "train.sbatch": prepared.train_script,
         "eval.sbatch": prepared.eval_script,
         "git.diff": os.fsdecode(prepared.snapshot.diff),
@@ -92,23 +92,19 @@ def write_launch(run: Run, number: int, prepared: Prepared, argv: Sequence[str],
         "accelerate.json": json.dumps(job.accelerate, indent=1) if job.accelerate else None,
         "estimate.json": json.dumps(prepared.estimate) if prepared.estimate else None,
     }
-    draft, first_copies = files.aside(target), once(_first_copies)
-    readers = once(Readers, prepared.home / "runs")
-    modes = dict.fromkeys(texts, once(readers.by_own_mode, sorted(loaded.files)))
+    draft = files.aside(target)
+    readers = shared.readers(prepared.home / "runs")
+    modes = dict.fromkeys(texts, readers.by_own_mode(loaded.files))
     modes |= {"git.diff": archives.mode_of(job.code.snapshot or ""), "packages.json": ANYONE, "estimate.json": ANYONE}
     os.makedirs(draft)
     for name, text in texts.items():
         if text:
-            _write(f"{draft}/{name}", text, modes[name], first_copies.get((name, text)))
+            _write(f"{draft}/{name}", text, modes[name], shared.first_copies.get((name, text)))
     if not amendment:
         attempts.set_room_aside(draft)
     draft.rename(target)
     for name in _OFTEN_THE_SAME:
-        first_copies.setdefault((name, texts[name]), f"{target}/{name}")
-
-
-def _first_copies() -> dict[tuple[str, str | None], str]:
-    return {}
+        shared.first_copies.setdefault((name, texts[name]), f"{target}/{name}")
 
 
 def _write(path: str, text: str, mode: int, twin: str | None) -> None:
@@ -123,10 +119,6 @@ def _write(path: str, text: str, mode: int, twin: str | None) -> None:
 
 def _command(loaded: Loaded, argv: Sequence[str]) -> str:
     return shell_line([loaded.secrets.redact_argument(argument) for argument in argv])
-
-
-def _packages() -> str:
-    return json.dumps(packages.installed(), indent=1)
 
 
 def _profile(loaded: Loaded) -> str:

@@ -3,13 +3,11 @@
 import contextlib
 import hashlib
 import json
-import re
-from pathlib import Path
 
 from jobctl.errors import InputError
 from jobctl.experiment.inputs import RUN_PREFIX
 from jobctl.launch.prepare import Prepared
-from jobctl.runs import attempts, files, placeholders
+from jobctl.runs import attempts, digests, placeholders
 from jobctl.runs.files import Json
 from jobctl.runs.run import Run
 
@@ -31,15 +29,14 @@ def digest(prepared: Prepared, more: object = None) -> str:
 
 
 def remember(run: Run, prepared: Prepared) -> None:
-    with contextlib.suppress(OSError), open(f"{run.home}/cache/digests-{run.identity.user}", "a") as index:
-        index.write(f"{_with_code(prepared)} {run.id}\n")
+    digests.add(run, _with_code(prepared))
 
 
 def point_out(prepared: Prepared) -> None:
     experiment = prepared.loaded.experiment
     if experiment.start_from or (experiment.model.name or "").startswith(RUN_PREFIX):  # which may have moved on
         return
-    for run_id in reversed(prepared.once(_index, prepared.home).get(_with_code(prepared), [])):
+    for run_id in reversed(prepared.shared.earlier_runs(prepared.home).get(_with_code(prepared), [])):
         with contextlib.suppress(InputError, OSError):
             run = Run.open(prepared.home / "runs" / run_id)
             if (outcome := attempts.read_outcome(run, run.last_launch())) and outcome.state == "completed":
@@ -51,17 +48,7 @@ def _with_code(prepared: Prepared) -> str:
     spec = prepared.spec
     code = [spec.code.snapshot, spec.train.ranks] if spec.program or spec.runs_own_code else None
     versions = [spec.commits, [vars(file) for file in spec.model_files]]
-    return prepared.once(digest, prepared, [code, versions], by=id(prepared.experiment))
-
-
-def _index(home: Path) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
-    for name in files.names_in(home / "cache"):
-        with contextlib.suppress(OSError):
-            text = (home / "cache" / name).read_text(errors="replace") if name.startswith("digests-") else ""
-            for key, run_id in re.findall(r"^(\w{20}) (\w+)$", text, re.M):
-                found.setdefault(key, []).append(run_id)
-    return found
+    return digest(prepared, [code, versions])
 
 
 def _without(section: Json, keys: tuple[str, ...]) -> Json:

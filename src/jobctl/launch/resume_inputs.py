@@ -6,7 +6,8 @@ from dataclasses import replace
 from jobctl.errors import refuse
 from jobctl.experiment.findings import Findings
 from jobctl.launch import code_changes
-from jobctl.launch.prepare import Prepared, take_code
+from jobctl.launch.prepare import Prepared
+from jobctl.launch.shared import take_code
 from jobctl.runs import in_place
 from jobctl.runs.spec import DataFile, DataSource, JobSpec
 from jobctl.state.view import View

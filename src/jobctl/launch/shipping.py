@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from jobctl.errors import InputError, JobctlError, refuse
@@ -16,8 +17,7 @@ from jobctl.experiment.load import read
 from jobctl.launch import git
 from jobctl.launch.code_members import SECRET_FILES
 from jobctl.launch.project_files import ProjectFiles, any_of
-from jobctl.lean import dataclass
-from jobctl.runs import files, homes, profile_files
+from jobctl.runs import files, homes
 from jobctl.scheduler import terminal
 
 _NEED_THE_PROFILE = ("submit", "plan", "smoke", "debug", "prefetch", "doctor", "estimate", "list", "usage", "rerun")
@@ -50,7 +50,7 @@ def destination(file: str | None, args: list[str], cluster: str | None) -> Desti
         path = profiles.locate(reference, own.origin if own else Origin("--cluster", Path.cwd()), project)
     except InputError:
         return None
-    said = profiles.about_host(path, "") if profile_files.may_set(str(path), "host") else {}
+    said = profiles.about_host(path, "")
     if "host" not in said or said["host"].rpartition("@")[2].partition(".")[0] == os.uname().nodename.partition(".")[0]:
         return None
     return Destination(
@@ -159,7 +159,7 @@ def _send_profile(to: Destination, sent: Path | None, there: str) -> str:
     names = [
         each.name
         for each in to.profile.parent.iterdir()
-        if each == to.profile or (extends and each.suffix in profile_files.SUFFIXES)
+        if each == to.profile or (extends and each.suffix in profiles.SUFFIXES)
     ]
     target = f"{there}.clusters"
     _rsync(to, [*_making(target), "--files-from=-", "--from0", f"{to.profile.parent}/", f"{to.host}:{target}/"], names)

@@ -19,10 +19,8 @@ from jobctl.units import short_duration
 
 
 def create(prepared: Prepared, argv: Sequence[str], origin: Json | None = None, run_id: str | None = None) -> Run:
-    experiment, awaits_a_stage = prepared.loaded.experiment, "needs" in (origin or {})
-    parent = (
-        None if awaits_a_stage else prepared.once(inherit.find, prepared, by=[experiment.start_from, experiment.model])
-    )
+    awaits_a_stage = "needs" in (origin or {})
+    parent = None if awaits_a_stage else inherit.find(prepared)
     run = record.new_run(prepared, (origin or {}) | (parent.origin if parent else {}), run_id)
     try:
         if parent:

@@ -9,9 +9,9 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 from jobctl.checks import storage
-from jobctl.checks.once import Once
 from jobctl.errors import InputError, Problem, refuse
 from jobctl.experiment import compose, sweeps
 from jobctl.experiment.document import Node
@@ -20,13 +20,14 @@ from jobctl.experiment.schema import Sweep
 from jobctl.experiment.sweeps import Point
 from jobctl.launch import code_changes, record, repeats, start
 from jobctl.launch.prepare import Prepared, prepare
-from jobctl.lean import dataclass
+from jobctl.launch.shared import Shared
 from jobctl.reconcile import arrays
 from jobctl.reconcile.observe import observe
 from jobctl.runs import checkpoints, groups, homes, jobs, placeholders, requests, turns
 from jobctl.runs.files import Json
 from jobctl.runs.groups import Campaign, Member, Roster
 from jobctl.runs.run import Run, current_user, new_id, new_ids
+from jobctl.runs.spec import JobSpec
 from jobctl.scheduler.submitting import Refused, Unanswered
 from jobctl.state.view import View
 
@@ -58,13 +59,15 @@ def prepare_sweep(
     title, node = written.section("name"), written.section("sweep")
     assert title is not None and node is not None
     rules, found = sweeps.expand(written)
-    points, once, candidates = list(found), Once(), dict[str, Candidate]()
+    points = list(found)
+    shared = Shared()
+    candidates: dict[str, Candidate] = {}
     for point in points:
         _add_rules(point.written.root, rules, node, len(points))
         loaded = settle(point.written, cluster)
         if loaded.experiment.name == title.value:
             loaded.experiment.name = _name_of(str(title.value), _without_secrets(point, loaded, points))
-        prepared = prepare(loaded, check=check, force=force, once=once)
+        prepared = prepare(loaded, check=check, force=force, shared=shared)
         key = repeats.digest(prepared, point.settings)
         candidates.setdefault(key, Candidate(prepared, point.settings, key))
     outputs = list(filter(None, (each.prepared.loaded.experiment.output for each in candidates.values())))
@@ -226,8 +229,9 @@ def _missing(group: Campaign, candidates: dict[str, Candidate], notes: list[str]
     if outage := next((view.outage for view in views.values() if view.outage), None):
         raise Refused(f"cannot tell which runs of {group.id} have failed: {outage}")
     kept = {key: view for key, view in views.items() if not _is_to_be_repeated(view)}
-    changes = (_change_since(view, candidates[key].prepared) for key, view in kept.items() if not view.facts.damage)
-    if change := next(filter(None, changes), None):
+    pairs = [(view.facts.spec, candidates[key].prepared) for key, view in kept.items() if not view.facts.damage]
+    change = _change_in_code(pairs) or _change_in_inputs(pairs)
+    if change:
         cause = f"{change} since sweep {group.id} was submitted"
         if not may_mix:
             remedy = "add --anew to start all its runs again, or --force to keep those that it has and add the rest"
@@ -245,22 +249,26 @@ def _is_to_be_repeated(view: View) -> bool:
     return view.training.state in _TO_BE_REPEATED
 
 
-def _change_since(view: View, now: Prepared) -> str | None:
-    """In the code or the model, which a run's key does not hold."""
-    then = view.facts.spec
-    archive = now.snapshot.archive
-    if archive and then.reads_project:
+def _change_in_code(pairs: list[tuple[JobSpec, Prepared]]) -> str | None:
+    """Each pair is a run as it was submitted and as it would be now. Its key holds neither code nor model."""
+    distinct = {(then.code.snapshot, now.spec.code.snapshot): (then, now) for then, now in pairs if then.reads_project}
+    for then, now in distinct.values():
+        if now.snapshot.archive is None:
+            continue
         passed_over = {str(now.loaded.file), *now.loaded.files}
-        names = now.once(
-            code_changes.since, then.code, now.home, archive, passed_over, by=[then.code.snapshot, archive.name]
-        )
+        names = code_changes.since(then.code, now.home, now.snapshot.archive, passed_over)
         if names:
             return f"the code has changed ({code_changes.described(names)})"
-    for key, commit in now.spec.commits.items():
-        if then.commits.get(key, commit) != commit:
-            return f"{key.partition(':')[2].removesuffix('@')} has changed on the hub"
-    if then.model_files and now.spec.model_files and then.model_files != now.spec.model_files:
-        return f"the model in {os.path.dirname(now.spec.model_files[0].path)} has changed"
+    return None
+
+
+def _change_in_inputs(pairs: list[tuple[JobSpec, Prepared]]) -> str | None:
+    for then, now in pairs:
+        for key, commit in now.spec.commits.items():
+            if then.commits.get(key, commit) != commit:
+                return f"{key.partition(':')[2].removesuffix('@')} has changed on the hub"
+        if then.model_files and now.spec.model_files and then.model_files != now.spec.model_files:
+            return f"the model in {os.path.dirname(now.spec.model_files[0].path)} has changed"
     return None
 
 

@@ -2,9 +2,9 @@
 
 import contextlib
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
-from jobctl.lean import dataclass
 from jobctl.runs import files
 from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec

@@ -2,10 +2,10 @@
 
 import os
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from jobctl.hub import Hub
-from jobctl.lean import dataclass
 from jobctl.project.paths import Paths
 from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec, Shape, all_sources

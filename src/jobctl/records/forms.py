@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from jobctl.catalog import GENERATE_TASK
-from jobctl.lean import dataclass
 
 Columns = tuple[str, ...]
 

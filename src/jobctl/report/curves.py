@@ -79,7 +79,7 @@ def thinned(points: list[Point], most: int) -> list[Point]:
 
 
 def _from_log(path: Path) -> Iterator[Event]:
-    """For a run of jobctl 0.1, or a script that has not joined: lines like `step 10/90  loss 4.7  grad_norm 2.7`."""
+    """For a script that has not joined: lines like `step 10/90  loss 4.7  grad_norm 2.7`."""
     for line in curves.sampled_lines(path):
         if found := _LOGGED_STEP.match(line):
             event: Event = {}

@@ -1,10 +1,9 @@
 """attempts/<n>/: one start of the ranks. The supervisor writes attempt.json, and rank 0 its progress."""
 
 import json
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from jobctl.lean import dataclass
 from jobctl.runs import files
 from jobctl.runs.run import Run
 

@@ -1,8 +1,8 @@
 """Nodes to keep away from: for a day, in the run that they failed and in the user's other runs."""
 
 import time
+from dataclasses import dataclass
 
-from jobctl.lean import dataclass
 from jobctl.runs import files
 from jobctl.runs.run import Run
 

@@ -3,10 +3,9 @@
 import os
 import shutil
 import time
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from jobctl.lean import dataclass
 from jobctl.runs import files
 from jobctl.runs.run import Run
 

@@ -1,9 +1,9 @@
 """evals/<step>/: a checkpoint's result, and one folder of logs for each job that tried for it."""
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
 
-from jobctl.lean import dataclass
 from jobctl.runs import files, jobs
 from jobctl.runs.run import Run
 from jobctl.runs.spec import Evaluating

@@ -1,8 +1,8 @@
 """Everything that a run's state is derived from, read in one go."""
 
 import os
+from dataclasses import dataclass
 
-from jobctl.lean import dataclass
 from jobctl.runs import attempts, checkpoints, evaluations, files, hub_commits, jobs, requests, spec
 from jobctl.runs.attempts import Progress
 from jobctl.runs.evaluations import Ranking

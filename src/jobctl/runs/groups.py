@@ -2,10 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from jobctl.errors import InputError
-from jobctl.lean import dataclass
 from jobctl.runs import files, homes
 from jobctl.runs.files import Json
 from jobctl.runs.run import Run

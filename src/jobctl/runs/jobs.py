@@ -4,10 +4,9 @@ import contextlib
 import re
 import time
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from jobctl.lean import dataclass
 from jobctl.runs import files
 from jobctl.runs.run import Run, current_user
 

@@ -1,8 +1,8 @@
 """model/: a checkpoint's weights, configuration and tokenizer, unless the user's program has written it."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
-from jobctl.lean import dataclass
 from jobctl.runs import checkpoints, files
 from jobctl.runs.checkpoints import Checkpoint
 from jobctl.runs.run import Run

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
-from jobctl.lean import dataclass
 from jobctl.runs import files
 
 

@@ -4,11 +4,10 @@ import functools
 import os
 import pwd
 import time
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from jobctl.errors import refuse
-from jobctl.lean import dataclass
 from jobctl.runs import files
 
 FORMAT_VERSION = 1

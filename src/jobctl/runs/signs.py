@@ -1,8 +1,7 @@
 """The words that pass between the supervisor, the rank starter and the program."""
 
+from dataclasses import dataclass
 from pathlib import Path
-
-from jobctl.lean import dataclass
 
 PREFIX = "jobctl-rank "
 STARTED, BEAT, SIGNALLED, FROZEN, ENDED = "started", "beat", "signalled", "frozen", "ended"

@@ -2,11 +2,10 @@
 
 import json
 import os
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jobctl.lean import dataclass
 from jobctl.runs import files, placeholders
 from jobctl.runs.files import Json
 from jobctl.runs.run import Run

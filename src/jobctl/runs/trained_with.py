@@ -1,8 +1,7 @@
 """jobctl-training.json: what a saved model's own files do not say of how it was trained."""
 
-from dataclasses import field
+from dataclasses import dataclass, field
 
-from jobctl.lean import dataclass
 from jobctl.records import layouts
 from jobctl.runs.files import Json
 

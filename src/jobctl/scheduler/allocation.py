@@ -2,8 +2,8 @@
 
 import os
 import re
+from dataclasses import dataclass
 
-from jobctl.lean import dataclass
 from jobctl.scheduler import control
 
 

@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 from jobctl.hub import Hub
-from jobctl.lean import dataclass
 from jobctl.runs.files import Json
 from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec, Options, Shape

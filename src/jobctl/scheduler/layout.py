@@ -2,10 +2,9 @@
 
 import os
 import re
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 from jobctl.errors import SchedulerError
-from jobctl.lean import dataclass
 from jobctl.runs import files
 from jobctl.runs.files import Json
 from jobctl.runs.spec import Options

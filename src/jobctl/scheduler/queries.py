@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-from jobctl.lean import dataclass
 from jobctl.runs.jobs import Allocation
 from jobctl.scheduler.commands import PATIENCE_S, CommandFailed, call
 from jobctl.units import parse_duration_s

@@ -3,10 +3,10 @@
 import re
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from jobctl.errors import SchedulerError
-from jobctl.lean import dataclass
 from jobctl.runs.jobs import Submission
 from jobctl.runs.spec import Options
 from jobctl.scheduler import queries

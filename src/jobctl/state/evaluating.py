@@ -1,9 +1,8 @@
 """The state of each evaluation, and the best checkpoint."""
 
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 from jobctl.diagnosis import waiting
-from jobctl.lean import dataclass
 from jobctl.runs import evaluations, jobs
 from jobctl.runs.facts import Facts
 from jobctl.state.standing import OVER, RUNNING, WAITING, Standing

@@ -1,9 +1,9 @@
 """Where a run's GPU-hours went. The parts always add up to the total."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 from itertools import pairwise
 
-from jobctl.lean import dataclass
 from jobctl.runs import attempts
 from jobctl.runs.attempts import Attempt, Progress
 from jobctl.runs.files import Json

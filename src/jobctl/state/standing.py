@@ -1,8 +1,8 @@
 """Where one job stands, and what it has cost."""
 
 import dataclasses
+from dataclasses import dataclass
 
-from jobctl.lean import dataclass
 from jobctl.runs.jobs import Accounting, Allocation, Job, Stay
 from jobctl.scheduler.queries import ENDED, QueueRow
 

@@ -1,8 +1,9 @@
 """The state of training. Only a marker makes a run `completed`; exit codes prove nothing."""
 
+from dataclasses import dataclass
+
 from jobctl.diagnosis import waiting
 from jobctl.diagnosis.causes import diagnose
-from jobctl.lean import dataclass
 from jobctl.runs.attempts import Diagnosis
 from jobctl.runs.facts import Facts
 from jobctl.state.standing import RUNNING, WAITING, Standing

@@ -1,8 +1,8 @@
 """A run as it stands now."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
-from jobctl.lean import dataclass
 from jobctl.runs import checkpoints, files
 from jobctl.runs.facts import Facts
 from jobctl.state import evaluating, standing, training

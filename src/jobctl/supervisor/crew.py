@@ -7,9 +7,9 @@ import selectors
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from jobctl.lean import dataclass
 from jobctl.runs import attempts, files, signs
 from jobctl.scheduler import ranks
 from jobctl.supervisor import staging

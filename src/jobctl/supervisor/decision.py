@@ -1,10 +1,10 @@
 """Finish, restart, requeue or give up: the whole policy, as pure functions."""
 
 import dataclasses
+from dataclasses import dataclass
 from enum import Enum
 
 from jobctl.diagnosis.causes import CAUSES, diagnose
-from jobctl.lean import dataclass
 from jobctl.runs.attempts import Attempt, Diagnosis
 from jobctl.runs.spec import Recovery
 from jobctl.scheduler.queries import QueueRow

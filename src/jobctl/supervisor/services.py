@@ -5,10 +5,10 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from jobctl.diagnosis.causes import diagnose
-from jobctl.lean import dataclass
 from jobctl.runs import files, placeholders
 from jobctl.runs.attempts import Diagnosis
 from jobctl.runs.files import Json

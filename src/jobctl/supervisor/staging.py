@@ -4,10 +4,10 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from jobctl.errors import SchedulerError
-from jobctl.lean import dataclass
 from jobctl.runs import placeholders
 from jobctl.runs.placeholders import SECRET_PREFIX
 from jobctl.scheduler import containers, ranks

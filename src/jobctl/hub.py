@@ -1,7 +1,6 @@
 """A model's small files, such as its config, and its commit. huggingface_hub loads only to ask the hub."""
 
 import base64
-import contextlib
 import json
 import os
 import re
@@ -11,6 +10,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from jobctl.debug_log import passing_over
 
 _FRESH_S = 86400
 _TRUE = ("1", "on", "yes", "true")
@@ -72,7 +73,7 @@ class Hub:
         repository, commit = self.downloads / f"models--{model.replace('/', '--')}", revision or "main"
         # A download by commit leaves no ref, so what the hub last said stands in.
         for ref in filter(None, [repository / "refs" / commit, self._last_answer(model, revision)]):
-            with contextlib.suppress(OSError):
+            with passing_over(OSError):
                 commit = ref.read_text().strip()
                 break
         folder = repository / "snapshots" / self._held.get(("model", model, revision), commit)
@@ -89,7 +90,7 @@ class Hub:
 
     def _ask_for_commit(self, name: str, revision: str | None, kind: str) -> str | None:
         address = f"api/{kind}s/{name}/revision/{(revision or 'main').replace('/', '%2F')}"
-        with contextlib.suppress(Denied, Unanswered, ValueError, KeyError):
+        with passing_over(Denied, Unanswered, ValueError, KeyError):
             commit = str(json.loads(self._download(address) or b"")["sha"])
             if kind == "model":
                 _keep(self._last_answer(name, revision), commit.encode())
@@ -113,7 +114,7 @@ class Hub:
 
     def _remembered(self, address: str) -> bytes | None:
         kept = self._kept(address)
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             if kept and (self._silence or time.time() - kept.stat().st_mtime < _FRESH_S):
                 return kept.read_bytes() or None
         content = self._download(address)
@@ -137,7 +138,7 @@ class Hub:
             raise Unanswered(self._silence)
         client = self._client = self._client or self._start_client()
         assert client.stdin is not None and client.stdout is not None
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             print(address, file=client.stdin, flush=True)
         answer: dict[str, Any] = json.loads(client.stdout.readline() or '{"silence": "huggingface_hub does not load"}')
         if "silence" in answer:
@@ -159,7 +160,7 @@ class Hub:
 
 def _end(client: subprocess.Popen[str]) -> None:
     client.kill()
-    with contextlib.suppress(OSError):
+    with passing_over(OSError):
         client.communicate()
 
 
@@ -172,7 +173,7 @@ def _letters(name: str) -> str:
 
 
 def _keep(path: Path | None, content: bytes) -> None:
-    with contextlib.suppress(OSError):
+    with passing_over(OSError):
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
             draft = path.with_name(f".{os.urandom(4).hex()}")

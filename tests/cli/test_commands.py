@@ -93,3 +93,10 @@ def test_commands_import_only_what_they_need(project, finished, args, unwanted):
 
 def test_every_public_name_loads():
     assert [getattr(jobctl, name).__name__ for name in jobctl.__all__] == jobctl.__all__
+
+
+def test_help_groups_the_commands_and_cuts_no_description(project):
+    shown = project.cli("--help").stdout
+    listing = shown.partition("Setting up:")[2]
+    assert "While it runs:\n  status" in listing
+    assert "..." not in listing

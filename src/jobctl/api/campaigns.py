@@ -1,12 +1,12 @@
 """Waiting for, cancelling and comparing several runs: a sweep, a pipeline, or runs that are named."""
 
-import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
 
 from jobctl.api.following import with_final_accounting
 from jobctl.api.locating import Reference, find_group, locate, locate_all
+from jobctl.debug_log import passing_over
 from jobctl.errors import JobctlError, SchedulerError, refuse
 from jobctl.reconcile import arrays, cancelling, leftover_copies, news
 from jobctl.reconcile.observe import observe
@@ -42,7 +42,7 @@ def wait_all(
     pause_s, before = _SHORTEST_PAUSE_S, None
     while True:
         if found.identity.user == current_user():
-            with contextlib.suppress(SchedulerError):
+            with passing_over(SchedulerError):
                 advance(found, in_job=False)
         for view in observe([run for run in found.runs() if not (run.id in views and views[run.id].settled)]):
             needs_care = view.evaluations.unsubmitted or view.training.needs_new_job or leftover_copies.find(view)
@@ -78,7 +78,7 @@ def cancel_all(name: Reference, *, cluster: str | None = None) -> list[RunStatus
 
 
 def _cancel_members(found: Campaign) -> None:
-    with contextlib.suppress(OSError):
+    with passing_over(OSError):
         arrays.settle(found)
     cancelling.cancel([view for view in observe(found.runs()) if not view.settled])
 

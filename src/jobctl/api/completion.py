@@ -1,6 +1,5 @@
 """The names and ids that a shell can complete."""
 
-import contextlib
 import json
 import os
 import re
@@ -8,6 +7,7 @@ import time
 from pathlib import Path
 
 from jobctl.api.locating import homes_to_search
+from jobctl.debug_log import passing_over
 from jobctl.runs import files
 from jobctl.runs.run import current_user
 
@@ -45,7 +45,7 @@ def _known_in(home: Path, user: str, deadline: float) -> Known:
     path = home / "cache" / f"names-{user}.json"
     indexed: Known = {}
     found: Known = {}
-    with contextlib.suppress(OSError):
+    with passing_over(OSError):
         indexed = files.read_json(path) or {}
     for folder, record in (("groups", "group.json"), ("runs", "run.json")):
         for id_ in reversed(files.names_in(home / folder)):
@@ -53,10 +53,10 @@ def _known_in(home: Path, user: str, deadline: float) -> Known:
                 found[id_] = indexed[id_]
             elif time.monotonic() < deadline:
                 # Passed over: one still being written, or a colleague's private one.
-                with contextlib.suppress(OSError, ValueError), open(os.path.join(home, folder, id_, record)) as file:
+                with passing_over(OSError, ValueError), open(os.path.join(home, folder, id_, record)) as file:
                     identity = json.load(file)
                     found[id_] = [identity["name"], identity["user"], identity.get("kind", "run")]
     if found != indexed:
-        with contextlib.suppress(OSError):  # a read-only home
+        with passing_over(OSError):  # a read-only home
             files.write_text(path, json.dumps(found))
     return found

@@ -1,6 +1,5 @@
 """Bringing in other tools' recipes, and describing jobctl's own files to editors."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from jobctl.api.locating import Reference
 from jobctl.catalog import TRAINING_TASKS
 from jobctl.checks import trainer_source
 from jobctl.checks.job_python import JobPython, Unreadable
+from jobctl.debug_log import passing_over
 from jobctl.errors import refuse, suggest
 from jobctl.experiment import json_schema
 from jobctl.experiment.compose import absolute
@@ -90,12 +90,12 @@ def _job_python(cluster: str | None, project: Path) -> JobPython:
 
 def _installed(python: JobPython) -> Installed:
     def arguments(task: str) -> Mapping[str, str] | None:
-        with contextlib.suppress(Unreadable):
+        with passing_over(Unreadable):
             return trainer_source.signature(TRAINING_TASKS[task], python).annotations
         return None
 
     trl = None
-    with contextlib.suppress(Unreadable):
+    with passing_over(Unreadable):
         trainers = python.find("trl.trainer")  # a bare `trl` may be its command
         trl = trainers and trainers.parent
     # Without TRL this is not the job's environment, and what it lacks says nothing.

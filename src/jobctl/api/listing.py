@@ -1,6 +1,5 @@
 """The names that an experiment may use."""
 
-import contextlib
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from jobctl import catalog
 from jobctl.catalog import references
 from jobctl.checks import trainer_source
 from jobctl.checks.job_python import JobPython, Unreadable
+from jobctl.debug_log import passing_over
 from jobctl.experiment.load import load_profile
 
 
@@ -33,7 +33,7 @@ def registry(*, cluster: str | None = None) -> dict[str, list[Entry]]:
     }
     python = JobPython(load_profile(cluster, Path.cwd()).python or sys.executable, None)
     search, choices = sys.path, {}
-    with contextlib.suppress(Unreadable):
+    with passing_over(Unreadable):
         search = python.search
         choices = trainer_source.signature(catalog.TASKS["classification"], python).choices
     for kind, entries in found.items():

@@ -1,6 +1,5 @@
 """The resources against the live cluster. Its layout is cached, and asked for again before anything is refused."""
 
-import contextlib
 import dataclasses
 import os
 import time
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from jobctl.checks import misfits
 from jobctl.checks.misfits import Misfit
+from jobctl.debug_log import passing_over
 from jobctl.errors import SchedulerError
 from jobctl.experiment.document import KeyPath
 from jobctl.experiment.findings import dotted
@@ -43,7 +43,7 @@ class Cluster:
     def layout(self, *, live: bool = False) -> Layout:
         if self._layout is None and self._cache:
             known = files.read_json(self._cache)
-            with contextlib.suppress(TypeError, KeyError):  # none, or another release's
+            with passing_over(TypeError, KeyError):  # none, or another release's
                 self._layout = layouts.from_data(known) if time.time() - known["at"] < _FRESH_S else None
         if self._layout is None or (live and not self._is_live):
             if self._outage:
@@ -70,12 +70,12 @@ class Cluster:
         return answer
 
     def keep(self) -> None:
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             if self._cache and self._layout:
                 files.write_json(self._cache, dataclasses.asdict(self._layout) | {"at": time.time()})
 
     def nodes_are_elsewhere(self) -> bool:
-        with contextlib.suppress(SchedulerError):
+        with passing_over(SchedulerError):
             return not all(nodes.is_this_machine for each in self.layout().partitions for nodes in each.nodes)
         return False
 

@@ -1,6 +1,5 @@
 """The data against the task and the model, and what the model will see of it. A check that passes is cached."""
 
-import contextlib
 import dataclasses
 import hashlib
 import os
@@ -16,6 +15,7 @@ from jobctl.checks.model import Known
 from jobctl.checks.preview import Previewer, TokenCounts
 from jobctl.checks.records import CheckedSet, RecordCheck, Row
 from jobctl.checks.tokenizer_files import TokenizerFiles
+from jobctl.debug_log import passing_over
 from jobctl.errors import InputError
 from jobctl.examples import adds_bos, samples
 from jobctl.examples.templates import TemplateCheck
@@ -57,7 +57,7 @@ def check(loaded: Loaded, model: Known, python: JobPython) -> Preview:
     earlier_notes = len(findings.notes)
     preview = _check(loaded, model, python)
     if not findings.problems:
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             cache.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it quotes the data
             files.write_json(cache, vars(preview) | {"notes": findings.notes[earlier_notes:]})
     return preview

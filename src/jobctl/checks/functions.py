@@ -1,7 +1,6 @@
 """The functions and classes that an experiment names. The user's are read as text, and never imported."""
 
 import ast
-import contextlib
 import inspect
 import os
 import sys
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from jobctl.catalog import METRIC_GROUPS, REWARDS, references
 from jobctl.checks.job_python import JobPython, Unreadable
+from jobctl.debug_log import passing_over
 from jobctl.errors import Problem, suggest
 from jobctl.experiment import own_code
 from jobctl.experiment.document import label
@@ -39,7 +39,7 @@ def check(loaded: Loaded, python: JobPython, code: Code, *, thoroughly: bool, li
 
 def _check_name(loaded: Loaded, named: Named, python: JobPython) -> None:
     search = sys.path
-    with contextlib.suppress(Unreadable):
+    with passing_over(Unreadable):
         search = python.search
     offered = references.entry_points(named.kind, search)
     if named.name not in offered:
@@ -60,7 +60,7 @@ def _check_name(loaded: Loaded, named: Named, python: JobPython) -> None:
 
 def _check_module(loaded: Loaded, named: Named, python: JobPython, own_folders: list[str]) -> None:
     module = named.name.partition(":")[0]
-    with contextlib.suppress(Unreadable):
+    with passing_over(Unreadable):
         found = python.find(module, own_folders)
         if found is None and not python.has(module.partition(".")[0]):
             cause = f"there is no module {module} in the project, or for {python.executable}"

@@ -1,6 +1,5 @@
 """Datasets on the hub, by their cards; and what a job without internet would have to download."""
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ import yaml
 
 from jobctl.catalog import input_key
 from jobctl.checks.model import report_denial
+from jobctl.debug_log import passing_over
 from jobctl.errors import InputError, suggest
 from jobctl.experiment.document import KeyPath, label
 from jobctl.experiment.inputs import RUN_PREFIX
@@ -34,7 +34,7 @@ def check(loaded: Loaded, hub: Hub) -> None:
         except Unanswered as reason:
             loaded.findings.notes.append(f"{source.name} was not checked: {reason}")
         else:
-            with contextlib.suppress(TypeError, KeyError, AttributeError):  # anyone can write a card
+            with passing_over(TypeError, KeyError, AttributeError):  # anyone can write a card
                 _check_card(loaded, path, source, card)
 
 

@@ -1,6 +1,5 @@
 """The Python that a job will run, as far as it can be seen from here without importing anything of it."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from jobctl.debug_log import passing_over
 from jobctl.experiment.profile_schema import Profile
 from jobctl.jobspec import site
 from jobctl.runs import files
@@ -115,7 +115,7 @@ class JobPython:
             draft = files.aside(folder)
             for name, text in self._ask(_OUTLINE).items():
                 files.write_text(draft / name, text)
-            with contextlib.suppress(OSError):  # another command was quicker
+            with passing_over(OSError):  # another command was quicker
                 draft.rename(folder)
         return [str(folder)]
 
@@ -175,6 +175,6 @@ def _stamps(paths: list[str]) -> list[int | None]:
 
 
 def _keep(cache: Path | None, value: Any) -> None:
-    with contextlib.suppress(OSError):
+    with passing_over(OSError):
         if cache:
             files.write_json(cache, value)

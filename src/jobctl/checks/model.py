@@ -1,6 +1,5 @@
 """The model and its tokenizer, by their small files: in a folder, in the download cache, or on the hub."""
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -13,6 +12,7 @@ from jobctl.catalog import GENERATE_TASK, model_config
 from jobctl.checks import jinja_chats, tokenizer_files, transformers_names
 from jobctl.checks.job_python import JobPython
 from jobctl.checks.tokenizer_files import TokenizerFiles
+from jobctl.debug_log import passing_over
 from jobctl.experiment.document import KeyPath
 from jobctl.experiment.findings import dotted
 from jobctl.experiment.inputs import RUN_PREFIX
@@ -85,7 +85,7 @@ def check(loaded: Loaded, hub: Hub, python: JobPython, folder: Path | None, inhe
 def config_at_hand(loaded: Loaded, hub: Hub) -> Json | None:
     """Without asking the hub, or finding fault."""
     name, revision = loaded.experiment.model.name or "", loaded.experiment.model.revision
-    with contextlib.suppress(Denied, Unanswered, ValueError, TypeError, RecursionError):
+    with passing_over(Denied, Unanswered, ValueError, TypeError, RecursionError):
         if os.path.isabs(name) or hub.snapshot(name, revision):
             return dict(json.loads(hub.read(name, revision, "config.json") or b""))
     return None
@@ -121,7 +121,7 @@ def _read_model(loaded: Loaded, hub: Hub, name: str, revision: str | None) -> Kn
     base = str(adapter.get("base_model_name_or_path"))
     if os.path.isabs(base) and not os.path.exists(base):
         loaded.findings.add(("model", "name"), f"the adapter's base model, {base}, is gone", "put it back there")
-    with contextlib.suppress(Denied, Unanswered):  # the job may still find it among the downloads
+    with passing_over(Denied, Unanswered):  # the job may still find it among the downloads
         config = _read_json(loaded, hub, base, adapter.get("revision"), "config.json")
     return Known(config and model_config.overridden(config, trained.config), None, adapter.get("task_type"), trained)
 

@@ -1,10 +1,10 @@
 """The names under `generation` and `model.config`, against the source of the job's transformers."""
 
-import contextlib
 import re
 from pathlib import Path
 
 from jobctl.checks.job_python import JobPython, Unreadable
+from jobctl.debug_log import passing_over
 from jobctl.errors import suggest
 from jobctl.experiment.document import KeyPath
 from jobctl.experiment.findings import dotted
@@ -17,7 +17,7 @@ _DECLARED = re.compile(r'^    (\w+): |^ +self\.(\w+) = |^        "(\w+)": "\w+",
 
 
 def check_generation(loaded: Loaded, python: JobPython) -> None:
-    with contextlib.suppress(Unreadable):
+    with passing_over(Unreadable):
         source = python.find("transformers.generation.configuration_utils")
         known = _POPPED.findall(source.read_text(encoding="utf-8")) if source else []
         for name in loaded.experiment.generation.keys() - {*known, *OWN_KEYS} if known else ():
@@ -27,7 +27,7 @@ def check_generation(loaded: Loaded, python: JobPython) -> None:
 
 def check_model_config(loaded: Loaded, config: Json, python: JobPython) -> None:
     """`config` is the model's own. It may leave out a value that has its class's default."""
-    with contextlib.suppress(Unreadable):
+    with passing_over(Unreadable):
         _check_section(loaded, ("model", "config"), loaded.experiment.model.config or {}, config, python)
 
 

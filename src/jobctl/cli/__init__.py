@@ -8,14 +8,19 @@ from typing import Any
 import click
 
 import jobctl
+from jobctl import debug_log
 from jobctl.api import remote
 from jobctl.errors import JobctlError
 
-_COMMANDS = (
-    "init", "doctor", "import", "estimate", "plan", "smoke", "debug", "prefetch", "submit", "run", "generate",
-    "status", "watch", "show", "logs", "why", "shell", "wait", "save", "resume", "eval", "cancel", "publish",
-    "compare", "report", "diff", "usage", "rerun", "export", "clean", "list", "schema",
-)  # fmt: skip
+_SECTIONS = {
+    "Setting up": ("init", "doctor", "import", "list", "schema"),
+    "Before a run": ("estimate", "plan", "smoke", "debug", "prefetch"),
+    "Starting": ("submit", "run", "generate"),
+    "While it runs": ("status", "watch", "show", "logs", "why", "shell", "wait", "save", "cancel"),
+    "Going on": ("resume", "eval", "rerun"),
+    "Afterwards": ("compare", "report", "diff", "usage", "publish", "export", "clean"),
+}
+_COMMANDS = tuple(name for names in _SECTIONS.values() for name in names)
 
 
 class _Commands(click.Group):
@@ -23,11 +28,18 @@ class _Commands(click.Group):
         return [*_COMMANDS]  # `list` here is a command's module, once that is loaded
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"jobctl.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
+        return _load(cmd_name) if cmd_name in _COMMANDS else None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.meta["args"] = [*args] if args and args[0] in _COMMANDS else []
+        command = args[1:] if args[:1] == ["--verbose"] else args
+        ctx.meta["args"] = [*command] if command and command[0] in _COMMANDS else []
         return super().parse_args(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _COMMANDS))
+        for title, names in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), _summary_of(name)) for name in names])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -53,11 +65,24 @@ class _Commands(click.Group):
             raise SystemExit(130) from None
 
 
+def _load(name: str) -> click.Command:
+    command: click.Command = importlib.import_module(f"jobctl.cli.{name}").command
+    return command
+
+
+def _summary_of(name: str) -> str:
+    """The first sentence of its help, whole."""
+    return _load(name).get_short_help_str(limit=sys.maxsize)
+
+
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(jobctl.__version__, prog_name="jobctl")
-def main() -> None:
+@click.option("--verbose", is_flag=True, help="Show each call of SLURM, and each error that is passed over.")
+def main(verbose: bool) -> None:
     """Fine-tuning experiments on SLURM, from one YAML file.
 
     A RUN is named by its id, the start of its id, its name, a SLURM job id or its directory.
     Without one, a command takes your newest run.
     """
+    if verbose:
+        debug_log.write_to_stderr()

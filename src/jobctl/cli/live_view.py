@@ -1,6 +1,5 @@
 """The screen of `watch`: one run in full, or a table of several."""
 
-import contextlib
 import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from jobctl.cli import output, tables, terminal_curves
+from jobctl.debug_log import passing_over
 from jobctl.units import counted, short_duration
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def keep_showing(console: Console, first: "list[Watched]", frames: "Iterator[lis
         for runs in frames:
             live.update(Screen(runs, fills=True), refresh=True)
     finally:
-        with contextlib.suppress(OSError):  # the terminal is gone
+        with passing_over(OSError):  # the terminal is gone
             live.stop()
             console.print(Screen(runs, fills=True))
 

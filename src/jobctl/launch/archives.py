@@ -1,6 +1,5 @@
 """Snapshots: one zip file each, since file quotas are tight, named by content, so each is stored once."""
 
-import contextlib
 import hashlib
 import io
 import os
@@ -12,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from jobctl.debug_log import passing_over
 from jobctl.launch import readers
 from jobctl.runs import files
 
@@ -39,7 +39,7 @@ class Archive:
 
     def store(self, home: Path) -> None:
         path = home / "snapshots" / self.name
-        with contextlib.suppress(OSError):  # `clean` spares one that is this new
+        with passing_over(OSError):  # `clean` spares one that is this new
             os.utime(path)
             if os.access(path, os.R_OK):
                 return

@@ -1,6 +1,5 @@
 """Finding what can be removed, and removing it."""
 
-import contextlib
 import os
 import re
 import time
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.launch import runtime
 from jobctl.report.clean_uses import Uses
 from jobctl.runs import checkpoints, evaluations, files, jobs
@@ -107,7 +107,7 @@ def remove(waste: Waste) -> bool:
 def _remove_snapshot(path: Path) -> bool:
     """A submission renews the date of one that it reuses, and writes one anew that it finds gone."""
     doomed = files.aside(path)
-    with contextlib.suppress(FileNotFoundError):
+    with passing_over(FileNotFoundError):
         path.rename(doomed)
         if not _is_old_and_ours(doomed):
             doomed.rename(path)

@@ -1,6 +1,5 @@
 """The snapshot of the user's code."""
 
-import contextlib
 import dataclasses
 import os
 import stat
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jobctl.catalog import GENERATE_TASK, references
+from jobctl.debug_log import passing_over
 from jobctl.experiment import own_code
 from jobctl.experiment.document import label
 from jobctl.experiment.load import Loaded
@@ -129,7 +129,7 @@ def _left_out(root: Path, names: list[str]) -> list[str]:
     """The files that lie beside those of the snapshot. A job gets links to them, and to none that come later."""
     copied, found = set(names), []
     for folder in unpacking.folders_of(names, paths.name_in_project(os.getcwd(), [str(root)])):
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             found += [os.path.join(folder, entry.name) for entry in os.scandir(root / folder) if entry.is_file()]
     return sorted(name for name in found if name not in copied and not is_litter(name))[:_MOST_LEFT_OUT]
 

@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import InputError, SchedulerError, refuse
 from jobctl.experiment.load import load
 from jobctl.jobspec.resources import Room
@@ -37,7 +38,7 @@ def find_allocation() -> Here:
 
 def room_of(here: Here) -> Room:
     gpus_per_node = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
-    with contextlib.suppress(SchedulerError):
+    with passing_over(SchedulerError):
         if (row := queries.queue_row(here.job_id)) and row.allocation.gpus:
             gpus_per_node = row.allocation.gpus // len(here.nodes)
     account, partition, qos = (os.environ.get(f"SLURM_JOB_{key}") for key in ("ACCOUNT", "PARTITION", "QOS"))

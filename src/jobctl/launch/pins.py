@@ -1,12 +1,12 @@
 """What an experiment takes from the hub, and the commit that each part is held to."""
 
-import contextlib
 import dataclasses
 import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.experiment import own_code
 from jobctl.experiment.inputs import RUN_PREFIX
 from jobctl.experiment.load import Loaded
@@ -87,7 +87,7 @@ def _base_of_adapter(loaded: Loaded, hub: Hub) -> Repository | None:
     name, revision = loaded.experiment.model.name, loaded.experiment.model.revision
     if not name or name.startswith(RUN_PREFIX) or loaded.is_script or loaded.findings.problems:
         return None
-    with contextlib.suppress(Denied, Unanswered, *files.MISREAD, RecursionError):  # the checks report these
+    with passing_over(Denied, Unanswered, *files.MISREAD, RecursionError):  # the checks report these
         if hub.read(name, revision, "config.json") is None:
             adapter = json.loads(hub.read(name, revision, "adapter_config.json") or b"")
             return Repository("model", adapter["base_model_name_or_path"], adapter.get("revision"))

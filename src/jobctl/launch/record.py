@@ -1,6 +1,5 @@
 """Writing a run and its launches."""
 
-import contextlib
 import json
 import os
 import re
@@ -9,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 import jobctl
+from jobctl.debug_log import passing_over
 from jobctl.errors import refuse
 from jobctl.experiment import dump
 from jobctl.experiment.load import Loaded
@@ -110,7 +110,7 @@ def write_launch(run: Run, number: int, prepared: Prepared, argv: Sequence[str],
 def _write(path: str, text: str, mode: int, twin: str | None) -> None:
     """The runs of a sweep share the files that are the same, since a quota counts each."""
     if twin:
-        with contextlib.suppress(OSError):  # not every file system has links
+        with passing_over(OSError):  # not every file system has links
             os.link(twin, path)
             return
     with open(path, "wb", opener=files.with_mode(mode)) as file:

@@ -1,10 +1,10 @@
 """Reading a run's stored experiment again, with changes. The files that it began with may be gone."""
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.experiment import own_code
 from jobctl.experiment.inputs import RUN_PREFIX, Inputs
 from jobctl.experiment.load import Loaded, load
@@ -93,7 +93,7 @@ def _with_tokenizer(facts: Facts) -> Path | None:
 
 def same_code(facts: Facts) -> code.Snapshot:
     spec, diff = facts.spec, b""
-    with contextlib.suppress(FileNotFoundError):
+    with passing_over(FileNotFoundError):
         diff = (facts.run.launch_dir(facts.launch) / "git.diff").read_bytes()
     return code.Snapshot(
         spec.code, spec.program.script if spec.program else None, None, facts.launch_record["git"], diff

@@ -1,9 +1,9 @@
 """Knowing an experiment again, so that it is not paid for twice unawares."""
 
-import contextlib
 import hashlib
 import json
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import InputError
 from jobctl.experiment.inputs import RUN_PREFIX
 from jobctl.launch.prepare import Prepared
@@ -37,7 +37,7 @@ def point_out(prepared: Prepared) -> None:
     if experiment.start_from or (experiment.model.name or "").startswith(RUN_PREFIX):  # which may have moved on
         return
     for run_id in reversed(prepared.shared.earlier_runs(prepared.home).get(_with_code(prepared), [])):
-        with contextlib.suppress(InputError, OSError):
+        with passing_over(InputError, OSError):
             run = Run.open(prepared.home / "runs" / run_id)
             if (outcome := attempts.read_outcome(run, run.last_launch())) and outcome.state == "completed":
                 prepared.notes.append(f"run {run.id} has completed this same experiment; see `jobctl show {run.id}`")

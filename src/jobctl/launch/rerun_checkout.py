@@ -1,10 +1,10 @@
 """What a job reads from the checkout itself: its working directory, and the files that no spec holds."""
 
-import contextlib
 import os
 import stat
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.launch import code_changes
 from jobctl.launch.archives import Archive, Member
 from jobctl.launch.rerun_original import INPUTS, Draft
@@ -97,7 +97,7 @@ class Checkout:
         """Large and ignored files were never copied. A file that is newer than the run was no part of it."""
         launched_at = self._draft.original.launch["at"]
         for folder, _, _ in list(os.walk(self._copy)):
-            with contextlib.suppress(OSError):  # that folder of the checkout is gone
+            with passing_over(OSError):  # that folder of the checkout is gone
                 for live in (self._root / Path(folder).relative_to(self._copy)).iterdir():
                     is_new = live.is_file() and live.stat().st_mtime > launched_at and not live.name.startswith(".")
                     if not (is_new or os.path.lexists(Path(folder, live.name))):

@@ -1,10 +1,10 @@
 """Starting a launch: its first job, or the whole chain where jobs can neither requeue nor submit."""
 
-import contextlib
 import dataclasses
 import time
 from collections.abc import Sequence
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import Interrupted, SchedulerError
 from jobctl.launch import inherit, record
 from jobctl.launch.prepare import Prepared
@@ -56,7 +56,7 @@ def submit_launch(run: Run, launch: int, prepared: Prepared, behind: Sequence[st
 def interruption(owner_id: str, cluster: str | None) -> Interrupted:
     """What Ctrl-C has left of a run or a sweep. It ends sbatch too, perhaps after SLURM has taken the job."""
     fate = "SLURM may have taken a job"
-    with contextlib.suppress(SchedulerError), clusters.on(cluster):
+    with passing_over(SchedulerError), clusters.on(cluster):
         rows = [row for row in queries.queue_of([current_user()]) if owner_id in row.name.split(".")]
         job_ids = dict.fromkeys(str(row.allocation.job_id).partition("_")[0] for row in rows if not row.has_ended)
         fate = f"SLURM has taken job {', '.join(job_ids)}" if job_ids else fate

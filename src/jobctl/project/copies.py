@@ -1,10 +1,10 @@
 """copies/OWNER.json: a copy of the project that is in use, by a launch's training or by one evaluation job."""
 
-import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.runs import files
 from jobctl.runs.run import Run
 from jobctl.runs.spec import JobSpec
@@ -65,7 +65,7 @@ def note_written(run: Run, project: str, names: list[str]) -> None:
     """What a job has written is no edit: later jobs see it, and a sweep does not take it for new code."""
     if not names:
         return
-    with contextlib.suppress(OSError):
+    with passing_over(OSError):
         files.write_json(run.dir / _WRITTEN, sorted({*_written_by(run.dir), *names}))
         for name in names:
             files.write_bytes(_mark(run.home, os.path.join(project, name)), b"")

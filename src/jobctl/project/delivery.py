@@ -1,12 +1,12 @@
 """Moving what a job wrote in its copy to where plain sbatch would have put it, and removing the copy."""
 
-import contextlib
 import os
 import shutil
 import zlib
 from dataclasses import replace
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.project import copies, unpacking
 from jobctl.project.copies import Copy
 from jobctl.project.linking import CACHE, is_link_to
@@ -22,7 +22,7 @@ def deliver(run: Run, owner: str) -> list[str]:
         copy = copies.read(run, owner)
         if copy is None:
             return []
-        with contextlib.suppress(OSError):  # on a full disk
+        with passing_over(OSError):  # on a full disk
             copies.write(run, replace(copy, is_closing=True))
         delivery = _Delivery(run, copy)
         try:
@@ -49,7 +49,7 @@ class _Delivery:
         for entry in sorted(os.listdir(here)):
             self._deal_with(os.path.join(folder, entry))
         self._withdraw_links(folder)
-        with contextlib.suppress(OSError):  # NFS keeps a file that is still open
+        with passing_over(OSError):  # NFS keeps a file that is still open
             here.rmdir()
 
     def _deal_with(self, name: str) -> None:
@@ -117,7 +117,7 @@ class _Delivery:
 
     def _withdraw_links(self, folder: str) -> None:
         """Those to files that the job has removed again."""
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             for entry in list(os.scandir(Path(self._copy.project, folder))):
                 if entry.is_symlink() and is_link_to(entry, Path(self._copy.path, folder, entry.name)):
                     os.unlink(entry)
@@ -135,7 +135,7 @@ def _remove_remains(copy: Copy) -> None:
     shutil.rmtree(unpacking.draft_of(copy), ignore_errors=True)
     frame = Path(copy.path).parent
     if frame.name.startswith(copies.PREFIX):
-        with contextlib.suppress(OSError):  # what the job wrote among the links stays
+        with passing_over(OSError):  # what the job wrote among the links stays
             for link in filter(Path.is_symlink, list(frame.iterdir())):
                 link.unlink()
             frame.rmdir()

@@ -1,9 +1,9 @@
 """Links both ways while a job runs: to what the snapshot left out, and from the project to what the job writes."""
 
-import contextlib
 import os
 import stat
 
+from jobctl.debug_log import passing_over
 from jobctl.project import copies
 from jobctl.project.copies import Copy
 from jobctl.runs.run import Run
@@ -36,7 +36,7 @@ class Linker:
 
     def _let_in(self, name: str) -> None:
         original = os.path.join(self._copy.project, name)
-        with contextlib.suppress(OSError):  # it has just gone, or the job has just made its own
+        with passing_over(OSError):  # it has just gone, or the job has just made its own
             if not self._was_added(name, os.lstat(original)) and not is_link_to(original, self._in_copy(name)):
                 os.symlink(original, self._in_copy(name))
 
@@ -52,14 +52,14 @@ class Linker:
         """An empty file of the snapshot, such as PAUSE, that is gone from the project."""
         if not copies.is_signal(name, self._copy.members.get(name, [1])[0]):
             return False
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             return os.path.isdir(self._copy.project) and os.lstat(self._in_copy(name)).st_size == 0
         return False
 
     def _show(self, name: str) -> None:
         if name in self._copy.members or name in self._copy.folders or os.path.islink(self._in_copy(name)):
             return
-        with contextlib.suppress(OSError):  # it still goes there at the end
+        with passing_over(OSError):  # it still goes there at the end
             os.symlink(self._in_copy(name), os.path.join(self._copy.project, name))
             self._shown.add(name)
 

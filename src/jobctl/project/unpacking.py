@@ -1,12 +1,12 @@
 """Making a job's copy of the project."""
 
-import contextlib
 import os
 import shutil
 import stat
 import zipfile
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.project import copies, paths
 from jobctl.project.copies import Copy
 from jobctl.runs.run import Run
@@ -57,7 +57,7 @@ def _place(run: Run, project: Path, name: str) -> Path:
         return project.with_name(name)
     frame = (project if _is_writable(project) else run.storage) / name
     frame.mkdir(mode=0o700, exist_ok=True)
-    with contextlib.suppress(OSError):  # they cannot be listed, or were linked before
+    with passing_over(OSError):  # they cannot be listed, or were linked before
         for neighbour in set(os.listdir(project.parent)) - {project.name}:
             (frame / neighbour).symlink_to(project.with_name(neighbour))
     return frame / (project.name or "project")
@@ -71,7 +71,7 @@ def _make_folders(top: Path, project: Path, folders: list[str]) -> None:
     """What the job makes in each gets the group and the default ACL that it would in the project."""
     for name in folders:
         (top / name).mkdir(mode=0o700)
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             status = (project / name).stat()
             if status.st_mode & stat.S_ISGID:
                 os.chown(top / name, -1, status.st_gid)

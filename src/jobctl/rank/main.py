@@ -1,6 +1,5 @@
 """Runs the program, relays its heartbeat, and takes the supervisor's orders."""
 
-import contextlib
 import json
 import os
 import select
@@ -10,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from jobctl.debug_log import passing_over
 from jobctl.project import paths
 from jobctl.rank import command, node_dir, processes
 from jobctl.rank.place import Place, environment
@@ -52,7 +52,7 @@ def main() -> int:
             log,
         )
         if place.rank == 0:
-            with contextlib.suppress(OSError):
+            with passing_over(OSError):
                 files.write_json(folder / "packages.json", packages.installed())
         minder = _Minder(place, shape, program, log, local_dir)
         minder.mind(wake_read, script_signs)
@@ -87,7 +87,7 @@ def _start(spec: JobSpec, argv: list[str], env: dict[str, str], cwd: str, log: B
 
 
 def _report(place: Place, sign: str, **details: Any) -> None:
-    with contextlib.suppress(OSError):
+    with passing_over(OSError):
         os.write(1, (signs.PREFIX + json.dumps({"rank": place.rank, "sign": sign, **details}) + "\n").encode())
 
 
@@ -170,7 +170,7 @@ class _Minder:
         return bool(orders)
 
     def _dump_stacks(self, found: dict[int, str]) -> None:
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             self.log.write(f"\n{signs.STACKS_HEADING}\n".encode())
         if pid := processes.outermost_python(list(found)):
             launched = processes.children_of(pid) if self.is_launcher else []

@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.rank.place import Place
 from jobctl.runs import files
 from jobctl.runs.run import Run
@@ -32,7 +33,7 @@ def unpacked(run: Run, spec: JobSpec, place: Place) -> Iterator[Path]:
             time.sleep(0.02)
         yield folder
     finally:
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             (folder / f"left-{place.on_node}").touch()
         if len(list(folder.glob("left-*"))) == place.node_ranks:
             shutil.rmtree(folder, ignore_errors=True)

@@ -1,10 +1,11 @@
 """Whether a script reads the checkpoints that it wrote in an earlier attempt. One that does not has started over."""
 
-import contextlib
 import ctypes
 import os
 import struct
 from pathlib import Path
+
+from jobctl.debug_log import passing_over
 
 _ACCESS, _MODIFY, _CLOSE_NOWRITE = 0x1, 0x2, 0x10  # inotify's; a file that was only mapped shows as the last
 _ONE_SHOT = 0x80000000
@@ -25,7 +26,7 @@ class Reading:
 
     @property
     def may_have_read(self) -> bool:
-        with contextlib.suppress(OSError):  # no event is waiting
+        with passing_over(OSError):  # no event is waiting
             while not (self._has_read or self._is_blind):
                 events = _EVENT.iter_unpack(os.read(self._events, 256 * _EVENT.size))
                 self._has_read = any(mask & (_ACCESS | _CLOSE_NOWRITE) for _, mask, _, _ in events)

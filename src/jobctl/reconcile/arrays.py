@@ -1,6 +1,5 @@
 """Starting a sweep's runs: as job arrays, as far as the site has room, and the rest whenever one of them ends."""
 
-import contextlib
 import dataclasses
 import itertools
 import os
@@ -8,6 +7,7 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import Damaged
 from jobctl.reconcile import dispatch
 from jobctl.reconcile.observe import observe
@@ -86,7 +86,7 @@ def _waiting(group: Campaign, members: list[Member], secrets: Mapping[str, str])
         run = group.run(member.run)
         if run is None or files.names_in(run.jobs_dir) or requests.pending(run) or attempts.has_outcome(run):
             continue
-        with contextlib.suppress(Damaged, *files.MISREAD):  # it must not hold up the others
+        with passing_over(Damaged, *files.MISREAD):  # it must not hold up the others
             if secrets.keys() >= set(specs.read(run, 1).missing_secrets()):
                 yield member, run
 

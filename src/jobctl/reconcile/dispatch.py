@@ -1,6 +1,5 @@
 """Submitting one more job of a run, at most once whoever else is trying."""
 
-import contextlib
 import dataclasses
 import os
 import re
@@ -8,6 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from jobctl.debug_log import passing_over
 from jobctl.diagnosis.causes import diagnose
 from jobctl.errors import SchedulerError
 from jobctl.runs import attempts, backlog, bad_nodes, claims, evaluations, jobs, requests, unsettled
@@ -65,7 +65,7 @@ def submit(
             folder.rmdir()
         claims.release(run, key)
         raise
-    with contextlib.suppress(OSError):  # the job is queued, and is found by its name
+    with passing_over(OSError):  # the job is queued, and is found by its name
         jobs.write_submission(run, submission)
     if requests.cancel(launch) in requests.pending(run):  # `cancel` came too early to see this job
         with clusters.on(spec.cluster):

@@ -1,10 +1,10 @@
 """Looking at runs: one squeue for any number of them, and one sacct if an allocation has newly ended."""
 
-import contextlib
 import dataclasses
 import time
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import Damaged, SchedulerError
 from jobctl.runs import facts, files, jobs, lost_jobs
 from jobctl.runs.claims import ABANDONED_AFTER_S
@@ -177,7 +177,7 @@ def _ask_sacct(due: list[tuple[Run, Job, Sighting]], now: float) -> tuple[dict[s
             accounting = _without_records(job, sighting, final=overdue or not recorded or name not in ids)
         if accounting is not None and accounting != job.accounting:
             accounts[name] = accounting
-            with contextlib.suppress(OSError):  # a colleague's run, or a full disk
+            with passing_over(OSError):  # a colleague's run, or a full disk
                 jobs.write_accounting(run, job.key, accounting)
     return accounts, complaints
 

@@ -1,10 +1,10 @@
 """reconcile(run): submits missing evaluations, cancels jobs that have no work left, and prunes checkpoints."""
 
-import contextlib
 import math
 from collections import Counter
 from dataclasses import replace
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import SchedulerError
 from jobctl.reconcile import arrays, dispatch, leftover_copies, pipelines
 from jobctl.reconcile.best_model import put_best_in_model_folder
@@ -80,7 +80,7 @@ def submit_evaluation(view: View, step: int, left_gpu_hours: float = math.inf) -
     else:
         try:
             # Unanswered, it counts as waiting until it shows up or its claim is abandoned.
-            with contextlib.suppress(Unanswered):
+            with passing_over(Unanswered):
                 dispatch.submit(run, view.facts.launch, spec, key, step=step, amendment=amendment, options=shortened)
             return None
         except Refused as refusal:
@@ -167,7 +167,7 @@ def _cancel_idle_jobs(view: View) -> bool:
     if view.has_ended:
         idle += [job for job in waiting if job.job.submission.step is None]
         idle += [job for job in waiting if job.job.collects and not view.evaluations.unsubmitted]
-    with contextlib.suppress(SchedulerError):  # such a job exits at once if it does start
+    with passing_over(SchedulerError):  # such a job exits at once if it does start
         dispatch.cancel(idle)
     return bool(idle)
 
@@ -184,7 +184,7 @@ def _was_replaced(view: View, job: jobs.Job) -> bool:
 
 def _point_to_checkpoints(view: View) -> None:
     steps = [each.step for each in view.facts.checkpoints]
-    with contextlib.suppress(OSError):  # not every file system has links
+    with passing_over(OSError):  # not every file system has links
         checkpoints.point(view.facts.run, "best", view.best_step if view.best_step in steps else None)
         checkpoints.point(view.facts.run, "latest", max(steps, default=None))
 

@@ -3,12 +3,12 @@
 SLURM's dependencies cannot say that: a stage is any number of jobs, most of which do not exist yet.
 """
 
-import contextlib
 import shutil
 import time
 from pathlib import Path
 
 from jobctl.catalog import input_key
+from jobctl.debug_log import passing_over
 from jobctl.diagnosis.causes import diagnose
 from jobctl.errors import SchedulerError, refuse
 from jobctl.reconcile import dispatch
@@ -43,7 +43,7 @@ def advance(group: Campaign, *, in_job: bool) -> None:
         why, earlier = view.training.diagnosis, view.facts.run.identity.origin.get("after", [])
         if why and why.cause == stages.HELD_UP and view.facts.outcome is None:
             _end(view, "cancelled", why)
-            with contextlib.suppress(SchedulerError):  # such a job exits at once if it does start
+            with passing_over(SchedulerError):  # such a job exits at once if it does start
                 dispatch.cancel(view.live_jobs)
         elif (
             view.training.awaits_first_job and not view.facts.attempts and all(views[each].is_done for each in earlier)

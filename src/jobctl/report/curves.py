@@ -1,6 +1,5 @@
 """A run's training curves: one for each logged name, across all attempts."""
 
-import contextlib
 import math
 import os
 import re
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jobctl.debug_log import passing_over
 from jobctl.runs import attempts, curves
 from jobctl.runs.facts import Facts
 
@@ -84,7 +84,7 @@ def _from_log(path: Path) -> Iterator[Event]:
         if found := _LOGGED_STEP.match(line):
             event: Event = {}
             for name, value in _LOGGED_VALUE.findall(found[2]):
-                with contextlib.suppress(ValueError):
+                with passing_over(ValueError):
                     event.setdefault(name.decode(), float(value.rstrip(b",")))
             if "loss" in event:
                 yield event | {"step": int(found[1])}

@@ -4,13 +4,13 @@ Whatever changes a run's cost or outcome renames a file into its jobs/ or launch
 as those two folders are unchanged, which takes two `stat` calls and opens nothing.
 """
 
-import contextlib
 import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jobctl
+from jobctl.debug_log import passing_over
 from jobctl.report.ledger import Charge, Entry, Price
 from jobctl.report.usage_waste import Loss
 from jobctl.runs import files
@@ -50,7 +50,7 @@ def indexed(entry: Entry, stamp: Stamp, stamped_at: float) -> Indexed | None:
 def read(home: Path) -> dict[str, Indexed]:
     """By the run's folder. Someone who cannot write an index starts from the newest of their colleagues'."""
     for path in _candidates(home):
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+        with passing_over(OSError, ValueError, TypeError, KeyError, AttributeError):
             stored = json.loads(path.read_bytes())
             if stored["version"] == _VERSION:
                 runs = stored["runs"]
@@ -59,7 +59,7 @@ def read(home: Path) -> dict[str, Indexed]:
 
 
 def write(home: Path, index: dict[str, Indexed]) -> None:
-    with contextlib.suppress(OSError):  # a read-only home, or a full disk
+    with passing_over(OSError):  # a read-only home, or a full disk
         files.write_text(_own(home), json.dumps({"version": _VERSION, "runs": index}, separators=(",", ":")))
 
 
@@ -72,7 +72,7 @@ def _candidates(home: Path) -> list[Path]:
     own, modified_at = _own(home), {}
     if os.access(own.parent, os.W_OK):
         return [own]
-    with contextlib.suppress(OSError):
+    with passing_over(OSError):
         modified_at = {path: path.stat().st_mtime for path in own.parent.glob("usage-*.json")}
     return sorted(modified_at, key=lambda path: -modified_at[path])
 

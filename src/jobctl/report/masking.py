@@ -1,6 +1,5 @@
 """What is meant for sharing: a value from ${env:…} stays a reference, and credentials are masked."""
 
-import contextlib
 import copy
 import os
 import re
@@ -8,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import Damaged
 from jobctl.experiment import credentials
 from jobctl.experiment.document import typed
@@ -115,7 +115,7 @@ class Mask:
     def _with_references(self, experiment: Json) -> Json:
         experiment = copy.deepcopy(experiment)
         for place in self._places:
-            with contextlib.suppress(LookupError, TypeError):  # a profile's key, or one that was dropped
+            with passing_over(LookupError, TypeError):  # a profile's key, or one that was dropped
                 *above, last = place["path"]
                 holder: Any = experiment
                 for key in above:
@@ -169,5 +169,5 @@ def _records_of(view: View) -> Iterator[Json]:
     numbers = [(launch, 0) for launch in range(1, view.facts.launch + 1)]
     numbers += [(0, amendment) for amendment in files.numbers_in(run.dir / "amendments")]
     for number in numbers:
-        with contextlib.suppress(Damaged):
+        with passing_over(Damaged):
             yield run.read_launch(*number)

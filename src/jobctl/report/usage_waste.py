@@ -1,9 +1,9 @@
 """Which parts of an allocation bought nothing, and why."""
 
-import contextlib
 import re
 from typing import NamedTuple
 
+from jobctl.debug_log import passing_over
 from jobctl.runs import attempts, files, jobs
 from jobctl.runs.attempts import Attempt
 from jobctl.runs.jobs import Allocation
@@ -147,7 +147,7 @@ def _cause_of_end(view: View, job: Standing, allocation: Allocation) -> str:
         return cause
     if allocation.state == "COMPLETED":  # a job that was queued ahead, and found the work done
         return "not_needed"
-    with contextlib.suppress(PermissionError):
+    with passing_over(PermissionError):
         tail = files.read_tail(jobs.log_path(view.facts.run, job.job.key), _LOG_TAIL_BYTES)
         if stated := re.findall(r"jobctl: error \[(\w+)\]", tail.decode(errors="replace")):
             return str(stated[-1])

@@ -3,9 +3,9 @@
 The limit may be filled by other runs, so when any job ends, it tries for these too.
 """
 
-import contextlib
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import InputError
 from jobctl.runs import files
 from jobctl.runs.run import Run
@@ -22,7 +22,7 @@ def remove(run: Run) -> None:
 def others(run: Run) -> list[Run]:
     found = []
     for run_id in files.names_in(_folder(run)):
-        with contextlib.suppress(InputError):  # deleted since
+        with passing_over(InputError):  # deleted since
             found.append(Run.open(run.dir.with_name(run_id)))
     return [other for other in found if other.id != run.id]
 

@@ -1,8 +1,8 @@
 """claims/: `mkdir` decides which of several processes takes an action. It is atomic on NFS and Lustre."""
 
-import contextlib
 import time
 
+from jobctl.debug_log import passing_over
 from jobctl.runs.run import Run
 
 # Longer than the slowest sbatch, with the search for its job afterwards.
@@ -18,11 +18,11 @@ def take(run: Run, action: str) -> bool:
 
 
 def release(run: Run, action: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
+    with passing_over(FileNotFoundError):
         (run.dir / "claims" / action).rmdir()
 
 
 def release_if_abandoned(run: Run, action: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
+    with passing_over(FileNotFoundError):
         if time.time() - (run.dir / "claims" / action).stat().st_mtime > ABANDONED_AFTER_S:
             release(run, action)

@@ -1,6 +1,5 @@
 """attempts/<n>/curves.jsonl: what training logged, as lines of {step, loss, …}."""
 
-import contextlib
 import json
 import math
 import os
@@ -8,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from jobctl.debug_log import passing_over
 
 CURVES = "curves.jsonl"
 _RESOLUTION = 1000  # a line covers a thousandth of the steps so far, so ten million steps take about 11,000 lines
@@ -40,13 +41,13 @@ class Recorder:
     def flush(self) -> None:
         lines, self._lines = self._lines, []
         if lines:
-            with contextlib.suppress(OSError), self._path.open("a") as file:  # a full disk must not stop training
+            with passing_over(OSError), self._path.open("a") as file:  # a full disk must not stop training
                 file.write("".join(lines))
 
 
 def read(path: Path) -> Iterator[dict[str, Any]]:
     for line in sampled_lines(path):
-        with contextlib.suppress(ValueError):  # torn by a full disk
+        with passing_over(ValueError):  # torn by a full disk
             event = json.loads(line)
             if isinstance(event, dict) and "step" in event:
                 yield event

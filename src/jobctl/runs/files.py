@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import Damaged, Problem
 
 # What a stored file of the wrong shape raises, wherever it is used.
@@ -66,7 +67,7 @@ def _write_whole(path: Path, content: bytes, durable: bool, mode: int) -> None:
                 os.fsync(file.fileno())
         draft.replace(path)
     except OSError:
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             draft.unlink()
         raise
 

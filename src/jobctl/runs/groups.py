@@ -1,10 +1,10 @@
 """HOME/groups/ID/: a sweep or a pipeline. Its members are runs like any other."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import InputError
 from jobctl.runs import files, homes
 from jobctl.runs.files import Json
@@ -86,7 +86,7 @@ class Campaign:
 
     def run(self, run_id: str) -> Run | None:
         """None if its submission was cut short, or it has been deleted."""
-        with contextlib.suppress(InputError):
+        with passing_over(InputError):
             return Run.open(self.home / "runs" / run_id)
         return None
 
@@ -108,7 +108,7 @@ def create(home: Path, identity: Group) -> Campaign:
 
 
 def at(folder: Path) -> Campaign | None:
-    with contextlib.suppress(PermissionError, *files.MISREAD):  # a colleague's private one, or a damaged one
+    with passing_over(PermissionError, *files.MISREAD):  # a colleague's private one, or a damaged one
         if identity := files.read_as(Group, folder / "group.json"):
             return Campaign(folder, identity)
     return None

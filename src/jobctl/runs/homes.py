@@ -1,6 +1,5 @@
 """Where runs are kept, and finding one by what the user calls it."""
 
-import contextlib
 import heapq
 import itertools
 import os
@@ -8,6 +7,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import InputError, refuse, suggest
 from jobctl.runs import files, jobs
 from jobctl.runs.run import Run, current_user
@@ -28,10 +28,10 @@ def make(home: Path) -> None:
     home.mkdir(parents=True, exist_ok=True)
     if (mode := home.stat().st_mode) & stat.S_IWGRP:
         for name in FOLDERS:
-            with contextlib.suppress(FileExistsError):
+            with passing_over(FileExistsError):
                 (home / name).mkdir()
                 (home / name).chmod(stat.S_IMODE(mode))
-    with contextlib.suppress(OSError):
+    with passing_over(OSError):
         (home / "cache").mkdir()
     remember(home)
 
@@ -39,7 +39,7 @@ def make(home: Path) -> None:
 def remember(home: Path) -> None:
     """Lets `status` find the runs under a profile's `home` without being told the profile."""
     if home not in known_homes():
-        with contextlib.suppress(OSError):  # --cluster still finds them
+        with passing_over(OSError):  # --cluster still finds them
             config_dir().mkdir(parents=True, exist_ok=True)
             files.append_event(config_dir() / "homes.jsonl", {"home": str(home)})
 
@@ -61,7 +61,7 @@ def newest_among(names: dict[Path, list[str]]) -> Iterator[Run]:
         *(zip(reversed(own), itertools.repeat(home)) for home, own in names.items()), reverse=True
     ):
         # Passed over: a run still being written, a colleague's private one, one from a newer release.
-        with contextlib.suppress(InputError, PermissionError):
+        with passing_over(InputError, PermissionError):
             yield Run.open(home / "runs" / name)
 
 

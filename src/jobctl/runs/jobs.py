@@ -1,12 +1,12 @@
 """jobs/: what was submitted, the supervisor's own clock, and SLURM's final rows."""
 
-import contextlib
 import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.runs import files
 from jobctl.runs.run import Run, current_user
 
@@ -171,7 +171,7 @@ def read_all(run: Run, rebuilt: Sequence[Submission] = ()) -> list[Job]:
             parts.setdefault(name.partition(".")[0], []).append(name)
     submissions = {each.key: each for each in rebuilt}
     for key in parts:
-        with contextlib.suppress(*files.MISREAD):
+        with passing_over(*files.MISREAD):
             submissions[key] = files.build(Submission, files.read_json(run.jobs_dir / f"{key}.json"))
     found = [_with_history(run, each, parts.get(key, [])) for key, each in submissions.items()]
     return sorted(found, key=lambda job: job.submission.submitted_at)
@@ -186,12 +186,12 @@ def _with_history(run: Run, submission: Submission, names: list[str]) -> Job:
     """A file that is damaged is passed over, since sacct and the supervisor's clock stand in for each other."""
     stays = []
     for name in filter(lambda name: ".stay-" in name, names):
-        with contextlib.suppress(*files.MISREAD):
+        with passing_over(*files.MISREAD):
             stays.append(files.build(Stay, files.read_json(run.jobs_dir / name)))
     stays.sort(key=lambda stay: stay.restart)
     for name in (f"{submission.key}.final.json", f"{submission.key}.partial.json"):
         if name in names:
-            with contextlib.suppress(*files.MISREAD):
+            with passing_over(*files.MISREAD):
                 stored = files.read_json(run.jobs_dir / name)
                 rows = [files.build(Allocation, row) for row in stored["rows"]]
                 return Job(submission, stays, files.build(Accounting, {**stored, "rows": rows}))

@@ -81,6 +81,9 @@ class Run:
         """An amendment is one `jobctl eval RUN key=value`, with a spec of its own. 0 is none."""
         return self.dir / "amendments" / str(amendment) if amendment else self.launch_dir(launch)
 
+    def debug_log(self, job_key: str) -> Path:
+        return self.dir / "debug" / f"{job_key}.log"
+
     def attempt_dir(self, number: int) -> Path:
         return self.dir / "attempts" / str(number)
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import JobctlError
 from jobctl.runs import files
 from jobctl.runs.run import Run, current_user
@@ -69,7 +70,7 @@ def _take(folder: Path, holder: str) -> bool:
     draft.mkdir(parents=True)
     try:
         (draft / holder).touch()
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             draft.rename(folder)
             return True
         return False
@@ -79,14 +80,14 @@ def _take(folder: Path, holder: str) -> bool:
 
 def _keep_renewing(holder: Path, done: threading.Event) -> None:
     while not done.wait(_RENEW_EVERY_S):
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             os.utime(holder)
 
 
 def _drop_if_abandoned(folder: Path) -> None:
     for name in files.names_in(folder):
         pid, host, _ = name.split("@")
-        with contextlib.suppress(FileNotFoundError):
+        with passing_over(FileNotFoundError):
             is_stale = time.time() - (folder / name).stat().st_mtime > _ABANDONED_AFTER_S
             if is_stale or has_died(host, int(pid)):
                 _drop(folder / name)
@@ -94,7 +95,7 @@ def _drop_if_abandoned(folder: Path) -> None:
 
 def _drop(holder: Path) -> None:
     holder.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # the next holder has it already
+    with passing_over(OSError):  # the next holder has it already
         holder.parent.rmdir()
 
 

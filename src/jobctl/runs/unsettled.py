@@ -3,10 +3,10 @@
 It may be deleted. `through` names the newest run that has been looked at; any after it are looked at anew.
 """
 
-import contextlib
 import os
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import InputError
 from jobctl.runs import attempts, files, jobs, requests
 from jobctl.runs.run import Run
@@ -14,7 +14,7 @@ from jobctl.runs.run import Run
 
 def mark(run: Run) -> None:
     """Call after writing what makes it so."""
-    with contextlib.suppress(OSError):
+    with passing_over(OSError):
         folder = _folder(run.home, run.identity.user)
         if not os.path.isdir(folder):
             folder.mkdir(parents=True, exist_ok=True)
@@ -29,7 +29,7 @@ def find(home: Path, user: str, names: list[str]) -> list[Run]:
     for name in marked.union(name for name in names if name > through):
         run = _if_open(home / "runs" / name, user)
         if run is None and name in marked:
-            with contextlib.suppress(OSError):
+            with passing_over(OSError):
                 os.unlink(folder / name)
             run = _if_open(home / "runs" / name, user)  # it may have been resumed between the two
             marked.discard(name)
@@ -37,14 +37,14 @@ def find(home: Path, user: str, names: list[str]) -> list[Run]:
             found.append(run)
             if name not in marked:
                 mark(run)
-    with contextlib.suppress(OSError):
+    with passing_over(OSError):
         if names and max(names) > through and all(os.path.exists(folder / run.dir.name) for run in found):
             files.write_json(folder / ".through", max(names))
     return found
 
 
 def _if_open(folder: Path, user: str) -> Run | None:
-    with contextlib.suppress(InputError, PermissionError, *files.MISREAD):
+    with passing_over(InputError, PermissionError, *files.MISREAD):
         run = Run.open(folder)
         if run.identity.user == user and (jobs.any_open(run) or _waits_its_turn(run)):
             return run

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import SchedulerError
 from jobctl.scheduler import commands
 
@@ -16,7 +17,7 @@ def default() -> str | None:
     """The one that a command reaches unless it is told another. None if SLURM does not say."""
     if "SLURM_JOB_ID" in os.environ and "SLURM_CLUSTER_NAME" in os.environ:
         return os.environ["SLURM_CLUSTER_NAME"]
-    with contextlib.suppress(SchedulerError):
+    with passing_over(SchedulerError):
         return _configured(os.environ.get("SLURM_CONF"))
     return None
 

@@ -1,10 +1,12 @@
 """Running SLURM's commands, in an environment that cannot change what they do."""
 
 import os
+import shlex
 import subprocess
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 
+from jobctl.debug_log import LOG
 from jobctl.errors import SchedulerError
 from jobctl.runs.spec import Options
 
@@ -46,6 +48,7 @@ def call(
     env = {name: value for name, value in env.items() if name != "SLURM_CLUSTERS"}
     if cluster := target.get():
         argv = [argv[0], f"--clusters={cluster}", *argv[1:]] if argv[0] != "sacctmgr" else argv
+    LOG.debug("calling %s", shlex.join(argv))
     try:
         done = subprocess.run(
             argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=timeout_s
@@ -53,8 +56,10 @@ def call(
     except FileNotFoundError:
         raise CommandMissing(f"{argv[0]} was not found on this machine") from None
     except subprocess.TimeoutExpired:
+        LOG.debug("%s timed out", argv[0])
         raise CommandFailed(f"{argv[0]} timed out after {timeout_s:.0f} s") from None
     if done.returncode != 0:
+        LOG.debug("%s exited with code %d: %s", argv[0], done.returncode, done.stderr.strip())
         raise CommandFailed(done.stderr.strip() or f"{argv[0]} exited with code {done.returncode}")
     return done.stderr if remarks else done.stdout
 

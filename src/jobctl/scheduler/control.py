@@ -1,9 +1,9 @@
 """Acting on jobs that SLURM already has, and asking about their nodes."""
 
-import contextlib
 import re
 import signal
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import SchedulerError
 from jobctl.scheduler.commands import call
 
@@ -32,7 +32,7 @@ def requeue(job_id: str, exclude: list[str]) -> None:
 def keep_away(job_id: str, nodes: list[str]) -> None:
     """Sets the excluded nodes of a job that is not running."""
     if nodes:
-        with contextlib.suppress(SchedulerError):  # better a doubtful node than no job
+        with passing_over(SchedulerError):  # better a doubtful node than no job
             call(["scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(nodes)}"])
 
 

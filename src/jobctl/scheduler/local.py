@@ -1,11 +1,11 @@
 """The local backend: a job is a detached process that runs the same batch script."""
 
-import contextlib
 import os
 import signal
 import subprocess
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.runs.jobs import Submission
 from jobctl.scheduler.submitting import Request
 
@@ -42,5 +42,5 @@ def is_alive(submission: Submission) -> bool:
 
 def cancel(submission: Submission) -> None:
     if submission.pid and is_here(submission) and is_alive(submission):
-        with contextlib.suppress(ProcessLookupError):
+        with passing_over(ProcessLookupError):
             os.killpg(submission.pid, signal.SIGTERM)

@@ -1,11 +1,13 @@
 """Starting the ranks: as one srun step, or as local processes."""
 
 import os
+import shlex
 import subprocess
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import IO, Any
 
+from jobctl.debug_log import LOG
 from jobctl.runs.spec import Shape
 from jobctl.scheduler.commands import call, flags
 
@@ -80,4 +82,5 @@ def step_environment(env: Mapping[str, str]) -> dict[str, str]:
 def _start(argv: list[str], env: Mapping[str, str], errors: IO[Any] | None) -> subprocess.Popen[bytes]:
     # A session of its own, so that Ctrl-C under `jobctl run` reaches only the supervisor.
     pipe = subprocess.PIPE
+    LOG.debug("starting %s", shlex.join(argv))
     return subprocess.Popen(argv, env=env, stdin=pipe, stdout=pipe, stderr=errors, bufsize=0, start_new_session=True)

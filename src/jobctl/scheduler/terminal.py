@@ -1,10 +1,12 @@
 """Commands that have the user's terminal on a node."""
 
 import os
+import shlex
 import signal
 import subprocess
 from collections.abc import Mapping
 
+from jobctl.debug_log import LOG
 from jobctl.runs.spec import Options
 from jobctl.scheduler.commands import CommandMissing, flags
 
@@ -30,6 +32,7 @@ def srun_beside(job_id: str | None = None, node: str | None = None) -> list[str]
 def attend(command: list[str], env: Mapping[str, str]) -> int:
     """Its exit code. Ctrl-C is the command's."""
     try:
+        LOG.debug("starting %s", shlex.join(command))
         process = subprocess.Popen(command, env=env)
     except FileNotFoundError:
         raise CommandMissing(f"{command[0]} was not found on this machine\n  run this on a login node") from None

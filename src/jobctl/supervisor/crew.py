@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.runs import attempts, files, signs
 from jobctl.scheduler import ranks
 from jobctl.supervisor import staging
@@ -61,7 +62,7 @@ class Crew:
                 self._selector.unregister(source.fileobj)
             *lines, source.data[:] = (source.data + received).split(b"\n")
             for line in lines:
-                with contextlib.suppress(ValueError):  # a site's prolog may print here too
+                with passing_over(ValueError):  # a site's prolog may print here too
                     self._hear(json.loads(line.partition(signs.PREFIX.encode())[2]))
 
     def order(self, order: str) -> None:
@@ -82,14 +83,14 @@ class Crew:
             for end in (None, process.terminate, process.kill):
                 if end:
                     end()
-                with contextlib.suppress(subprocess.TimeoutExpired):
+                with passing_over(subprocess.TimeoutExpired):
                     process.wait(0 if end is None and self.running else _KILL_PATIENCE_S)
                     break
         self._selector.close()
 
     def _send(self, order: str) -> None:
         for process in self._processes:
-            with contextlib.suppress(OSError):
+            with passing_over(OSError):
                 assert process.stdin is not None
                 process.stdin.write(f"{order}\n".encode())
 

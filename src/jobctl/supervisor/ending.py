@@ -1,10 +1,10 @@
 """Finding out how an attempt ended, once its ranks are gone."""
 
-import contextlib
 import signal
 import time
 from typing import TYPE_CHECKING
 
+from jobctl.debug_log import passing_over
 from jobctl.diagnosis.causes import CAUSES, diagnose
 from jobctl.errors import SchedulerError
 from jobctl.runs import attempts, checkpoints, generations, requests
@@ -136,7 +136,7 @@ def _nodes_down(post: Post, attempt: Attempt) -> list[str]:
         return []
     failures = [clue for clue in _notices(post, attempt) if clue.cause == "node_failure"]
     down = set(attempt.nodes) if failures and len(attempt.nodes) == 1 else set()
-    with contextlib.suppress(SchedulerError):
+    with passing_over(SchedulerError):
         down.update(node for clue in failures if clue.node for node in control.host_names(clue.node))
         down.update(control.nodes_down(attempt.nodes))
     return sorted(down.intersection(attempt.nodes))

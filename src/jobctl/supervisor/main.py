@@ -3,10 +3,11 @@
 The GPUs are idle until the ranks start, so the supervisor imports what it needs only later when it gets there.
 """
 
-import contextlib
 import time
 from pathlib import Path
 
+from jobctl import debug_log
+from jobctl.debug_log import passing_over
 from jobctl.diagnosis.causes import diagnose
 from jobctl.runs import attempts, files
 from jobctl.runs.attempts import Diagnosis
@@ -23,7 +24,9 @@ def main(run_dir: str, key: str) -> int:
     found = _member(Path(run_dir), key) if key.startswith("array-") else (Run.open(Path(run_dir)), key)
     if found is None:
         return 1
-    post = Post(*found)
+    run, job_key = found
+    debug_log.write_to_file(run.debug_log(job_key))
+    post = Post(run, job_key)
     step = post.submission.step
     if step is None:
         return _train(post)
@@ -85,9 +88,9 @@ def _record_crash(post: Post, error: Exception) -> None:
 
     post.say(f"the supervisor failed:\n{traceback.format_exc()}")
     diagnosis = diagnose("disk_full" if files.is_disk_full(error) else "unknown", f"the supervisor failed: {error}")
-    with contextlib.suppress(OSError):
+    with passing_over(OSError):
         attempts.write_outcome(post.run, post.launch, attempts.Outcome("failed", time.time(), diagnosis))
-    with contextlib.suppress(OSError):
+    with passing_over(OSError):
         post.copy.deliver()
 
 

@@ -1,11 +1,11 @@
 """The checkpoints of a script that has not joined: whatever files it writes into the folder that it is given."""
 
-import contextlib
 import os
 import re
 import shutil
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.runs import checkpoints, superseding
 from jobctl.runs.run import Run
 
@@ -29,7 +29,7 @@ class OwnCheckpoints:
     def back_up(self) -> None:
         """A script that starts over would write over them. A link guards only against deletion and renaming."""
         is_small = sum(size for size, _ in self._before.values()) <= _MOST_COPIED_BYTES
-        with contextlib.suppress(OSError):  # no reason not to train
+        with passing_over(OSError):  # no reason not to train
             shutil.copytree(
                 self._folder, self.backup, symlinks=True, copy_function=shutil.copy2 if is_small else os.link
             )
@@ -37,7 +37,7 @@ class OwnCheckpoints:
     def drop_backup(self) -> None:
         checkpoints.discard(self.backup)
         for folder in (self.backup.parent, self.backup.parent.parent):
-            with contextlib.suppress(OSError):
+            with passing_over(OSError):
                 folder.rmdir()
 
     def written(self) -> list[str]:
@@ -54,7 +54,7 @@ def stamps_in(folder: Path) -> Stamps:
     found = {}
     for top, _, names in os.walk(folder):
         for path in (os.path.join(top, name) for name in names):
-            with contextlib.suppress(OSError):
+            with passing_over(OSError):
                 status = os.stat(path)
                 found[os.path.relpath(path, folder)] = status.st_size, status.st_mtime_ns
     return found

@@ -1,6 +1,5 @@
 """The job that a supervisor heads: its record, its allocation, and whether it has been told to end."""
 
-import contextlib
 import math
 import os
 import signal
@@ -8,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import SchedulerError
 from jobctl.runs import attempts, jobs, requests
 from jobctl.runs import spec as specs
@@ -64,7 +64,7 @@ class Post:
     def clock(self) -> None:
         self.stay.seen_at = time.time()
         self.stay.started_at = self.stay.started_at or self.stay.seen_at
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             jobs.write_stay(self.run, self.submission.key, self.stay)
 
     def look(self, timeout_s: float = _LOOK_S) -> QueueRow | None:
@@ -108,9 +108,9 @@ class Post:
 
     def say(self, message: str) -> None:
         line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} jobctl: {message}\n".encode(errors="replace")
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             os.write(2, line)
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             if self.log_dir:
                 with (self.log_dir / attempts.SUPERVISOR_LOG).open("ab") as log:
                     log.write(line)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.diagnosis.causes import diagnose
 from jobctl.runs import files, placeholders
 from jobctl.runs.attempts import Diagnosis
@@ -31,7 +32,7 @@ class _Server:
 
     def is_healthy(self) -> bool:
         """Straight to it: urllib would go through the site's proxy."""
-        with contextlib.suppress(OSError), socket.create_connection((self.host, self.port), _ANSWER_S) as connection:
+        with passing_over(OSError), socket.create_connection((self.host, self.port), _ANSWER_S) as connection:
             if self.settings["health"] == "port":
                 return True
             connection.sendall(f"GET {self.settings['health']} HTTP/1.0\r\nHost: {self.host}\r\n\r\n".encode())
@@ -91,7 +92,7 @@ def started(post: Post, log_dir: Path) -> Iterator[Services]:
         yield services
     finally:
         for server in services.servers:
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            with passing_over(subprocess.TimeoutExpired):
                 server.process.communicate(timeout=_EXIT_S)  # the end of its input tells it to stop
             server.process.terminate()
 

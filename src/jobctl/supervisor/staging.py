@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.errors import SchedulerError
 from jobctl.runs import placeholders
 from jobctl.runs.placeholders import SECRET_PREFIX
@@ -104,6 +105,6 @@ def _local_dir(post: Post) -> str | None:
         post.say(f"warning: local_dir is {folder}, whose variable is not set in the job; using the temporary folder")
         return None
     if post.spec.site.container:
-        with contextlib.suppress(SchedulerError):  # starting the ranks will say what is wrong
+        with passing_over(SchedulerError):  # starting the ranks will say what is wrong
             ranks.make_folder(post.here.nodes, folder)
     return folder

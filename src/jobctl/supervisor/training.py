@@ -1,10 +1,10 @@
 """A training job: attempt after attempt, for as long as this allocation is of use."""
 
-import contextlib
 import signal
 import subprocess
 import time
 
+from jobctl.debug_log import passing_over
 from jobctl.diagnosis.causes import diagnose
 from jobctl.errors import SchedulerError
 from jobctl.runs import attempts, checkpoints, generations, model_folder, requests, superseding
@@ -127,7 +127,7 @@ def _run_attempt(post: Post, row: QueueRow | None) -> tuple[Decision, QueueRow |
         verdict = Decision(Next.RESTART_HERE, "interrupted")
     attempt.state, attempt.diagnosis = verdict.state, verdict.diagnosis
     _announce(post, attempt, verdict)
-    with contextlib.suppress(OSError):
+    with passing_over(OSError):
         attempts.write(run, attempt)
         requests.remove(run, requests.make_way(attempt.number))
     return verdict, row
@@ -149,7 +149,7 @@ def _run_ranks(
 
         def record_ranks() -> None:
             attempt.ranks = [{"rank": rank.number, "node": rank.node, "gpu": rank.gpu} for rank in crew.ranks]
-            with contextlib.suppress(OSError):
+            with passing_over(OSError):
                 attempts.write(post.run, attempt)
 
         watch = TrainingWatch(post, crew, attempt, row, served, own)
@@ -233,7 +233,7 @@ def _supersede_later_steps(post: Post, step: int, attempt: int) -> None:
     from jobctl.reconcile.observe import observe_one
 
     post.say(f"what came after step {step} is kept in {moves[0].kept.parent}")
-    with contextlib.suppress(SchedulerError):  # such a job finds its folder gone, and records nothing
+    with passing_over(SchedulerError):  # such a job finds its folder gone, and records nothing
         dispatch.cancel([job for job in observe_one(post.run).live_jobs if (job.job.submission.step or 0) > step])
 
 

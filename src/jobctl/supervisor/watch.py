@@ -1,10 +1,10 @@
 """Watching one start of the ranks until it ends, or has to."""
 
-import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.diagnosis.causes import diagnose
 from jobctl.runs import attempts, requests, signs
 from jobctl.runs.attempts import Attempt, Diagnosis
@@ -131,7 +131,7 @@ class TrainingWatch(Watch):
             return
         self._record.warning = warning
         self.post.say(f"warning: {warning}" if warning else "the program is writing again")
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             attempts.write(self.post.run, self._record)
 
     def _has_failed(self) -> bool:

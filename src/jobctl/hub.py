@@ -14,6 +14,7 @@ from typing import Any
 from jobctl.debug_log import passing_over
 
 _FRESH_S = 86400
+_FROM_A_PROXY = (407, 502, 503, 504)  # which could not, or would not, reach the hub
 _TRUE = ("1", "on", "yes", "true")
 _CLIENT = "import sys; sys.path.insert(0, sys.argv[1]); from jobctl.hub_client import main; main()"
 
@@ -110,7 +111,9 @@ class Hub:
 
     def greet(self) -> None:
         """Raises Unanswered unless it answers at all. A mirror may serve models and refuse this question."""
-        self._ask("api/whoami-v2")
+        status = self._ask("api/whoami-v2").get("status")
+        if status in _FROM_A_PROXY:
+            raise Unanswered(f"{self.endpoint} answers {status}")
 
     def _remembered(self, address: str) -> bytes | None:
         kept = self._kept(address)

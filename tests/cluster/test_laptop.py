@@ -27,7 +27,7 @@ def there(project, started_sandbox, tmp_path, monkeypatch):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     (home / ".bash_profile").write_text(
-        f"echo Welcome\nexport SSH_ONLY=$HOME PATH={Path(sys.executable).parent}:$PATH\n"
+        f"echo Welcome\nexport SSH_ONLY=$HOME PATH={Path(sys.executable).parent}:{started_sandbox.path}\n"
     )
     login = project.wrap(
         monkeypatch,

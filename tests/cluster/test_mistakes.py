@@ -50,7 +50,7 @@ MISTAKES = [
     ("resources: {constraint: 40gb}", "exp.yaml:2", "no node", "80gb"),
     ("evaluation: {resources: {time: 3d}}", "exp.yaml:2", "evaluation.resources.time", "set time"),
     ("evaluation: {metrics: [blue]}", "exp.yaml:2", "cannot be 'blue'", "did you mean bleu?"),
-    ("cluster: ./stale.yaml", "stale.yaml:2", "does not have", "choose from: gpu"),
+    ("cluster: ./stale.yaml", "stale.yaml:2", "does not have", "gpu, killable"),
     ("cluster: ./unbuilt.yaml", "unbuilt.yaml:1", "not a virtual environment", "uv sync"),
     ("cluster: ./offline.yaml\nmodel: {name: lab/base}", "exp.yaml:3", "not downloaded", "jobctl prefetch exp.yaml"),
     ("model: {name: lab/bsae}", "exp.yaml:2", "the hub has no lab/bsae", "correct the name"),
@@ -142,7 +142,8 @@ def test_what_a_sites_plugin_accepts_is_not_refused(lab, tiny_model, monkeypatch
 def test_plan_forecasts_each_partition_that_fits_and_notes_those_that_do_not(lab, tiny_model):
     lab.sft(tiny_model, "resources: {partition: [gpu, urgent], time: 2h}\nevaluation: {slurm_eval: false}")
     plan = lab.plan()
-    assert [(each["partition"], each["chosen"]) for each in plan.starts] == [("gpu", True), ("scavenger", False)]
+    others = [(name, False) for name in ("scavenger", "killable", "killgrace", "whole", "defcpu")]
+    assert [(each["partition"], each["chosen"]) for each in plan.starts] == [("gpu", True), *others]
     assert all(each["expected_start"] > "2026" for each in plan.starts)
     assert plan.notes == ["resources.time is 2h, but partition urgent allows 1h, so it will not start there"]
     assert "--partition=gpu,urgent" in plan.script

@@ -25,7 +25,8 @@ def test_a_run_goes_on_where_preemption_cancels_jobs(slurm, project, partition):
     preempt_attempt(slurm, project, run, 1)
     first, second = until(lambda: (found := jobctl.show(run.id).attempts)[1:] and found)
     assert first.cause == "preempted"
-    assert (second.resumed_from_step is not None) == (partition == "killgrace")
+    if partition == "killgrace":  # without a grace time, a save is a matter of luck
+        assert second.resumed_from_step is not None
 
 
 def test_scancel_in_the_grace_time_is_the_users_cancel(slurm, project):

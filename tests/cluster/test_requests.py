@@ -97,6 +97,8 @@ def test_a_container_with_a_clean_environment_gets_what_a_rank_needs(slurm, proj
 
 def test_temporary_files_and_caches_stay_out_of_a_folder_in_memory(slurm, project, monkeypatch):
     monkeypatch.setenv("TMPDIR", "/dev/shm")
+    for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):  # which torch sets, in an earlier test
+        monkeypatch.delenv(name, raising=False)
     project.script(SHOW)
     seen = run_and_see(project)[1]
     assert all(seen[name].startswith("/var/tmp/") for name in ("TMPDIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"))

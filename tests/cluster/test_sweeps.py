@@ -88,7 +88,7 @@ def test_runs_of_two_shapes_share_the_limit_and_one_restarts_without_its_sibling
 @pytest.mark.parametrize("then", ["finish", "cancel"])
 def test_a_submission_killed_after_sbatch_leaves_no_orphan(project, slurm, monkeypatch, then):
     project.script(TIMED, "resources: {sbatch: {begin: now+1hour}}\nsweep: {seeds: 3}")
-    wrapper = project.wrap(monkeypatch, "sbatch", '$real "$@"; kill -9 $PPID')
+    wrapper = project.wrap(monkeypatch, "sbatch", '$real "$@"; [[ $1 == --test-only ]] || kill -9 $PPID')
     project.cli("submit", "exp.yaml", code=-signal.SIGKILL)
     wrapper.unlink()
     group = jobctl.group("exp")

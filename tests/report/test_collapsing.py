@@ -110,5 +110,12 @@ def test_following_hands_over_a_bar_while_it_is_drawn_and_prints_it_once(project
         """
     )
     project.submit(local=True)
-    assert printed(follow=True, on_unfinished=lambda line: project.write("seen", line)) == "start\n 100%\n"
-    assert (project.dir / "seen").read_text().strip() == "1%"
+    unfinished = []
+
+    def see(line):
+        unfinished.append(line.strip())
+        if line.strip():
+            project.write("seen", "")
+
+    assert printed(follow=True, on_unfinished=see) == "start\n 100%\n"
+    assert next(filter(None, unfinished)) == "1%"

@@ -31,4 +31,4 @@ def test_a_new_job_inherits_neither_this_job_nor_what_would_beat_its_directives(
 )
 def test_slurm_requeues_preempted_jobs_itself_from_24_05(project, monkeypatch, version, itself):
     project.wrap(monkeypatch, "scontrol", f"echo {version}")
-    assert control.requeues_preempted_jobs() is itself
+    assert control.counts_preemptions() is itself

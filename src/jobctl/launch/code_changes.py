@@ -26,7 +26,8 @@ def since(code: Code, home: Path, now: Archive, passed_over: set[str]) -> list[s
             }
     except (OSError, zipfile.BadZipFile):
         before = {}
-    after = {member.name: zlib.crc32(member.content) for member in now.members}
+    members = [member for member in now.members if not copies.is_signal(member.name, len(member.content))]
+    after = {member.name: zlib.crc32(member.content) for member in members}
     changed = {name for name in before if before[name] != after.get(name)}
     changed |= {name for name in after.keys() - before.keys() if is_code(name)}
     paths = {name: f"{code.root}/{name}" for name in changed if not name.endswith(_PROSE)}

@@ -135,6 +135,14 @@ def openable(folder: Path) -> Path:
     return folder / MERGED if (folder / MERGED / "config.json").exists() else folder
 
 
+def step_awaiting_merge(run: Run, launch: int, model: files.Json) -> int | None:
+    """The launch's last step, if it is saved but still lacks the merged model that the spec's `model` asks for."""
+    if not model.get("merge_lora"):
+        return None
+    last_steps = [each.step for each in read_all(run) if each.last and each.launch == launch]
+    return next((step for step in last_steps if openable(path(run, step)) == path(run, step)), None)
+
+
 def link_weights(folder: Path, target: Path) -> None:
     link_tree(openable(folder), target, NOT_THE_MODEL)
 

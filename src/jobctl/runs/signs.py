@@ -20,6 +20,7 @@ class Beat:
     count: int = 0
     can_save: bool = False
     stopping: bool = False
+    batch_marks: int = 0  # micro-batches begun, plus those ended. Unlike `count`, it is alike on all ranks
 
 
 def beat_path(node_dir: Path, rank: int) -> Path:

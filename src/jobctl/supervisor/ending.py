@@ -74,6 +74,8 @@ def has_reached_its_end(post: Post) -> bool:
     """By a built-in task's own marker."""
     if post.spec.generating or post.spec.merged_step:
         return attempts.is_done(post.run, post.launch)
+    if checkpoints.step_awaiting_merge(post.run, post.launch, post.spec.model):
+        return False
     return any(each.last and each.launch == post.launch for each in checkpoints.read_all(post.run))
 
 

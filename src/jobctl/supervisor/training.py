@@ -192,7 +192,7 @@ def _begin(post: Post) -> tuple[Attempt, dict[str, str]]:
             post.say(f"warning: passing over the checkpoint of step {newer.step}: {flaw}")
     number = attempts.next_number(run)
     resumed_step = checkpoint.step if checkpoint else None
-    if not post.spec.merged_step:
+    if not (post.spec.merged_step or checkpoints.step_awaiting_merge(run, post.launch, post.spec.model)):
         _supersede_later_steps(post, resumed_step or 0, number)
     if post.spec.generating:  # whose steps are rows
         resumed_step = len(generations.rows_done(run)) or None

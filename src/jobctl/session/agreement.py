@@ -22,8 +22,7 @@ class Agreement:
             return list(flags)
         torch: Any = sys.modules.get("torch")
         if not self._peers and torch and torch.distributed.is_available() and torch.distributed.is_initialized():
-            device = "cuda" if "nccl" in torch.distributed.get_backend() and torch.cuda.is_available() else "cpu"
-            votes = torch.tensor([0, *flags], dtype=torch.int32, device=device)
+            votes = torch.tensor([0, *flags], dtype=torch.int32, device=_voting_device(torch))
             torch.distributed.all_reduce(votes, op=torch.distributed.ReduceOp.MAX)
             return [bool(vote) for vote in votes.tolist()[1:]]
         mask = self._merge(sum(flag << place for place, flag in enumerate(flags)))
@@ -69,6 +68,17 @@ class Agreement:
                 else:
                     peer.close()
         return peers
+
+
+def _voting_device(torch: Any) -> str:
+    if "nccl" not in torch.distributed.get_backend() or not torch.cuda.is_available():
+        return "cpu"
+    if bound := getattr(torch.distributed.group.WORLD, "bound_device_id", None):
+        return str(bound)
+    if chosen := torch.cuda.current_device():
+        return f"cuda:{chosen}"
+    # A script may move its model to its GPU and never call set_device. NCCL refuses two ranks on GPU 0.
+    return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
 
 
 def _call(host: str, port: int, password: bytes) -> socket.socket:

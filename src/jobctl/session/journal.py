@@ -48,6 +48,11 @@ class Journal:
         with contextlib.suppress(OSError):
             os.pwrite(self._beat_file, json.dumps(vars(self.beat)).encode().ljust(_BEAT_BYTES), 0)
 
+    def mark_batch(self) -> None:
+        """Call as a micro-batch begins, and as it ends."""
+        self.beat.batch_marks += 1
+        self.pulse()
+
     def warn(self, topic: str, text: str | None) -> None:
         """Shows in `status` until it is withdrawn with None."""
         if text is None:

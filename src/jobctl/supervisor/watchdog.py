@@ -9,10 +9,12 @@ from jobctl.runs.attempts import Diagnosis
 from jobctl.supervisor.crew import Crew, Rank
 from jobctl.units import short_duration
 
+_Stacks = dict[int, list[str]]  # by rank, innermost call first
 _LONGEST_TICK_S = 5  # a longer gap means that we were suspended too
 _DUMP_PATIENCE_S = 5
 _IN_A_COLLECTIVE = re.compile(
     r"torch/(distributed|autograd|cuda)/|deepspeed/comm/|accelerate/utils/operations|jobctl/session/agreement"
+    r"|jobctl/worker/ranks"
 )
 _TIMEOUT_KEYS = {
     attempts.STARTING: "startup_timeout",
@@ -81,24 +83,57 @@ def investigate(crew: Crew, watchdog: Watchdog, log_dir: Path) -> tuple[Diagnosi
 
 
 def stalled(ranks: list[Rank], stacks: dict[int, list[str]]) -> tuple[list[Rank], str]:
-    """The ranks that the others wait for, by the strongest sign that singles any out."""
-    fewest_beats = min((rank.beat.count if rank.beat else 0 for rank in ranks), default=0)
-    last_heard = max((rank.heard_at for rank in ranks), default=0)
-    spots = {number: "".join(stack[:1]) for number, stack in stacks.items()}
-    grounds = {
-        "its process was stopped": [rank for rank in ranks if rank.was_stopped],
-        "it does not answer": [rank for rank in ranks if not rank.frozen],
-        "the others wait for it": [rank for rank in ranks if not _IN_A_COLLECTIVE.search(spots[rank.number])],
-        "it fell behind": [rank for rank in ranks if (rank.beat.count if rank.beat else 0) == fewest_beats],
-        "it fell silent first": [rank for rank in ranks if last_heard - rank.heard_at > 1],
-        "it is somewhere else than the others": [
-            rank for rank in ranks if list(spots.values()).count(spots[rank.number]) < len(ranks) / 2
-        ],
-    }
-    for ground, suspects in grounds.items():
-        if 0 < len(suspects) < len(ranks):
-            return suspects, ground
+    """The ranks that the others wait for, and the strongest sign that singles them out."""
+    for ground, found in (
+        ("its process was stopped", [rank for rank in ranks if rank.was_stopped]),
+        ("it does not answer", [rank for rank in ranks if not rank.frozen]),
+    ):
+        if 0 < len(found) < len(ranks):
+            return found, ground
+    suspects, grounds = ranks, []
+    # No one sign is enough: NCCL returns at once, so a rank waits wherever it next needs a value from its GPU.
+    for ground, shows_sign in _SIGNS:
+        found = [rank for rank in suspects if shows_sign(rank, suspects, stacks)]
+        if 0 < len(found) < len(suspects):
+            suspects = found
+            grounds.append(ground)
+    if grounds:
+        return suspects, grounds[0]
     return ranks, "its process was stopped" if any(rank.was_stopped for rank in ranks) else "it is the only one"
+
+
+def _has_fewest_batches(rank: Rank, ranks: list[Rank], _: _Stacks) -> bool:
+    return _beat_of(rank).batch_marks == min(_beat_of(each).batch_marks for each in ranks)
+
+
+def _is_outside_collectives(rank: Rank, _: list[Rank], stacks: _Stacks) -> bool:
+    return not _IN_A_COLLECTIVE.search("".join(stacks[rank.number][:1]))
+
+
+def _is_elsewhere(rank: Rank, ranks: list[Rank], stacks: _Stacks) -> bool:
+    alike = [each for each in ranks if stacks[each.number][:1] == stacks[rank.number][:1]]
+    return len(alike) < len(ranks) / 2
+
+
+def _has_fewest_beats(rank: Rank, ranks: list[Rank], _: _Stacks) -> bool:
+    return _beat_of(rank).count == min(_beat_of(each).count for each in ranks)
+
+
+def _fell_silent_first(rank: Rank, ranks: list[Rank], _: _Stacks) -> bool:
+    return max(each.heard_at for each in ranks) - rank.heard_at > 1
+
+
+_SIGNS = (
+    ("it fell behind", _has_fewest_batches),
+    ("the others wait for it", _is_outside_collectives),
+    ("it is somewhere else than the others", _is_elsewhere),
+    ("it fell behind", _has_fewest_beats),  # weak, since ranks that generate beat at each token
+    ("it fell silent first", _fell_silent_first),
+)
+
+
+def _beat_of(rank: Rank) -> signs.Beat:
+    return rank.beat or signs.Beat(attempts.STARTING, 0)
 
 
 def _main_stack(log: Path) -> list[str]:

@@ -95,9 +95,11 @@ def applied(model: Any, config: Any) -> Any:
     return peft.get_peft_model(model, config, autocast_adapter_dtype=not zero.is_deepspeed_zero3_enabled())
 
 
-def merge(adapter: Path, load_base: Callable[[Any], Any], processor: Any, target: Path) -> None:
+def merge(
+    adapter: Path, load_base: Callable[[Any], Any], processor: Any, target: Path, draft: Path | None = None
+) -> None:
     """On the CPU of one rank, from the files, so that neither sharding nor quantization touches the result."""
-    draft = files.aside(target)
+    draft = draft or files.aside(target)
     with compat.replaced(zero, _hf_deepspeed_config_weak_ref=None), torch.random.fork_rng(devices=[]):
         merged = loaded_onto(load_base(models.tokenizer_of(processor)), adapter).merge_and_unload()
         align_special_tokens(merged, processor)
@@ -108,5 +110,11 @@ def merge(adapter: Path, load_base: Callable[[Any], Any], processor: Any, target
     for file in draft.glob("*.safetensors"):  # which are written 0600 whatever the umask
         shutil.copymode(draft / "config.json", file)
     checkpoints.flush(draft)
-    shutil.rmtree(target, ignore_errors=True)
-    draft.rename(target)
+    if not (target / "config.json").exists():  # what a purge has left of it
+        checkpoints.discard(target)
+    try:
+        draft.rename(target)
+    except OSError:
+        if not (target / "config.json").exists():
+            raise
+        shutil.rmtree(draft)  # training and an evaluation job have both merged it

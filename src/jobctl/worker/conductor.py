@@ -11,7 +11,7 @@ from jobctl.runs import attempts, checkpoints, evaluations
 from jobctl.runs.checkpoints import Checkpoint
 from jobctl.session.participant import Participant, Verdict
 from jobctl.units import counted
-from jobctl.worker import health, ranks, restore, results, row_order, schedule, scoring, trackers
+from jobctl.worker import health, heartbeats, merging, ranks, restore, results, row_order, schedule, scoring, trackers
 from jobctl.worker.failure import Failure
 from jobctl.worker.meter import Meter
 
@@ -35,6 +35,7 @@ class Conductor(TrainerCallback):
         self.verdict = Verdict()
         self.is_complete = False
         self._bad_steps = 0
+        self._hooks: list[Any] = []
         trainer.conductor = self
         trainer.add_callback(self)
         trackers.continue_curves(participant, trainer)
@@ -46,6 +47,9 @@ class Conductor(TrainerCallback):
         if state.global_step >= state.max_steps:
             raise Failure("config_mismatch", f"step {state.global_step} is past the end; raise training.max_steps")
         self.meter = Meter(participant, self.trainer.model, args.device)
+        for model in (self.trainer.model, getattr(self.trainer, "ref_model", None)):
+            if model is not None:
+                self._hooks += heartbeats.at_each_forward_pass(model, participant.journal.pulse)
         participant.journal.max_steps = state.max_steps
         if participant.resume_from:
             self._after_restoring(participant.resume_from, state)
@@ -111,6 +115,10 @@ class Conductor(TrainerCallback):
         self.is_complete |= self.due.last
         if state.is_world_process_zero:
             print(f"saved step {self.due.step}" + ("" if self.due.resumable else " (weights only)"))
+        if self.task and self.due.resumable and self.participant.rank == 0:
+            restore.discard_converted(self.participant)
+        if self.task and self.due.last and self.task.settings["merge_lora"]:
+            merging.merge_saved(self.task, self.due.step)
         in_a_hurry = self.verdict.stop and not (self.verdict.by_user or self.due.last)
         if self._is_evaluated_here(self.due) and not in_a_hurry:
             self._evaluate_here(self.due.step)
@@ -122,6 +130,8 @@ class Conductor(TrainerCallback):
         if not (self.is_complete or self.verdict.stop):  # another callback has ended it between two steps
             self._plan(state.global_step, state.max_steps, False, Verdict(enough=True))
             self._save_now(args, state, control)
+        for hook in self._hooks:  # a script may go on to pickle its model
+            hook.remove()
         self.participant.leave(stopping=not self.is_complete)
 
     def add_to_checkpoint(self, folder: Path, checkpoint: Checkpoint) -> None:
@@ -130,8 +140,6 @@ class Conductor(TrainerCallback):
         task = self.task
         if task and self.participant.rank == 0:
             task.add_to_model(folder)
-        if task and checkpoint.last and task.settings["merge_lora"]:
-            ranks.on_first(lambda: task.merge(folder))
 
     def _plan(self, step: int, max_steps: int, ends_epoch: bool, verdict: Verdict) -> None:
         self.due = schedule.checkpoint_after(step, max_steps, ends_epoch, verdict, self.spec, self.participant.launch)

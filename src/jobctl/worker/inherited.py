@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jobctl.runs import files, trained_with
 from jobctl.runs.files import Json
 from jobctl.runs.trained_with import TrainedWith
-from jobctl.worker import adapters, models, ranks
+from jobctl.worker import adapters, heartbeats, models, ranks
 
 if TYPE_CHECKING:
     from jobctl.worker.tasks.base import Task
@@ -33,7 +33,8 @@ def as_a_whole(task: "Task") -> Json:
     def merge() -> None:
         if not target.exists():
             processor = models.load_processor(settings, adapter, with_images=task.with_images)
-            adapters.merge(adapter, load_base, processor, target)
+            with heartbeats.while_busy(task.participant.journal.pulse):
+                adapters.merge(adapter, load_base, processor, target)
 
     ranks.on_first(merge)
     return settings | {"name": str(target), "revision": None}

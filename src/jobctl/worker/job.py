@@ -4,7 +4,7 @@ import transformers
 from transformers.trainer_callback import PrinterCallback
 
 from jobctl.examples import samples
-from jobctl.runs import attempts
+from jobctl.runs import attempts, checkpoints
 from jobctl.worker import benchmarks, devices, health, ranks, restore, results, scoring
 from jobctl.worker.conductor import Conductor
 from jobctl.worker.smoke import Smoke
@@ -36,8 +36,17 @@ def evaluate(task: Task, step: int) -> None:
     metrics = scoring.score(task, step)
 
     def finish() -> None:
+        _merge_for_commands(task, step)
         found = metrics | benchmarks.score(participant, step, model.eval(), task.tokenizer)
         results.record(participant, step, found, task.merge if task.settings["merge_lora"] else None)
 
     ranks.on_first(finish)
     devices.tear_down()
+
+
+def _merge_for_commands(task: Task, step: int) -> None:
+    """They are given the last step as a whole model, and this job may have started while training still merges it."""
+    participant, rule = task.participant, task.spec.evaluating
+    unmerged_step = checkpoints.step_awaiting_merge(participant.run, participant.launch, task.settings)
+    if rule and rule.commands and step == unmerged_step:
+        task.merge(checkpoints.path(participant.run, step))

@@ -67,7 +67,8 @@ def _work(participant: Participant) -> None:
     if spec.generating:
         _import_quickly("jobctl.worker.generate.job").generate(participant)
         return
-    if spec.model["unsloth"] and step is None and not spec.merged_step:
+    step_to_merge = spec.merged_step or checkpoints.step_awaiting_merge(participant.run, participant.launch, spec.model)
+    if spec.model["unsloth"] and step is None and not step_to_merge:
         _import_unsloth()
     module, _, name = TASKS[spec.task].implementation.partition(":")
     task_class = getattr(_import_quickly(f"jobctl.worker.tasks.{module}"), name)
@@ -77,8 +78,8 @@ def _work(participant: Participant) -> None:
 
     if step is not None:
         job.evaluate(task_class(participant), step)
-    elif spec.merged_step:
-        merging.merge(task_class, participant)
+    elif step_to_merge:
+        merging.only_merge(task_class, participant, step_to_merge)
     else:
         job.train(task_class(participant))
 

@@ -1,5 +1,6 @@
 """Going on from a checkpoint, where the libraries alone would get it silently wrong."""
 
+import contextlib
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 
 from jobctl.runs import checkpoints, files
 from jobctl.session.participant import Participant
-from jobctl.worker import adapters
+from jobctl.worker import adapters, heartbeats, ranks
 from jobctl.worker.failure import Failure
 
 _AT_THE_START = {"global_step": 0, "epoch": 0, "log_history": [], "total_flos": 0, "num_input_tokens_seen": 0}
@@ -32,25 +33,53 @@ def checkpoint_to_load(participant: Participant) -> Path | None:
     if source is None or not (inherited or changes_rank_count(participant)):
         return source
     copy = checkpoints.partial_root(participant.run) / "restored"
-    if participant.rank == 0:
+
+    def arrange() -> None:
         copy.parent.mkdir(exist_ok=True)
+        if changes_rank_count(participant):
+            _convert_once(source, copy.parent / "converting")
         checkpoints.link_tree(source, copy, skipped=("rng_state",) if inherited else ())
         if inherited:  # another run's weights and optimizer, at the start of our own data and schedule
             state = copy / "trainer_state.json"
             files.write_json(state, files.read_json(state) | _AT_THE_START)
         if changes_rank_count(participant):
-            _make_universal(copy)
-    participant.agreement.on_any_rank()
+            shutil.rmtree(_shards_in(copy))
+            files.write_text(copy / "latest_universal", _converted_in(copy).name)
+
+    with heartbeats.while_busy(participant.journal.pulse) if participant.rank == 0 else contextlib.nullcontext():
+        ranks.on_first(arrange)
     return copy
 
 
-def _make_universal(checkpoint: Path) -> None:
-    shards = checkpoint / (checkpoint / "latest").read_text().strip()
+def discard_converted(participant: Participant) -> None:
+    """Call once there is a newer checkpoint to go on from."""
+    source = participant.resume_from
+    if source and (source / "latest").exists():
+        checkpoints.discard(_converted_in(source))
+
+
+def _convert_once(checkpoint: Path, workspace: Path) -> None:
+    """The result is kept in the checkpoint, since an attempt may fail before it has saved one of its own."""
+    shards, converted = _shards_in(checkpoint), _converted_in(checkpoint)
+    if converted.exists():
+        return
     print(f"converting {shards.name} for the new number of GPUs")
-    folders = ["--input_folder", str(shards), "--output_folder", f"{shards}_universal"]
+    checkpoints.link_tree(checkpoint, workspace)
+    draft = workspace / converted.name
+    folders = ["--input_folder", str(workspace / shards.name), "--output_folder", str(draft)]
     converter = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--inject_missing_state"]
-    subprocess.run([*converter, *folders], cwd=checkpoint, check=True)
-    shutil.rmtree(shards)
+    subprocess.run([*converter, *folders], cwd=workspace, check=True)
+    checkpoints.flush(draft)
+    draft.rename(converted)
+    shutil.rmtree(workspace)
+
+
+def _shards_in(checkpoint: Path) -> Path:
+    return checkpoint / (checkpoint / "latest").read_text().strip()
+
+
+def _converted_in(checkpoint: Path) -> Path:
+    return checkpoint / f"{_shards_in(checkpoint).name}_universal"
 
 
 def load_weights(model: Any, checkpoint: Path) -> None:

@@ -41,7 +41,10 @@ class Supervised:
         return self.sampler
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        journal = self.conductor.participant.journal
+        journal.mark_batch()
         loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
+        journal.mark_batch()
         self.conductor.step_loss = self.conductor.step_loss + loss.detach()
         return loss
 

@@ -28,6 +28,7 @@ from jobctl.worker import (
     compat,
     devices,
     generation,
+    heartbeats,
     inherited,
     models,
     precision,
@@ -288,11 +289,12 @@ class Task:
         files.write_json(folder / trained_with.FILE, trained)
         precision.declare_dtype(folder, self._chosen_dtype)
 
-    def merge(self, folder: Path) -> None:
+    def merge(self, folder: Path, draft: Path | None = None) -> None:
         """Writes the whole model beside a checkpoint's adapter. Call on one rank."""
         settings = self.settings | {"quantization": None, "attn_implementation": None}
         load = functools.partial(self._load, settings, None, dtype=self._chosen_dtype or "auto")
-        adapters.merge(folder, load, self.processor, folder / checkpoints.MERGED)
+        with heartbeats.while_busy(self.participant.journal.pulse):
+            adapters.merge(folder, load, self.processor, folder / checkpoints.MERGED, draft)
 
     @property
     def _uses_unsloth(self) -> bool:

@@ -69,6 +69,12 @@ class Inspection:
             self.model, kind=_KIND_OF_TASK.get(experiment.task or "", "CAUSAL_LM"), trained=trained
         )
 
+    def of_size(self, *, in_own_allocation: bool) -> None:
+        if self.model.config and not self._loaded.findings.problems:
+            from jobctl.estimate import inference
+
+            inference.ask_for_enough_gpus(self._loaded, self.model.config, in_own_allocation=in_own_allocation)
+
     def of_job(self, spec: JobSpec) -> Json | None:
         """Returns the estimate, if there is one."""
         loaded, once = self._loaded, self._once

@@ -75,6 +75,7 @@ def prepare(
         named = [loaded.experiment.start_from, loaded.experiment.model.name]
         model_folder = once(parents.model_folder, loaded, home, by=named)
     inspection.of_inputs(snapshot.code, model_folder, inherited, live=snapshot.archive is not None)
+    inspection.of_size(in_own_allocation=room is not None)
     copies = [] if findings.problems else data.take(loaded.inputs, readers, once)
     umask = os.umask(0o077)
     os.umask(umask)

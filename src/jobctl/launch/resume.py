@@ -90,6 +90,7 @@ def _step_to_merge(view: View, keys: set[str]) -> int | None:
     """That of model/, where merging is all that is asked of a run that has trained to its end."""
     facts = view.facts
     is_asked = "model.merge_lora" in keys or bool(facts.spec.merged_step and view.training.state != "completed")
+    is_asked |= bool(checkpoints.step_awaiting_merge(facts.run, facts.launch, facts.spec.model))
     trains_on = any(key.startswith(("training", "iterative")) for key in keys)
     if not is_asked or trains_on or not (facts.checkpoints and facts.checkpoints[-1].last):
         return None

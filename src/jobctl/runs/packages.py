@@ -4,10 +4,10 @@ import os
 import sys
 
 
-def installed() -> dict[str, str]:
+def installed(search: list[str] | None = None) -> dict[str, str]:
     """From the names of the dist-info folders: importlib.metadata would open hundreds of files."""
     versions: dict[str, str] = {"python": ".".join(map(str, sys.version_info[:3]))}
-    for folder in filter(os.path.isdir, sys.path):
+    for folder in filter(os.path.isdir, search or sys.path):
         for entry in sorted(os.listdir(folder)):
             stem, _, suffix = entry.rpartition(".")
             if suffix in ("dist-info", "egg-info") and "-" in stem:

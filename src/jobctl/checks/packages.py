@@ -13,7 +13,17 @@ from jobctl.experiment.findings import dotted
 from jobctl.experiment.inputs import report_missing
 from jobctl.experiment.load import Loaded
 from jobctl.records import compression
+from jobctl.runs import packages
 
+# The lowest and the highest, as in pyproject.toml.
+TESTED_VERSIONS = {
+    "accelerate": ((1, 16), (1, 16)),
+    "datasets": ((4, 8), (5, 2)),
+    "deepspeed": ((0, 20), (0, 20)),
+    "peft": ((0, 22), (0, 22)),
+    "transformers": ((5, 17), (5, 27)),
+    "trl": ((1, 14), (1, 20)),
+}
 _INSTALLS = {
     "bitsandbytes": "'jobctl[qlora]'",
     "liger_kernel": "'jobctl[liger]'",
@@ -43,9 +53,34 @@ def check(loaded: Loaded, python: JobPython) -> None:
             if not any(map(own.has, _PROVIDERS.get(package, [package]))) and own.has("transformers"):
                 cause = f"{dotted(path)} needs {package}, which {own.executable} lacks"
                 findings.add(path, cause, f"pip install {_INSTALLS.get(package, package.replace('_', '-'))}")
+    if not loaded.is_script:
+        _note_untested_versions(loaded, python)
     if experiment.evaluation.lm_eval and not findings.spoils("evaluation", "lm_eval"):
         with contextlib.suppress(Unreadable):
             _check_lm_eval_tasks(loaded, for_evaluation)
+
+
+def _note_untested_versions(loaded: Loaded, python: JobPython) -> None:
+    """The worker patches these libraries, and a patch can go wrong where its target has changed."""
+    try:
+        installed = packages.installed(python.search)
+    except Unreadable:  # the check of the trainer's arguments has said so
+        return
+    for name, (lowest, highest) in TESTED_VERSIONS.items():
+        numbers = re.match(r"(\d+)\.(\d+)", installed.get(name, ""))
+        if not numbers or lowest <= (int(numbers[1]), int(numbers[2])) <= highest:
+            continue
+        if name == "deepspeed" and loaded.inputs.deepspeed is None:
+            continue
+        loaded.findings.notes.append(
+            f"{python.executable} has {name} {installed[name]}, which jobctl was not tested with; "
+            f"try `jobctl smoke` first, or pip install '{requirement_for(name)}'"
+        )
+
+
+def requirement_for(name: str) -> str:
+    lowest, highest = TESTED_VERSIONS[name]
+    return f"{name}>={lowest[0]}.{lowest[1]},<{highest[0]}.{highest[1] + 1}"
 
 
 def _wanted(loaded: Loaded) -> Iterator[tuple[KeyPath, str]]:

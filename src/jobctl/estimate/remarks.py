@@ -27,8 +27,9 @@ def warnings(spec: JobSpec, site: Site, training: Training, needed_gib: float) -
         found.append(f"{gpu.name} has no bf16; leave the precision and model.dtype out to train in fp16")
     if spec.evaluating and spec.evaluating.in_own_job and spec.eval and spec.eval.gpu_type == spec.train.gpu_type:
         held_gib = states.weights_bytes(training._replace(loaded_bytes=2)) / GIB * (1 + (training.reference == "copy"))
-        if held_gib > largest_gib:
-            found.append(f"an evaluation job holds {held_gib:.0f} GiB of weights on each GPU; set slurm_eval: false")
+        if held_gib > largest_gib * spec.eval.ranks_per_node:
+            remedy = "raise evaluation.resources.gpus_per_node, or set slurm_eval: false"
+            found.append(f"an evaluation job holds {held_gib:.0f} GiB of weights on each node; {remedy}")
     return found
 
 

@@ -1,6 +1,7 @@
 """What `jobctl doctor` runs on every rank. Each finding is written at once, since the next may hang."""
 
 import importlib.util
+import math
 import os
 import shutil
 import socket
@@ -16,6 +17,7 @@ from jobctl.runs import files, packages
 _NEEDED = ("torch", "transformers", "trl", "deepspeed", "datasets", "accelerate", "peft")
 _MEETING_S, _ROUNDS = 60, 3
 _FLOATS = {"cuda": 2**26, "cpu": 2**21}
+_WORDS = 16
 
 
 def main() -> None:
@@ -27,6 +29,7 @@ def main() -> None:
         ("hub", _hub),
         ("gpus", _gpus),
         ("all_reduce", _all_reduce),
+        ("triton", _triton),
     ):
         print(f"checking {name}")
         try:
@@ -93,6 +96,26 @@ def _all_reduce() -> files.Json:
     # Bus bandwidth, as nccl-tests has it: what one link carries, whatever the number of ranks.
     gbit = 32 * _FLOATS[device] * 2 * (ranks - 1) / ranks / min(times_s[1:]) / 1e9
     return {"backend": backend, "ranks": ranks, "gbit": gbit}
+
+
+def _triton() -> files.Json:
+    """Triton builds each kernel as it is first called, and needs a C compiler and Python's headers for that."""
+    torch = _torch()
+    if sys.argv[1] == "cpu" or not torch.cuda.is_available() or importlib.util.find_spec("triton") is None:
+        return {"compiled": False}
+    run_loss_kernel("cuda")
+    return {"compiled": True}
+
+
+def run_loss_kernel(device: str) -> None:
+    """Through TRL, which takes its Triton kernel on a GPU."""
+    torch = _torch()
+    log_probs_of = importlib.import_module("trl.trainer.utils").selective_log_softmax
+    logits = torch.zeros(1, 2, _WORDS, device=device)
+    chosen = torch.zeros(1, 2, dtype=torch.long, device=device)
+    found = log_probs_of(logits, chosen).exp().mean().item()
+    if not math.isclose(found, 1 / _WORDS, rel_tol=1e-3):
+        raise ArithmeticError(f"the chance of one word in {_WORDS} came out as {found}")
 
 
 def _torch() -> Any:

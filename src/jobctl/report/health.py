@@ -69,6 +69,8 @@ def _of_ranks(view: View, ranks: list[Json]) -> Iterator[Finding]:
         "gpus": "python: /shared/env/bin/python",
         "all_reduce": f"interface: {fast}",
     }
+    if spec.device != "cpu" and ranks[0].get("gpus", {}).get("names"):
+        remedies["triton"] = "modules: [gcc]  # or what else gives the nodes a C compiler and Python's headers"
     for name, remedy in remedies.items():
         answers = [(rank["node"], rank.get(name) or {"error": "it hung or died"}) for rank in ranks]
         failed = next(((node, each["error"]) for node, each in answers if "error" in each), None)
@@ -108,6 +110,10 @@ def _judge(view: View, name: str, node: str, answer: Json, remedy: str) -> Findi
             detail = f"torch sees no GPU on {node}: it is a CPU build, or newer than the driver"
             return Finding(name, False, detail, f"{remedy}  # or, to train on CPUs, device: cpu")
         return Finding(name, True, f"{answer['names'][0]}, {answer['memory_gib']:.0f} GiB")
+    if name == "triton":
+        if not answer["compiled"]:
+            return Finding(name, None, "it is not installed, so TRL's loss does without")
+        return Finding(name, True, "the kernel of TRL's loss compiles")
     if answer["ranks"] == 1:
         return Finding(name, None, "there is only one rank")
     detail = f"{answer['gbit']:.3g} Gbit/s among {answer['ranks']} ranks, through {answer['backend']}"

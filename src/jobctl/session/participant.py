@@ -61,6 +61,13 @@ class Participant:
         self._requests: set[str] = set()
         self._looked_at, self._saved_at = 0.0, time.monotonic()
 
+    def renumber(self, rank: int, world_size: int) -> None:
+        """After other ranks have left the job. Rank 0 stays rank 0."""
+        self.rank = rank
+        self.world_size = world_size
+        self.agreement = Agreement(rank, world_size)
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
+
     def confer(self, step: int, *, diverged: bool = False, enough: bool = False) -> Verdict:
         """Reports a finished step, and settles with the other ranks what happens after it."""
         self.journal.beat.can_save = True

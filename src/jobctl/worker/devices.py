@@ -8,7 +8,7 @@ import torch
 
 from jobctl.runs import files
 from jobctl.session.participant import Participant
-from jobctl.worker import compat
+from jobctl.worker import compat, fsdp, ranks
 from jobctl.worker.failure import Failure
 
 
@@ -28,7 +28,8 @@ def set_up(participant: Participant, gpus_per_node: int, *, with_deepspeed: bool
         _take_gpu()
     else:
         os.environ["DS_ACCELERATOR"] = "cpu"
-    backend, timeout = "nccl" if on_gpu else "gloo", timedelta(seconds=spec.training.get("ddp_timeout", 1800))
+    backend = _backend(participant, on_gpu)
+    timeout = _timeout(participant)
     if with_deepspeed:
         import deepspeed
 
@@ -45,6 +46,21 @@ def set_up(participant: Participant, gpus_per_node: int, *, with_deepspeed: bool
     return on_gpu
 
 
+def keep_every_nth_rank(participant: Participant, count: int) -> None:
+    """Those that are kept form a group of their own, and are numbered anew. The others have none afterwards."""
+    dist = torch.distributed
+    backend = dist.get_backend()
+    store = dist.PrefixStore("kept", ranks.store())
+    ranks.wait_for_all()
+    dist.destroy_process_group()
+    if participant.rank % count:
+        return
+    participant.renumber(participant.rank // count, participant.world_size // count)
+    os.environ["LOCAL_WORLD_SIZE"] = str(int(os.environ["LOCAL_WORLD_SIZE"]) // count)
+    place = {"rank": participant.rank, "world_size": participant.world_size}
+    dist.init_process_group(backend, store=store, timeout=_timeout(participant), **place)
+
+
 def tear_down() -> None:
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
@@ -59,6 +75,18 @@ def precision(training: files.Json, on_gpu: bool) -> dict[str, bool]:
     elif bf16 is None and fp16 is False and on_gpu:
         bf16 = torch.cuda.get_device_capability()[0] >= 8
     return {"bf16": bool(bf16), "fp16": bool(fp16)}
+
+
+def _backend(participant: Participant, on_gpu: bool) -> str:
+    if not on_gpu:
+        return "gloo"
+    # FSDP sums the norms of offloaded gradients on the CPU, and gathers what it saves there.
+    uses_fsdp = participant.eval_step is None and fsdp.is_asked_for(participant.spec.accelerate)
+    return "cuda:nccl,cpu:gloo" if uses_fsdp else "nccl"
+
+
+def _timeout(participant: Participant) -> timedelta:
+    return timedelta(seconds=participant.spec.training.get("ddp_timeout", 1800))
 
 
 def _take_gpu() -> None:

@@ -1,16 +1,26 @@
 """FSDP, as an accelerate config describes it."""
 
+import dataclasses
 from typing import Any
 
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
+from accelerate.utils import patch_environment
+from transformers import TrainingArguments
 
 from jobctl.runs.files import Json
+from jobctl.worker import compat
+
+_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the second is the older name
+
+
+def is_asked_for(accelerate: Json | None) -> bool:
+    return (accelerate or {}).get("distributed_type") == "FSDP"
 
 
 def arguments(accelerate: Json | None, on_gpu: bool) -> Json:
     """For the trainer's config. Empty unless the config asks for FSDP."""
-    if not accelerate or accelerate.get("distributed_type") != "FSDP":
+    if not accelerate or not is_asked_for(accelerate):
         return {}
     config = {
         name.removeprefix("fsdp_"): value
@@ -29,9 +39,21 @@ def arguments(accelerate: Json | None, on_gpu: bool) -> Json:
         elif config.get("version", 2) == 2 or not on_gpu:
             config["reshard_after_forward"] = str(strategy).upper() in ("FULL_SHARD", "HYBRID_SHARD", "1", "TRUE")
     if not on_gpu:
-        config |= {"version": 2, "cpu_ram_efficient_loading": False}
+        config["version"] = 2
         _allow_on_cpus()
-    return {"fsdp": True, "fsdp_config": config}
+    if int(config.get("version", 2)) == 2:  # else every rank makes a float32 copy of the whole model
+        config.setdefault("cpu_ram_efficient_loading", True)
+    found = {"fsdp": True, "fsdp_config": config}
+    if str(config.get("activation_checkpointing")).lower() == "true":
+        # The trainer refuses its own beside FSDP's, and TRL turns its own on.
+        known = {field.name for field in dataclasses.fields(TrainingArguments)}
+        found |= dict.fromkeys(known.intersection(_CHECKPOINTING), False)
+    return found
+
+
+def loading_on_every_rank() -> Any:
+    """transformers would give most ranks empty weights, and nothing fills those of a reference model."""
+    return patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false")
 
 
 def _allow_on_cpus() -> None:
@@ -44,4 +66,4 @@ def _allow_on_cpus() -> None:
             state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
             state.fsdp_plugin = fsdp_plugin
 
-    AcceleratorState.__init__ = set_up_with_fsdp
+    compat.replace(AcceleratorState, "__init__", set_up_with_fsdp)

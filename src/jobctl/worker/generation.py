@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from transformers import LogitsProcessorList
-from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from jobctl.examples.templates import chat_of
 from jobctl.records import Record, conformed
 from jobctl.runs.files import Json
-from jobctl.worker import models, ranks
+from jobctl.worker import gathering, models, ranks
 from jobctl.worker.failure import Failure
 from jobctl.worker.tokenizing import JobTokenizer
 
@@ -57,7 +56,7 @@ def merged_settings(defaults: Json, given: Json) -> Json:
     return {"do_sample": False} | defaults | given
 
 
-def generate(task: "Task", rows: Any, settings: Json, seed: int) -> list[Generated]:
+def generate(task: "Task", rows: Any, settings: Json, *, seed: int, batch_size: int) -> list[Generated]:
     """Call on every rank, `at_rest`."""
     settings = merged_settings(task.generation_defaults(), settings)
 
@@ -66,7 +65,10 @@ def generate(task: "Task", rows: Any, settings: Json, seed: int) -> list[Generat
         task.participant.journal.pulse()
         return _generate_batch(task, [rows[index] for index in part], settings)
 
-    return [each for batch in ranks.by_batch(len(rows), task.args.per_device_eval_batch_size, work) for each in batch]
+    with gathering.for_generation(task) as is_sharded:
+        settings = {"synced_gpus": is_sharded} | settings
+        batches = ranks.by_batch(len(rows), batch_size, work)
+    return [each for batch in batches for each in batch]
 
 
 def _generate_batch(task: "Task", rows: list[Record], settings: Json) -> list[Generated]:
@@ -87,9 +89,7 @@ def _generate_batch(task: "Task", rows: list[Record], settings: Json) -> list[Ge
     inputs = task.private_processor(
         text=texts, padding=True, add_special_tokens=plain, return_tensors="pt", **options
     ).to(trainer.args.device)
-    sharded = trainer.args.world_size > 1 and (is_deepspeed_zero3_enabled() or trainer.is_fsdp_enabled)
     with trainer.accelerator.autocast():
-        settings = {"synced_gpus": sharded} | settings
         return continue_batch(model, tokenizer, inputs, settings, task.participant.journal.pulse)
 
 

@@ -32,7 +32,8 @@ def evaluate(task: Task, step: int) -> None:
     participant = task.participant
     task.build()
     participant.journal.enter(attempts.EVALUATING)
-    model = task.trainer.model if task.settings["quantization"] else task.trainer.model.to(task.args.device)
+    is_placed = task.settings["quantization"] or task.placement
+    model = task.trainer.model if is_placed else task.trainer.model.to(task.args.device)
     metrics = scoring.score(task, step)
 
     def finish() -> None:

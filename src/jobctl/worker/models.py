@@ -37,11 +37,16 @@ def base_of(adapter: Json, settings: Json) -> Repository:
     return named._replace(revision=settings["commits"].get(named.key) or named.revision)
 
 
-def takes_images(settings: Json, checkpoint: Path | None) -> bool:
+def place_of_config(settings: Json, checkpoint: Path | None) -> tuple[str | Path, str | None]:
+    """With its revision. For an adapter, that of its base model."""
     place, revision = checkpoint or settings["name"], settings["revision"]
     if adapter := files.read_json(Path(place, "adapter_config.json")):
         _, place, revision = base_of(adapter, settings)
-    return "vision_config" in stored_config(place, revision)
+    return place, revision
+
+
+def takes_images(settings: Json, checkpoint: Path | None) -> bool:
+    return "vision_config" in stored_config(*place_of_config(settings, checkpoint))
 
 
 def classifier_options(labels: list[str]) -> Json:
@@ -104,7 +109,7 @@ def load_model(
         options["revision"] = settings["revision"]
     if settings["quantization"]:
         options["quantization_config"] = quantization_config(settings["quantization"], options["dtype"])
-        options["device_map"] = {"": torch.cuda.current_device() if torch.cuda.is_initialized() else "cpu"}
+        options.setdefault("device_map", {"": torch.cuda.current_device() if torch.cuda.is_initialized() else "cpu"})
     if options["dtype"] != "auto":
         options["dtype"] = getattr(torch, options["dtype"])
 
@@ -120,7 +125,7 @@ def load_model(
         return model
 
     try:
-        model = load(**_flash_attention_if_it_fits(options))
+        model = load(**_flash_attention_if_it_fits(settings, checkpoint, options))
     except ValueError as error:
         if "attn_implementation" in options or "flash" not in str(error).lower():
             raise
@@ -149,15 +154,17 @@ def with_room_for(model: Any, tokenizer: Any) -> Any:
     return model
 
 
-def _flash_attention_if_it_fits(options: Json) -> Json:
+def _flash_attention_if_it_fits(settings: Json, checkpoint: Path | None, options: Json) -> Json:
     fits = (
         options["dtype"] in (torch.bfloat16, torch.float16)
         and torch.cuda.is_initialized()
         and torch.cuda.get_device_capability()[0] >= 8
+        and transformers.utils.is_flash_attn_2_available()
     )
-    return (
-        {"attn_implementation": "flash_attention_2"} if fits and transformers.utils.is_flash_attn_2_available() else {}
-    )
+    # In Gemma 3 and others, an image's tokens attend both ways. That takes a mask, and FlashAttention has none.
+    if not fits or takes_images(settings, checkpoint):
+        return {}
+    return {"attn_implementation": "flash_attention_2"}
 
 
 def quantization_config(choice: str | Json, dtype: str) -> Any:

@@ -14,13 +14,13 @@ def loading_dtype(args: Any, chosen: str | None, *, frozen: bool, is_training: b
     """`chosen` is the user's. Frozen weights, and those with a float32 copy elsewhere, may have 16 bits."""
     computed_in = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
     if not (is_training or frozen):
-        return chosen or "auto"
+        return chosen or computed_in or "auto"
     if computed_in is None:
         return "float32"
     if frozen or args.deepspeed:
         return chosen or computed_in
-    if args.fsdp:  # accelerate makes the copy
-        return chosen or "float32"
+    if args.fsdp:  # accelerate makes the copy. Until then, the ranks of a node share the mapped files
+        return chosen or "auto"
     return "float32"
 
 

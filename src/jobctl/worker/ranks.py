@@ -34,12 +34,12 @@ def on_first(work: Callable[[], T]) -> T:
     """Rank 0 works, and all get the result, through JSON. They wait outside any collective, which would time out."""
     if getattr(_thread, "alone", False):
         return work()
-    store, key = _store(), f"jobctl/{next(_turns)}"
+    key = f"jobctl/{next(_turns)}"
     if dist.get_rank() == 0:
         with alone():
-            store.set(key, json.dumps(work()))
-    store.wait([key], _PATIENCE)
-    result: T = json.loads(store.get(key))
+            store().set(key, json.dumps(work()))
+    store().wait([key], _PATIENCE)
+    result: T = json.loads(store().get(key))
     return result
 
 
@@ -47,16 +47,16 @@ def wait_for_all() -> None:
     """Outside any collective, since the last rank may come an hour after the first."""
     turn = next(_turns)
     keys = [f"jobctl/{turn}/{rank}" for rank in range(dist.get_world_size())]
-    _store().set(keys[dist.get_rank()], "")
-    _store().wait(keys, _PATIENCE)
+    store().set(keys[dist.get_rank()], "")
+    store().wait(keys, _PATIENCE)
 
 
 def add_to(counter: str, amount: int) -> int:
     """Adds to a counter that all ranks share, and returns its new value."""
-    return int(_store().add(f"jobctl/{counter}", amount))
+    return int(store().add(f"jobctl/{counter}", amount))
 
 
-def _store() -> Any:
+def store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
@@ -66,6 +66,7 @@ def by_batch(count: int, size: int, work: Callable[[range], T]) -> list[T]:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     # With sharded weights every rank must run every forward pass, so one without a batch runs a spare.
     own = [work(batches[min(turn * ranks + rank, len(batches) - 1)]) for turn in range(math.ceil(len(batches) / ranks))]
+    wait_for_all()  # some answers are far longer than others
     gathered: list[Any] = [None] * ranks
     dist.all_gather_object(gathered, own)
     return [gathered[index % ranks][index // ranks] for index in range(len(batches))]

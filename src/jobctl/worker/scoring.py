@@ -44,7 +44,7 @@ def _score_set(task: "Task", rule: Evaluating, rows: Any) -> tuple[dict[str, flo
     totals = _measure(task, rows) if classifies or len(by_text) < len(rule.metrics) else {}
     made: list[generation.Generated] = []
     if not classifies and (by_text or rule.generation is not None):
-        made = generation.generate(task, rows, rule.generation or {}, seed=0)
+        made = generation.generate(task, rows, rule.generation or {}, seed=0, batch_size=task.scoring_batch_size)
     if task.participant.rank != 0:
         return {}, []
     records = (
@@ -88,7 +88,7 @@ def _measure(task: "Task", rows: Any) -> Json:
         with trainer.accelerator.autocast():
             return task.measure(trainer.model_wrapped, dict(batch))
 
-    parts = ranks.by_batch(len(examples), task.args.per_device_eval_batch_size, work)
+    parts = ranks.by_batch(len(examples), task.scoring_batch_size, work)
     return {
         key: [item for part in parts for item in part[key]]
         if isinstance(first, list)

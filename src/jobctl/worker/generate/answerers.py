@@ -1,4 +1,4 @@
-"""A saved model, loaded whole on one device, that answers a batch of records."""
+"""A saved model, on one device or spread over several, that answers a batch of records."""
 
 import dataclasses
 import json
@@ -28,9 +28,10 @@ class Answers(NamedTuple):
 
 
 class Answerer:
-    def __init__(self, spec: JobSpec, settings: Json, device: torch.device) -> None:
+    def __init__(self, spec: JobSpec, settings: Json, device: torch.device, placement: Json) -> None:
         assert spec.generating is not None
         self._device = device
+        self._placement = placement
         self.trained = files.build(TrainedWith, _read_json(settings, trained_with.FILE) or {})
         self._arguments = generation.merged_settings(self.trained.generation, spec.generating.arguments)
         adapter = _read_json(settings, adapters.CONFIG)
@@ -46,10 +47,10 @@ class Answerer:
             classifies=kind == "SEQ_CLS",
         )
         self._tokenizer = self.fitting.tokenizer
-        self._model = self._load(own, kind, is_adapted=adapter is not None)
+        self._model = self._load(own, kind, config, is_adapted=adapter is not None)
         if adapter:
             self._model = adapters.loaded_onto(self._model, settings["name"], settings["revision"])
-        self._model = self._model.eval() if settings["quantization"] else self._model.eval().to(device)
+        self._model = self._model.eval() if settings["quantization"] or placement else self._model.eval().to(device)
 
     def length_of(self, record: Record, where: str) -> int:
         """In tokens. Raises InputError for a prompt that leaves the model no room to answer."""
@@ -71,8 +72,7 @@ class Answerer:
         encoded = [self._encode(record, truncated=True) for record in records]
         inputs = self._tokenizer.pad(encoded, padding_side="left" if is_on_the_left else "right", return_tensors="pt")
         inputs = inputs.to(self._device)
-        has_bf16 = self._device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8
-        with torch.no_grad(), torch.autocast(self._device.type, torch.bfloat16, enabled=has_bf16):
+        with torch.no_grad(), torch.autocast(self._device.type, torch.bfloat16, enabled=has_bf16(self._device)):
             if self.fitting.traits.classifies:
                 return Answers([self._label_of(logits) for logits in self._model(**inputs).logits.float()])
             made = generation.continue_batch(self._model, self._tokenizer, inputs, self._arguments, pulse)
@@ -94,8 +94,8 @@ class Answerer:
             return [config.id2label[index] for index, logit in enumerate(logits.tolist()) if logit > 0]
         return config.id2label[int(logits.argmax())]
 
-    def _load(self, settings: Json, kind: str, *, is_adapted: bool) -> Any:
-        options: Json = {"dtype": settings["dtype"] or self._usual_dtype(is_adapted)}
+    def _load(self, settings: Json, kind: str, config: Json, *, is_adapted: bool) -> Any:
+        options: Json = {"dtype": settings["dtype"] or self._usual_dtype(config, is_adapted)} | self._placement
         if is_adapted and kind == "SEQ_CLS":
             options |= models.classifier_options(self.trained.labels or [])
         report: Json = {}
@@ -111,13 +111,26 @@ class Answerer:
             model.generation_config.eos_token_id = self.trained.end_token_ids
         return model
 
-    def _usual_dtype(self, is_adapted: bool) -> str:
-        """On a CPU, an adapter was trained beside float32 weights."""
-        return "float32" if is_adapted and self._device.type == "cpu" else "auto"
+    def _usual_dtype(self, config: Json, is_adapted: bool) -> str:
+        if self._device.type == "cpu":  # where an adapter was trained beside float32 weights
+            return "float32" if is_adapted else "auto"
+        # Training saves float32 only so that it can resume.
+        is_float32 = (config.get("dtype") or config.get("torch_dtype")) in (None, "float32")
+        return "bfloat16" if is_float32 and has_bf16(self._device) else "auto"
 
     def with_prompt_options(self, spec: JobSpec) -> JobSpec:
         options = self.trained.prompt_options(has_chat_template=bool(self.fitting.traits.chat_template))
         return dataclasses.replace(spec, data=options | spec.data)
+
+
+def has_bf16(device: torch.device) -> bool:
+    return bool(device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8)
+
+
+def base_settings(settings: Json) -> Json:
+    """What names the whole model, which for an adapter is its base."""
+    adapter = _read_json(settings, adapters.CONFIG)
+    return settings if adapter is None else adapters.settings_of_base(settings, adapter, TrainedWith())
 
 
 def _read_json(settings: Json, name: str) -> Any:

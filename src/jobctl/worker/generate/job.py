@@ -14,10 +14,10 @@ from jobctl.records import Record
 from jobctl.runs import attempts, files, generations
 from jobctl.runs.spec import Generating
 from jobctl.session.participant import Participant
-from jobctl.worker import commits, devices, ranks
+from jobctl.worker import commits, devices, ranks, spreading
 from jobctl.worker.data.store import Store
 from jobctl.worker.failure import Failure
-from jobctl.worker.generate.answerers import Answerer
+from jobctl.worker.generate.answerers import Answerer, base_settings, has_bf16
 
 _NEXT_BATCH, _ROWS_DONE = "next batch", "rows done"
 
@@ -29,7 +29,11 @@ def generate(participant: Participant) -> None:
     on_gpu = devices.set_up(participant, spec.train.gpus_per_node, with_deepspeed=False)
     transformers.logging.disable_progress_bar()
     settings = commits.model_settings(participant)
-    answerer = Answerer(spec, settings, torch.device("cuda" if on_gpu else "cpu"))
+    device = torch.device("cuda" if on_gpu else "cpu")
+    placement = spreading.claim_gpus(
+        participant, base_settings(settings), None, spec.train.gpus_per_node, computes_in_half=has_bf16(device)
+    )
+    answerer = Answerer(spec, settings, device, placement)
     prompts = _prepare(participant, answerer)
     done = set(ranks.on_first(lambda: _begin(participant)))
     participant.journal.max_steps = len(prompts)

@@ -27,11 +27,13 @@ from jobctl.worker import (
     commits,
     compat,
     devices,
+    fsdp,
     generation,
     heartbeats,
     inherited,
     models,
     precision,
+    spreading,
     with_unsloth,
 )
 from jobctl.worker.data import feed, stream
@@ -67,8 +69,9 @@ class Task:
         self.on_gpu = devices.set_up(
             participant, shape.gpus_per_node, with_deepspeed=self.is_training and self.spec.deepspeed is not None
         )
-        self.args = arguments.build(self.config_class, participant, self.own_arguments(), on_gpu=self.on_gpu)
         self.settings = commits.model_settings(participant)
+        self.placement = self._claim_gpus(shape.gpus_per_node)  # empty unless the model is spread over several
+        self.args = arguments.build(self.config_class, participant, self.own_arguments(), on_gpu=self.on_gpu)
         takes_images = models.takes_images(self.settings, self.checkpoint)
         self.fitting = DataFitting(self.settings, self.checkpoint, self.spec.training, takes_images=takes_images)
         self.store = Store(participant, commits.with_data_held(participant), self.fitting)
@@ -130,6 +133,14 @@ class Task:
             and bool(rule.metrics)
             and not (self.is_training and rule.in_own_job and not self.spec.halving)
         )
+
+    @property
+    def scoring_batch_size(self) -> int:
+        """By default no larger than training's, which is known to fit."""
+        given = self.spec.training
+        if given.get("per_device_eval_batch_size"):
+            return int(given["per_device_eval_batch_size"])
+        return int(min(self.args.per_device_eval_batch_size, given["per_device_train_batch_size"]))
 
     @property
     def template_options(self) -> Json:
@@ -261,7 +272,8 @@ class Task:
         if self._uses_unsloth and checkpoint is None:
             model = with_unsloth.load_model(self.settings, dtype, getattr(self.args, "max_length", None))
             return models.with_room_for(model, self.tokenizer)
-        return self._load(self.settings, checkpoint, self.tokenizer, dtype)
+        with fsdp.loading_on_every_rank():
+            return self._load(self.settings, checkpoint, self.tokenizer, dtype, **self.placement)
 
     def adapter_for(self, model: Any) -> tuple[Any, Json]:
         """The model, and the trainer's argument that gives it an adapter."""
@@ -309,9 +321,18 @@ class Task:
         chosen: str | None = self.settings["dtype"] or self._loading_options.get("dtype")
         return chosen
 
-    def _load(self, settings: Json, checkpoint: Path | None, tokenizer: Any, dtype: str) -> Any:
+    def _claim_gpus(self, gpus_per_node: int) -> Json:
+        if self.participant.attempt:  # only an evaluation job has none
+            return {}
+        settings = self.settings | {"dtype": self._chosen_dtype}
+        in_half = any(devices.precision(self.spec.training, self.on_gpu).values())
+        return spreading.claim_gpus(
+            self.participant, settings, self.checkpoint, gpus_per_node, computes_in_half=in_half
+        )
+
+    def _load(self, settings: Json, checkpoint: Path | None, tokenizer: Any, dtype: str, **placement: Any) -> Any:
         usual = "AutoModelForImageTextToText" if self.with_images else adapters.AUTO_CLASSES[self.adapter_type]
-        options = self.model_options() | self._loading_options | {"dtype": dtype}
+        options = self.model_options() | self._loading_options | {"dtype": dtype} | placement
         kind = models.model_class(settings["class"] or usual)
         report = self.loading if self.spec.mode == "smoke" else None
         return models.load_model(kind, settings, checkpoint, tokenizer, options, report)

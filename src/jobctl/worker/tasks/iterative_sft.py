@@ -72,8 +72,9 @@ class IterativeSft(Sft):
         chosen = _endless_order(len(self.prompts), (number + 1) * count, str(self.args.seed))[-count:]
         rows = [row for row in self.prompts.select(chosen, keep_in_memory=True) for _ in range(settings["generations"])]
         sampling = {"do_sample": True, "top_k": 0} | (settings["generation"] or {})
+        seed = self.args.seed + 1_000_003 * (number + 1)
         with generation.at_rest(self.trainer):
-            made = generation.generate(self, rows, sampling, seed=self.args.seed + 1_000_003 * (number + 1))
+            made = generation.generate(self, rows, sampling, seed=seed, batch_size=self.args.per_device_eval_batch_size)
         size = self.args.per_device_eval_batch_size * settings["generations"]
         by_batch = ranks.by_batch(
             len(rows), size, lambda part: self._rewards(rows[part.start : part.stop], made[part.start : part.stop])

@@ -4,6 +4,7 @@ from typing import Any
 
 import datasets
 from trl import SFTConfig, SFTTrainer
+from trl.trainer import sft_trainer
 
 from jobctl.examples import encoding, samples
 from jobctl.examples.encoding import IGNORED, LossRules
@@ -11,6 +12,7 @@ from jobctl.records import Record
 from jobctl.runs.files import Json
 from jobctl.worker.tasks.base import Task, example_in, measure_tokens
 
+_HAS_FUSED_HEAD = hasattr(sft_trainer, "add_fused_lm_head")  # the oldest TRL has none
 _IDS = datasets.List(datasets.Value("int32"))
 _FEATURES = datasets.Features(
     {"input_ids": _IDS, "labels": _IDS, "is_long": datasets.Value("bool"), "is_kept": datasets.Value("bool")}
@@ -62,6 +64,10 @@ class Sft(Task):
         return self.mapped(rows, encode, features=_FEATURES)
 
     def measure(self, model: Any, batch: Any) -> Json:
+        if _HAS_FUSED_HEAD:  # as in training, which never holds a batch's whole logits
+            found = model(**batch, fused_lm_head=True)
+            loss = -float(found.log_probs.double().sum())
+            return {"loss": loss, "right": int(found.is_top1.sum()), "count": int(found.label_mask.sum())}
         labels = batch.pop("labels")
         return measure_tokens(model(**batch, use_cache=False).logits[:, :-1], labels[:, 1:])
 

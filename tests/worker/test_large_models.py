@@ -200,6 +200,32 @@ def test_grpo_under_fsdp_has_its_reference_on_every_rank(project, train, steady_
     assert float(re.search(r" kl (\S+)", project.output(details))[1]) < 1e-6
 
 
+@full
+def test_lora_under_fsdp_equals_plain_data_parallelism(project, train, steady_model):
+    settings = """
+        model: {lora: {r: 4}, merge_lora: true}
+        training: {learning_rate: 1e-2, max_steps: 3, global_batch_size: 16}
+        data: {eval: null}
+    """
+    project.sft(steady_model, settings)
+    sharded = train("accelerate={distributed_type: FSDP}", "resources.gpus=2")
+    assert largest_difference(sharded.model, train().model) < 1e-4 < largest_difference(sharded.model, steady_model)
+
+
+@full
+def test_rounds_of_generating_train_alike_under_zero3(project, train, steady_model):
+    settings = """
+        task: iterative_sft
+        rewards: [exact_match]
+        iterative: {rounds: 2, prompts: 4, generations: 2, generation: {max_new_tokens: 4}}
+        training: {optim: sgd, learning_rate: 0.1, max_steps: 4, global_batch_size: 4}
+        data: {eval: null}
+    """
+    project.sft(steady_model, settings)
+    sharded = train("deepspeed=zero3", "resources.gpus=2")
+    assert largest_difference(sharded.model, train().model) < 1e-4 < largest_difference(sharded.model, steady_model)
+
+
 def test_fsdp1_generates_as_the_whole_model_does(tiny_model, tmp_path):
     import torch
     from torch.distributed.fsdp import FullyShardedDataParallel

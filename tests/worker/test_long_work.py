@@ -33,6 +33,20 @@ KILLED_WHILE_MERGING = """
         def on_train_begin(self, *_, **__):
             peft.LoraModel.merge_and_unload = lambda *_, **__: os.kill(os.getpid(), 9)
 """
+SLOW_MERGE_THAT_FAILS = """
+    import time, peft
+    from transformers import TrainerCallback
+
+    def merge(*_, **__):
+        ends_at = time.monotonic() + 12
+        while time.monotonic() < ends_at:
+            pass
+        raise ValueError("the merge has failed")
+
+    class Slow(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            peft.LoraModel.merge_and_unload = merge
+"""
 KILLED_AFTER_CONVERTING = """
     import os
     from transformers import TrainerCallback
@@ -102,7 +116,25 @@ def test_a_merge_that_is_killed_is_done_again_without_training(project, train, t
 
 
 @full
-def test_a_checkpoint_is_converted_once_and_outside_any_collective(project, train, steady_model):
+def test_a_slow_merge_is_no_hang_and_resume_repeats_one_that_failed(project, train, tiny_model):
+    project.write("slow.py", SLOW_MERGE_THAT_FAILS)
+    settings = """
+        model: {lora: {r: 4}, merge_lora: true}
+        training: {learning_rate: 1e-2, max_steps: 3}
+        trainer: {callbacks: slow.py:Slow}
+        data: {eval: null}
+        recovery: {save_timeout: 7s}
+    """
+    project.sft(tiny_model, settings)
+    failed = train(state="failed")
+    assert ["the merge has failed" in attempt.reason for attempt in failed.attempts] == [True]
+    merged = project.finish(jobctl.resume(failed.id, ["resources.memory=200G"])[0])
+    assert "training from" not in log_of(merged, 2)
+    assert largest_difference(merged.model, tiny_model) > 1e-3
+
+
+@full
+def test_a_checkpoint_is_converted_once_for_all_retries(project, train, steady_model):
     project.write("kill.py", KILLED_AFTER_CONVERTING)
     settings = """
         deepspeed: zero2

@@ -58,6 +58,8 @@ def loading_on_every_rank() -> Any:
 
 def _allow_on_cpus() -> None:
     """There accelerate would train as plain DDP, without a word."""
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
     set_up = AcceleratorState.__init__
 
     def set_up_with_fsdp(state: Any, *args: Any, fsdp_plugin: Any = None, **kwargs: Any) -> None:
@@ -65,5 +67,9 @@ def _allow_on_cpus() -> None:
         if fsdp_plugin is not None:
             state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
             state.fsdp_plugin = fsdp_plugin
+            if state.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state.mixed_precision)
+            if isinstance(fsdp_plugin.cpu_offload, CPUOffloadPolicy):
+                fsdp_plugin.cpu_offload = CPUOffloadPolicy(pin_memory=False)  # pinning takes a GPU
 
     compat.replace(AcceleratorState, "__init__", set_up_with_fsdp)

@@ -54,8 +54,11 @@ def checkpoint_to_load(participant: Participant) -> Path | None:
 def discard_converted(participant: Participant) -> None:
     """Call once there is a newer checkpoint to go on from."""
     source = participant.resume_from
-    if source and (source / "latest").exists():
-        checkpoints.discard(_converted_in(source))
+    if source is None:
+        return
+    for name in files.names_in(source):  # which rotation may be removing just now
+        if name.startswith("global_step") and name.endswith("_universal"):
+            checkpoints.discard(source / name)
 
 
 def _convert_once(checkpoint: Path, workspace: Path) -> None:

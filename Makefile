@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo lint test test-full benchmark
+.PHONY: install demo lint test test-full test-gpu benchmark
 
 install: $(INSTALLED)
 
@@ -32,6 +32,9 @@ test: lint
 
 test-full: lint
 	$(BIN)/pytest
+
+test-gpu: $(INSTALLED)
+	$(BIN)/python tests/gpu/check.py
 
 BENCHMARKS := login_node data_check usage watch why supervision startup throughput overhead long_runs estimates halving recovery
 

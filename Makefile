@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo lint test-quick test test-full benchmark
+.PHONY: install demo lint test-quick test test-full test-gpu benchmark
 
 install: $(INSTALLED)
 
@@ -40,6 +40,9 @@ test: lint
 test-full: lint
 	$(BIN)/pytest -n $(WORKERS)
 	$(BIN)/pytest -n $(WORKERS) --slurm 22.05 tests/cluster
+
+test-gpu: $(INSTALLED)
+	$(BIN)/python tests/gpu/check.py
 
 BENCHMARKS := login_node data_check usage watch why supervision startup throughput overhead long_runs estimates halving recovery
 

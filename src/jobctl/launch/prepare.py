@@ -77,6 +77,7 @@ def prepare(
     if check and is_new and inherited is None:
         model_folder = shared.parent_folder(loaded, home)
     inspection.of_inputs(snapshot.code, model_folder, inherited, live=snapshot.archive is not None)
+    inspection.of_size(in_own_allocation=room is not None)
     copies = [] if findings.problems else shared.data_copies.take(loaded.inputs, readers)
     umask = os.umask(0o077)
     os.umask(umask)

@@ -57,7 +57,8 @@ def test_a_hung_command_costs_neither_the_save_nor_the_next_job(slurm, project, 
     preempt_attempt(slurm, project, run, 1)  # so that there is an allocation to ask sacct about
     project.reach_step(run, 1, 2)
     hang.touch()
-    preempt_attempt(slurm, project, run, 2)
+    slurm.preempt(jobctl.show(run.id).attempts[1].nodes[0])
+    until(lambda: len(list(Path(run.dir).glob("jobs/train-*.stay-*.json"))) == 3, 180)  # the next allocation has begun
     hang.unlink()
     attempts = until(lambda: (found := jobctl.show(run.id).attempts)[2:] and found)
     assert attempts[2].resumed_from_step > attempts[1].resumed_from_step

@@ -1,12 +1,12 @@
 """The optional packages and the hardware that an experiment asks for, and lm-eval's tasks."""
 
-import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from jobctl.catalog import METRICS
 from jobctl.checks.job_python import JobPython, Unreadable
+from jobctl.debug_log import passing_over
 from jobctl.errors import suggest
 from jobctl.experiment.document import KeyPath
 from jobctl.experiment.findings import dotted
@@ -48,7 +48,7 @@ def check(loaded: Loaded, python: JobPython) -> None:
         if package in _NEED_A_GPU and not has_gpus:
             findings.add(path, f"{dotted(path)} needs an NVIDIA GPU, and this run is on CPUs", "remove it")
             continue
-        with contextlib.suppress(Unreadable):
+        with passing_over(Unreadable):
             # Without transformers this is not the job's environment, which a profile's setup may provide.
             if not any(map(own.has, _PROVIDERS.get(package, [package]))) and own.has("transformers"):
                 cause = f"{dotted(path)} needs {package}, which {own.executable} lacks"
@@ -56,7 +56,7 @@ def check(loaded: Loaded, python: JobPython) -> None:
     if not loaded.is_script:
         _note_untested_versions(loaded, python)
     if experiment.evaluation.lm_eval and not findings.spoils("evaluation", "lm_eval"):
-        with contextlib.suppress(Unreadable):
+        with passing_over(Unreadable):
             _check_lm_eval_tasks(loaded, for_evaluation)
 
 

@@ -1,10 +1,10 @@
 """Correcting an estimate by what earlier runs on the same cluster measured."""
 
-import contextlib
 import os
 from pathlib import Path
 from typing import NamedTuple
 
+from jobctl.debug_log import passing_over
 from jobctl.estimate.memory import CONTEXT_GIB
 from jobctl.runs import attempts, files
 from jobctl.runs.files import Json
@@ -62,17 +62,17 @@ def observations(home: Path, place: str) -> list[Observation]:
     except OSError:
         return []
     path, cached = home / "cache" / "estimates.json", {}
-    with contextlib.suppress(OSError, TypeError, AttributeError, IndexError):  # it is then made anew
+    with passing_over(OSError, TypeError, AttributeError, IndexError):  # it is then made anew
         stored = files.read_json(path) or {}
         cached = {name: each and Observation(Basis(*each[0]), *each[1:]) for name, each in stored.items()}
     known = dict(cached)
     for name in set(newest) - known.keys():
-        with contextlib.suppress(OSError, TypeError, KeyError):  # a colleague's, or of another release
+        with passing_over(OSError, TypeError, KeyError):  # a colleague's, or of another release
             if outcome := files.read_json(home / "runs" / name / "launches/1/outcome.json"):
                 known[name] = _observed(home / "runs" / name, outcome)
     kept = [(name, known[name]) for name in sorted(known, reverse=True) if known[name] or name in newest][:_REMEMBERED]
     if dict(kept) != cached:
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             files.write_json(path, dict(kept))
     return [each for _, each in kept if each and each.basis.place == place]
 

@@ -1,6 +1,5 @@
 """What a rank says of its progress: a heartbeat from each, and from rank 0 the run's own record."""
 
-import contextlib
 import json
 import math
 import os
@@ -8,6 +7,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from jobctl.debug_log import passing_over
 from jobctl.runs import attempts, curves, files, signs
 from jobctl.runs.attempts import Progress
 from jobctl.session.pace import Pace
@@ -45,7 +45,7 @@ class Journal:
 
     def pulse(self) -> None:
         self.beat.count += 1
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             os.pwrite(self._beat_file, json.dumps(vars(self.beat)).encode().ljust(_BEAT_BYTES), 0)
 
     def mark_batch(self) -> None:
@@ -78,7 +78,7 @@ class Journal:
 
     def _record(self, phase: str) -> None:
         if self._attempt_dir:
-            with contextlib.suppress(OSError):  # a full disk must not stop training here
+            with passing_over(OSError):  # a full disk must not stop training here
                 event = {"phase": phase, "step": self.beat.step, "at": time.time()}
                 files.append_event(self._attempt_dir / attempts.TIMELINE, event)
         self.write_progress()
@@ -125,5 +125,5 @@ class Journal:
             first_loss=self.first_loss,
             warnings=list(self.warnings.values()),
         )
-        with contextlib.suppress(OSError):
+        with passing_over(OSError):
             files.write_json(self._attempt_dir / attempts.PROGRESS, progress)

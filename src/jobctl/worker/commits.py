@@ -1,12 +1,12 @@
 """Holds a rank to the run's commits on the hub."""
 
-import contextlib
 import dataclasses
 import os
 from pathlib import Path
 
 import huggingface_hub
 
+from jobctl.debug_log import passing_over
 from jobctl.runs import hub_commits
 from jobctl.runs.files import Json
 from jobctl.runs.hub_commits import Repository
@@ -48,7 +48,7 @@ def with_data_held(participant: Participant) -> JobSpec:
 def _download(wanted: Wanted) -> None:
     """Once, and not by every rank at the same time, which the hub answers with 429."""
     if not huggingface_hub.constants.HF_HUB_OFFLINE:
-        with contextlib.suppress(Exception):  # loading it will find it in the cache, or say what is wrong
+        with passing_over(Exception):  # loading it will find it in the cache, or say what is wrong
             prefetch.download_model(wanted)
 
 
@@ -73,7 +73,7 @@ def _find(participant: Participant, repository: Repository) -> str | None:
 
 def _ask(repository: Repository) -> str | None:
     kind, name, revision = repository
-    with contextlib.suppress(Exception):  # loading it will find it in the cache, or say what is wrong
+    with passing_over(Exception):  # loading it will find it in the cache, or say what is wrong
         return str(huggingface_hub.repo_info(name, repo_type=kind, revision=revision, timeout=_TIMEOUT_S).sha)
     cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision) if kind == "model" else None
     return Path(cached).parent.name if isinstance(cached, str) else None

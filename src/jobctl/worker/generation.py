@@ -98,7 +98,7 @@ def continue_batch(
 ) -> list[Generated]:
     """`pulse` is called at each token, so that a long batch is not taken for a hang."""
     skipped = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-    ends = end_token_ids(model, tokenizer)
+    ends = models.end_token_ids(model, tokenizer)
     ours = {"eos_token_id": ends or None, "pad_token_id": tokenizer.pad_token_id, "use_cache": True}
     settings = {"synced_gpus": False} | ours | settings | {"num_return_sequences": 1}
     if "max_new_tokens" in settings or "max_length" not in settings:
@@ -123,8 +123,3 @@ def continue_batch(
 def positions_of(model: Any) -> int | None:
     positions: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return positions if positions and positions > 0 else None
-
-
-def end_token_ids(model: Any, tokenizer: Any) -> list[int]:
-    own = model.generation_config.eos_token_id
-    return sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None})

@@ -1,29 +1,29 @@
 """A model that is another run's adapter is merged, and trained on as a whole."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jobctl.runs import files, trained_with
 from jobctl.runs.files import Json
 from jobctl.runs.trained_with import TrainedWith
+from jobctl.session.participant import Participant
 from jobctl.worker import adapters, heartbeats, models, ranks
 
-if TYPE_CHECKING:
-    from jobctl.worker.tasks.base import Task
 
-
-def as_a_whole(task: "Task") -> Json:
+def as_a_whole(
+    settings: Json, participant: Participant, adapter_type: str, model_options: Callable[[], Json], *, with_images: bool
+) -> Json:
     """The task's settings, naming the merged model if there is one."""
-    settings = task.settings
-    adapter, target = Path(settings["name"] or ""), task.participant.run.storage / "base-merged"
+    adapter, target = Path(settings["name"] or ""), participant.run.storage / "base-merged"
     if not (adapter.is_absolute() and (config := files.read_json(adapter / adapters.CONFIG))):
         return settings
 
     def load_base(tokenizer: Any) -> Any:
         trained = files.read_as(TrainedWith, adapter / trained_with.FILE) or TrainedWith()
         usual = adapters.AUTO_CLASSES.get(config["task_type"], "AutoModel")
-        kind = models.model_class("AutoModelForImageTextToText" if task.with_images else usual)
-        options = task.model_options() if config["task_type"] == task.adapter_type else {}
+        kind = models.model_class("AutoModelForImageTextToText" if with_images else usual)
+        options = model_options() if config["task_type"] == adapter_type else {}
         if trained.labels:
             options = models.classifier_options(trained.labels)
         as_trained = settings | {"config": None, "quantization": None, "attn_implementation": None}
@@ -32,8 +32,8 @@ def as_a_whole(task: "Task") -> Json:
 
     def merge() -> None:
         if not target.exists():
-            processor = models.load_processor(settings, adapter, with_images=task.with_images)
-            with heartbeats.while_busy(task.participant.journal.pulse):
+            processor = models.load_processor(settings, adapter, with_images=with_images)
+            with heartbeats.while_busy(participant.journal.pulse):
                 adapters.merge(adapter, load_base, processor, target)
 
     ranks.on_first(merge)

@@ -1,6 +1,5 @@
 """What the ranks use: memory, tokens a second, and how busy their GPUs are."""
 
-import contextlib
 import resource
 import statistics
 import threading
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 
+from jobctl.debug_log import passing_over
 from jobctl.runs import attempts, files
 from jobctl.session.participant import Participant
 
@@ -72,7 +72,7 @@ class Meter:
         if torch.distributed.is_initialized():
             torch.distributed.all_gather(everyone, own)
         if self.participant.rank == 0:
-            with contextlib.suppress(OSError):
+            with passing_over(OSError):
                 files.write_json(
                     self.participant.log_dir / attempts.USAGE, self._usage(*torch.cat(everyone).T.tolist())
                 )
@@ -97,7 +97,7 @@ class Meter:
         )
 
     def _sample_utilisation(self) -> None:
-        with contextlib.suppress(Exception):  # without nvidia-ml-py, or under MIG, there is no figure
+        with passing_over(Exception):  # without nvidia-ml-py, or under MIG, there is no figure
             while True:
                 time.sleep(_SAMPLE_EVERY_S)
                 if self.participant.journal.beat.phase == attempts.TRAINING:

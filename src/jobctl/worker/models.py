@@ -214,3 +214,8 @@ def _from_scratch(kind: Any, name: str, tokenizer: Any, options: Json) -> Any:
     if hasattr(kind, "from_config"):
         return kind.from_config(config, trust_remote_code=options["trust_remote_code"], **building)
     return kind._from_config(config, **building)
+
+
+def end_token_ids(model: Any, tokenizer: Any) -> list[int]:
+    own = model.generation_config.eos_token_id
+    return sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None})

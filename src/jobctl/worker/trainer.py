@@ -1,15 +1,36 @@
 """The hooks that let jobctl save a Trainer's checkpoints, and see its steps."""
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 
 from jobctl.runs import checkpoints
+from jobctl.session.participant import Participant
 from jobctl.worker import compat, restore
+from jobctl.worker.data.feed import Feed
+from jobctl.worker.meter import Meter
 
-if TYPE_CHECKING:
-    from jobctl.worker.conductor import Conductor
+
+class Callback(Protocol):
+    """What the hooks need of jobctl's callback."""
+
+    participant: Participant
+    meter: Meter
+    due: checkpoints.Checkpoint | None
+    step_loss: Any
+
+    @property
+    def task(self) -> object: ...
+
+    @property
+    def feed(self) -> Feed | None: ...
+
+    @property
+    def owns_optimizer(self) -> bool: ...
+
+    def add_to_checkpoint(self, folder: Path, checkpoint: checkpoints.Checkpoint) -> None: ...
 
 
 class Supervised:
@@ -17,7 +38,7 @@ class Supervised:
 
     args: Any
     model: Any
-    conductor: "Conductor"
+    conductor: Callback
     optimizer_settings: list[dict[str, Any]] | None = None
     own_loss: Any = None  # the user's, for a trainer that takes none
     sampler: Any = None

@@ -28,7 +28,6 @@ from jobctl.worker import (
     compat,
     devices,
     fsdp,
-    generation,
     heartbeats,
     inherited,
     models,
@@ -167,7 +166,9 @@ class Task:
         self.processor = self.fitting.image_processor if self.with_images else self.fitting.tokenizer
         first_prompt = conformed.prompt_of(rows[0])
         self.layout = layouts.layout_of(first_prompt) if first_prompt else None
-        self.settings = inherited.as_a_whole(self)
+        self.settings = inherited.as_a_whole(
+            self.settings, self.participant, self.adapter_type, self.model_options, with_images=self.with_images
+        )
         return rows
 
     def build(self) -> None:
@@ -295,7 +296,7 @@ class Task:
             max_length=getattr(self, "max_length", None),
             generation=self.generation_defaults(),
             labels=self.store.labels,
-            end_token_ids=generation.end_token_ids(model, self.tokenizer) if model.can_generate() else [],
+            end_token_ids=models.end_token_ids(model, self.tokenizer) if model.can_generate() else [],
             config=self.settings.get("config") or {},
         )
         files.write_json(folder / trained_with.FILE, trained)

@@ -29,7 +29,8 @@ lint: $(INSTALLED)
 
 # The cluster's tests mostly wait, so there are more workers than cores. Each has a cluster of its own.
 WORKERS ?= 3
-QUICK := $(addprefix tests/,checks diagnosis experiment jobspec records scheduler scores session state test_units.py)
+QUICK := $(addprefix tests/,core/backends core/data core/diagnosis core/state login/checks login/config login/jobspec \
+	ranks/scores ranks/session test_public_surface.py)
 
 test-quick: lint
 	$(BIN)/pytest -n 2 -m 'not full' $(QUICK)

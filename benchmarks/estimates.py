@@ -20,9 +20,9 @@ from typing import NamedTuple
 import yaml
 from harness import REPOSITORY, verdict
 
-from jobctl.estimate import GIB, adapters, architectures, gpus, memory, sampling, speed, states
-from jobctl.estimate.duration import Range
-from jobctl.estimate.training import Batch, Training
+from jobctl.login.estimate import GIB, adapters, architectures, gpus, memory, sampling, speed, states
+from jobctl.login.estimate.duration import Range
+from jobctl.login.estimate.training import Batch, Training
 
 PUBLISHED = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
 LORA = {"r": 8, "target_modules": "all-linear"}

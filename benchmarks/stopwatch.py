@@ -7,8 +7,8 @@ from pathlib import Path
 
 from transformers import TrainerCallback
 
-from jobctl.worker.conductor import Conductor
-from jobctl.worker.meter import Meter
+from jobctl.ranks.worker.conductor import Conductor
+from jobctl.ranks.worker.meter import Meter
 
 spent_s = [0.0]
 

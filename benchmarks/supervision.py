@@ -19,8 +19,8 @@ BY_HAND = f"#!/bin/bash\n#SBATCH --gres=gpu:1 --output=/dev/null\n{BEGIN}\nsrun 
 # In place of srun: each rank beats as often as a rank starter lets it at this size, a new step every time.
 SIMULATED = f"""#!{sys.executable}
 import itertools, json, os, time
-from jobctl.runs import signs
-from jobctl.rank.main import BEATS_PER_S
+from jobctl.core.store import signs
+from jobctl.ranks.starter.main import BEATS_PER_S
 def say(rank, sign, **more):
     os.write(1, (signs.PREFIX + json.dumps({{"rank": rank, "sign": sign, **more}}) + "\\n").encode())
 open("{{folder}}/supervisor", "w").write(str(os.getppid()))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from harness import JOBCTL, REPOSITORY, measure, verdict, workplace
 
-REAL = REPOSITORY / "tests/runs/format-1/my3687rjuwl"  # a training job and two evaluation jobs
+REAL = REPOSITORY / "tests/core/store/format-1/my3687rjuwl"  # a training job and two evaluation jobs
 REAL_GPU_HOURS = (2 * 17 + 8 + 6) / 3600
 SIZES, ROUNDS = (1_000, 10_000), 5
 MOST_S, MOST_MB, MOST_RATIO = 2, 150, 10

@@ -9,7 +9,7 @@ from project import REPOSITORY
 
 import jobctl
 from jobctl.cli import main
-from jobctl.experiment.load import load_profile
+from jobctl.login.config.load import load_profile
 
 PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted((REPOSITORY / "docs").glob("*.md"))]
 # An example is a part of a file, and names files that the reader has.

@@ -8,13 +8,13 @@ _ROLES = {
     "job": "jobctl.supervisor.keeper",
     "supervise": "jobctl.supervisor.main",
     "reserve-ports": "jobctl.supervisor.ports",
-    "rank": "jobctl.rank.main",
-    "work": "jobctl.worker.main",
-    "launch": "jobctl.rank.launcher",
-    "prefetch": "jobctl.worker.prefetch",
-    "publish": "jobctl.worker.publish",
-    "serve": "jobctl.rank.service",
-    "function": "jobctl.rank.function",
+    "rank": "jobctl.ranks.starter.main",
+    "work": "jobctl.ranks.worker.main",
+    "launch": "jobctl.ranks.starter.launcher",
+    "prefetch": "jobctl.ranks.worker.prefetch",
+    "publish": "jobctl.ranks.worker.publish",
+    "serve": "jobctl.ranks.starter.service",
+    "function": "jobctl.ranks.starter.function",
 }
 
 

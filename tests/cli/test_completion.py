@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from jobctl.api import completion
-from jobctl.runs.run import current_user
+from jobctl.core.store.run import current_user
 
 
 def home():

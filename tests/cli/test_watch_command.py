@@ -16,7 +16,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 import jobctl
-from jobctl.api import following
+from jobctl.api import wait
 from jobctl.cli import live_view, watching
 
 HALTS_HALFWAY = """
@@ -41,7 +41,7 @@ def halfway(project):
 
 @pytest.fixture
 def stored(project):
-    shutil.copytree(REPOSITORY / "tests/runs/format-1", project.home / "runs", dirs_exist_ok=True)
+    shutil.copytree(REPOSITORY / "tests/core/store/format-1", project.home / "runs", dirs_exist_ok=True)
     return project.home / "runs/my3687rjuwl"
 
 
@@ -166,7 +166,7 @@ def test_ten_minutes_of_watching_several_runs_ask_slurm_seldom(project, slurm, m
         def sleep(self, duration_s):
             self.now_s += duration_s
 
-    monkeypatch.setattr(following, "time", clock := Clock())
+    monkeypatch.setattr(wait, "time", clock := Clock())
     frame = next(frame for frame in jobctl.watch() if clock.now_s >= 600)
     assert least <= len(asked.read_text()) <= most
     assert {run.id for run in frame} == {run.id for run in runs}

@@ -30,7 +30,7 @@ UNBROKEN = re.compile(r"(^|\s)/\S+/|^\s*(command|then) |^#|^  \| |^\d{4}-\d\d-\d
 
 @pytest.fixture
 def printed(project, monkeypatch):
-    shutil.copytree(REPOSITORY / "tests/runs/format-1", project.home / "runs")
+    shutil.copytree(REPOSITORY / "tests/core/store/format-1", project.home / "runs")
     shutil.copy(REPOSITORY / "jobs/samples/llama.json", project.dir)
     project.script("print('hello')")
     monkeypatch.delenv("FORCE_COLOR", raising=False)

@@ -9,8 +9,8 @@ import pytest
 from project import until
 
 import jobctl
-from jobctl.runs import bad_nodes
-from jobctl.runs.run import Run
+from jobctl.core.store import bad_nodes
+from jobctl.core.store.run import Run
 
 SHOW = "import json, os\nprint(json.dumps(dict(os.environ)))"
 HELD = "resources.sbatch.hold=true"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jobctl.estimate.memory import CONTEXT_GIB
+from jobctl.login.estimate.memory import CONTEXT_GIB
 
 EXPERIMENT = """
 model: {name: ./tiny}

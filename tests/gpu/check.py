@@ -15,7 +15,7 @@ from pathlib import Path
 from cases import CASES, EXPERIMENT, Result
 
 import jobctl
-from jobctl.runs import packages
+from jobctl.core.store import packages
 
 HERE = Path(__file__).resolve().parent
 REPOSITORY = HERE.parent.parent

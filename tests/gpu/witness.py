@@ -7,7 +7,7 @@ import signal
 import torch
 from transformers import TrainerCallback
 
-from jobctl.rank import probe
+from jobctl.ranks.starter import probe
 
 
 class Witness(TrainerCallback):

@@ -1,8 +1,8 @@
 import pytest
 
-from jobctl.diagnosis.causes import diagnose
-from jobctl.runs.attempts import Attempt, Progress
-from jobctl.runs.spec import Recovery
+from jobctl.core.diagnosis.causes import diagnose
+from jobctl.core.store.attempts import Attempt, Progress
+from jobctl.core.store.spec import Recovery
 from jobctl.supervisor.decision import Ending, Next, decide
 from jobctl.supervisor.lead_time import lead_s
 

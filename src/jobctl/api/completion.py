@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 from jobctl.api.locating import homes_to_search
-from jobctl.debug_log import passing_over
-from jobctl.runs import files
-from jobctl.runs.run import current_user
+from jobctl.core.debug_log import passing_over
+from jobctl.core.store import files
+from jobctl.core.store.run import current_user
 
 _MOST = 25  # of names, and of ids
 _PATIENCE_S = 1.0  # for the records that the index lacks; the next Tab goes on from there

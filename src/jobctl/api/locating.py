@@ -4,10 +4,10 @@ import itertools
 import os
 from pathlib import Path
 
-from jobctl.errors import InputError, refuse
-from jobctl.runs import groups, homes
-from jobctl.runs.groups import Campaign
-from jobctl.runs.run import Run, current_user
+from jobctl.core.errors import InputError, refuse
+from jobctl.core.store import groups, homes
+from jobctl.core.store.groups import Campaign
+from jobctl.core.store.run import Run, current_user
 
 Reference = str | os.PathLike[str]
 
@@ -16,7 +16,7 @@ def homes_to_search(cluster: str | None) -> list[Path]:
     cluster = cluster or os.environ.get("JOBCTL_CLUSTER")
     if not cluster or os.environ.get("JOBCTL_HOME"):
         return homes.known_homes()
-    from jobctl.experiment import profiles
+    from jobctl.login.config import profiles
 
     return homes.known_homes(profiles.home_of(cluster))
 

@@ -18,7 +18,7 @@ def hand_over(args: list[str]) -> int | None:
     named = cluster or os.environ.get("JOBCTL_CLUSTER")
     if not (file or named):
         return None
-    from jobctl.launch import shipping
+    from jobctl.login import shipping
 
     destination = shipping.destination(file, rest, cluster)
     if destination is None:

@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 import jobctl
-from jobctl import debug_log
 from jobctl.api import remote
-from jobctl.errors import JobctlError
+from jobctl.core import debug_log
+from jobctl.core.errors import JobctlError
 
 _SECTIONS = {
     "Setting up": ("init", "doctor", "import", "list", "schema"),

@@ -6,7 +6,7 @@ import click
 
 import jobctl
 from jobctl.cli import options, output
-from jobctl.units import counted
+from jobctl.core.units import counted
 
 
 @click.command("compare")

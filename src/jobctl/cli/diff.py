@@ -8,7 +8,7 @@ import jobctl
 from jobctl.cli import options, output
 
 if TYPE_CHECKING:
-    from jobctl.api.reproducing import Diff
+    from jobctl.login.reproduce.differences import Diff
 
 _LONGEST_VALUE = 300
 

@@ -4,7 +4,7 @@ import click
 
 import jobctl
 from jobctl.cli import estimates, options, output
-from jobctl.errors import refuse
+from jobctl.core.errors import refuse
 
 _SCALES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 

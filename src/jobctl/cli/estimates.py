@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from jobctl.cli import output
-from jobctl.units import counted, short_duration
+from jobctl.core.units import counted, short_duration
 
 if TYPE_CHECKING:
-    from jobctl.report.details import RunDetails
+    from jobctl.login.report.details import RunDetails
 
 Json = dict[str, Any]
 _WIDTH, _LABEL = 80, 14
@@ -146,7 +146,7 @@ def field(name: str, text: str) -> list[str]:
 def _saved_gib(folder: str) -> float:
     from pathlib import Path
 
-    from jobctl.runs import checkpoints
+    from jobctl.core.store import checkpoints
 
     saved = checkpoints.read(Path(folder))
     return sum(saved.sizes.values()) / 2**30 if saved else 0

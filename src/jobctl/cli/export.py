@@ -5,7 +5,7 @@ import click
 
 import jobctl
 from jobctl.cli import options, output
-from jobctl.units import short_size
+from jobctl.core.units import short_size
 
 
 @click.command("export")

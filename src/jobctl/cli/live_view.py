@@ -12,12 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from jobctl.cli import output, tables, terminal_curves
-from jobctl.debug_log import passing_over
-from jobctl.units import counted, short_duration
+from jobctl.core.debug_log import passing_over
+from jobctl.core.units import counted, short_duration
 
 if TYPE_CHECKING:
     from jobctl import Watched
-    from jobctl.state.evaluating import Evaluation
+    from jobctl.core.state.evaluating import Evaluation
 
 _WIDEST, _ONCE_ROWS = 120, 24
 _CHART_ROWS = range(4, 17)

@@ -16,7 +16,7 @@ def complete_run(context: click.Context, parameter: click.Parameter, start: str)
     from click.shell_completion import CompletionItem
 
     from jobctl.api.completion import complete
-    from jobctl.errors import JobctlError
+    from jobctl.core.errors import JobctlError
 
     try:
         words = complete(start, cluster=context.params.get("cluster"))

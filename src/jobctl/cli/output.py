@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from jobctl.errors import InputError
-from jobctl.scheduler.submitting import Refused
+from jobctl.core.backends.submitting import Refused
+from jobctl.core.errors import InputError
 
 if TYPE_CHECKING:
     from jobctl import RunStatus

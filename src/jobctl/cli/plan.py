@@ -44,7 +44,7 @@ def print_plans(plans: "list[jobctl.Plan]", as_json: bool, *, full: bool = False
 
 
 def _print_files(plan: "jobctl.Plan") -> None:
-    from jobctl.experiment.dump import to_yaml
+    from jobctl.login.config.dump import to_yaml
 
     parts = {
         "experiment.yaml": to_yaml(plan.experiment),

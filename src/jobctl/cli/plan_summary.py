@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jobctl.catalog import input_key
 from jobctl.cli import estimates, output
-from jobctl.examples import samples
-from jobctl.experiment.document import label
-from jobctl.units import counted
+from jobctl.core.catalog import input_key
+from jobctl.core.examples import samples
+from jobctl.core.units import counted
+from jobctl.login.config.document import label
 
 if TYPE_CHECKING:
     from jobctl import Plan

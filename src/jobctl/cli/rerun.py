@@ -7,7 +7,7 @@ import jobctl
 from jobctl.cli import options, output, watching
 
 if TYPE_CHECKING:
-    from jobctl.api.reproducing import Difference
+    from jobctl.login.reproduce.rerun_original import Difference
 
 _MOST_PACKAGES = 12
 

@@ -2,7 +2,7 @@ import click
 
 import jobctl
 from jobctl.cli import options, watching
-from jobctl.report import collapsing
+from jobctl.login.report import collapsing
 
 
 @click.command("run")

@@ -2,7 +2,7 @@ import click
 
 import jobctl
 from jobctl.cli import options, output
-from jobctl.units import short_duration
+from jobctl.core.units import short_duration
 
 _PACKAGES = ("python", "torch", "transformers", "trl", "deepspeed")
 _PARTS = {"startup": "start-up", "redone": "redone work"}

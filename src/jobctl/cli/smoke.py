@@ -2,7 +2,7 @@ import click
 
 import jobctl
 from jobctl.cli import options, output, watching
-from jobctl.units import counted
+from jobctl.core.units import counted
 
 _WEIGHTS = {
     "missing": "not in its files, and so random",

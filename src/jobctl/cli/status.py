@@ -4,7 +4,7 @@ import click
 
 import jobctl
 from jobctl.cli import options, output
-from jobctl.units import counted, short_duration
+from jobctl.core.units import counted, short_duration
 
 _MOST_UNFOLDED = 16
 

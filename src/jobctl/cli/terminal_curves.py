@@ -3,7 +3,7 @@
 import plotille
 from rich.text import Text
 
-from jobctl.report.curves import Point, thinned
+from jobctl.login.report.curves import Point, thinned
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _LABEL_COLUMNS = 7

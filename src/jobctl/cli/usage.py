@@ -9,10 +9,10 @@ import click
 
 import jobctl
 from jobctl.cli import options, output
-from jobctl.units import counted
+from jobctl.core.units import counted
 
 if TYPE_CHECKING:
-    from jobctl.report.usage import Totals, Usage
+    from jobctl.login.accounting.usage import Totals, Usage
 
 _GAP = "  "
 _ROOM_FOR_NAMES = 20

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import jobctl
 from jobctl.cli import output
-from jobctl.units import counted, short_duration
+from jobctl.core.units import counted, short_duration
 
 if TYPE_CHECKING:
     from jobctl import Group, RunDetails, RunStatus, Submissions, Submitted

@@ -3,17 +3,17 @@
 import time
 from typing import TYPE_CHECKING
 
-from jobctl.runs import requests
-from jobctl.runs.attempts import Diagnosis
+from jobctl.core.store import requests
+from jobctl.core.store.attempts import Diagnosis
 from jobctl.supervisor.post import Post
 
 if TYPE_CHECKING:
-    from jobctl.state.view import View
+    from jobctl.core.state.view import View
 
 
 def reckon(post: Post, view: "View") -> None:
     """Works out when this job will have used what is left."""
-    from jobctl.state import budget
+    from jobctl.core.state import budget
 
     own = view.standings.get(post.submission.key)
     allocated = max((each.gpus for each in own.allocations), default=0) if own else 0
@@ -27,8 +27,8 @@ def halt_if_spent(post: Post) -> bool:
     """With a fresh look, since an evaluation may have ended well before its limit."""
     if not post.spec.budget_gpu_hours:
         return False
-    from jobctl.reconcile.observe import observe_one
-    from jobctl.state import budget
+    from jobctl.core.reconcile.observe import observe_one
+    from jobctl.core.state import budget
 
     view = observe_one(post.run)
     reckon(post, view)

@@ -7,14 +7,14 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from jobctl.runs import files, in_place
-from jobctl.runs.run import Run
-from jobctl.runs.spec import DataFile
+from jobctl.core.store import files, in_place
+from jobctl.core.store.run import Run
+from jobctl.core.store.spec import DataFile
 from jobctl.supervisor import budgeting
 from jobctl.supervisor.post import Post
 
 if TYPE_CHECKING:
-    from jobctl.state.view import View
+    from jobctl.core.state.view import View
 
 _CLOCK_EVERY_S = 10
 _LOOK_EVERY_S = 0.5
@@ -43,7 +43,7 @@ def reconcile_safely(post: Post, run: Run | None = None) -> "View | None":
     """Whatever goes wrong with an evaluation or a deletion must not harm training."""
     import traceback
 
-    from jobctl.reconcile.outstanding import reconcile
+    from jobctl.core.reconcile.outstanding import reconcile
 
     try:
         return reconcile(run or post.run, in_job=True)

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from jobctl.debug_log import passing_over
-from jobctl.runs import attempts, files, signs
-from jobctl.scheduler import ranks
+from jobctl.core.backends import ranks
+from jobctl.core.debug_log import passing_over
+from jobctl.core.store import attempts, files, signs
 from jobctl.supervisor import staging
 from jobctl.supervisor.post import Post
 

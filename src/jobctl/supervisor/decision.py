@@ -4,11 +4,11 @@ import dataclasses
 from dataclasses import dataclass
 from enum import Enum
 
-from jobctl.diagnosis.causes import CAUSES, diagnose
-from jobctl.runs.attempts import Attempt, Diagnosis
-from jobctl.runs.spec import Recovery
-from jobctl.scheduler.queries import QueueRow
-from jobctl.units import counted
+from jobctl.core.backends.queries import QueueRow
+from jobctl.core.diagnosis.causes import CAUSES, diagnose
+from jobctl.core.store.attempts import Attempt, Diagnosis
+from jobctl.core.store.spec import Recovery
+from jobctl.core.units import counted
 
 _NEED_OTHER_NODES = ("node_failure", "gpu_hardware", "no_gpus")
 _NEED_TIME = ("hub_busy", "file_system")

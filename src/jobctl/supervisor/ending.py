@@ -4,13 +4,13 @@ import signal
 import time
 from typing import TYPE_CHECKING
 
-from jobctl.debug_log import passing_over
-from jobctl.diagnosis.causes import CAUSES, diagnose
-from jobctl.errors import SchedulerError
-from jobctl.runs import attempts, checkpoints, generations, requests
-from jobctl.runs.attempts import Attempt
-from jobctl.scheduler import control
-from jobctl.scheduler.queries import QueueRow
+from jobctl.core.backends import control
+from jobctl.core.backends.queries import QueueRow
+from jobctl.core.debug_log import passing_over
+from jobctl.core.diagnosis.causes import CAUSES, diagnose
+from jobctl.core.errors import SchedulerError
+from jobctl.core.store import attempts, checkpoints, generations, requests
+from jobctl.core.store.attempts import Attempt
 from jobctl.supervisor import decision, own_checkpoints, succession
 from jobctl.supervisor.crew import Crew
 from jobctl.supervisor.decision import Ending
@@ -18,7 +18,7 @@ from jobctl.supervisor.post import GLANCE_S, Post
 from jobctl.supervisor.watch import TrainingWatch
 
 if TYPE_CHECKING:
-    from jobctl.diagnosis.scan import Clue
+    from jobctl.core.diagnosis.scan import Clue
 
 _LOOK_LIKE_A_DEAD_NODE = ("hang", "network", "nccl_timeout", "unknown")
 
@@ -128,7 +128,7 @@ def _eviction(post: Post, row: QueueRow | None, attempt: Attempt) -> Ending:
 
 
 def _notices(post: Post, attempt: Attempt) -> "list[Clue]":
-    from jobctl.diagnosis import first_cause
+    from jobctl.core.diagnosis import first_cause
 
     return first_cause.slurms_notices(post.run.attempt_dir(attempt.number) / attempts.SUPERVISOR_LOG)
 

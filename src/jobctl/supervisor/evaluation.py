@@ -4,14 +4,14 @@ import math
 import time
 from pathlib import Path
 
-from jobctl.diagnosis import first_cause
-from jobctl.diagnosis.causes import diagnose
-from jobctl.reconcile.outstanding import take_waiting
-from jobctl.runs import attempts, checkpoints, evaluations, files, jobs
-from jobctl.runs.attempts import Diagnosis
-from jobctl.runs.checkpoints import Checkpoint
-from jobctl.runs.evaluations import Setback
-from jobctl.scheduler import local
+from jobctl.core.backends import local
+from jobctl.core.diagnosis import first_cause
+from jobctl.core.diagnosis.causes import diagnose
+from jobctl.core.reconcile.outstanding import take_waiting
+from jobctl.core.store import attempts, checkpoints, evaluations, files, jobs
+from jobctl.core.store.attempts import Diagnosis
+from jobctl.core.store.checkpoints import Checkpoint
+from jobctl.core.store.evaluations import Setback
 from jobctl.supervisor import crew as crews
 from jobctl.supervisor import decision, fault, inputs, succession
 from jobctl.supervisor.decision import Decision, Next

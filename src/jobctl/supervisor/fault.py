@@ -6,12 +6,12 @@ import re
 import signal
 from pathlib import Path
 
-from jobctl.diagnosis import first_cause
-from jobctl.diagnosis.causes import CAUSES, Kind, diagnose
-from jobctl.diagnosis.scan import Clue
-from jobctl.runs import attempts, files
-from jobctl.runs.attempts import Diagnosis
-from jobctl.scheduler import submitting
+from jobctl.core.backends import submitting
+from jobctl.core.diagnosis import first_cause
+from jobctl.core.diagnosis.causes import CAUSES, Kind, diagnose
+from jobctl.core.diagnosis.scan import Clue
+from jobctl.core.store import attempts, files
+from jobctl.core.store.attempts import Diagnosis
 from jobctl.supervisor.crew import Crew, Rank
 
 # Exit codes above 128 are a shell's report of a signal.

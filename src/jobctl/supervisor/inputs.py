@@ -1,8 +1,8 @@
 """Refusing to work on inputs that are no longer those which were submitted."""
 
-from jobctl.diagnosis.causes import diagnose
-from jobctl.runs import checkpoints, in_place
-from jobctl.runs.attempts import Diagnosis
+from jobctl.core.diagnosis.causes import diagnose
+from jobctl.core.store import checkpoints, in_place
+from jobctl.core.store.attempts import Diagnosis
 from jobctl.supervisor.post import Post
 
 

@@ -1,6 +1,6 @@
 """How long before the time limit to ask for a save."""
 
-from jobctl.runs.attempts import Progress
+from jobctl.core.store.attempts import Progress
 
 # To end the ranks and requeue, while the job is still ours.
 LAST_CALL_S = 4.0

@@ -6,13 +6,13 @@ The GPUs are idle until the ranks start, so the supervisor imports what it needs
 import time
 from pathlib import Path
 
-from jobctl import debug_log
-from jobctl.debug_log import passing_over
-from jobctl.diagnosis.causes import diagnose
-from jobctl.runs import attempts, files
-from jobctl.runs.attempts import Diagnosis
-from jobctl.runs.run import Run
-from jobctl.scheduler import allocation
+from jobctl.core import debug_log
+from jobctl.core.backends import allocation
+from jobctl.core.debug_log import passing_over
+from jobctl.core.diagnosis.causes import diagnose
+from jobctl.core.store import attempts, files
+from jobctl.core.store.attempts import Diagnosis
+from jobctl.core.store.run import Run
 from jobctl.supervisor import chores, succession, training
 from jobctl.supervisor.decision import Next
 from jobctl.supervisor.keeper import TRY_AGAIN
@@ -44,8 +44,8 @@ def main(run_dir: str, key: str) -> int:
 
 
 def _member(group_dir: Path, key: str) -> tuple[Run, str] | None:
-    from jobctl.reconcile import arrays
-    from jobctl.runs import groups
+    from jobctl.core.reconcile import arrays
+    from jobctl.core.store import groups
 
     group, here = groups.at(group_dir), allocation.here()
     return arrays.member_of_task(group, key, here.job_id) if group and here else None

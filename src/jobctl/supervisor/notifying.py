@@ -1,9 +1,9 @@
 """A job's part in notifying: SLURM's mail, and the user's command."""
 
-from jobctl.errors import SchedulerError
-from jobctl.reconcile import news
-from jobctl.scheduler import control
-from jobctl.state.view import View
+from jobctl.core.backends import control
+from jobctl.core.errors import SchedulerError
+from jobctl.core.reconcile import news
+from jobctl.core.state.view import View
 from jobctl.supervisor.post import Post
 
 

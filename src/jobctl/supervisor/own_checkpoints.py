@@ -5,9 +5,9 @@ import re
 import shutil
 from pathlib import Path
 
-from jobctl.debug_log import passing_over
-from jobctl.runs import checkpoints, superseding
-from jobctl.runs.run import Run
+from jobctl.core.debug_log import passing_over
+from jobctl.core.store import checkpoints, superseding
+from jobctl.core.store.run import Run
 
 _MOST_COPIED_BYTES = 1 << 30  # beyond that, the GPUs would idle too long
 

@@ -5,11 +5,11 @@ import threading
 import time
 from collections.abc import Callable
 
-from jobctl.project import copies, unpacking
-from jobctl.project.linking import Linker
-from jobctl.runs.jobs import Submission
-from jobctl.runs.run import Run
-from jobctl.runs.spec import JobSpec
+from jobctl.core.project import copies, unpacking
+from jobctl.core.project.linking import Linker
+from jobctl.core.store.jobs import Submission
+from jobctl.core.store.run import Run
+from jobctl.core.store.spec import JobSpec
 
 _LINK_EVERY_S = 0.5
 _IDLE_FACTOR = 100  # so that a large project is no burden on a shared file system
@@ -42,7 +42,7 @@ class OwnCopy:
             self._deliver(self._owner)
 
     def _deliver(self, owner: str) -> None:
-        from jobctl.project import delivery
+        from jobctl.core.project import delivery
 
         for note in delivery.deliver(self._run, owner):
             self._say(f"warning: {note}")

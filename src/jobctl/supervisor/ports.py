@@ -10,8 +10,8 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jobctl.errors import SchedulerError
-from jobctl.scheduler import ranks
+from jobctl.core.backends import ranks
+from jobctl.core.errors import SchedulerError
 
 
 class Meeting(NamedTuple):

@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from jobctl.debug_log import passing_over
-from jobctl.errors import SchedulerError
-from jobctl.runs import attempts, jobs, requests
-from jobctl.runs import spec as specs
-from jobctl.runs.run import Run
-from jobctl.scheduler import allocation, queries, ranks, submitting
-from jobctl.scheduler.queries import QueueRow
+from jobctl.core.backends import allocation, queries, ranks, submitting
+from jobctl.core.backends.queries import QueueRow
+from jobctl.core.debug_log import passing_over
+from jobctl.core.errors import SchedulerError
+from jobctl.core.store import attempts, jobs, requests
+from jobctl.core.store import spec as specs
+from jobctl.core.store.run import Run
 from jobctl.supervisor.own_copy import OwnCopy
 
 _LONGEST_OUTAGE_S, _LONGEST_PAUSE_S = 3600, 15

@@ -1,8 +1,8 @@
 """For `jobctl doctor`: whether a job may submit and requeue here, found out by doing both."""
 
-from jobctl.errors import SchedulerError
-from jobctl.runs import files
-from jobctl.scheduler import control, submitting
+from jobctl.core.backends import control, submitting
+from jobctl.core.errors import SchedulerError
+from jobctl.core.store import files
 from jobctl.supervisor.post import Post
 
 

@@ -3,10 +3,10 @@
 import subprocess
 import sys
 
-from jobctl.reconcile import publication
-from jobctl.runs import claims
-from jobctl.scheduler import ranks
-from jobctl.state.view import View
+from jobctl.core.backends import ranks
+from jobctl.core.reconcile import publication
+from jobctl.core.state.view import View
+from jobctl.core.store import claims
 from jobctl.supervisor import staging
 from jobctl.supervisor.post import Post
 

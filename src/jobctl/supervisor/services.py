@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from jobctl.debug_log import passing_over
-from jobctl.diagnosis.causes import diagnose
-from jobctl.runs import files, placeholders
-from jobctl.runs.attempts import Diagnosis
-from jobctl.runs.files import Json
-from jobctl.scheduler import ranks
+from jobctl.core.backends import ranks
+from jobctl.core.debug_log import passing_over
+from jobctl.core.diagnosis.causes import diagnose
+from jobctl.core.store import files, placeholders
+from jobctl.core.store.attempts import Diagnosis
+from jobctl.core.store.files import Json
+from jobctl.core.units import short_duration
 from jobctl.supervisor import ports, staging
 from jobctl.supervisor.post import Post
-from jobctl.units import short_duration
 
 _ASK_EVERY_S, _ANSWER_S, _EXIT_S = 0.5, 3, 15
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from jobctl.debug_log import passing_over
-from jobctl.errors import SchedulerError
-from jobctl.runs import placeholders
-from jobctl.runs.placeholders import SECRET_PREFIX
-from jobctl.scheduler import containers, ranks
+from jobctl.core.backends import containers, ranks
+from jobctl.core.debug_log import passing_over
+from jobctl.core.errors import SchedulerError
+from jobctl.core.store import placeholders
+from jobctl.core.store.placeholders import SECRET_PREFIX
 from jobctl.supervisor import ports
 from jobctl.supervisor.post import Post
 

@@ -1,16 +1,16 @@
 """Getting a run its next allocation: by requeueing where that is allowed, else by a job that follows."""
 
-from jobctl.diagnosis.causes import diagnose
-from jobctl.errors import SchedulerError
-from jobctl.reconcile import dispatch
-from jobctl.runs import backlog, bad_nodes, claims, jobs
-from jobctl.runs.attempts import Diagnosis
-from jobctl.scheduler import control, submitting
-from jobctl.scheduler.queries import QueueRow
-from jobctl.scheduler.submitting import Refused
-from jobctl.state.standing import OVER, Standing
+from jobctl.core.backends import control, submitting
+from jobctl.core.backends.queries import QueueRow
+from jobctl.core.backends.submitting import Refused
+from jobctl.core.diagnosis.causes import diagnose
+from jobctl.core.errors import SchedulerError
+from jobctl.core.reconcile import dispatch
+from jobctl.core.state.standing import OVER, Standing
+from jobctl.core.store import backlog, bad_nodes, claims, jobs
+from jobctl.core.store.attempts import Diagnosis
+from jobctl.core.units import parse_duration_s
 from jobctl.supervisor.post import GLANCE_S, Post
-from jobctl.units import parse_duration_s
 
 
 def prepare(post: Post, row: QueueRow | None) -> None:
@@ -111,7 +111,7 @@ def _follows(job: jobs.Job, post: Post) -> bool:
 
 
 def _other_training_jobs(post: Post, *, with_accounts: bool = False) -> list[Standing]:
-    from jobctl.reconcile.observe import observe
+    from jobctl.core.reconcile.observe import observe
 
     (view,) = observe([post.run], with_accounts=with_accounts)
     return [view.standings[job.key] for job in view.facts.training_jobs if job.key != post.submission.key]

@@ -4,20 +4,20 @@ import signal
 import subprocess
 import time
 
-from jobctl.debug_log import passing_over
-from jobctl.diagnosis.causes import diagnose
-from jobctl.errors import SchedulerError
-from jobctl.runs import attempts, checkpoints, generations, model_folder, requests, superseding
-from jobctl.runs.attempts import Attempt, Diagnosis, Outcome
-from jobctl.scheduler import terminal
-from jobctl.scheduler.queries import QueueRow
+from jobctl.core.backends import terminal
+from jobctl.core.backends.queries import QueueRow
+from jobctl.core.debug_log import passing_over
+from jobctl.core.diagnosis.causes import diagnose
+from jobctl.core.errors import SchedulerError
+from jobctl.core.store import attempts, checkpoints, generations, model_folder, requests, superseding
+from jobctl.core.store.attempts import Attempt, Diagnosis, Outcome
+from jobctl.core.units import counted
 from jobctl.supervisor import budgeting, decision, ending, inputs, lead_time, services, staging, succession
 from jobctl.supervisor import crew as crews
 from jobctl.supervisor.decision import Decision, Ending, Next
 from jobctl.supervisor.own_checkpoints import OwnCheckpoints
 from jobctl.supervisor.post import Post
 from jobctl.supervisor.watch import TrainingWatch
-from jobctl.units import counted
 
 _WORTH_A_START_S = 3 * lead_time.LAST_CALL_S
 
@@ -62,7 +62,7 @@ def _before_first_attempt(post: Post) -> Decision | None:
     if requests.is_stopping(post.launch, requests.pending(run)):
         return Decision(Next.END, "stopped")
     if run.identity.origin.get("after"):
-        from jobctl.reconcile import pipelines
+        from jobctl.core.reconcile import pipelines
 
         if outcome := pipelines.take_inputs(run, post.launch):
             return Decision(Next.END, outcome.state, outcome.diagnosis)
@@ -229,8 +229,8 @@ def _supersede_later_steps(post: Post, step: int, attempt: int) -> None:
     moves = superseding.set_aside(post.run, f"before-attempt-{attempt}", lambda each: each > step)
     if not moves:
         return
-    from jobctl.reconcile import dispatch
-    from jobctl.reconcile.observe import observe_one
+    from jobctl.core.reconcile import dispatch
+    from jobctl.core.reconcile.observe import observe_one
 
     post.say(f"what came after step {step} is kept in {moves[0].kept.parent}")
     with passing_over(SchedulerError):  # such a job finds its folder gone, and records nothing

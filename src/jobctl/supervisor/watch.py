@@ -4,17 +4,17 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from jobctl.debug_log import passing_over
-from jobctl.diagnosis.causes import diagnose
-from jobctl.runs import attempts, requests, signs
-from jobctl.runs.attempts import Attempt, Diagnosis
-from jobctl.scheduler.queries import QueueRow
+from jobctl.core.backends.queries import QueueRow
+from jobctl.core.debug_log import passing_over
+from jobctl.core.diagnosis.causes import diagnose
+from jobctl.core.store import attempts, requests, signs
+from jobctl.core.store.attempts import Attempt, Diagnosis
+from jobctl.core.units import short_duration
 from jobctl.supervisor import budgeting, lead_time, watchdog
 from jobctl.supervisor.crew import Crew
 from jobctl.supervisor.own_checkpoints import OwnCheckpoints, stamps_in
 from jobctl.supervisor.post import GLANCE_S, Post
 from jobctl.supervisor.services import Services
-from jobctl.units import short_duration
 
 _TICK_S = 0.25
 _FILES_EVERY_S = 1.0

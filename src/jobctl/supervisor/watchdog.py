@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from jobctl.diagnosis.causes import diagnose
-from jobctl.runs import attempts, files, signs
-from jobctl.runs.attempts import Diagnosis
+from jobctl.core.diagnosis.causes import diagnose
+from jobctl.core.store import attempts, files, signs
+from jobctl.core.store.attempts import Diagnosis
+from jobctl.core.units import short_duration
 from jobctl.supervisor.crew import Crew, Rank
-from jobctl.units import short_duration
 
 _Stacks = dict[int, list[str]]  # by rank, innermost call first
 _LONGEST_TICK_S = 5  # a longer gap means that we were suspended too

@@ -2,10 +2,10 @@
 
 import time
 
-from jobctl.errors import SchedulerError
-from jobctl.runs import backlog, groups
-from jobctl.scheduler import queries
-from jobctl.state.view import View
+from jobctl.core.backends import queries
+from jobctl.core.errors import SchedulerError
+from jobctl.core.state.view import View
+from jobctl.core.store import backlog, groups
 from jobctl.supervisor import chores, notifying, pushing
 from jobctl.supervisor.post import Post
 

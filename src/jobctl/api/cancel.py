@@ -1,0 +1,20 @@
+"""Ending a run."""
+
+from jobctl.api.locating import Reference, locate_own
+from jobctl.core.reconcile import cancelling, news
+from jobctl.core.reconcile.observe import observe_one
+from jobctl.core.reconcile.outstanding import reconcile
+from jobctl.login.report import details
+from jobctl.login.report.details import RunDetails
+
+
+def cancel(run: Reference, *, cluster: str | None = None) -> RunDetails:
+    """Ends training and its evaluations, for good. A run that has settled is left as it is."""
+    found = locate_own(run, cluster)
+    view = observe_one(found)
+    if view.settled and not view.training.awaits_first_job:  # which a `submit` may be about to queue
+        return details.of(view)
+    cancelling.cancel([view])
+    view = reconcile(found)  # for the runs that follow it, and what its job left behind
+    news.tell_if_sweep_has_ended(view)
+    return details.of(view)

@@ -1,0 +1,39 @@
+"""Running one rank at the user's terminal."""
+
+import os
+from collections.abc import Sequence
+
+from jobctl.api.locating import Reference
+from jobctl.api.submit import equivalent_command
+from jobctl.api.wait import with_final_accounting
+from jobctl.core.errors import SchedulerError
+from jobctl.core.reconcile.observe import observe_one
+from jobctl.core.store import jobs
+from jobctl.login.report import details
+from jobctl.login.report.details import RunDetails
+from jobctl.login.submit import attended, record, start
+from jobctl.login.submit.trials import prepare_trial
+
+
+def debug(
+    file: Reference,
+    overrides: Sequence[str] = (),
+    *,
+    local: bool = False,
+    cluster: str | None = None,
+    check: bool = True,
+    command: Sequence[str] | None = None,
+) -> RunDetails:
+    """One rank of the live code on a node, with this terminal and no watchdog. Call from the main thread."""
+    prepared = prepare_trial("debug", os.fspath(file), overrides, cluster, local=local, check=check)
+    argv = command or equivalent_command("debug", file, overrides, cluster=cluster, local=local, no_check=not check)
+    run = start.create(prepared, argv)
+    code = None
+    try:
+        code = attended.debug(run, prepared)
+    finally:
+        if never_started := not jobs.read_all(run)[0].stays:
+            record.remove(run)
+    if never_started:
+        raise SchedulerError(f"the job ended with code {code} before the program started, for the reason above")
+    return details.of(with_final_accounting(observe_one(run)))

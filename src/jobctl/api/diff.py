@@ -1,0 +1,26 @@
+"""Comparing two runs."""
+
+import time
+
+from jobctl.api.locating import Reference
+from jobctl.api.rerun import opened
+from jobctl.core.reconcile.observe import observe_one
+from jobctl.core.state import view
+from jobctl.core.state.view import View
+from jobctl.core.store import facts
+from jobctl.core.store.export_archive import Source
+from jobctl.login.reproduce import differences
+from jobctl.login.reproduce.differences import Diff
+
+
+def diff(a: Reference, b: Reference, *, patch: bool = False, cluster: str | None = None) -> Diff:
+    """What differs between two runs or exported archives. `patch` adds the code's changes line by line."""
+    with opened(a, cluster) as first, opened(b, cluster) as second:
+        return differences.between(_view(first), _view(second), with_patch=patch)
+
+
+def _view(source: Source) -> View:
+    """This cluster's SLURM knows nothing of an archive's jobs."""
+    if source.archive:
+        return view.derive(facts.read(source.run), {}, time.time(), None, None)
+    return observe_one(source.run).require_whole()

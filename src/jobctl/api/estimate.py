@@ -1,0 +1,168 @@
+"""What a model needs, without an experiment."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from jobctl.core.errors import refuse, suggest
+from jobctl.core.hub import Denied, Hub, Unanswered
+from jobctl.core.store import homes
+from jobctl.core.store.files import Json
+from jobctl.login.config.load import load_profile
+from jobctl.login.config.profile_schema import GpuType, Profile
+from jobctl.login.estimate import NoEstimate, adapters, architectures, gpus, search, speed, table
+from jobctl.login.estimate.gpus import Gpu
+from jobctl.login.estimate.run import as_json
+from jobctl.login.estimate.training import PRESETS, Batch, Training
+from jobctl.login.jobspec.site import gpu_type_of
+
+_TASKS = ("sft", "pretrain", "dpo", "seq2seq", "classification")
+_QUANTIZATIONS = {"4bit": 4, "8bit": 8}
+_LENGTH, _SEQ2SEQ_LENGTH, _TARGET_LENGTH, _TOKENS, _NODE_SIZE = 2048, 512, 128, 1e8, 8
+
+
+def estimate_model(
+    model: str | os.PathLike[str],
+    *,
+    task: str | None = None,
+    gpu: str | None = None,
+    gpus: Sequence[int] = (),
+    gpus_per_node: int | None = None,
+    length: int | None = None,
+    target_length: int | None = None,
+    tokens: float | None = None,
+    rows: int | None = None,
+    epochs: float = 1,
+    batch_size: int | None = None,
+    global_batch_size: int = 128,
+    deepspeed: str | None = None,
+    checkpointing: bool | None = None,
+    lora: int | None = None,
+    quantization: str | None = None,
+    revision: str | None = None,
+    cluster: str | None = None,
+) -> Json:
+    """One row for each number of GPUs. What is not given of batch size, sharding and checkpointing is chosen."""
+    amounts = {
+        "gpus": min(gpus, default=None), "gpus-per-node": gpus_per_node, "length": length, "tokens": tokens,
+        "target-length": target_length, "rows": rows, "epochs": epochs, "batch-size": batch_size, "lora": lora,
+        "global-batch-size": global_batch_size,
+    }  # fmt: skip
+    for name, amount in amounts.items():
+        if amount is not None and not 0 < amount < 1e16:
+            raise refuse(f"--{name} cannot be {amount}", "give a number above 0")
+    _check_choices(task, deepspeed, quantization, lora)
+    if tokens and rows:
+        raise refuse("--tokens and --rows both give the size of the data", "leave one out")
+    profile = load_profile(cluster, Path.cwd())
+    training = _training(_config(os.fspath(model), revision, profile), task, lora, quantization)
+    shape, gpu = training.model, gpu or profile.resources.gpu_type
+    longest = length or min(_SEQ2SEQ_LENGTH if shape.has_encoder else _LENGTH, shape.positions or _LENGTH)
+    if shape.positions and longest > shape.positions:
+        raise refuse(f"--length is {longest}, but the model has {shape.positions} positions", "lower it")
+    batch = Batch(target_length or _TARGET_LENGTH, longest) if shape.has_encoder else Batch(longest)
+    entry = gpu_type_of(profile, gpu)
+    node_size = gpus_per_node or entry.resources.gpus_per_node or profile.resources.gpus_per_node or _NODE_SIZE
+    for count in gpus:
+        if count > node_size and count % node_size:
+            raise refuse(f"{count} GPUs are not whole nodes of {node_size}", "change --gpus or --gpus-per-node")
+    work = epochs * (rows * sum(batch) * (1 + training.pairs) if rows else tokens or _TOKENS)
+    device, network_gbit = _gpu(gpu, entry), profile.network_gbit or speed.NETWORK_GBIT
+    question = table.Question(
+        *(training, batch, work, device, node_size, network_gbit, global_batch_size, batch_size, deepspeed),
+        checkpointing,
+    )
+    return {
+        "model": os.fspath(model),
+        "architecture": shape.architecture,
+        "parameters": shape.parameters,
+        "trained_parameters": training.trained,
+        "gpu": device.name,
+        "gpu_capacity_gib": device.memory_gib,  # of the smaller kind, where the name fits two
+        "length": longest,
+        "target_length": batch.length if shape.has_encoder else None,
+        "tokens": math.ceil(work),
+        "gpus_per_node": node_size,
+        "network_gbit": network_gbit,
+        "rows": as_json([table.row(question, count) for count in gpus or _counts(node_size)]),
+    }
+
+
+def _check_choices(task: str | None, deepspeed: str | None, quantization: str | None, lora: int | None) -> None:
+    choices = {
+        "task": (task, _TASKS),
+        "deepspeed": (deepspeed, PRESETS),
+        "quantization": (quantization, _QUANTIZATIONS),
+    }
+    for name, (value, known) in choices.items():
+        if value in ("grpo", "iterative_sft") and name == "task":
+            raise refuse(
+                f"the cost of {value} depends on what it generates", "write the experiment and run `jobctl plan`"
+            )
+        if value is not None and value not in known:
+            raise refuse(f"--{name} cannot be {value!r}", suggest(value, known))
+    if quantization and not lora:
+        raise refuse("quantized weights cannot be trained", "add --lora 16, for QLoRA")
+    if quantization and "3" in (deepspeed or ""):
+        raise refuse("quantized weights are not sharded", "use --deepspeed zero2")
+
+
+def _config(model: str, revision: str | None, profile: Profile) -> Json:
+    home, path = homes.home_for(profile.home), os.path.expanduser(model)
+    is_local = os.path.exists(path) or model.startswith(("/", ".", "~")) or model.endswith(".json")
+    instead = "or give the path of a folder that holds its config.json"
+    try:
+        hub = Hub(os.environ, home / "cache" if home.is_dir() else None)
+        content = hub.read(os.path.abspath(path) if is_local else model, revision, "config.json")
+    except Denied as error:
+        remedy = (
+            "accept its licence and export HF_TOKEN" if error.code == "GatedRepo" else "check its name and HF_TOKEN"
+        )
+        raise refuse(f"the hub does not give out {model} ({error.code})", f"{remedy}, {instead}") from None
+    except Unanswered as error:
+        raise refuse(f"the config of {model} cannot be fetched: {error}", f"try again, {instead}") from None
+    if content is None:
+        raise refuse(f"{model} has no config.json", "give a model on the hub, a model's folder, or a config.json")
+    try:
+        config = json.loads(content)
+    except ValueError:
+        config = None
+    if not isinstance(config, dict):
+        raise refuse(f"the config of {model} is not a JSON object", "give the config.json that transformers wrote")
+    return config
+
+
+def _training(config: Json, task: str | None, lora: int | None, quantization: str | None) -> Training:
+    classifies = task == "classification" or (task is None and "bert" in str(config.get("model_type")))
+    try:
+        model = architectures.read(config, 2 if classifies else None)
+        adapter = adapters.of(model, search.LORA | {"r": lora}) if lora else None
+    except NoEstimate as error:
+        raise refuse(f"no estimate: {error}", f"jobctl knows {', '.join(sorted(architectures.KNOWN))}") from None
+    if task and model.has_encoder != (task == "seq2seq"):
+        raise refuse(f"--task {task} is not for a model of the architecture {model.architecture}", "leave --task out")
+    return Training(
+        model,
+        adapter=adapter,
+        quantized_bits=_QUANTIZATIONS.get(quantization or ""),
+        whole_logits=model.has_encoder,
+        pairs=task == "dpo",
+        reference=None if task != "dpo" else "pass" if adapter else "copy",
+    )
+
+
+def _gpu(name: str | None, entry: GpuType) -> Gpu:
+    found = gpus.described(name, entry) if name else gpus.KNOWN["a100-80"]
+    if found is None:
+        remedy = (
+            f"choose --gpu from {', '.join(gpus.KNOWN)}, or give its memory_gib and tflops in the profile's gpu_types"
+        )
+        raise refuse(f"jobctl does not know the GPU {name}", remedy)
+    return found
+
+
+def _counts(node_size: int) -> list[int]:
+    within = [count for count in (1, 2, 4, 8) if count < node_size]
+    return [*within, *(node_size * nodes for nodes in (1, 2, 4, 8, 16) if nodes == 1 or node_size * nodes <= 64)]

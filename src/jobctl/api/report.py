@@ -1,0 +1,24 @@
+"""A run or a group as one HTML page."""
+
+import dataclasses
+
+from jobctl.api.locating import Reference, find_group, locate
+from jobctl.core.errors import refuse
+from jobctl.core.reconcile.observe import observe
+
+
+@dataclasses.dataclass(frozen=True)
+class HtmlReport:
+    id: str  # of the run, sweep or pipeline
+    html: str
+
+
+def html_report(run: Reference | None = None, *, cluster: str | None = None) -> HtmlReport:
+    """One self-contained HTML page about a run, a sweep or a pipeline."""
+    from jobctl.login.report import html_page  # matplotlib takes most of a second
+
+    group = find_group(run, cluster)
+    views = observe(group.runs() if group else [locate(run, cluster)])
+    if not views:
+        raise refuse(f"{run} has no runs left", "`jobctl status --all` lists the runs")
+    return HtmlReport((group or views[0].facts.run).id, html_page.render(views, group.identity if group else None))

@@ -1,0 +1,74 @@
+"""Acting on jobs that SLURM already has, and asking about their nodes."""
+
+import re
+import signal
+
+from jobctl.core.backends.commands import call
+from jobctl.core.debug_log import passing_over
+from jobctl.core.errors import SchedulerError
+
+
+def cancel(job_ids: list[str]) -> None:
+    if job_ids:
+        call(["scancel", *job_ids])
+
+
+def release(job_id: str) -> None:
+    call(["scontrol", "release", job_id])
+
+
+def requeue(job_id: str, exclude: list[str]) -> None:
+    """Requeues the job that this process runs in."""
+    # SLURM answers with TERM to us and our children, and the children inherit this mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        # Without Incomplete, this would revive a job that was cancelled a moment ago.
+        call(["scontrol", "requeue", "Incomplete", job_id])
+        keep_away(job_id, exclude)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def keep_away(job_id: str, nodes: list[str]) -> None:
+    """Sets the excluded nodes of a job that is not running."""
+    if nodes:
+        with passing_over(SchedulerError):  # better a doubtful node than no job
+            call(["scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(nodes)}"])
+
+
+def mail_at_end(job_id: str, address: str | None) -> None:
+    """Whether SLURM mails when this job ends, however it ends."""
+    call(
+        [
+            "scontrol",
+            "update",
+            f"JobId={job_id}",
+            *([f"MailUser={address}", "MailType=END,FAIL"] if address else ["MailType=NONE"]),
+        ]
+    )
+
+
+def forbid_requeueing(job_id: str) -> None:
+    call(["scontrol", "update", f"JobId={job_id}", "Requeue=0"])
+
+
+def counts_preemptions() -> bool:
+    """From 24.05, SLURM requeues a job that exits in its grace time, and holds it for good the fifth time."""
+    found = re.search(r"(\d+)\.(\d+)", call(["scontrol", "--version"]))
+    return found is not None and (int(found[1]), int(found[2])) >= (24, 5)
+
+
+def host_names(node_list: str) -> list[str]:
+    if "[" not in node_list:
+        return node_list.split(",")
+    return call(["scontrol", "show", "hostnames", node_list]).split()
+
+
+def nodes_down(nodes: list[str]) -> list[str]:
+    selection = [f"--nodes={','.join(nodes)}", "--states=down,fail,no_respond"]
+    return sorted(set(call(["sinfo", "--noheader", "--all", "--Node", *selection, "--format=%N"]).split()))
+
+
+def usable_nodes(partition: str | None) -> set[str]:
+    selection = [f"--partition={partition}"] if partition else []
+    return set(call(["sinfo", "--noheader", "--Node", *selection, "--format=%N"]).split())

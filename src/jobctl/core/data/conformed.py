@@ -1,0 +1,47 @@
+"""What can be asked of a record once it has its task's columns."""
+
+import json
+from typing import Any
+
+from jobctl.core.data import Record
+
+EXTRAS = "extras"  # the other columns as JSON, for rewards and users' metrics
+TURN_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
+
+
+def is_chat(record: Record) -> bool:
+    return any(isinstance(record.get(column), list) for column in TURN_COLUMNS)
+
+
+def describe(record: Record) -> str:
+    shown = {
+        column: value for column, value in record.items() if column not in ("tools", "chat_template_kwargs", EXTRAS)
+    }
+    return " and ".join(
+        f"{column} as {'text' if isinstance(value, str) else 'a list'}" for column, value in shown.items()
+    )
+
+
+def reference_of(record: Record) -> Any:
+    """What a generation is compared with: text, a list of alternatives, or None."""
+    for column in ("messages", "completion", "chosen"):
+        if column in record:
+            return text_of(record[column])
+    return json.loads(record.get(EXTRAS, "{}")).get("answer")
+
+
+def prompt_of(record: Record) -> Any:
+    """What a generation goes on from: text, turns, or None."""
+    if "messages" in record:
+        return record["messages"][:-1]
+    if "prompt" not in record and isinstance(record.get("chosen"), list):
+        return record["chosen"][:-1]
+    return record.get("prompt")
+
+
+def text_of(value: Any) -> str:
+    """Of text, or of the last of some turns."""
+    if not isinstance(value, list):
+        return str(value)
+    content = value[-1].get("content", value[-1].get("value")) or ""
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)

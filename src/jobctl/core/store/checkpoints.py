@@ -1,0 +1,183 @@
+"""Checkpoints. One is written under _partial/, gets its marker, and only then moves to its real name."""
+
+import os
+import shutil
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jobctl.core.store import files
+from jobctl.core.store.run import Run
+
+MARKER = "jobctl-checkpoint.json"
+_PREFIX = "checkpoint-"
+MERGED = "merged"  # a folder beside an adapter, with the whole model
+FEED = "feed-"  # each rank's place in a stream
+TRAINING_STATE = (
+    "global_step", "optimizer.", "scheduler.", "scaler.", "rng_state", "latest", "zero_to_", "pytorch_model_fsdp", FEED,
+)  # fmt: skip
+NOT_THE_MODEL = (*TRAINING_STATE, MARKER, "trainer_state", "training_args")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    launch: int
+    ranks: int
+    resumable: bool = True
+    wanted: bool = True  # by the user, not only for recovery or an evaluation
+    evaluate: bool = False
+    milestone: bool = False
+    last: bool = False  # training ended with it
+    saved_at: float = 0.0
+    sizes: dict[str, int] = field(default_factory=dict)
+    limit: int | None = None  # a script's own save_total_limit
+    rung: bool = False  # the run is compared with its siblings here
+
+
+def path(run: Run, step: int) -> Path:
+    return run.checkpoints_dir / f"{_PREFIX}{step}"
+
+
+def partial_root(run: Run) -> Path:
+    return run.checkpoints_dir / "_partial"
+
+
+def partial_path(run: Run, step: int) -> Path:
+    return partial_root(run) / f"{_PREFIX}{step}"
+
+
+def read(folder: Path) -> Checkpoint | None:
+    return files.read_as(Checkpoint, folder / MARKER)
+
+
+def read_all(run: Run) -> list[Checkpoint]:
+    names = [name for name in files.names_in(run.checkpoints_dir) if name.startswith(_PREFIX)]
+    found = [checkpoint for name in names if (checkpoint := read(run.checkpoints_dir / name))]
+    return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+
+def damage(folder: Path, checkpoint: Checkpoint) -> str | None:
+    """What has gone missing or been cut short since the save, as when scratch is purged."""
+    for name, size_bytes in checkpoint.sizes.items():
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        if (found := (folder / name).stat().st_size) != size_bytes:
+            return f"{name} has {found} of its {size_bytes} bytes"
+    return None
+
+
+def latest_resumable(run: Run) -> Checkpoint | None:
+    usable = (each for each in reversed(read_all(run)) if each.resumable and not damage(path(run, each.step), each))
+    return next(usable, None)
+
+
+def flush(folder: Path) -> None:
+    """Forces this node's share of a checkpoint to disk, where a full disk may only now be reported.
+
+    It then leaves the page cache, where it would count against the job's memory and look like a leak.
+    """
+    for file in _files_in(folder):
+        try:
+            descriptor = os.open(file, os.O_RDONLY)
+        except FileNotFoundError:
+            continue
+        try:
+            os.fsync(descriptor)
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        finally:
+            os.close(descriptor)
+
+
+def commit(run: Run, checkpoint: Checkpoint, umask: int) -> None:
+    partial = partial_path(run, checkpoint.step)
+    sizes = {}
+    for file in _files_in(partial):
+        status = file.stat()
+        sizes[str(file.relative_to(partial))] = status.st_size
+        # safetensors writes 0600 whatever the umask.
+        file.chmod((0o777 if status.st_mode & 0o100 else 0o666) & ~umask)
+    files.write_json(partial / MARKER, {**vars(checkpoint), "saved_at": time.time(), "sizes": sizes}, durable=True)
+    replace_folder(partial, path(run, checkpoint.step))
+
+
+def discard(folder: Path) -> None:
+    """Renames first, so that nobody sees a half-deleted folder under its real name."""
+    doomed = files.aside(folder)
+    try:
+        folder.rename(doomed)
+    except FileNotFoundError:
+        return
+    shutil.rmtree(doomed, ignore_errors=True)
+
+
+def sweep_leftovers(run: Run) -> None:
+    """Removes what a killed save or a killed deletion left. Only while no ranks run."""
+    for leftover in [*run.checkpoints_dir.glob(f".{_PREFIX}*"), partial_root(run)]:
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def keep_weights_only(run: Run, checkpoint: Checkpoint) -> None:
+    folder = path(run, checkpoint.step)
+    sizes = {name: size for name, size in checkpoint.sizes.items() if not name.startswith(TRAINING_STATE)}
+    files.write_json(folder / MARKER, {**vars(checkpoint), "resumable": False, "sizes": sizes})
+    for name in files.names_in(folder):
+        if name.startswith(TRAINING_STATE):
+            if (folder / name).is_dir():
+                shutil.rmtree(folder / name, ignore_errors=True)
+            else:
+                (folder / name).unlink(missing_ok=True)
+
+
+def openable(folder: Path) -> Path:
+    """The whole model, if the checkpoint's adapter has been merged."""
+    return folder / MERGED if (folder / MERGED / "config.json").exists() else folder
+
+
+def step_awaiting_merge(run: Run, launch: int, model: files.Json) -> int | None:
+    """The launch's last step, if it is saved but still lacks the merged model that the spec's `model` asks for."""
+    if not model.get("merge_lora"):
+        return None
+    last_steps = [each.step for each in read_all(run) if each.last and each.launch == launch]
+    return next((step for step in last_steps if openable(path(run, step)) == path(run, step)), None)
+
+
+def link_weights(folder: Path, target: Path) -> None:
+    link_tree(openable(folder), target, NOT_THE_MODEL)
+
+
+def point(run: Run, name: str, step: int | None) -> None:
+    """Keeps a link in the run's folder, such as best, on a checkpoint."""
+    link, target = run.dir / name, None if step is None else path(run, step)
+    if target is None:
+        link.unlink(missing_ok=True)
+    elif link.resolve() != target.resolve():
+        draft = files.aside(link)
+        draft.symlink_to(target.relative_to(run.dir) if target.is_relative_to(run.dir) else target)
+        draft.replace(link)
+
+
+def link_tree(source: Path, target: Path, skipped: tuple[str, ...] = ()) -> None:
+    """A copy that takes no room where the file system has hard links."""
+
+    def link(existing: str, new: str) -> None:
+        try:
+            os.link(existing, new)
+        except OSError:
+            shutil.copy(existing, new)
+
+    draft = files.aside(target)
+    shutil.copytree(source, draft, copy_function=link, ignore=shutil.ignore_patterns(*(f"{s}*" for s in skipped)))
+    replace_folder(draft, target)
+
+
+def replace_folder(source: Path, target: Path) -> None:
+    old = files.aside(target)
+    if target.exists():
+        target.rename(old)
+    source.rename(target)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [file for file in folder.rglob("*") if file.is_file() and not file.is_symlink()]

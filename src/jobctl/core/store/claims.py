@@ -1,0 +1,28 @@
+"""claims/: `mkdir` decides which of several processes takes an action. It is atomic on NFS and Lustre."""
+
+import time
+
+from jobctl.core.debug_log import passing_over
+from jobctl.core.store.run import Run
+
+# Longer than the slowest sbatch, with the search for its job afterwards.
+ABANDONED_AFTER_S = 300
+
+
+def take(run: Run, action: str) -> bool:
+    try:
+        (run.dir / "claims" / action).mkdir(parents=True)
+    except FileExistsError:
+        return False
+    return True
+
+
+def release(run: Run, action: str) -> None:
+    with passing_over(FileNotFoundError):
+        (run.dir / "claims" / action).rmdir()
+
+
+def release_if_abandoned(run: Run, action: str) -> None:
+    with passing_over(FileNotFoundError):
+        if time.time() - (run.dir / "claims" / action).stat().st_mtime > ABANDONED_AFTER_S:
+            release(run, action)

@@ -1,0 +1,343 @@
+"""spec.json: all that a job needs to know. The supervisor and the ranks never read YAML."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jobctl.core.store import files, placeholders
+from jobctl.core.store.files import Json
+from jobctl.core.store.run import Run
+
+Options = dict[str, str | bool]
+SMALL_DATA_BYTES = 10_000_000  # a source below this is copied at submission
+LATE_DATA = "late-data.json"  # the files that earlier stages wrote, as listed when this one started
+SMOKE_PAUSE_STEP = 2  # a smoke test saves here, and goes on in a new process
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What one job asks of SLURM."""
+
+    nodes: int
+    gpus_per_node: int
+    gpu_type: str | None
+    sbatch: Options
+    srun: Options
+    env: dict[str, str]
+    launchers: int | None = None  # how many start the ranks, where srun does not start each itself
+    python: str | None = None  # in place of the run's
+    service_nodes: int = 0  # besides `nodes`
+    service_gpus: int = 0  # on its one node, besides `gpus_per_node`
+    charged_gpus_per_node: int | None = None  # where nodes come whole
+    price: Json | None = None  # {per_gpu_hour, per_billing_hour, currency}
+
+    @property
+    def ranks_per_node(self) -> int:
+        return max(1, self.gpus_per_node)
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    @property
+    def tasks(self) -> int:
+        """The processes that the supervisor starts and hears from."""
+        return self.launchers or self.ranks
+
+    @property
+    def tasks_per_node(self) -> int:
+        return 1 if self.launchers else self.ranks_per_node
+
+    @property
+    def gpus(self) -> int:
+        """All that the job asks for."""
+        return (self.nodes + self.service_nodes) * self.gpus_per_node + self.service_gpus
+
+    @property
+    def charged_gpus(self) -> int:
+        return max(self.gpus, (self.nodes + self.service_nodes) * (self.charged_gpus_per_node or 0))
+
+
+@dataclass(frozen=True)
+class Program:
+    """A `task: script` program. Paths are within the code snapshot."""
+
+    script: str | None
+    module: str | None
+    args: list[str]
+    launcher: str | None = None  # torchrun | accelerate
+    function: str | None = None  # called with `values`, a list or a mapping
+    values: Any = None
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: str
+    size_bytes: int
+    modified_at: float
+    sha256: str | None  # None for a file too large to copy, which the job hashes
+    snapshot: str | None
+
+    @classmethod
+    def at(cls, path: str) -> "DataFile":
+        status = os.stat(path)
+        return cls(path, status.st_size, status.st_mtime, None, None)
+
+    @property
+    def member(self) -> str:
+        """Its name in the snapshot."""
+        return f"{(self.sha256 or '')[:16]}/{os.path.basename(self.path)}"
+
+    def found_in(self, node_dir: Path) -> Path:
+        return node_dir / "data" / self.member if self.snapshot else Path(self.path)
+
+
+@dataclass(frozen=True)
+class Code:
+    root: str
+    snapshot: str | None
+    import_paths: list[str]  # within the snapshot
+    taken_at: float | None = None
+    left_out: list[str] = field(default_factory=list)  # files that lay beside those of the snapshot
+    read_in_place: list[DataFile] = field(default_factory=list)  # code that a job will not take from its copy
+    holds_settings: bool = False  # a built-in task names a file of the snapshot
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """Local files, or else a dataset on the hub."""
+
+    name: str
+    files: list[DataFile] = field(default_factory=list)
+    config: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    fraction: float = 1.0
+    options: Json = field(default_factory=dict)  # how to read it, and its weight in a mix
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.size_bytes for file in self.files)
+
+
+@dataclass(frozen=True)
+class Interval:
+    """When something is due: every `steps` (a share of the run if below 1), or at each epoch's end."""
+
+    steps: float | None = None
+    epoch: bool = False
+
+
+@dataclass(frozen=True)
+class Saving:
+    every: Interval
+    limit: int | None
+    weights_only: bool
+    milestone_steps: int | None
+
+
+@dataclass(frozen=True)
+class Evaluating:
+    in_own_job: bool
+    every: Interval | None  # None: at each checkpoint that the user asked for
+    metrics: list[str]
+    best: str
+    higher_is_better: bool
+    best_is_model: bool
+    baseline: bool = False
+    max_samples: int | None = None
+    checkpoints_per_job: int = 1
+    generation: Json | None = None  # None: only if a metric needs it
+    samples: int = 20
+    lm_eval: Json | None = None
+    commands: dict[str, str] = field(default_factory=dict)
+    folder: str = "."  # where the commands run
+    patience: int | None = None
+    min_delta: float = 0.0
+    prefix: str = ""  # of every name, so that scores made another way never replace the earlier ones
+    only: bool = False  # the run trains nothing
+
+    @property
+    def has_benchmarks(self) -> bool:
+        return bool(self.lm_eval or self.commands)
+
+
+@dataclass(frozen=True)
+class Generating:
+    """For `task: generate`, whose prompts are the spec's `train_data`."""
+
+    arguments: Json  # of transformers' `generate`
+    batch_size: int
+    seed: int
+    output: str | None  # a copy of the run's own file
+
+
+@dataclass(frozen=True)
+class Recovery:
+    max_restarts: int
+    restart_unjoined: bool  # whether a script that saved nothing starts again after a time limit
+    timeouts_s: dict[str, float | None]  # by phase; None is never
+    save_before_limit_s: float | None
+    save_every_s: float | None
+    jobs_ahead: int  # the length of the chain, where a job can neither requeue nor submit
+    replaces_lost_jobs: bool = False  # those that end before their supervisor can arrange what follows
+    spares_silent_program: bool = False  # while it has no checkpoint to go back to
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the profile says of the nodes."""
+
+    container: Json | None = None  # {runtime, image, mounts, options}
+    local_dir: str | None = None  # with variables for the job to expand
+    host_suffix: str | None = None
+    poll_interval_s: float | None = None
+    offline: bool = False
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    name: str
+    task: str
+    backend: str  # sbatch | submitit | local | allocation (under `jobctl run`)
+    python: str
+    runtime: str  # the snapshot of jobctl
+    workdir: str
+    umask: int
+    device: str  # cuda | cpu | auto
+    may_submit: bool  # from inside a job
+    secrets: list[str]
+    code: Code
+    train: Shape
+    recovery: Recovery
+    saving: Saving
+    eval: Shape | None = None
+    evaluating: Evaluating | None = None
+    program: Program | None = None
+    model: Json = field(default_factory=dict)
+    training: Json = field(default_factory=dict)
+    deepspeed: Json | None = None
+    train_data: list[DataSource] = field(default_factory=list)
+    eval_data: dict[str, list[DataSource]] = field(default_factory=dict)  # "" names a lone set
+    start_from: str | None = None  # another run's checkpoint, linked into this run's storage
+    data: Json = field(default_factory=dict)  # the options that all sources share
+    trainer: Json = field(default_factory=dict)  # the user's class, callbacks, collator and loss
+    rewards: list[Json] = field(default_factory=list)
+    iterative: Json = field(default_factory=dict)
+    accelerate: Json | None = None
+    runs_own_code: bool = False  # a built-in task that calls into the snapshot
+    site: Site = Site()
+    mode: str | None = None  # smoke | debug | doctor
+    publishing: Json | None = None  # {repository, private, revision}
+    budget_gpu_hours: float | None = None
+    notify: Json = field(default_factory=dict)  # {mail, command}
+    halving: Json | None = None  # {group, member, min_steps, factor}
+    services: dict[str, Json] = field(default_factory=dict)  # {command, folder, nodes, health, timeout_s}
+    generating: Generating | None = None
+    merged_step: int | None = None  # of a launch that only merges its adapter
+    commits: dict[str, str] = field(default_factory=dict)  # by the key of each repository on the hub
+    model_files: list[DataFile] = field(default_factory=list)  # of a local model and tokenizer
+    cluster: str | None = None  # as SLURM names it
+    is_sent_to_cluster: bool = False  # with --clusters
+    data_mode: int = 0o666  # the most that a file which quotes the data may allow
+
+    @property
+    def reads_project(self) -> bool:
+        return bool(self.code.snapshot and (self.program or self.runs_own_code or self.code.holds_settings))
+
+    @property
+    def trains(self) -> bool:
+        """With one of jobctl's own trainers."""
+        only_evaluates = self.evaluating is not None and self.evaluating.only
+        return not (self.program or self.generating or self.merged_step or only_evaluates)
+
+    def shape(self, *, evaluating: bool) -> Shape:
+        return self.eval if evaluating and self.eval else self.train
+
+    def data_files(self) -> list[DataFile]:
+        sources = all_sources(self.train_data, self.eval_data)
+        return list({file.path: file for source in sources for file in source.files}.values())
+
+    def python_for(self, shape: Shape) -> str:
+        return shape.python or self.python
+
+    def missing_secrets(self) -> list[str]:
+        return [name for name in self.secrets if name not in os.environ]
+
+
+def blank(name: str) -> JobSpec:
+    """What stands in for a spec that cannot be read."""
+    shape = Shape(nodes=1, gpus_per_node=0, gpu_type=None, sbatch={}, srun={}, env={})
+    return JobSpec(
+        name=name,
+        task="",
+        backend="sbatch",
+        python="",
+        runtime="",
+        workdir="",
+        umask=0o077,
+        device="auto",
+        may_submit=False,
+        secrets=[],
+        code=Code("", None, []),
+        train=shape,
+        recovery=Recovery(0, False, {}, None, None, 1),
+        saving=Saving(Interval(), None, False, None),
+    )
+
+
+def all_sources(train: list[DataSource], sets: dict[str, list[DataSource]]) -> list[DataSource]:
+    return [source for each in (train, *sets.values()) for source in each]
+
+
+def as_text(spec: JobSpec) -> str:
+    text = json.dumps(spec, default=vars)
+    has_placeholders = "$" in text or "\\u0000" in text
+    return json.dumps(placeholders.to_stored(json.loads(text))) if has_placeholders else text
+
+
+def read(run: Run, launch: int, amendment: int = 0, *, with_secrets: bool = False) -> JobSpec:
+    stored = files.read_required(run.spec_dir(launch, amendment) / "spec.json")
+    known = placeholders.run_values(run)
+    if with_secrets:
+        known |= {f"env:{name}": os.environ[name] for name in stored["secrets"] if name in os.environ}
+        shadowed = (name for name in stored["secrets"] if placeholders.shadowed(name) in os.environ)
+        known |= {f"env:{name}": os.environ[placeholders.shadowed(name)] for name in shadowed}
+        known |= placeholders.service_values(stored.get("services", {}), os.environ)
+    spec = _from_data(placeholders.from_stored(stored, known))
+    late = files.read_mapping(run.dir / LATE_DATA) if run.identity.origin.get("after") else {}
+    for source in all_sources(spec.train_data, spec.eval_data):
+        source.files[:] = [files.build(DataFile, each) for each in late.get(source.name, [])] or source.files
+    return spec
+
+
+def _from_data(data: Json) -> JobSpec:
+    def part(kind: type, value: Json | None) -> Any:
+        if value is None:
+            return None
+        return files.build(kind, {**value, "every": part(Interval, value.get("every"))})
+
+    def stamps(listed: list[Json]) -> list[DataFile]:
+        return [part(DataFile, each) for each in listed]
+
+    def sources(listed: list[Json]) -> list[DataSource]:
+        return [part(DataSource, {**each, "files": stamps(each["files"])}) for each in listed]
+
+    kinds = {
+        "train": Shape,
+        "eval": Shape,
+        "recovery": Recovery,
+        "saving": Saving,
+        "evaluating": Evaluating,
+        "program": Program,
+    }
+    parts = {name: part(kind, data[name]) for name, kind in kinds.items()}
+    parts["code"] = part(Code, data["code"] | {"read_in_place": stamps(data["code"].get("read_in_place", []))})
+    parts["model_files"] = stamps(data.get("model_files", []))
+    parts["generating"] = part(Generating, data.get("generating"))
+    parts["site"] = part(Site, data.get("site", {}))
+    parts["train_data"] = sources(data["train_data"])
+    parts["eval_data"] = {name: sources(listed) for name, listed in data["eval_data"].items()}
+    return files.build(JobSpec, data | parts)

@@ -1,0 +1,1 @@
+"""Code for the login node. It may use any library but the training stack."""

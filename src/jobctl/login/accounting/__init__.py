@@ -1,0 +1,1 @@
+"""GPU-hours over many runs: their price, and what was wasted."""

@@ -1,0 +1,190 @@
+"""The data against the task and the model, and what the model will see of it. A check that passes is cached."""
+
+import dataclasses
+import hashlib
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jobctl
+from jobctl.core.catalog import GENERATE_TASK, input_key
+from jobctl.core.data import conformed, holdout, layouts
+from jobctl.core.data.forms import TOKENS, ModelTraits
+from jobctl.core.debug_log import passing_over
+from jobctl.core.errors import InputError
+from jobctl.core.examples import adds_bos, samples
+from jobctl.core.examples.templates import TemplateCheck
+from jobctl.core.store import files
+from jobctl.core.store.run import current_user
+from jobctl.core.store.spec import SMALL_DATA_BYTES, DataFile
+from jobctl.login.checks import training_template
+from jobctl.login.checks.job_python import JobPython, Unreadable
+from jobctl.login.checks.light_tokenizer import LightTokenizer
+from jobctl.login.checks.model import Known
+from jobctl.login.checks.preview import Previewer, TokenCounts
+from jobctl.login.checks.records import CheckedSet, RecordCheck, Row
+from jobctl.login.checks.tokenizer_files import TokenizerFiles
+from jobctl.login.config.load import Loaded
+
+# The arguments under `training` that the check depends on.
+ARGUMENTS = (
+    "max_length", "max_target_length", "truncation_mode", "packing", "packing_strategy", "dataset_text_field",
+    "completion_only_loss", "assistant_only_loss", "chat_template_path", "chat_template_kwargs", "eos_token",
+)  # fmt: skip
+_OWN_PACKAGES = ("login/checks", "core/examples", "core/data")
+
+
+@dataclass(frozen=True)
+class Preview:
+    samples: list[str] = field(default_factory=list)
+    tokens: TokenCounts | None = None
+    missing: str | None = None  # why there are no samples, or no counts
+    layout: str | None = None  # of the prompts
+
+
+def check(loaded: Loaded, model: Known, python: JobPython) -> Preview:
+    findings = loaded.findings
+    if any(findings.spoils("data", key) for key in ("columns", "preprocess", "eval_preprocess")):
+        return Preview()
+    if any(findings.spoils("training", key) for key in ARGUMENTS):
+        model = Known(model.config)  # the records are still read, but not laid out
+    if findings.problems or model.takes_images or python.cache_dir is None:  # an image may have gone since
+        return _check(loaded, model, python)
+    cache = python.cache_dir / f"data-{current_user()}" / f"{_digest(loaded, model, python)}.json"
+    if known := files.read_json(cache):
+        findings.notes.extend(known["notes"])
+        return files.build(Preview, known | {"tokens": known["tokens"] and TokenCounts(**known["tokens"])})
+    earlier_notes = len(findings.notes)
+    preview = _check(loaded, model, python)
+    if not findings.problems:
+        with passing_over(OSError):
+            cache.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it quotes the data
+            files.write_json(cache, vars(preview) | {"notes": findings.notes[earlier_notes:]})
+    return preview
+
+
+def _check(loaded: Loaded, model: Known, python: JobPython) -> Preview:
+    experiment = loaded.experiment
+    found, missing = _tokenizer_for_training(loaded, model, python)
+    tokenizer = LightTokenizer(found or TokenizerFiles(), model.config or {})
+    generates = experiment.task == GENERATE_TASK
+    traits = ModelTraits(
+        chat_template=tokenizer.chat_template,
+        bos_token=tokenizer.bos_token,
+        adds_bos=adds_bos(tokenizer),
+        takes_images=model.takes_images,
+        has_encoder=generates and model.kind == "SEQ_2_SEQ_LM",
+        classifies=generates and model.kind == "SEQ_CLS",
+    )
+    options = experiment.data.options
+    if generates:
+        options = model.trained.prompt_options(has_chat_template=bool(tokenizer.chat_template)) | options
+    templates = {}
+    if found:
+        defaults = experiment.training.get("chat_template_kwargs")
+        templates[False] = templates[True] = TemplateCheck(tokenizer, defaults)
+    if found and found.image_template:
+        templates[True] = TemplateCheck(LightTokenizer(found.with_template(found.image_template), {}))
+    training = RecordCheck(loaded, options, traits, templates).run()
+    if loaded.findings.problems:
+        return Preview()
+    if not training.rows:
+        return Preview(missing="only the job reads this data, or runs your functions on it")
+    first = training.rows[0].record
+    prompt = conformed.prompt_of(first)
+    layout = layouts.layout_of(prompt) if prompt else None
+    if experiment.training.get("assistant_only_loss") and found and not conformed.is_chat(first):
+        cause = "training.assistant_only_loss is for conversations, and this data is not laid out as such"
+        loaded.findings.add(("training", "assistant_only_loss"), cause, "remove it; a completion has the loss anyway")
+        return Preview()
+    if "images" in first:
+        missing = "only the job can lay out images"
+    if missing:
+        return Preview(missing=missing, layout=layout)
+    try:
+        return dataclasses.replace(_preview(loaded, model, tokenizer, training), layout=layout)
+    except InputError as error:
+        loaded.findings.problems.extend(error.problems)
+        return Preview()
+
+
+def _tokenizer_for_training(
+    loaded: Loaded, model: Known, python: JobPython
+) -> tuple[TokenizerFiles | None, str | None]:
+    """Also says why no samples can be made with it, if so."""
+    found = model.tokenizer
+    if found is None:
+        return None, "the tokenizer's files could not be read"
+    if not (found.chat_template and loaded.experiment.training.get("assistant_only_loss")):
+        return found, None
+    try:
+        marked = training_template.with_assistant_marks(found.chat_template, python)
+    except Unreadable as reason:
+        return found, str(reason)
+    if marked is None:
+        cause = "training.assistant_only_loss needs a chat template that marks the assistant's text"
+        remedy = "put {% generation %} and {% endgeneration %} around it in model.chat_template"
+        loaded.findings.add(("training", "assistant_only_loss"), cause, remedy)
+        return found, None
+    return found.with_template(marked), None
+
+
+def _preview(loaded: Loaded, model: Known, tokenizer: LightTokenizer, training: CheckedSet) -> Preview:
+    data = loaded.experiment.data
+    previewer = Previewer(loaded.experiment, model, tokenizer)
+    rows = [(row.where, row.record) for row in _not_held_out(training, data.holdout)]
+    shown = previewer.samples(rows, samples.SHOWN if data.show_samples is None else data.show_samples)
+    counts = previewer.token_counts(rows, are_all=training.is_whole)
+    if counts is None:
+        return Preview(shown, missing="tokenizer.json is not on this machine; `jobctl prefetch` downloads a model's")
+    _judge_lengths(loaded, counts, is_tokenized=TOKENS in rows[0][1])
+    return Preview(shown, counts)
+
+
+def _not_held_out(training: CheckedSet, wanted: float | None) -> list[Row]:
+    if not (wanted and training.is_whole):
+        return training.rows
+    lots = [holdout.lot_of(row.raw, holdout.HOLDOUT) for row in training.rows]
+    threshold = holdout.threshold_among(lots, wanted)
+    return [row for row, lot in zip(training.rows, lots, strict=True) if lot >= threshold] or training.rows
+
+
+def _judge_lengths(loaded: Loaded, counts: TokenCounts, *, is_tokenized: bool) -> None:
+    findings = loaded.findings
+    if counts.lost_rows == counts.rows:
+        cause = f"none of the {counts.rows} rows has a token to learn from"
+        if counts.cut_rows:
+            cause += f" within max_length {counts.max_length}"
+            findings.add(("training", "max_length"), cause, f"set training.max_length: {counts.longest}")
+        else:
+            remedy = "see to their labels" if is_tokenized else "give some of their turns a weight of 1"
+            findings.add(("data", input_key(loaded.experiment.task)), cause, remedy)
+    elif counts.cut_rows:
+        of_all = f"{counts.counted_rows:,} rows" + ("" if counts.counted_rows == counts.rows else " counted")
+        lost = f", and {counts.lost_rows:,} would be left out" if counts.lost_rows else ""
+        findings.notes.append(
+            f"max_length {counts.max_length} would cut {counts.cut_rows:,} of {of_all}{lost}; "
+            f"the longest has {counts.longest:,} tokens"
+        )
+
+
+def _digest(loaded: Loaded, model: Known, python: JobPython) -> str:
+    experiment = loaded.experiment
+    package = Path(jobctl.__file__).parent
+    read = [path for name in _OWN_PACKAGES for path in sorted((package / name).glob("*.py"))]
+    if model.tokenizer and model.tokenizer.json_path:
+        read.append(Path(model.tokenizer.json_path))
+    sources = loaded.inputs.sources()
+    inputs = [
+        (experiment.task, experiment.data, experiment.rewards, experiment.evaluation.metrics),
+        [experiment.training.get(name, "") for name in ARGUMENTS],
+        (model, python.executable, os.getcwd(), sources),
+        [(path.stat().st_size, path.stat().st_mtime_ns) for path in read],
+        [_content_of(file) for source in sources if source.size_bytes < SMALL_DATA_BYTES for file in source.files],
+    ]
+    return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:20]
+
+
+def _content_of(file: DataFile) -> str:
+    """A file may change within the second that a shared file system's dates tell apart."""
+    return file.sha256 or hashlib.sha256(Path(file.path).read_bytes()).hexdigest()

@@ -1,0 +1,146 @@
+"""Secrets travel in the job's environment, and are kept out of everything that jobctl writes.
+
+One variable stands for one value throughout a submission, so each run of a group gets exactly its own.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jobctl.core.store import placeholders
+from jobctl.login.config import credentials
+from jobctl.login.config.document import KeyPath, Node
+
+_PASSED_ON = ("env", "args", "training")
+_SHORTEST_WHOLE_VALUE = 12  # that is taken for a secret only because a variable has it too
+
+
+class _WrittenOut(NamedTuple):
+    variable: str  # the one that it would have in a lone run
+    node: Node
+    value: str
+
+
+class Secrets:
+    def __init__(self) -> None:
+        self.needed: dict[str, str] = {}  # by any job of the submission, by their variables' names
+        self.declared: set[str] = set()
+        self.files: set[str] = set()  # in which one is written out
+        self._known: dict[str, str] = {}  # the variable of each value that is searched for
+        self._spoken: dict[str, str] = {}  # the same for those written out, however short
+        self._shared: set[tuple[str, str]] | None = None  # by all the runs of a group
+        self._variables: dict[tuple[str, str], str] = {}
+        for name, value in os.environ.items():
+            if credentials.is_secret(name, value, is_variable=True):
+                self.learn(name, value)
+
+    def is_secret_variable(self, name: str) -> bool:
+        return name in self.declared or credentials.is_secret_name(name)
+
+    def learn(self, name: str, value: str) -> None:
+        if credentials.is_worth_searching_for(value):
+            self._known.setdefault(value, name)
+
+    def learn_from(self, root: Node) -> None:
+        """From each file as it is read, since a value that is overridden later is a secret all the same."""
+        for variable, node, value in self._written_out(root):
+            if "${" not in value:
+                self.learn(variable, value)
+                self._spoken.setdefault(value, variable)
+                self.files.update(filter(None, [node.origin.file]))
+
+    def begin_group(self, shared: Node) -> None:
+        """Any other that its runs write out gets a variable of its own, since their jobs hand all of them on."""
+        self._shared = set()
+        self.share(shared)
+
+    def share(self, root: Node) -> None:
+        if self._shared is not None:
+            self._shared |= {(each.variable, each.value) for each in self._written_out(root)}
+
+    def require(self, name: str, value: str) -> str:
+        """The placeholder that stands for the value: by this name, unless the name may mean another."""
+        if (name, value) not in self._variables:
+            is_taken = self.needed.get(name, value) != value
+            is_common = self._shared is None or (name, value) in self._shared or os.environ.get(name) == value
+            unique = f"{credentials.variable_for(name)}_{os.urandom(3).hex().upper()}"
+            variable = self._variables[name, value] = name if is_common and not is_taken else unique
+            self.needed[variable] = value
+            self.learn(variable, value)
+        return placeholders.mark(f"env:{self._variables[name, value]}")
+
+    def hide_in(self, root: Node) -> None:
+        for variable, node, value in list(self._written_out(root)):
+            if not placeholders.marked_names(value):
+                node.value = str(node.value).removesuffix(value) + self.require(variable, value)
+                node.plain = False
+        for path, node in root.scalars():
+            for variable, value in self._pasted_into(path, str(node.value)) if is_passed_on(path) else ():
+                node.value = str(node.value).replace(value, self.require(variable, value))
+                node.plain = False
+
+    def used_in(self, *roots: Node) -> set[str]:
+        marked = (
+            name for root in roots for _, node in root.scalars() for name in placeholders.marked_names(str(node.value))
+        )
+        return {name.removeprefix("env:") for name in marked} & self.needed.keys()
+
+    def is_in(self, content: bytes, *, beyond_doubt: bool) -> bool:
+        """A password may be a plain word that a file has for its own reasons."""
+        text = content.decode(errors="replace")
+        suspects = (value for value in self._known if not beyond_doubt or self._is_certain(value))
+        return bool(credentials.tokens_in(text)) or any(value in text for value in suspects)
+
+    def redact(self, text: str) -> str:
+        """For what is only read by people."""
+        for value, name in sorted(self._known.items(), key=lambda item: -len(item[0])):
+            text = text.replace(value, f"${{env:{name}}}")
+        for token in credentials.tokens_in(text):
+            text = text.replace(token, "REDACTED")
+        return text
+
+    def redact_argument(self, argument: str) -> str:
+        """The result still works as an argument, where the variable is set."""
+        key, equals, given = argument.partition("=")
+        if any(map(self.is_secret_variable, re.findall(r"[\w-]+", argument))):
+            for value, name in self._spoken.items():
+                alone = rf"""(?<![^\s,:=\["']){re.escape(value)}(?![^\s,\]}}"'])"""
+                given = re.sub(alone, f"${{env:{name}}}", given)
+        return self.redact(key + equals + given)
+
+    def _is_certain(self, value: str) -> bool:
+        return credentials.looks_random(value) or self._known[value] in self.declared
+
+    def _pasted_into(self, path: KeyPath, text: str) -> Iterator[tuple[str, str]]:
+        own = str(path[-1]) if _is_variable(path) else credentials.variable_for("_".join(map(str, path)))
+        for value, name in list(self._known.items()):
+            is_whole = value == text and len(value) >= _SHORTEST_WHOLE_VALUE and "/" not in value
+            if value in text and (is_whole or self._is_certain(value)):
+                text = text.replace(value, "")
+                yield name, value
+        for token in credentials.tokens_in(text):
+            yield credentials.variable_for(own), token
+
+    def _written_out(self, root: Node) -> Iterator[_WrittenOut]:
+        """Each value whose key, or whose flag in a list of arguments, says that it is a secret."""
+        flag = ""
+        for path, node in root.scalars():
+            if not is_passed_on(path):
+                continue
+            key, value = str(path[-1]), node.text or ""
+            if path[0] == "args" and isinstance(path[-1], int):
+                key, flag = flag, value if value.startswith("-") and "=" not in value else ""
+                if value.startswith("-"):
+                    key, _, value = value.partition("=")
+            if (key in self.declared and value) or credentials.is_secret(key, value, is_variable=_is_variable(path)):
+                yield _WrittenOut(key if _is_variable(path) else credentials.variable_for(key), node, value)
+
+
+def is_passed_on(path: KeyPath) -> bool:
+    """Whether only the job needs the value."""
+    return bool(path) and (path[0] in _PASSED_ON or _is_variable(path))
+
+
+def _is_variable(path: KeyPath) -> bool:
+    return path[-2:-1] == ("env",)

@@ -1,0 +1,1 @@
+"""Repeating, comparing and exporting runs."""

@@ -1,0 +1,1 @@
+"""A new cluster: what `init` writes, and what `doctor` finds."""

@@ -1,0 +1,96 @@
+"""`jobctl run`: a run inside the user's own allocation."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from jobctl.core.backends import allocation, queries
+from jobctl.core.backends.allocation import Here
+from jobctl.core.debug_log import passing_over
+from jobctl.core.errors import InputError, SchedulerError, refuse
+from jobctl.core.store import claims, homes, jobs, unsettled
+from jobctl.core.store import spec as specs
+from jobctl.core.store.files import Json
+from jobctl.core.store.run import Run
+from jobctl.login.config.load import load
+from jobctl.login.jobspec.resources import Room
+
+_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def find_allocation() -> Here:
+    here = allocation.here()
+    if here is None:
+        raise refuse(
+            "`jobctl run` works inside an sbatch script or salloc", "use `jobctl submit`, with --local for this machine"
+        )
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        raise refuse(
+            "`jobctl run` was started by srun, once for each task", "remove srun; jobctl starts the ranks itself"
+        )
+    return here
+
+
+def room_of(here: Here) -> Room:
+    gpus_per_node = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+    with passing_over(SchedulerError):
+        if (row := queries.queue_row(here.job_id)) and row.allocation.gpus:
+            gpus_per_node = row.allocation.gpus // len(here.nodes)
+    account, partition, qos = (os.environ.get(f"SLURM_JOB_{key}") for key in ("ACCOUNT", "PARTITION", "QOS"))
+    return Room(len(here.nodes), gpus_per_node, here.cpus_per_node, account, partition, qos)
+
+
+def origin_of(here: Here, file: str | Path) -> Json:
+    """What a requeued script knows its run by. Overrides are left out, as they may hold secrets or the date."""
+    place = hashlib.sha256(os.fsencode(f"{os.getcwd()}\0{file}")).hexdigest()[:16]
+    return {"allocation": f"{here.cluster}:{here.job_id}:{os.environ.get('SLURM_JOB_NAME', '')}:{place}"}
+
+
+def earlier_run(known_homes: list[Path], here: Here, origin: Json) -> Run | None:
+    """A script may call `jobctl run` several times; after a requeue the calls take their runs in the same order."""
+    if not here.restart:
+        return None
+    ours = [run for run in homes.newest_first(known_homes) if origin.items() <= run.identity.origin.items()]
+    return next((run for run in reversed(ours) if claim(run, here)), None)
+
+
+def written_secrets(file: str, overrides: Sequence[str], cluster: str | None) -> dict[str, str]:
+    """Those that the experiment or the command spells out, which the record does not keep."""
+    try:
+        return load(file, overrides, cluster).secrets.needed
+    except InputError:  # the file has changed, and the run no longer depends on it
+        return {}
+
+
+def claim(run: Run, here: Here) -> bool:
+    return claims.take(run, f"allocation-{here.restart}")
+
+
+@contextlib.contextmanager
+def supervised(run: Run, here: Here, secrets: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    launch = run.last_launch()
+    key = jobs.next_key(jobs.read_all(run), None)
+    submission = jobs.new_submission(run, key, launch, "allocation", specs.read(run, launch).train.gpus)
+    jobs.write_submission(
+        run, dataclasses.replace(submission, job_id=here.job_id, restart=here.restart, cluster=here.cluster or None)
+    )
+    unsettled.mark(run)
+    command = ["bash", str(run.launch_dir(launch) / "train.sbatch"), str(run.dir), key]
+    with (
+        jobs.log_path(run, key).open("ab") as log,
+        subprocess.Popen(
+            command, env={**os.environ, **secrets}, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        ) as process,
+    ):
+        before = {number: signal.signal(number, lambda number, _: process.send_signal(number)) for number in _FORWARDED}
+        try:
+            yield process
+        finally:
+            process.wait()
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -1,0 +1,109 @@
+"""Starting a launch: its first job, or the whole chain where jobs can neither requeue nor submit."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+
+from jobctl.core.backends import clusters, queries, submitting
+from jobctl.core.backends.submitting import Refused, Unanswered
+from jobctl.core.debug_log import passing_over
+from jobctl.core.errors import Interrupted, SchedulerError
+from jobctl.core.reconcile import dispatch
+from jobctl.core.store import bad_nodes, jobs
+from jobctl.core.store.files import Json
+from jobctl.core.store.jobs import Submission
+from jobctl.core.store.run import Run, current_user
+from jobctl.core.units import short_duration
+from jobctl.login.submit import inherit, record
+from jobctl.login.submit.prepare import Prepared
+
+
+def create(prepared: Prepared, argv: Sequence[str], origin: Json | None = None, run_id: str | None = None) -> Run:
+    awaits_a_stage = "needs" in (origin or {})
+    parent = None if awaits_a_stage else inherit.find(prepared)
+    run = record.new_run(prepared, (origin or {}) | (parent.origin if parent else {}), run_id)
+    try:
+        if parent:
+            prepared = dataclasses.replace(prepared, spec=inherit.adopt(parent, run, prepared.spec))
+        record.write_launch(run, 1, prepared, argv)
+        record.publish(run, prepared)
+    except BaseException:
+        record.remove(run)
+        raise
+    return run
+
+
+def submit_new(prepared: Prepared, argv: Sequence[str]) -> tuple[Run, Submission]:
+    run = create(prepared, argv)
+    return run, submit_first(run, prepared)
+
+
+def submit_first(run: Run, prepared: Prepared) -> Submission:
+    try:
+        return submit_launch(run, 1, prepared)
+    except Refused:
+        record.remove(run)
+        raise
+
+
+def submit_launch(run: Run, launch: int, prepared: Prepared, behind: Sequence[str] = ()) -> Submission:
+    try:
+        return _submit_jobs(run, launch, prepared, behind)
+    except KeyboardInterrupt:
+        raise interruption(run.id, prepared.spec.cluster) from None
+
+
+def interruption(owner_id: str, cluster: str | None) -> Interrupted:
+    """What Ctrl-C has left of a run or a sweep. It ends sbatch too, perhaps after SLURM has taken the job."""
+    fate = "SLURM may have taken a job"
+    with passing_over(SchedulerError), clusters.on(cluster):
+        rows = [row for row in queries.queue_of([current_user()]) if owner_id in row.name.split(".")]
+        job_ids = dict.fromkeys(str(row.allocation.job_id).partition("_")[0] for row in rows if not row.has_ended)
+        fate = f"SLURM has taken job {', '.join(job_ids)}" if job_ids else fate
+    return Interrupted(f"Interrupted, but {fate}: see `jobctl status {owner_id}`, or `jobctl cancel {owner_id}`.")
+
+
+def _submit_jobs(run: Run, launch: int, prepared: Prepared, behind: Sequence[str]) -> Submission:
+    spec, send = prepared.spec, submitting.sbatch
+    if spec.backend == "submitit":
+        from jobctl.login.submit.through_submitit import send
+    chain: list[Submission] = []
+    while len(chain) < spec.recovery.jobs_ahead:
+        key, after = jobs.next_key(jobs.read_all(run), None), [*behind, *(str(link.job_id) for link in chain)]
+        try:
+            link = dispatch.submit(
+                run, launch, spec, key, after=after, secrets=prepared.loaded.secrets.needed, send=send
+            )
+        except (Refused, Unanswered) as error:
+            if chain:
+                prepared.notes.append(f"only {len(chain)} of the chain's jobs were queued: {error}")
+                break
+            if isinstance(error, Refused):
+                raise
+            advice = f"SLURM may still have taken the job: check `jobctl status {run.id}` before you submit again"
+            raise SchedulerError(f"{error}\n  {advice}") from None
+        if link is None:
+            raise SchedulerError(f"another process is submitting {run.id}")
+        chain.append(link)
+    if spec.evaluating and spec.evaluating.in_own_job and not spec.may_submit:
+        _queue_collectors(run, launch, prepared, [str(link.job_id) for link in chain])
+    if spec.backend != "local":
+        excluded = dispatch.excluded_nodes(run, spec.train)
+        for fact in bad_nodes.to_avoid(run):
+            if fact.node in excluded:
+                ago = short_duration(time.time() - fact.at)
+                prepared.notes.append(f"keeping off {fact.node}: {fact.cause} in run {fact.run_id}, {ago} ago")
+    return chain[0]
+
+
+def _queue_collectors(run: Run, launch: int, prepared: Prepared, after: list[str]) -> None:
+    """One after another, since each has only one evaluation's time limit. Those not needed are cancelled."""
+    secrets = prepared.loaded.secrets.needed
+    for _ in range(prepared.loaded.experiment.recovery.chain):
+        key = jobs.next_key(jobs.read_all(run), jobs.ANY_STEP)
+        try:
+            link = dispatch.submit(run, launch, prepared.spec, key, step=jobs.ANY_STEP, after=after, secrets=secrets)
+        except (Refused, Unanswered) as error:
+            prepared.notes.append(f"an evaluation job was not queued, so `jobctl eval` may be needed: {error}")
+            return
+        after = [*after, str(link.job_id)] if link else after

@@ -1,0 +1,1 @@
+"""Code for the ranks, one process to a GPU. It never calls SLURM."""

@@ -1,0 +1,129 @@
+"""What a rank says of its progress: a heartbeat from each, and from rank 0 the run's own record."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from jobctl.core.debug_log import passing_over
+from jobctl.core.store import attempts, curves, files, signs
+from jobctl.core.store.attempts import Progress
+from jobctl.ranks.session.pace import Pace
+
+_PROGRESS_EVERY_S = 1.0
+_BEAT_BYTES = 160
+
+
+class Journal:
+    def __init__(self, beat_path: Path, attempt_dir: Path | None, step: int, earlier: Progress | None) -> None:
+        """`attempt_dir` is None on ranks that only beat. `earlier` is the last attempt's progress."""
+        self.beat = signs.Beat(attempts.STARTING, step)
+        self.max_steps: int | None = None
+        self.first_step: int | None = None
+        self.first_loss: float | None = None
+        self.warnings: dict[str, str] = {}  # by topic
+        self._beat_file = os.open(beat_path, os.O_WRONLY | os.O_CREAT, 0o600)
+        self._attempt_dir = attempt_dir
+        self._curves = curves.Recorder(attempt_dir, step) if attempt_dir else None
+        self._loss: float | None = None
+        self._pace = Pace(earlier.usual_step_s if earlier else None)
+        self._longest_s = {
+            attempts.SAVING: earlier.save_s if earlier else None,
+            attempts.EVALUATING: earlier.evaluate_s if earlier else None,
+        }
+        self._phase_began = self._step_began = time.monotonic()
+        self._written_at = -math.inf
+        self.pulse()
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        """Adds to the run's curves. They reach the disk with the next progress."""
+        self._loss = values.get("loss", self._loss)
+        if self._curves:
+            self._curves.add(step, values)
+
+    def pulse(self) -> None:
+        self.beat.count += 1
+        with passing_over(OSError):
+            os.pwrite(self._beat_file, json.dumps(vars(self.beat)).encode().ljust(_BEAT_BYTES), 0)
+
+    def mark_batch(self) -> None:
+        """Call as a micro-batch begins, and as it ends."""
+        self.beat.batch_marks += 1
+        self.pulse()
+
+    def warn(self, topic: str, text: str | None) -> None:
+        """Shows in `status` until it is withdrawn with None."""
+        if text is None:
+            self.warnings.pop(topic, None)
+        elif self._attempt_dir:
+            if topic not in self.warnings:
+                print(f"jobctl: warning: {text}")
+            self.warnings[topic] = text
+
+    def enter(self, phase: str) -> None:
+        if phase == self.beat.phase:
+            return
+        now = time.monotonic()
+        if self.beat.phase in self._longest_s:
+            self._longest_s[self.beat.phase] = max(self._longest_s[self.beat.phase] or 0, now - self._phase_began)
+        self.beat.phase, self._phase_began, self._step_began = phase, now, now
+        self.pulse()
+        self._record(phase)
+
+    def begin_training(self) -> None:
+        """The first step counts as training, though it warms up and so keeps start-up's allowance."""
+        self._record(attempts.TRAINING)
+
+    def _record(self, phase: str) -> None:
+        if self._attempt_dir:
+            with passing_over(OSError):  # a full disk must not stop training here
+                event = {"phase": phase, "step": self.beat.step, "at": time.time()}
+                files.append_event(self._attempt_dir / attempts.TIMELINE, event)
+        self.write_progress()
+
+    def reach(self, step: int) -> None:
+        now = time.monotonic()
+        if self.beat.phase == attempts.TRAINING and step > self.beat.step:
+            self._pace.add(step - self.beat.step, now - self._step_began)
+            self._step_began = now
+        if self.first_step is None:
+            self.first_step = step
+        self.beat.step = step
+        self.stay_alive()
+
+    def stay_alive(self) -> None:
+        if self.beat.phase == attempts.STARTING:
+            self.enter(attempts.TRAINING)
+        self.pulse()
+        if time.monotonic() - self._written_at >= _PROGRESS_EVERY_S:
+            self._write()
+
+    def write_progress(self) -> None:
+        """With all that was logged, since the attempt may end here."""
+        if self._curves:
+            self._curves.close_window()
+        self._write()
+
+    def _write(self) -> None:
+        self._written_at = time.monotonic()
+        if self._attempt_dir is None or self._curves is None:
+            return
+        self._curves.flush()
+        progress = Progress(
+            step=self.beat.step,
+            at=time.time(),
+            max_steps=self.max_steps,
+            loss=self._loss if self._loss is not None and math.isfinite(self._loss) else None,
+            step_s=self._pace.step_s,
+            usual_step_s=self._pace.usual_step_s,
+            save_s=self._longest_s[attempts.SAVING],
+            evaluate_s=self._longest_s[attempts.EVALUATING],
+            can_save=self.beat.can_save,
+            first_step=self.first_step,
+            first_loss=self.first_loss,
+            warnings=list(self.warnings.values()),
+        )
+        with passing_over(OSError):
+            files.write_json(self._attempt_dir / attempts.PROGRESS, progress)

@@ -1,0 +1,51 @@
+"""The trainer's arguments: jobctl's defaults, the user's, and those that jobctl must have its way with."""
+
+import copy
+from typing import Any
+
+from jobctl.core.catalog import TASKS
+from jobctl.core.store.files import Json
+from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.worker import devices, fsdp, restore
+from jobctl.ranks.worker.failure import Failure
+
+
+def build(config_class: Any, participant: Participant, of_task: Json, *, on_gpu: bool) -> Any:
+    spec = participant.spec
+    training = {name: value for name, value in spec.training.items() if name not in TASKS[spec.task].own_arguments}
+    training.pop("model_init_kwargs", None)
+    defaults = {
+        "disable_tqdm": True,
+        "run_name": spec.name,
+        "logging_nan_inf_filter": False,
+        "logging_steps": 10,
+        "dataloader_pin_memory": on_gpu,
+    }
+    ours = {
+        "output_dir": str(participant.run.checkpoints_dir),
+        "save_strategy": "no",
+        "eval_strategy": "no",
+        "use_cpu": not on_gpu,
+        "hub_token": None,  # it would be pickled into every checkpoint
+        **devices.precision(training, on_gpu),
+        **of_task,
+    }
+    if participant.eval_step is None:
+        ours |= {"deepspeed": _deepspeed_config(participant, on_gpu), **fsdp.arguments(spec.accelerate, on_gpu)}
+    else:
+        ours |= {"report_to": "none", "use_liger_kernel": False}
+    try:
+        return config_class(**(defaults | training | ours))
+    except (TypeError, ValueError) as error:
+        raise Failure("config_mismatch", f"the trainer refuses its arguments: {error}") from error
+
+
+def _deepspeed_config(participant: Participant, on_gpu: bool) -> Json | None:
+    config = copy.deepcopy(participant.spec.deepspeed)
+    if config is None:
+        return None
+    if not on_gpu:
+        config.setdefault("zero_force_ds_cpu_optimizer", False)  # CPUAdam takes a minute to compile
+    if restore.changes_rank_count(participant):
+        config.setdefault("checkpoint", {})["load_universal"] = True
+    return config

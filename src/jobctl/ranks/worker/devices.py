@@ -1,0 +1,98 @@
+"""The device, the process group and the precision."""
+
+import os
+import sys
+from datetime import timedelta
+
+import torch
+
+from jobctl.core.store import files
+from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.worker import compat, fsdp, ranks
+from jobctl.ranks.worker.failure import Failure
+
+
+def set_up(participant: Participant, gpus_per_node: int, *, with_deepspeed: bool) -> bool:
+    """Joins the other ranks. Returns whether they run on GPUs."""
+    spec = participant.spec
+    on_gpu = spec.device != "cpu" and gpus_per_node > 0 and torch.cuda.is_available()
+    if spec.device == "cuda" and gpus_per_node > 0 and not on_gpu:
+        raise Failure(
+            "cuda_mismatch",
+            f"GPUs were allocated, but torch {torch.__version__} sees none. Install a CUDA build of torch "
+            "that fits the driver, or set device: cpu in the profile.",
+        )
+    if spec.training.get("use_liger_kernel") and participant.eval_step is None and not on_gpu:
+        raise Failure("cuda_mismatch", "training.use_liger_kernel needs a GPU, and this run is on CPUs; remove it")
+    if on_gpu:
+        _take_gpu()
+    else:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    backend = _backend(participant, on_gpu)
+    timeout = _timeout(participant)
+    if with_deepspeed:
+        import deepspeed
+
+        if not on_gpu:
+            # The shared-memory op takes a minute to compile, and asking whether it could be, over a second.
+            compat.replace(sys.modules["deepspeed.comm.torch"], "build_shm_op", lambda: None)
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout)
+    else:
+        # For a lone rank too, or Trainer would spread it over every GPU in sight.
+        torch.distributed.init_process_group(backend, timeout=timeout)
+    if participant.rank == 0:
+        name = torch.cuda.get_device_name() if on_gpu else "cpu"
+        files.write_json(participant.log_dir / "device.json", {"name": name, "cuda": torch.version.cuda})
+    return on_gpu
+
+
+def keep_every_nth_rank(participant: Participant, count: int) -> None:
+    """Those that are kept form a group of their own, and are numbered anew. The others have none afterwards."""
+    dist = torch.distributed
+    backend = dist.get_backend()
+    store = dist.PrefixStore("kept", ranks.store())
+    ranks.wait_for_all()
+    dist.destroy_process_group()
+    if participant.rank % count:
+        return
+    participant.renumber(participant.rank // count, participant.world_size // count)
+    os.environ["LOCAL_WORLD_SIZE"] = str(int(os.environ["LOCAL_WORLD_SIZE"]) // count)
+    place = {"rank": participant.rank, "world_size": participant.world_size}
+    dist.init_process_group(backend, store=store, timeout=_timeout(participant), **place)
+
+
+def tear_down() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def precision(training: files.Json, on_gpu: bool) -> dict[str, bool]:
+    """What the user chose, else bf16 from Ampere on, fp16 on older GPUs and fp32 on a CPU."""
+    bf16, fp16 = training.get("bf16"), training.get("fp16")
+    if bf16 is None and fp16 is None and on_gpu:
+        bf16 = torch.cuda.get_device_capability()[0] >= 8
+        fp16 = not bf16
+    elif bf16 is None and fp16 is False and on_gpu:
+        bf16 = torch.cuda.get_device_capability()[0] >= 8
+    return {"bf16": bool(bf16), "fp16": bool(fp16)}
+
+
+def _backend(participant: Participant, on_gpu: bool) -> str:
+    if not on_gpu:
+        return "gloo"
+    # FSDP sums the norms of offloaded gradients on the CPU, and gathers what it saves there.
+    uses_fsdp = participant.eval_step is None and fsdp.is_asked_for(participant.spec.accelerate)
+    return "cuda:nccl,cpu:gloo" if uses_fsdp else "nccl"
+
+
+def _timeout(participant: Participant) -> timedelta:
+    return timedelta(seconds=participant.spec.training.get("ddp_timeout", 1800))
+
+
+def _take_gpu() -> None:
+    index, visible = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    if visible == 1:  # the site shows each task only its own GPU
+        index, os.environ["LOCAL_RANK"] = 0, "0"
+    if index >= visible:
+        raise Failure("config_mismatch", f"this node runs more ranks than its {visible} GPUs; lower resources")
+    torch.cuda.set_device(index)

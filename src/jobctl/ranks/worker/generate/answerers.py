@@ -1,0 +1,145 @@
+"""A saved model, on one device or spread over several, that answers a batch of records."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from jobctl.core.catalog import model_config
+from jobctl.core.data import Record
+from jobctl.core.examples import encoding
+from jobctl.core.store import files, trained_with
+from jobctl.core.store.files import Json
+from jobctl.core.store.spec import JobSpec
+from jobctl.core.store.trained_with import TrainedWith
+from jobctl.ranks.worker import adapters, models
+from jobctl.ranks.worker.evaluation import generation
+from jobctl.ranks.worker.failure import Failure
+from jobctl.ranks.worker.tokenizing import DataFitting, JobTokenizer
+
+
+class Answers(NamedTuple):
+    values: list[Any]
+    cut_off: int = 0  # by the limit on new tokens
+
+
+class Answerer:
+    def __init__(self, spec: JobSpec, settings: Json, device: torch.device, placement: Json) -> None:
+        assert spec.generating is not None
+        self._device = device
+        self._placement = placement
+        self.trained = files.build(TrainedWith, _read_json(settings, trained_with.FILE) or {})
+        self._arguments = generation.merged_settings(self.trained.generation, spec.generating.arguments)
+        adapter = _read_json(settings, adapters.CONFIG)
+        own = settings if adapter is None else adapters.settings_of_base(settings, adapter, self.trained)
+        config = models.stored_config(own["name"], own["revision"])
+        kind = adapter["task_type"] if adapter else model_config.kind_of(config)
+        self.fitting = DataFitting(
+            settings,
+            None,
+            {},
+            takes_images="vision_config" in config,
+            has_encoder=kind == "SEQ_2_SEQ_LM",
+            classifies=kind == "SEQ_CLS",
+        )
+        self._tokenizer = self.fitting.tokenizer
+        self._model = self._load(own, kind, config, is_adapted=adapter is not None)
+        if adapter:
+            self._model = adapters.loaded_onto(self._model, settings["name"], settings["revision"])
+        self._model = self._model.eval() if settings["quantization"] or placement else self._model.eval().to(device)
+
+    def length_of(self, record: Record, where: str) -> int:
+        """In tokens. Raises InputError for a prompt that leaves the model no room to answer."""
+        length = len(self._encode(record, truncated=False)["input_ids"])
+        if self.input_limit is None:
+            encoding.require_room(length, generation.positions_of(self._model), where)
+        return length
+
+    @property
+    def input_limit(self) -> int | None:
+        """An encoder's input is cut as it was in training. A decoder's never is."""
+        traits = self.fitting.traits
+        if not (traits.has_encoder or traits.classifies):
+            return None
+        return encoding.encoder_limit(self.trained.max_length, self._tokenizer.model_max_length)
+
+    def answer(self, records: list[Record], pulse: Callable[[], None]) -> Answers:
+        is_on_the_left = self.input_limit is None
+        encoded = [self._encode(record, truncated=True) for record in records]
+        inputs = self._tokenizer.pad(encoded, padding_side="left" if is_on_the_left else "right", return_tensors="pt")
+        inputs = inputs.to(self._device)
+        with torch.no_grad(), torch.autocast(self._device.type, torch.bfloat16, enabled=has_bf16(self._device)):
+            if self.fitting.traits.classifies:
+                return Answers([self._label_of(logits) for logits in self._model(**inputs).logits.float()])
+            made = generation.continue_batch(self._model, self._tokenizer, inputs, self._arguments, pulse)
+        return Answers([each.text for each in made], sum(not each.has_ended for each in made))
+
+    def _encode(self, record: Record, *, truncated: bool) -> Json:
+        if self.input_limit is None:
+            return {"input_ids": encoding.encode_prompt(record, JobTokenizer(self._tokenizer))}
+        options: Json = {"truncation": True, "max_length": self.input_limit} if truncated else {"verbose": False}
+        if self.fitting.traits.classifies:
+            return dict(self._tokenizer(record["text"], record.get("text_pair"), **options))
+        return dict(self._tokenizer(record["prompt"], return_token_type_ids=False, **options))
+
+    def _label_of(self, logits: Any) -> Any:
+        config = self._model.config
+        if len(logits) == 1:  # it was trained to give a score
+            return float(logits)
+        if config.problem_type == "multi_label_classification":
+            return [config.id2label[index] for index, logit in enumerate(logits.tolist()) if logit > 0]
+        return config.id2label[int(logits.argmax())]
+
+    def _load(self, settings: Json, kind: str, config: Json, *, is_adapted: bool) -> Any:
+        options: Json = {"dtype": settings["dtype"] or self._usual_dtype(config, is_adapted)} | self._placement
+        if is_adapted and kind == "SEQ_CLS":
+            options |= models.classifier_options(self.trained.labels or [])
+        report: Json = {}
+        model_class = models.model_class(settings["class"] or adapters.AUTO_CLASSES[kind])
+        model = models.load_model(model_class, settings, None, self._tokenizer, options, report)
+        missing = sorted(report.get("missing_keys", ()))
+        if missing and not (is_adapted and kind == "SEQ_CLS"):  # whose head comes with the adapter
+            cause = f"{settings['name']} lacks {missing[0]}, so a {type(model).__name__} would answer at random"
+            raise Failure("config_mismatch", f"{cause}; name its own class as model.class")
+        if model.config.get_text_config().pad_token_id is None or is_adapted:
+            model.config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
+        if self.trained.end_token_ids:
+            model.generation_config.eos_token_id = self.trained.end_token_ids
+        return model
+
+    def _usual_dtype(self, config: Json, is_adapted: bool) -> str:
+        if self._device.type == "cpu":  # where an adapter was trained beside float32 weights
+            return "float32" if is_adapted else "auto"
+        # Training saves float32 only so that it can resume.
+        is_float32 = (config.get("dtype") or config.get("torch_dtype")) in (None, "float32")
+        return "bfloat16" if is_float32 and has_bf16(self._device) else "auto"
+
+    def with_prompt_options(self, spec: JobSpec) -> JobSpec:
+        options = self.trained.prompt_options(has_chat_template=bool(self.fitting.traits.chat_template))
+        return dataclasses.replace(spec, data=options | spec.data)
+
+
+def has_bf16(device: torch.device) -> bool:
+    return bool(device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8)
+
+
+def base_settings(settings: Json) -> Json:
+    """What names the whole model, which for an adapter is its base."""
+    adapter = _read_json(settings, adapters.CONFIG)
+    return settings if adapter is None else adapters.settings_of_base(settings, adapter, TrainedWith())
+
+
+def _read_json(settings: Json, name: str) -> Any:
+    """Of the model's folder, or of its repository on the hub. None if there is no such file."""
+    if os.path.isdir(settings["name"]):
+        return files.read_json(Path(settings["name"], name))
+    try:
+        path = transformers.utils.cached_file(settings["name"], name, revision=settings["revision"])
+    except OSError:  # loading the model will say so, if the hub cannot be reached
+        return None
+    return json.loads(Path(path).read_bytes())

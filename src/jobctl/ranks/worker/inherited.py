@@ -1,0 +1,40 @@
+"""A model that is another run's adapter is merged, and trained on as a whole."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jobctl.core.store import files, trained_with
+from jobctl.core.store.files import Json
+from jobctl.core.store.trained_with import TrainedWith
+from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.worker import adapters, heartbeats, models, ranks
+
+
+def as_a_whole(
+    settings: Json, participant: Participant, adapter_type: str, model_options: Callable[[], Json], *, with_images: bool
+) -> Json:
+    """The task's settings, naming the merged model if there is one."""
+    adapter, target = Path(settings["name"] or ""), participant.run.storage / "base-merged"
+    if not (adapter.is_absolute() and (config := files.read_json(adapter / adapters.CONFIG))):
+        return settings
+
+    def load_base(tokenizer: Any) -> Any:
+        trained = files.read_as(TrainedWith, adapter / trained_with.FILE) or TrainedWith()
+        usual = adapters.AUTO_CLASSES.get(config["task_type"], "AutoModel")
+        kind = models.model_class("AutoModelForImageTextToText" if with_images else usual)
+        options = model_options() if config["task_type"] == adapter_type else {}
+        if trained.labels:
+            options = models.classifier_options(trained.labels)
+        as_trained = settings | {"config": None, "quantization": None, "attn_implementation": None}
+        base = adapters.settings_of_base(as_trained, config, trained)
+        return models.load_model(kind, base, None, tokenizer, options | {"dtype": "auto"})
+
+    def merge() -> None:
+        if not target.exists():
+            processor = models.load_processor(settings, adapter, with_images=with_images)
+            with heartbeats.while_busy(participant.journal.pulse):
+                adapters.merge(adapter, load_base, processor, target)
+
+    ranks.on_first(merge)
+    return settings | {"name": str(target), "revision": None}

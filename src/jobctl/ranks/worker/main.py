@@ -1,0 +1,110 @@
+"""Trains, or evaluates one checkpoint."""
+
+import gc
+import importlib
+import os
+import sys
+import traceback
+import warnings
+from types import ModuleType
+from typing import NoReturn
+
+from jobctl.core.catalog import TASKS
+from jobctl.core.errors import InputError
+from jobctl.core.store import attempts, checkpoints
+from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.worker.evaluation import benchmarks, results
+from jobctl.ranks.worker.failure import Failure
+
+_DEFAULTS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # Progress bars show the watchdog that a long download or tokenization is alive. A log needs few of them.
+    "TQDM_MININTERVAL": "30",
+    "TQDM_DELAY": "5",
+}
+
+
+def main() -> NoReturn:
+    participant = Participant()
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    if token := participant.spec.training.get("hub_token"):
+        os.environ["HF_TOKEN"] = token
+    try:
+        _work(participant)
+    except Failure as failure:
+        failure.report()
+        _abandon()
+    except InputError as error:
+        Failure("bad_data", str(error).replace("\n", ";")).report()
+        _abandon()
+    except Exception:
+        traceback.print_exc()
+        if participant.spec.mode == "debug" and sys.stdin.isatty():
+            import pdb
+
+            pdb.post_mortem()
+        _abandon()
+    sys.exit(0)
+
+
+def _work(participant: Participant) -> None:
+    spec, step = participant.spec, participant.eval_step
+    if step is not None:
+        folder = checkpoints.path(participant.run, step)
+        saved = checkpoints.read(folder)
+        if flaw := checkpoints.damage(folder, saved) if saved else "it is gone":
+            raise Failure("bad_checkpoint", f"{folder} cannot be evaluated: {flaw}")
+    if spec.program or not (
+        spec.train_data or spec.eval_data
+    ):  # only its benchmarks are ours, and its Python may have no torch
+        assert step is not None
+        if participant.rank == 0:
+            participant.journal.enter(attempts.EVALUATING)
+            results.record(participant, step, benchmarks.score(participant, step))
+        return
+    if spec.generating:
+        _import_quickly("jobctl.ranks.worker.generate.job").generate(participant)
+        return
+    step_to_merge = spec.merged_step or checkpoints.step_awaiting_merge(participant.run, participant.launch, spec.model)
+    if spec.model["unsloth"] and step is None and not step_to_merge:
+        _import_unsloth()
+    module, _, name = TASKS[spec.task].implementation.partition(":")
+    task_class = getattr(_import_quickly(f"jobctl.ranks.worker.tasks.{module}"), name)
+    # DeepSpeed sets these off many times a step, and no user can act on them.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    from jobctl.ranks.worker import job, merging
+
+    if step is not None:
+        job.evaluate(task_class(participant), step)
+    elif step_to_merge:
+        merging.only_merge(task_class, participant, step_to_merge)
+    else:
+        job.train(task_class(participant))
+
+
+def _import_unsloth() -> None:
+    """Before the libraries that it patches."""
+    try:
+        _import_quickly("unsloth")
+    except NotImplementedError as error:
+        raise Failure("cuda_mismatch", f"model.unsloth needs a GPU that it supports: {error}") from error
+
+
+def _import_quickly(module: str) -> ModuleType:
+    """The libraries make millions of objects that never die, and the collector would visit them over and over."""
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.set_threshold(10_000)  # DeepSpeed and torch go on importing until the first step
+        gc.enable()
+
+
+def _abandon() -> NoReturn:
+    """An orderly exit would wait for the other ranks, which wait for this one."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)

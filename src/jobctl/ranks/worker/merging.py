@@ -1,0 +1,35 @@
+"""Merging the adapter of a committed checkpoint, so that a merge that fails costs no training."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from jobctl.core.store import attempts, checkpoints
+from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.worker import devices, ranks
+
+if TYPE_CHECKING:
+    from jobctl.ranks.worker.tasks.base import Task
+
+
+def merge_saved(task: "Task", step: int) -> None:
+    """Call on every rank of a training job."""
+    run, journal = task.participant.run, task.participant.journal
+    draft = checkpoints.partial_root(run) / checkpoints.MERGED  # where the supervisor clears up after a kill
+    journal.enter(attempts.SAVING)
+    ranks.on_first(lambda: task.merge(checkpoints.path(run, step), draft))
+    journal.enter(attempts.TRAINING)
+
+
+def only_merge(task_class: Callable[[Participant], "Task"], participant: Participant, step: int) -> None:
+    """An attempt after training has ended."""
+    participant.eval_step = step  # the task then reads that checkpoint, and sets up no training
+    task = task_class(participant)
+    task.read_inputs()
+    merge_saved(task, step)
+    if participant.rank == 0:
+        print(f"merged the adapter of step {step}")
+        if participant.spec.merged_step:
+            attempts.mark_done(participant.run, participant.launch)
+    participant.leave(stopping=False)
+    participant.agreement.on_any_rank()  # rank 0 keeps the store, so it must be the last to go
+    devices.tear_down()

@@ -1,0 +1,91 @@
+"""What the tasks on transformers' own trainers share, since those leave tokenizing and adapters to the caller."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jobctl.core.examples import encoding
+from jobctl.core.examples.encoding import IGNORED
+from jobctl.core.store.files import Json
+from jobctl.ranks.worker import adapters, compat
+from jobctl.ranks.worker.tasks.base import Task
+
+
+class WeightedByLabels:
+    """Mixed in before a Trainer. A mean of the micro-batches' means would change with how a step is divided."""
+
+    accelerator: Any
+    compute_loss_func: Any
+    model: Any
+    _mean_labels: Any = None  # of this step's micro-batches, over all ranks
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, items = super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
+        if batches and all("labels" in batch for batch in batches):
+            own = torch.stack([_count_labels(batch) for batch in batches]).sum().to(self.accelerator.device)
+            counts = self.accelerator.gather(own.reshape(1))
+            self._mean_labels = counts.sum() / (len(counts) * len(batches))
+        return batches, items
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._mean_labels is None or self.compute_loss_func or not self.model.training:
+            return super().compute_loss(model, inputs, *args, **kwargs)  # type: ignore[misc]
+        weight = _count_labels(inputs) / self._mean_labels  # first, since label smoothing takes the labels out
+        return weight * super().compute_loss(model, inputs, *args, **kwargs)  # type: ignore[misc]
+
+
+def _count_labels(batch: Json) -> Any:
+    """A target's tokens, or a classifier's rows."""
+    return (batch["labels"] != IGNORED).sum()
+
+
+class Encoded(Task):
+    trainer_mixins = (WeightedByLabels,)
+
+    def encode(self, rows: Json, tokenizer: Any) -> tuple[Json, list[bool]]:
+        """A batch of columns as the model's inputs, and which rows were too long."""
+        raise NotImplementedError
+
+    def collator(self, model: Any) -> Callable[..., Any]:
+        raise NotImplementedError
+
+    @property
+    def max_length(self) -> int:
+        return encoding.encoder_limit(self.spec.training.get("max_length"), self.tokenizer.model_max_length)
+
+    def make_trainer(self, kind: Any, model: Any, rows: Any) -> Any:
+        model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+        collator = self.collator(model)
+        model, adapter = self.adapter_for(model)
+        model = adapters.applied(model, adapter["peft_config"]) if adapter else model
+        trainer = kind(
+            model=model,
+            args=self.args,
+            train_dataset=self.training_set(rows),
+            processing_class=self.processor,
+            data_collator=collator,
+        )
+        # These models take any keyword and return a batch's mean. The trainer would take that for a share of the
+        # whole step's, and multiply the loss by the ranks and the accumulation.
+        compat.replace(trainer, "model_accepts_loss_kwargs", False)
+        return trainer
+
+    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, Json]:
+        def encode(batch: Json) -> Json:
+            inputs, long = self.encode(batch, processor)
+            return {**inputs, "long": long}
+
+        examples = self.mapped(rows, encode, batched=True)
+        long = examples["long"][:]
+        examples = examples.remove_columns("long")
+        if self.drops_long_rows:
+            examples = examples.select([index for index, is_long in enumerate(long) if not is_long])
+        return examples, {"rows": len(rows), "long": sum(long), "kept": len(examples)}
+
+
+def truncated(tokenizer: Any, limit: int, *texts: Any, **named: Any) -> tuple[Json, list[bool]]:
+    """The tokenizer truncates, since it knows which special tokens must stay."""
+    whole = tokenizer(*texts, verbose=False, **named)
+    long = [len(ids) > limit for ids in whole["input_ids"]]
+    return dict(tokenizer(*texts, truncation=True, max_length=limit, **named) if any(long) else whole), long

@@ -1,0 +1,48 @@
+"""Causal language modelling: documents joined by the end token, and cut into blocks of max_length."""
+
+import copy
+from typing import Any
+
+import datasets
+
+from jobctl.core.data import Record
+from jobctl.core.store.files import Json
+from jobctl.ranks.worker.data import stream
+from jobctl.ranks.worker.failure import Failure
+from jobctl.ranks.worker.tasks.sft import Sft
+
+
+class Pretrain(Sft):
+    def own_arguments(self) -> Json:
+        if self.spec.training.get("max_length", 1) is None:
+            raise Failure("config_mismatch", "task: pretrain needs training.max_length, the length of its blocks")
+        return {"packing": False}
+
+    def stream_preparer(self) -> stream.Prepare:
+        tokenizer = copy.deepcopy(self.tokenizer)
+
+        def prepare(records: list[Record], left_over: list[int]) -> tuple[list[Record], list[int]]:
+            *blocks, rest = self._blocks([*left_over, *self._joined(records, tokenizer)])
+            return [{"input_ids": block} for block in blocks], rest
+
+        return prepare
+
+    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, Json]:
+        """For evaluation, where the last block may be short."""
+        blocks = self._blocks(self._joined(list(rows), processor))
+        return datasets.Dataset.from_dict({"input_ids": [block for block in blocks if len(block) > 1]}), {}
+
+    def _joined(self, records: list[Record], tokenizer: Any) -> list[int]:
+        if "input_ids" in records[0]:
+            documents = [record["input_ids"] for record in records]
+        else:
+            documents = tokenizer([record[self.args.dataset_text_field] for record in records], verbose=False)[
+                "input_ids"
+            ]
+        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        return [token for ids in documents for token in (ids if ids[-1:] == end else ids + end)]
+
+    def _blocks(self, tokens: list[int]) -> list[list[int]]:
+        """The last is what is left over, and may be empty."""
+        size = self.args.max_length
+        return [tokens[start : start + size] for start in range(0, len(tokens) + 1, size)]

@@ -1,0 +1,76 @@
+"""Supervised fine-tuning with TRL's SFTTrainer."""
+
+from typing import Any
+
+import datasets
+from trl import SFTConfig, SFTTrainer
+from trl.trainer import sft_trainer
+
+from jobctl.core.data import Record
+from jobctl.core.examples import encoding, samples
+from jobctl.core.examples.encoding import IGNORED, LossRules
+from jobctl.core.store.files import Json
+from jobctl.ranks.worker.tasks.base import Task, example_in, measure_tokens
+
+_HAS_FUSED_HEAD = hasattr(sft_trainer, "add_fused_lm_head")  # the oldest TRL has none
+_IDS = datasets.List(datasets.Value("int32"))
+_FEATURES = datasets.Features(
+    {"input_ids": _IDS, "labels": _IDS, "is_long": datasets.Value("bool"), "is_kept": datasets.Value("bool")}
+)
+
+
+class Sft(Task):
+    config_class, trainer_class = SFTConfig, SFTTrainer
+    trainer_prepares_rows = True
+
+    def make_trainer(self, kind: Any, model: Any, rows: Any) -> Any:
+        model, adapter = self.adapter_for(model)
+        return kind(model=model, args=self.args, train_dataset=rows, processing_class=self.processor, **adapter)
+
+    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, Json]:
+        """jobctl makes the tokens and labels, as `plan` has shown them, and TRL packs and shuffles them."""
+        args = self.args
+        packs = training and args.packing
+        if self.with_images or (args.dataset_kwargs or {}).get("skip_prepare_dataset"):
+            return rows, {}  # the collator does it all
+        if self.has_own_preparation:
+            return self.trainer.prepare_rows(rows, processor, args, packs, None, "train"), {}
+        encoded = self._encoded(rows, processor, packs)
+        kept = [index for index, is_kept in enumerate(encoded["is_kept"][:]) if is_kept]
+        counts = {"rows": len(rows), "long": sum(encoded["is_long"][:]), "kept": len(kept)}
+        examples = encoded.select_columns(["input_ids", "labels"])
+        if len(kept) < len(rows):
+            examples = examples.select(kept)
+        if kept and (packs or args.shuffle_dataset):
+            examples = self.trainer.prepare_rows(examples, processor, args, packs, None, "train")
+        return examples, counts
+
+    def _encoded(self, rows: Any, processor: Any, packs: bool) -> Any:
+        tokenizer = self.tokenizer_for(processor)
+        rules = LossRules.from_arguments(self.spec.training)
+        drops_long_rows = self.drops_long_rows
+        splits = packs and self.args.packing_strategy != "bfd" and not drops_long_rows
+        limit = None if splits else self.args.max_length
+        truncation_mode = getattr(self.args, "truncation_mode", None)
+
+        def encode(record: Record) -> Json:
+            example = encoding.encode_supervised(dict(record), tokenizer, rules)
+            is_long = limit is not None and len(example.input_ids) > limit
+            if not packs:  # else packing cuts it
+                example = example.cut(limit, truncation_mode)
+            is_kept = example.has_loss and not (is_long and drops_long_rows)
+            return example._asdict() | {"is_long": is_long, "is_kept": is_kept}
+
+        return self.mapped(rows, encode, features=_FEATURES)
+
+    def measure(self, model: Any, batch: Any) -> Json:
+        if _HAS_FUSED_HEAD:  # as in training, which never holds a batch's whole logits
+            found = model(**batch, fused_lm_head=True)
+            loss = -float(found.log_probs.double().sum())
+            return {"loss": loss, "right": int(found.is_top1.sum()), "count": int(found.label_mask.sum())}
+        labels = batch.pop("labels")
+        return measure_tokens(model(**batch, use_cache=False).logits[:, :-1], labels[:, 1:])
+
+    def describe(self, example: Record) -> str:
+        batch = self.trainer.data_collator([dict(example)])
+        return samples.of_example(example_in(batch, 0, batch["labels"] != IGNORED), self.tokenizer_for(self.processor))

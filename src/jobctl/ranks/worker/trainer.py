@@ -1,0 +1,100 @@
+"""The hooks that let jobctl save a Trainer's checkpoints, and see its steps."""
+
+import inspect
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from jobctl.core.store import checkpoints
+from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.worker import compat, restore
+from jobctl.ranks.worker.data.feed import Feed
+from jobctl.ranks.worker.meter import Meter
+
+
+class Callback(Protocol):
+    """What the hooks need of jobctl's callback."""
+
+    participant: Participant
+    meter: Meter
+    due: checkpoints.Checkpoint | None
+    step_loss: Any
+
+    @property
+    def task(self) -> object: ...
+
+    @property
+    def feed(self) -> Feed | None: ...
+
+    @property
+    def owns_optimizer(self) -> bool: ...
+
+    def add_to_checkpoint(self, folder: Path, checkpoint: checkpoints.Checkpoint) -> None: ...
+
+
+class Supervised:
+    """Mixed in before a Trainer class."""
+
+    args: Any
+    model: Any
+    conductor: Callback
+    optimizer_settings: list[dict[str, Any]] | None = None
+    own_loss: Any = None  # the user's, for a trainer that takes none
+    sampler: Any = None
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = super().create_optimizer(*args, **kwargs)  # type: ignore[misc]
+        # With an optimizer in DeepSpeed's own config, this is only a placeholder.
+        if (
+            self.conductor.owns_optimizer
+            and self.optimizer_settings is None
+            and isinstance(optimizer, torch.optim.Optimizer)
+        ):
+            self.optimizer_settings = restore.settings_of(optimizer)
+        return optimizer
+
+    def get_train_dataloader(self) -> Any:
+        return self.conductor.feed or super().get_train_dataloader()  # type: ignore[misc]
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        self.sampler = super()._get_train_sampler(*args, **kwargs)  # type: ignore[misc]
+        return self.sampler
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        journal = self.conductor.participant.journal
+        journal.mark_batch()
+        loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
+        journal.mark_batch()
+        self.conductor.step_loss = self.conductor.step_loss + loss.detach()
+        return loss
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.model.training:
+            self.conductor.meter.count(inputs)
+        loss = super().compute_loss(model, inputs, *args, **kwargs)  # type: ignore[misc]
+        return self.own_loss(loss, model, inputs) if self.own_loss else loss
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(checkpoints.partial_root(self.conductor.participant.run))
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        checkpoint = self.conductor.due
+        assert checkpoint is not None
+        self.args.save_only_model = not checkpoint.resumable
+        with self.conductor.participant.saving(checkpoint) as folder:
+            super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
+            self.conductor.add_to_checkpoint(folder, checkpoint)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """TRL would write one among the checkpoints at every save."""
+        if self.conductor.task is None and not getattr(self, "is_in_train", False):
+            super().create_model_card(*args, **kwargs)  # type: ignore[misc]
+
+
+def with_mixins(trainer_class: type, *mixins: type, **methods: Any) -> type:
+    """A method that the trainer no longer has would never be called."""
+    for mixin in mixins:
+        overrides = inspect.getmembers(mixin, inspect.isfunction)
+        compat.require(trainer_class, *(name for name, _ in overrides))
+    return type(trainer_class.__name__, (*mixins, trainer_class), methods)

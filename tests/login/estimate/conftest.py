@@ -1,0 +1,42 @@
+import json
+import os
+
+import pytest
+import yaml
+from project import REPOSITORY
+
+from jobctl.core.hub import Hub
+from jobctl.core.store.spec import Code
+from jobctl.login.config.load import load
+from jobctl.login.estimate import run
+from jobctl.login.jobspec.build import Surroundings, build
+
+
+@pytest.fixture(scope="session")
+def models():
+    return yaml.safe_load((REPOSITORY / "benchmarks/estimates.yaml").read_text())["models"]
+
+
+@pytest.fixture
+def estimate(project, models):
+    """The estimate's JSON for 1,000 rows of 500 tokens, once through, on 8 A100s; and then the overrides."""
+    project.write("rows.jsonl", (json.dumps({"input_ids": [1] * 500}) + "\n") * 1000)
+    project.write(
+        "exp.yaml",
+        """
+        model: {name: org/model}
+        data: {train: rows.jsonl}
+        training: {max_length: 512, num_train_epochs: 1, per_device_train_batch_size: 4}
+        resources: {gpus: 8, gpu_type: a100-80}
+        """,
+    )
+
+    def of(*overrides, model="llama-2-7b", profile=None):
+        loaded = load("exp.yaml", overrides, profile and str(project.write("site.yaml", profile)))
+        spec = build(loaded, Surroundings("python", "runtime", ".", 0, Code(".", None, []), None))
+        loaded.findings.raise_if_any()
+        config = models[model] if isinstance(model, str) else model
+        found = run.of(loaded, spec, config, project.home, Hub(os.environ)).to_json()
+        return json.loads(json.dumps(found, allow_nan=False))
+
+    return of

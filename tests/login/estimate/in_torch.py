@@ -1,0 +1,174 @@
+"""What transformers, PEFT and torch really build and keep, for the tests and for benchmarks/estimates.py."""
+
+import weakref
+from unittest import mock
+
+import peft
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from jobctl.login.estimate import activations, adapters, architectures, memory
+from jobctl.login.estimate.training import Batch, Training
+
+_SIZES = {
+    ("hidden_size", "n_embd", "d_model", "dim", "word_embed_proj_dim"): 128,
+    ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff", "hidden_dim"): 384,
+    ("encoder_ffn_dim", "decoder_ffn_dim", "shared_expert_intermediate_size"): 384,
+    ("moe_intermediate_size",): 96,
+    ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_decoder_layers", "encoder_layers"): 4,
+    ("decoder_layers", "num_attention_heads", "n_head", "n_heads", "num_heads", "num_kv_heads"): 4,
+    ("encoder_attention_heads", "decoder_attention_heads", "num_experts", "num_local_experts"): 4,
+    ("num_key_value_heads", "num_experts_per_tok"): 2,
+    ("head_dim", "d_kv"): 32,
+    ("vocab_size",): 512,
+}
+
+
+def usual_config(name, **changes):
+    """With transformers' defaults, which are those of a real model of the family."""
+    return transformers.AutoConfig.for_model(name, **changes).to_dict() | changes
+
+
+def small_config(name, **changes):
+    """Without dropout, whose masks a CPU keeps in another form than a GPU."""
+    usual = usual_config(name)
+    small = {key: size for keys, size in _SIZES.items() for key in keys if key in usual}
+    small |= {key: 0.0 for key in usual if "drop" in key}
+    small |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0)
+    if name == "falcon":
+        del small["num_key_value_heads"]
+    return usual_config(name, **small | changes)
+
+
+def is_classifier(config):
+    return "bert" in config["model_type"]
+
+
+def ours(config):
+    return architectures.read(config, 2 if is_classifier(config) else None)
+
+
+def build(config, lora=None, **options):
+    made = transformers.AutoConfig.for_model(**config)
+    kind = "SequenceClassification" if is_classifier(config) else "Seq2SeqLM" if made.is_encoder_decoder else "CausalLM"
+    model = getattr(transformers, f"AutoModelFor{kind}").from_config(made, **options)
+    task = {"SequenceClassification": "SEQ_CLS", "Seq2SeqLM": "SEQ_2_SEQ_LM", "CausalLM": "CAUSAL_LM"}[kind]
+    return peft.get_peft_model(model, peft.LoraConfig(task_type=task, **lora)) if lora else model
+
+
+def count_parameters(config, lora=None):
+    """Those that are trained."""
+    with torch.device("meta"):
+        return sum(each.numel() for each in build(config, lora).parameters() if each.requires_grad)
+
+
+class Case:
+    """A small model and a padded batch. `precision` is float32, bfloat16, or mixed."""
+
+    def __init__(self, config, precision="bfloat16", lora=None, attention=None, checkpointing=False, rows=2, length=96):
+        shape = ours(config)
+        self.training = Training(
+            shape,
+            batch_size=rows,
+            half=precision != "float32",
+            loaded_bytes=2 if precision == "bfloat16" else 4,
+            adapter=lora and adapters.of(shape, lora),
+            checkpointing=checkpointing,
+            attention=attention,
+            whole_logits=True,
+        )
+        self.batch = Batch(length // 2, length) if shape.has_encoder else Batch(length)
+        torch.manual_seed(0)
+        self.model = build(
+            config,
+            lora,
+            dtype=torch.bfloat16 if precision == "bfloat16" else torch.float32,
+            attn_implementation="eager" if self.training.holds_scores else "sdpa",
+        ).train()
+        if checkpointing:
+            self.model.gradient_checkpointing_enable()
+        ids, mask = torch.randint(1, shape.vocabulary, (rows, length)), torch.ones(rows, length, dtype=torch.long)
+        mask[0, -3:] = 0
+        labels = ids[:, 0] % 2 if shape.labels else ids[:, : int(self.batch.length)].contiguous()
+        self.inputs = {"input_ids": ids, "attention_mask": mask, "labels": labels}
+        self.inputs |= {} if shape.labels else {"use_cache": False}
+
+    def loss(self):
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.training.half):
+            return self.model(**self.inputs).loss
+
+    def kept_bytes(self):
+        """(ours, torch's): what the forward pass saves for the backward pass, weights apart."""
+        own = {each.untyped_storage().data_ptr() for each in self.model.parameters()}
+        saved = {}
+
+        def pack(tensor):
+            if (storage := tensor.untyped_storage()).data_ptr() not in own:
+                saved[storage.data_ptr()] = storage
+            return tensor
+
+        with (
+            _softmax_as_on_gpus(),
+            _QuickProducts(),
+            torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
+        ):
+            self.loss()
+        training, found = self.training, activations.of(self.training, self.batch)
+        log_softmax = found.logits / 3
+        expected = found.kept + log_softmax + activations.cast_bytes(training)
+        return expected, sum(storage.nbytes() for storage in saved.values())
+
+    def peak_bytes(self, accumulation=2):
+        """(ours, torch's): the most in live tensors, over two steps of AdamW."""
+        trained = [each for each in self.model.parameters() if each.requires_grad]
+        with _softmax_as_on_gpus(), _QuickProducts(), _LiveTensors(self.model.parameters()) as live:
+            optimizer = torch.optim.AdamW(trained, fused=True)
+            for _ in range(2):
+                for _ in range(accumulation):
+                    self.loss().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return memory.on_gpu(
+            self.training._replace(accumulation=accumulation), self.batch
+        ).tensors_gib * 2**30, live.peak
+
+
+def _softmax_as_on_gpus():
+    """CUDA's autocast computes it in float32, and the CPU's does not."""
+    return mock.patch("torch.nn.functional.softmax", lambda values, dim, **_: values.softmax(dim, dtype=torch.float32))
+
+
+class _QuickProducts(TorchDispatchMode):
+    """Most CPUs multiply bfloat16 a hundred times slower. The result's type and size stay the same."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm"):
+            wide = [each.float() if getattr(each, "dtype", None) == torch.bfloat16 else each for each in args]
+            return function(*wide, **(kwargs or {})).to(args[0].dtype)
+        return function(*args, **(kwargs or {}))
+
+
+class _LiveTensors(TorchDispatchMode):
+    def __init__(self, existing):
+        super().__init__()
+        self.sizes, self.now, self.peak = {}, 0, 0
+        for tensor in existing:
+            self._add(tensor)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(tensor, torch.Tensor):
+                self._add(tensor)
+        return result
+
+    def _add(self, tensor):
+        if id(storage := tensor.untyped_storage()) not in self.sizes:
+            self.sizes[id(storage)] = storage.nbytes()
+            self.now += storage.nbytes()
+            self.peak = max(self.peak, self.now)
+            weakref.finalize(storage, self._drop, id(storage))
+
+    def _drop(self, key):
+        self.now -= self.sizes.pop(key)

@@ -56,7 +56,7 @@ def compared(what: str, pairs: list[tuple[float, float]], within: float | None =
 
 
 def parameters() -> Iterator[Result]:
-    from estimate import in_torch
+    from login.estimate import in_torch
 
     configs = [in_torch.usual_config(name) for name in architectures.KNOWN]
     configs += [config for config in PUBLISHED["models"].values() if config["model_type"] != "t5"]
@@ -85,7 +85,7 @@ def deepspeed() -> Iterator[Result]:
     import torch
     from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs as zero3
     from deepspeed.runtime.zero.stage_1_and_2 import estimate_zero2_model_states_mem_needs as zero2
-    from estimate import in_torch
+    from login.estimate import in_torch
 
     on_gpu, on_host = [], []
     for name in ("llama-2-7b", "llama-3.1-8b", "llama-2-70b", "mixtral-8x7b", "dolly-12b"):
@@ -147,7 +147,7 @@ def llm_analysis(checkout: Path) -> Iterator[Result]:
 
 
 def torch_memory() -> Iterator[Result]:
-    from estimate.in_torch import Case, small_config
+    from login.estimate.in_torch import Case, small_config
 
     configs = [small_config(name) for name in architectures.KNOWN]
     kept = ({}, {"precision": "mixed"}, {"precision": "float32"}, {"lora": LORA}, {"attention": "eager"})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from transformers import TrainerCallback
 
-from jobctl.ranks.worker.conductor import Conductor
+from jobctl.ranks.worker.callback import JobctlCallback
 from jobctl.ranks.worker.meter import Meter
 
 spent_s = [0.0]
@@ -26,7 +26,7 @@ def timed(owner: type, name: str) -> None:
 
 timed(Meter, "count")
 for event in ("on_step_end", "on_log", "on_epoch_end"):
-    timed(Conductor, event)
+    timed(JobctlCallback, event)
 
 
 class Stopwatch(TrainerCallback):

@@ -19,16 +19,16 @@ BY_HAND = f"#!/bin/bash\n#SBATCH --gres=gpu:1 --output=/dev/null\n{BEGIN}\nsrun 
 # In place of srun: each rank beats as often as a rank starter lets it at this size, a new step every time.
 SIMULATED = f"""#!{sys.executable}
 import itertools, json, os, time
-from jobctl.core.store import signs
+from jobctl.core.store import protocol
 from jobctl.ranks.starter.main import BEATS_PER_S
 def say(rank, sign, **more):
-    os.write(1, (signs.PREFIX + json.dumps({{"rank": rank, "sign": sign, **more}}) + "\\n").encode())
+    os.write(1, (protocol.PREFIX + json.dumps({{"rank": rank, "sign": sign, **more}}) + "\\n").encode())
 open("{{folder}}/supervisor", "w").write(str(os.getppid()))
 for rank in range({RANKS}):
-    say(rank, signs.STARTED, node=f"node{{rank // 8}}", gpu=str(rank % 8))
+    say(rank, protocol.STARTED, node=f"node{{rank // 8}}", gpu=str(rank % 8))
 for count in itertools.count():
-    beat = signs.Beat("training", count // {RANKS}, count, True)
-    say(count % {RANKS}, signs.BEAT, beat=vars(beat), output_bytes=count)
+    beat = protocol.Beat("training", count // {RANKS}, count, True)
+    say(count % {RANKS}, protocol.BEAT, beat=vars(beat), output_bytes=count)
     time.sleep(1 / BEATS_PER_S)
 """
 

@@ -77,11 +77,11 @@ def _survey(named: list[Run] | None, cluster: str | None, best_optimizer: bool) 
     searched, user = homes_to_search(cluster), current_user()
     own = [run for run in homes.newest_first(searched) if run.identity.user == user] if named is None else named
     own = list({run.dir.resolve(): run for run in own}.values())
-    views, survey = observe(own), Survey()
+    run_states, survey = observe(own), Survey()
     all_homes = list({home.resolve(): home for home in [*(run.home for run in own), *searched]}.values())
     uses = clean_uses.read(all_homes)
-    for view in views:
-        survey.add_run(view, uses, best_optimizer=best_optimizer)
+    for run_state in run_states:
+        survey.add_run(run_state, uses, best_optimizer=best_optimizer)
     scratches = {Path(run.identity.scratch).parent for run in own if run.identity.scratch}
     for number, home in enumerate(all_homes if named is None else []):
         survey.add_home(home, uses, set() if number else scratches)

@@ -5,8 +5,8 @@ import time
 from jobctl.api.locating import Reference
 from jobctl.api.rerun import opened
 from jobctl.core.reconcile.observe import observe_one
-from jobctl.core.state import view
-from jobctl.core.state.view import View
+from jobctl.core.state import run_state
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import facts
 from jobctl.core.store.export_archive import Source
 from jobctl.login.reproduce import differences
@@ -19,8 +19,8 @@ def diff(a: Reference, b: Reference, *, patch: bool = False, cluster: str | None
         return differences.between(_view(first), _view(second), with_patch=patch)
 
 
-def _view(source: Source) -> View:
+def _view(source: Source) -> RunState:
     """This cluster's SLURM knows nothing of an archive's jobs."""
     if source.archive:
-        return view.derive(facts.read(source.run), {}, time.time(), None, None)
+        return run_state.derive(facts.read(source.run), {}, time.time(), None, None)
     return observe_one(source.run).require_whole()

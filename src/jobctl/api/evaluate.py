@@ -9,7 +9,7 @@ from jobctl.core.reconcile import dispatch
 from jobctl.core.reconcile.observe import observe_one
 from jobctl.core.reconcile.outstanding import next_evaluation_key, reconcile, submit_evaluation
 from jobctl.core.state.evaluating import Evaluation
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import attempts, evaluations, requests, turns
 from jobctl.core.store.attempts import Outcome
 
@@ -32,58 +32,62 @@ def evaluate(
 
 
 def _evaluate(
-    view: View, overrides: Sequence[str], step: int | None, cluster: str | None, command: Sequence[str] | None
+    run_state: RunState, overrides: Sequence[str], step: int | None, cluster: str | None, command: Sequence[str] | None
 ) -> list[Evaluation]:
-    found = view.facts.run
-    if view.outage:
-        raise SchedulerError(view.outage)
-    if view.facts.spec.generating:
+    found = run_state.facts.run
+    if run_state.outage:
+        raise SchedulerError(run_state.outage)
+    if run_state.facts.spec.generating:
         raise refuse(f"{found.id} has generated, and has no checkpoints", "name the run that trained its model")
-    if not (overrides or dispatch.reaches(view.facts.spec)):
-        raise refuse(f"{found.id} belongs to the cluster {view.facts.spec.cluster}", "run this there")
-    saved = [checkpoint.step for checkpoint in view.facts.checkpoints]
+    if not (overrides or dispatch.reaches(run_state.facts.spec)):
+        raise refuse(f"{found.id} belongs to the cluster {run_state.facts.spec.cluster}", "run this there")
+    saved = [checkpoint.step for checkpoint in run_state.facts.checkpoints]
     if step is not None and step not in saved:
         raise refuse(f"{found.id} has no checkpoint of step {step}", f"it has: {', '.join(map(str, saved)) or 'none'}")
     if overrides:
-        return _amend(view, overrides, step, cluster, command)
-    if view.facts.spec.evaluating is None and not any(
-        each.amendment and step in (None, each.step) for each in view.facts.evaluations
+        return _amend(run_state, overrides, step, cluster, command)
+    if run_state.facts.spec.evaluating is None and not any(
+        each.amendment and step in (None, each.step) for each in run_state.facts.evaluations
     ):
         raise refuse(f"{found.id} has no data to evaluate on", "name some, as data.eval=FILE")
-    if missing := view.facts.spec.missing_secrets():
+    if missing := run_state.facts.spec.missing_secrets():
         raise refuse(f"the run needs {', '.join(missing)}", "export it first")
-    gaps = [each.step for each in view.evaluations.all if each.state in ("failed", "cancelled") and each.step in saved]
-    taken = {each.step for each in view.evaluations.all} - {*gaps, *view.evaluations.unsubmitted}
-    wanted = sorted({*gaps, *view.evaluations.unsubmitted} if step is None else {step} - taken)
-    if wanted and view.facts.cancel_requested:
-        _lift_cancellation(view)
+    gaps = [
+        each.step for each in run_state.evaluations.all if each.state in ("failed", "cancelled") and each.step in saved
+    ]
+    taken = {each.step for each in run_state.evaluations.all} - {*gaps, *run_state.evaluations.unsubmitted}
+    wanted = sorted({*gaps, *run_state.evaluations.unsubmitted} if step is None else {step} - taken)
+    if wanted and run_state.facts.cancel_requested:
+        _lift_cancellation(run_state)
     for each in wanted:
-        submit_evaluation(view, each)
+        submit_evaluation(run_state, each)
     return [each for each in observe_one(found).evaluations.all if each.step in wanted or each.step == step]
 
 
 def _amend(
-    view: View, overrides: Sequence[str], step: int | None, cluster: str | None, command: Sequence[str] | None
+    run_state: RunState, overrides: Sequence[str], step: int | None, cluster: str | None, command: Sequence[str] | None
 ) -> list[Evaluation]:
     from jobctl.api.submit import equivalent_command  # these take the time of a `submit` to import
     from jobctl.login.submit import amend
 
-    run = view.facts.run
-    prepared, steps = amend.prepare_amendment(view, overrides, step, cluster)
-    if view.facts.cancel_requested:
-        _lift_cancellation(view)
+    run = run_state.facts.run
+    prepared, steps = amend.prepare_amendment(run_state, overrides, step, cluster)
+    if run_state.facts.cancel_requested:
+        _lift_cancellation(run_state)
     argv = command or equivalent_command("eval", run.id, overrides, step=step, cluster=cluster)
-    amend.record_amendment(view, prepared, steps, overrides, argv)
+    amend.record_amendment(run_state, prepared, steps, overrides, argv)
     return [each for each in reconcile(run).evaluations.all if each.step in steps]
 
 
-def _lift_cancellation(view: View) -> None:
+def _lift_cancellation(run_state: RunState) -> None:
     """The request would end the new jobs too. Training stays cancelled, as do the evaluations not asked for."""
-    run, launch = view.facts.run, view.facts.launch
-    if view.facts.outcome is None:
+    run, launch = run_state.facts.run, run_state.facts.launch
+    if run_state.facts.outcome is None:
         attempts.write_outcome(run, launch, Outcome("cancelled", time.time()))
-    for each in view.evaluations.all:
+    for each in run_state.evaluations.all:
         if each.state == "cancelled" and each.job_id is None:
-            setback = evaluations.Setback("cancelled with the run", next_evaluation_key(view, each.step), refused=True)
+            setback = evaluations.Setback(
+                "cancelled with the run", next_evaluation_key(run_state, each.step), refused=True
+            )
             evaluations.write_setback(run, each.step, setback)
     requests.remove(run, requests.cancel(launch))

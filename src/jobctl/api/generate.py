@@ -10,7 +10,7 @@ from jobctl.api.submit import Submissions, equivalent_command, submit_one, with_
 from jobctl.core.catalog import GENERATE_TASK
 from jobctl.core.errors import InputError, refuse
 from jobctl.core.reconcile.observe import observe_one
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import homes
 from jobctl.core.store.run import Run
 from jobctl.login.config import load
@@ -61,13 +61,13 @@ def _model_name(model: str, cluster: str | None) -> tuple[str, list[str]]:
     run = _run_named(name, cluster, must_exist=model.startswith(RUN_PREFIX))
     if run is None:
         return model, []
-    view = observe_one(run)
-    if view.facts.spec.generating:
+    run_state = observe_one(run)
+    if run_state.facts.spec.generating:
         raise refuse(f"{run.id} has generated, and holds no model", "name the run that trained one")
-    if not which and view.facts.spec.program and view.model_dir:
-        return str(view.model_dir), []
-    which = which or ("latest" if view.best_step is None else "best")
-    return f"{RUN_PREFIX}{run.id}@{which}", _on_preprocessing(view)
+    if not which and run_state.facts.spec.program and run_state.model_dir:
+        return str(run_state.model_dir), []
+    which = which or ("latest" if run_state.best_step is None else "best")
+    return f"{RUN_PREFIX}{run.id}@{which}", _on_preprocessing(run_state)
 
 
 def _run_named(name: str, cluster: str | None, *, must_exist: bool) -> Run | None:
@@ -82,8 +82,10 @@ def _run_named(name: str, cluster: str | None, *, must_exist: bool) -> Run | Non
         return None
 
 
-def _on_preprocessing(view: View) -> list[str]:
-    spec = view.facts.spec
+def _on_preprocessing(run_state: RunState) -> list[str]:
+    spec = run_state.facts.spec
     if spec.data.get("preprocess") or any(source.options.get("preprocess") for source in spec.train_data):
-        return [f"{view.facts.run.id} was trained on preprocessed data; add data.preprocess=… if prompts need the same"]
+        return [
+            f"{run_state.facts.run.id} was trained on preprocessed data; add data.preprocess=… if prompts need the same"
+        ]
     return []

@@ -11,7 +11,7 @@ from jobctl.core.errors import JobctlError, SchedulerError, refuse
 from jobctl.core.reconcile import arrays, cancelling, leftover_copies, news
 from jobctl.core.reconcile.observe import observe
 from jobctl.core.reconcile.outstanding import advance, reconcile
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import groups, turns
 from jobctl.core.store.groups import Campaign
 from jobctl.core.store.run import current_user
@@ -38,32 +38,40 @@ def wait_all(
 ) -> list[RunStatus]:
     """Returns once every run of a sweep or pipeline has settled."""
     found, began = _group_named(name, cluster), time.monotonic()
-    views: dict[str, View] = {}
+    run_states: dict[str, RunState] = {}
     pause_s, before = _SHORTEST_PAUSE_S, None
     while True:
         if found.identity.user == current_user():
             with passing_over(SchedulerError):
                 advance(found, in_job=False)
-        for view in observe([run for run in found.runs() if not (run.id in views and views[run.id].settled)]):
-            needs_care = view.evaluations.unsubmitted or view.training.needs_new_job or leftover_copies.find(view)
-            views[view.facts.run.id] = reconcile(view.facts.run) if needs_care else view
-        runs = [statuses.of(view) for view in views.values()]
+        for run_state in observe(
+            [run for run in found.runs() if not (run.id in run_states and run_states[run.id].settled)]
+        ):
+            needs_care = (
+                run_state.evaluations.unsubmitted or run_state.training.needs_new_job or leftover_copies.find(run_state)
+            )
+            run_states[run_state.facts.run.id] = reconcile(run_state.facts.run) if needs_care else run_state
+        runs = [statuses.of(run_state) for run_state in run_states.values()]
         if on_update:
             on_update(runs)
         if all(run.settled for run in runs):
-            lagging = [view for view in views.values() if not all(job.is_final for job in view.facts.jobs)]
-            for view in lagging[-1:]:
-                with_final_accounting(view)
-            if views and found.identity.user == current_user():
-                news.tell_if_sweep_has_ended(next(iter(views.values())))
-            return [statuses.of(view) for view in observe(found.runs())]
+            lagging = [
+                run_state for run_state in run_states.values() if not all(job.is_final for job in run_state.facts.jobs)
+            ]
+            for run_state in lagging[-1:]:
+                with_final_accounting(run_state)
+            if run_states and found.identity.user == current_user():
+                news.tell_if_sweep_has_ended(next(iter(run_states.values())))
+            return [statuses.of(run_state) for run_state in observe(found.runs())]
         if timeout_s is not None and time.monotonic() - began > timeout_s:
             raise JobctlError(
                 f"{sum(not run.settled for run in runs)} runs of {found.id} have not settled after {timeout_s:g} s"
             )
         states = [(run.state, run.evaluations_left) for run in runs]
         pause_s, before = _SHORTEST_PAUSE_S if states != before else min(1.3 * pause_s, _LONGEST_PAUSE_S), states
-        time.sleep(max([pause_s, *(view.facts.spec.site.poll_interval_s or 0 for view in views.values())]))
+        time.sleep(
+            max([pause_s, *(run_state.facts.spec.site.poll_interval_s or 0 for run_state in run_states.values())])
+        )
 
 
 def cancel_all(name: Reference, *, cluster: str | None = None) -> list[RunStatus]:
@@ -74,13 +82,13 @@ def cancel_all(name: Reference, *, cluster: str | None = None) -> list[RunStatus
     _cancel_members(found)
     with turns.at_group(found.home, found.identity.file):
         _cancel_members(found)  # those of a submission that was under way
-    return [statuses.of(view) for view in observe(found.runs())]
+    return [statuses.of(run_state) for run_state in observe(found.runs())]
 
 
 def _cancel_members(found: Campaign) -> None:
     with passing_over(OSError):
         arrays.settle(found)
-    cancelling.cancel([view for view in observe(found.runs()) if not view.settled])
+    cancelling.cancel([run_state for run_state in observe(found.runs()) if not run_state.settled])
 
 
 def compare(

@@ -7,7 +7,7 @@ from jobctl.api.locating import Reference, locate
 from jobctl.api.wait import follow_all
 from jobctl.core.errors import refuse
 from jobctl.core.reconcile.observe import observe_one
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.login.report.logs import LogText, Reader, Selection
 
 
@@ -30,17 +30,21 @@ def logs(
     """
     if all_ranks and (rank or job or raw):
         raise refuse("--all-ranks does not go with --rank, --job or --raw", "leave one out")
-    view = observe_one(locate(run, cluster))
-    selection = _checked(view, Selection(rank, eval_step, job, not raw, all_ranks), follow)
-    return _read_logs(view, selection, lines, follow, on_unfinished)
+    run_state = observe_one(locate(run, cluster))
+    selection = _checked(run_state, Selection(rank, eval_step, job, not raw, all_ranks), follow)
+    return _read_logs(run_state, selection, lines, follow, on_unfinished)
 
 
 def _read_logs(
-    view: View, selection: Selection, lines: int | None, follow: bool, on_unfinished: Callable[[str], None] | None
+    run_state: RunState,
+    selection: Selection,
+    lines: int | None,
+    follow: bool,
+    on_unfinished: Callable[[str], None] | None,
 ) -> Iterator[LogText]:
-    reader = Reader(view.facts.run, selection, lines)
+    reader = Reader(run_state.facts.run, selection, lines)
     said_anything = False
-    for (latest,) in follow_all([view]):
+    for (latest,) in follow_all([run_state]):
         last = not follow or _has_ended(latest, selection.eval_step)
         for text in reader.read(last=last):
             said_anything = True
@@ -54,29 +58,30 @@ def _read_logs(
             on_unfinished(reader.unfinished)
 
 
-def _checked(view: View, selection: Selection, following: bool) -> Selection:
-    run_id, spec = view.facts.run.id, view.facts.spec
-    steps = [each.step for each in view.evaluations.all]
-    if selection.eval_step is not None and selection.eval_step not in steps and (view.settled or not following):
+def _checked(run_state: RunState, selection: Selection, following: bool) -> Selection:
+    run_id, spec = run_state.facts.run.id, run_state.facts.spec
+    steps = [each.step for each in run_state.evaluations.all]
+    if selection.eval_step is not None and selection.eval_step not in steps and (run_state.settled or not following):
         raise refuse(
             f"{run_id} has no evaluation of step {selection.eval_step}",
             f"it has: {', '.join(map(str, steps)) or 'none'}",
         )
     shape = spec.shape(evaluating=selection.eval_step is not None)
-    ranks = max([shape.tasks, *(len(attempt.ranks) for attempt in view.facts.attempts)])
+    ranks = max([shape.tasks, *(len(attempt.ranks) for attempt in run_state.facts.attempts)])
     if selection.rank >= ranks:
         raise refuse(f"{run_id} has no rank {selection.rank}", f"its ranks are 0 to {ranks - 1}")
     if selection.eval_step is None:
-        never_started = not view.facts.attempts and view.training.state == "failed"
+        never_started = not run_state.facts.attempts and run_state.training.state == "failed"
         return dataclasses.replace(selection, job=selection.job or never_started)
-    own_job = any(each.step == selection.eval_step and each.job_key for each in view.facts.evaluations)
+    own_job = any(each.step == selection.eval_step and each.job_key for each in run_state.facts.evaluations)
     in_training = spec.evaluating is not None and not spec.evaluating.in_own_job and not own_job
     return dataclasses.replace(selection, eval_step=None) if in_training else selection
 
 
-def _has_ended(view: View, eval_step: int | None) -> bool:
-    known = eval_step is None or any(each.step == eval_step for each in view.evaluations.all)
+def _has_ended(run_state: RunState, eval_step: int | None) -> bool:
+    known = eval_step is None or any(each.step == eval_step for each in run_state.evaluations.all)
     working = (
-        any(job.job.submission.step == eval_step for job in view.live_jobs) or eval_step in view.evaluations.outstanding
+        any(job.job.submission.step == eval_step for job in run_state.live_jobs)
+        or eval_step in run_state.evaluations.outstanding
     )
-    return view.settled or (known and not working)
+    return run_state.settled or (known and not working)

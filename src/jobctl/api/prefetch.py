@@ -12,8 +12,8 @@ from jobctl.login.checks import model
 from jobctl.login.checks.inspection import hub_of
 from jobctl.login.checks.job_python import JobPython
 from jobctl.login.config import sweeps
-from jobctl.login.config.load import Loaded, read, settle
-from jobctl.login.submit import pins, piping
+from jobctl.login.config.load import LoadedExperiment, read, settle
+from jobctl.login.submit import pins, pipelines
 
 
 def prefetch(file: Reference, overrides: Sequence[str] = (), *, cluster: str | None = None) -> list[Pin]:
@@ -24,7 +24,7 @@ def prefetch(file: Reference, overrides: Sequence[str] = (), *, cluster: str | N
     elif written.section("stages"):
         runs = [
             each.prepared.loaded
-            for each in piping.prepare_pipeline(written, overrides, cluster, check=False, force=True).stages
+            for each in pipelines.prepare_pipeline(written, overrides, cluster, check=False, force=True).stages
         ]
     else:
         runs = [settle(written, cluster)]
@@ -32,7 +32,7 @@ def prefetch(file: Reference, overrides: Sequence[str] = (), *, cluster: str | N
     return list(dict.fromkeys(pin for loaded in distinct.values() for pin in _prefetch(loaded)))
 
 
-def _prefetch(loaded: Loaded) -> list[Pin]:
+def _prefetch(loaded: LoadedExperiment) -> list[Pin]:
     hub, home = hub_of(loaded, None), homes.home_for(loaded.profile.home)
     python = JobPython.of(
         loaded.profile, loaded.experiment.resources.gpu_type or loaded.profile.resources.gpu_type, home

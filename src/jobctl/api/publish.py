@@ -24,16 +24,16 @@ def publish(
     run: Reference | None = None, *, to: str | None = None, private: bool | None = None, cluster: str | None = None
 ) -> Published:
     """Pushes the run's model to the hub, under `to` or its hub_model_id, and syncs its offline W&B runs."""
-    view = observe_one(locate_own(run, cluster))
-    found, launch = view.facts.run, view.facts.launch
+    run_state = observe_one(locate_own(run, cluster))
+    found, launch = run_state.facts.run, run_state.facts.launch
     spec = specs.read(found, launch, with_secrets=True)
     stored = spec.publishing or {"repository": spec.training.get("hub_model_id"), "private": None, "revision": None}
     target = stored | {"repository": to or stored["repository"], "private": private or stored["private"]}
     offline_runs = sorted(map(str, (found.dir / "wandb").glob("offline-run-*")))
     if not target["repository"] and not offline_runs:
         raise refuse(f"{found.id} names no model on the hub, and has no offline W&B run", "add --to you/model")
-    if target["repository"] and not view.model_dir and (to or not offline_runs):
-        raise refuse(f"{found.id} has no final model; it is {view.training.state}", "wait until it has completed")
+    if target["repository"] and not run_state.model_dir and (to or not offline_runs):
+        raise refuse(f"{found.id} has no final model; it is {run_state.training.state}", "wait until it has completed")
     python = JobPython.of(
         load_profile(str(found.launch_dir(launch) / "profile.yaml"), found.dir), spec.train.gpu_type, found.home
     )
@@ -41,8 +41,10 @@ def publish(
     if hub_token := spec.training.get("hub_token"):
         env["HF_TOKEN"] = hub_token
     folders, record = [found.home, found.storage], {}
-    if target["repository"] and view.model_dir:
-        run_online(python, found.home, ["publish", *publication.arguments(view, target)], env, folders, "the upload")
+    if target["repository"] and run_state.model_dir:
+        run_online(
+            python, found.home, ["publish", *publication.arguments(run_state, target)], env, folders, "the upload"
+        )
         record = files.read_json(found.publication(launch))
     if offline_runs:  # in one call, which puts the attempts in order
         run_online(python, found.home, ["module", "wandb", "sync", *offline_runs], env, folders, "wandb sync")

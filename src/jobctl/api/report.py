@@ -18,7 +18,9 @@ def html_report(run: Reference | None = None, *, cluster: str | None = None) -> 
     from jobctl.login.report import html_page  # matplotlib takes most of a second
 
     group = find_group(run, cluster)
-    views = observe(group.runs() if group else [locate(run, cluster)])
-    if not views:
+    run_states = observe(group.runs() if group else [locate(run, cluster)])
+    if not run_states:
         raise refuse(f"{run} has no runs left", "`jobctl status --all` lists the runs")
-    return HtmlReport((group or views[0].facts.run).id, html_page.render(views, group.identity if group else None))
+    return HtmlReport(
+        (group or run_states[0].facts.run).id, html_page.render(run_states, group.identity if group else None)
+    )

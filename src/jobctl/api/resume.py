@@ -11,16 +11,16 @@ from jobctl.core.reconcile import pipelines
 from jobctl.core.reconcile.observe import observe, observe_one
 from jobctl.core.reconcile.outstanding import reconcile
 from jobctl.core.state import budget
-from jobctl.core.state.standing import RUNNING
+from jobctl.core.state.job_state import RUNNING
+from jobctl.core.state.run_state import RunState
 from jobctl.core.state.training import ACTIVE
-from jobctl.core.state.view import View
 from jobctl.core.store import generations, groups, turns
 from jobctl.core.store.checkpoints import Checkpoint
 from jobctl.core.store.groups import Campaign
 from jobctl.core.store.run import Run
 from jobctl.core.units import counted
 from jobctl.login.submit import grants
-from jobctl.login.submit.prepare import Prepared
+from jobctl.login.submit.prepare import PreparedRun
 from jobctl.login.submit.resume import prepare_resume, relaunch
 
 _WINDING_UP_S = 60
@@ -49,12 +49,12 @@ def resume(
     for found in named:
         argv = command or equivalent_command("resume", found.id, overrides, **options)
         with turns.at_checkpoints(locate_own(found.dir, cluster)):
-            view = _once_it_has_ended(found)
+            run_state = _once_it_has_ended(found)
             prepared, checkpoint = prepare_resume(
-                view, overrides, from_step=from_step, new_code=new_code, check=check, cluster=cluster, force=force
+                run_state, overrides, from_step=from_step, new_code=new_code, check=check, cluster=cluster, force=force
             )
-            _check_means(view, prepared, force)
-            submission = relaunch(view, prepared, checkpoint, argv, anew=from_step == 0)
+            _check_means(run_state, prepared, force)
+            submission = relaunch(run_state, prepared, checkpoint, argv, anew=from_step == 0)
         following = pipelines.revive_after(found)
         reconcile(found)
         notes = [_describe_start(found, prepared, checkpoint), *prepared.notes]
@@ -63,7 +63,7 @@ def resume(
     return submitted
 
 
-def _describe_start(run: Run, prepared: Prepared, checkpoint: Checkpoint | None) -> str:
+def _describe_start(run: Run, prepared: PreparedRun, checkpoint: Checkpoint | None) -> str:
     if prepared.spec.merged_step:
         return f"merging the adapter of step {prepared.spec.merged_step} into model/; nothing is trained"
     if checkpoint:
@@ -73,40 +73,45 @@ def _describe_start(run: Run, prepared: Prepared, checkpoint: Checkpoint | None)
 
 
 def _broken_stages(group: Campaign) -> list[Run]:
-    broken = [view for view in observe(group.runs()) if view.training.state not in (*ACTIVE, "completed")]
-    if not (first := [view.facts.run for view in broken if pipelines.awaited_by(view.facts.run) is None]):
+    broken = [
+        run_state for run_state in observe(group.runs()) if run_state.training.state not in (*ACTIVE, "completed")
+    ]
+    if not (
+        first := [run_state.facts.run for run_state in broken if pipelines.awaited_by(run_state.facts.run) is None]
+    ):
         raise refuse(f"no stage of {group.id} has broken off", f"see `jobctl status {group.id}`")
     return first
 
 
-def _check_means(view: View, prepared: Prepared, force: bool) -> None:
-    allowed, spent = prepared.spec.budget_gpu_hours, budget.spent_gpu_hours(view)
+def _check_means(run_state: RunState, prepared: PreparedRun, force: bool) -> None:
+    allowed, spent = prepared.spec.budget_gpu_hours, budget.spent_gpu_hours(run_state)
     if allowed is not None and spent >= allowed:
         raise refuse(
-            f"{view.facts.run.id} has used {spent:.4g} GPU-hours of its {allowed:g}", "add budget.gpu_hours=… with more"
+            f"{run_state.facts.run.id} has used {spent:.4g} GPU-hours of its {allowed:g}",
+            "add budget.gpu_hours=… with more",
         )
-    if stage := pipelines.awaited_by(view.facts.run):
+    if stage := pipelines.awaited_by(run_state.facts.run):
         raise refuse(
             f"the stage before it, {stage}, has not completed",
-            f"`jobctl resume {view.facts.run.group_id}` carries the pipeline on",
+            f"`jobctl resume {run_state.facts.run.group_id}` carries the pipeline on",
         )
     grants.check([dataclasses.replace(prepared, estimate=None)], force=force)  # the estimate is of the whole run
 
 
-def _once_it_has_ended(found: Run) -> View:
-    view, deadline = observe_one(found).require_whole(), time.monotonic() + _WINDING_UP_S
+def _once_it_has_ended(found: Run) -> RunState:
+    run_state, deadline = observe_one(found).require_whole(), time.monotonic() + _WINDING_UP_S
     # A cancelled job may still be writing a checkpoint.
-    while view.has_ended and not view.outage:
-        if not any(job.phase == RUNNING and job.job.submission.step is None for job in view.live_jobs):
+    while run_state.has_ended and not run_state.outage:
+        if not any(job.phase == RUNNING and job.job.submission.step is None for job in run_state.live_jobs):
             break
         if time.monotonic() > deadline:
             raise SchedulerError(f"the last job of {found.id} is still ending; try again shortly")
         time.sleep(1)
-        view = observe_one(found)
-    if view.outage:
-        raise SchedulerError(f"{view.outage}\n  cannot tell whether {found.id} still runs; try again later")
-    if not (view.has_ended or view.training.needs_new_job):
+        run_state = observe_one(found)
+    if run_state.outage:
+        raise SchedulerError(f"{run_state.outage}\n  cannot tell whether {found.id} still runs; try again later")
+    if not (run_state.has_ended or run_state.training.needs_new_job):
         raise refuse(
-            f"{found.id} is still {view.training.state}", f"stop it first with `jobctl save {found.id} --stop`"
+            f"{found.id} is still {run_state.training.state}", f"stop it first with `jobctl save {found.id} --stop`"
         )
-    return view
+    return run_state

@@ -19,8 +19,8 @@ def save(
 ) -> RunDetails:
     """Saves a checkpoint at the end of the current step. With `stop`, training ends there, as `stopped`."""
     found = locate_own(run, cluster)
-    view = observe_one(found).require_whole()
-    facts, state = view.facts, view.training.state
+    run_state = observe_one(found).require_whole()
+    facts, state = run_state.facts, run_state.training.state
     if state != "running" and not (stop and state == "pending"):
         raise refuse(f"{found.id} is {state}, so there is nothing to save", "`jobctl show` lists its checkpoints")
     if facts.spec.generating and not stop:
@@ -35,11 +35,11 @@ def save(
     if state == "pending":
         attempts.write_outcome(found, facts.launch, Outcome("stopped", time.time()))
         return details.of(reconcile(found))
-    for view in follow(found, observe_one) if wait else []:
-        if view.training.state not in ACTIVE or request not in view.facts.requests:
+    for run_state in follow(found, observe_one) if wait else []:
+        if run_state.training.state not in ACTIVE or request not in run_state.facts.requests:
             break
-    if wait and not stop and request in view.facts.requests:
+    if wait and not stop and request in run_state.facts.requests:
         requests.remove(found, request)
-        if view.training.state != "completed":
-            raise JobctlError(f"{found.id} was {view.training.state} before it could save")
-    return details.of(view)
+        if run_state.training.state != "completed":
+            raise JobctlError(f"{found.id} was {run_state.training.state} before it could save")
+    return details.of(run_state)

@@ -13,9 +13,9 @@ from jobctl.core.store.files import Json
 from jobctl.core.store.groups import Group
 from jobctl.core.store.run import Run
 from jobctl.login.checks import cluster as clusters
-from jobctl.login.config.load import Written, read, settle
+from jobctl.login.config.load import WrittenExperiment, read, settle
 from jobctl.login.submit import grants, inherit, repeats, start
-from jobctl.login.submit.prepare import Prepared, prepare
+from jobctl.login.submit.prepare import PreparedRun, prepare
 
 
 @dataclass(frozen=True)
@@ -64,16 +64,16 @@ def plan(
     overrides = with_backend(overrides, local)
     written = _read(file, overrides)
     if written.section("sweep"):
-        from jobctl.login.submit import sweeping
+        from jobctl.login.submit import sweeps
 
-        sweep = sweeping.prepare_sweep(written, cluster, check=check, force=True, anew=anew)
+        sweep = sweeps.prepare_sweep(written, cluster, check=check, force=True, anew=anew)
         runs = [each.prepared for each in sweep.new]
         for each in runs[:1]:
             each.notes.extend(sweep.notes)
     elif written.section("stages"):
-        from jobctl.login.submit import piping
+        from jobctl.login.submit import pipelines
 
-        stages = piping.prepare_pipeline(written, overrides, cluster, check=check, force=True).stages
+        stages = pipelines.prepare_pipeline(written, overrides, cluster, check=check, force=True).stages
         _weigh([each.prepared for each in stages], force=True)
         return [plan_of(each.prepared, check, inherits="needs" not in each.origin) for each in stages]
     else:
@@ -102,27 +102,33 @@ def submit(
     overrides = with_backend(overrides, local)
     written = _read(file, overrides)
     if written.section("sweep"):
-        from jobctl.login.submit import sweeping
+        from jobctl.login.submit import sweeps
 
         with contextlib.ExitStack() as turn:
-            sweep = sweeping.prepare_sweep(written, cluster, check=check, force=force, anew=anew, turn=turn)
+            sweep = sweeps.prepare_sweep(written, cluster, check=check, force=force, anew=anew, turn=turn)
             members = [each.prepared for each in sweep.new]
             _weigh(members, force=force or sweep.rules.halving is not None)  # most of those stop early
-            group, runs = sweeping.submit_sweep(sweep, argv)
+            group, runs = sweeps.submit_sweep(sweep, argv)
         return Submissions(map(_submitted, runs, members), group.identity, sweep.notes)
     if written.section("stages"):
-        from jobctl.login.submit import piping
+        from jobctl.login.submit import pipelines
 
-        pipeline = piping.prepare_pipeline(written, overrides, cluster, check=check, force=force)
+        pipeline = pipelines.prepare_pipeline(written, overrides, cluster, check=check, force=force)
         members = [each.prepared for each in pipeline.stages]
         _weigh(members, force=force)
-        group, runs = piping.submit_pipeline(pipeline, argv)
+        group, runs = pipelines.submit_pipeline(pipeline, argv)
         return Submissions(map(_submitted, runs, members), group.identity)
     return submit_one(written, cluster, argv, check=check, force=force)
 
 
 def submit_one(
-    written: Written, cluster: str | None, argv: Sequence[str], *, check: bool, force: bool, notes: Sequence[str] = ()
+    written: WrittenExperiment,
+    cluster: str | None,
+    argv: Sequence[str],
+    *,
+    check: bool,
+    force: bool,
+    notes: Sequence[str] = (),
 ) -> Submissions:
     prepared = prepare(settle(written, cluster), check=check, force=force)
     prepared.notes.extend(notes)
@@ -137,7 +143,7 @@ def with_backend(overrides: Sequence[str], local: bool) -> list[str]:
     return [*overrides, *(["backend=local"] if local else [])]
 
 
-def _read(file: Reference, overrides: Sequence[str]) -> Written:
+def _read(file: Reference, overrides: Sequence[str]) -> WrittenExperiment:
     written = read(os.fspath(file), overrides)
     if (sweep := written.section("sweep")) and written.section("stages"):
         raise InputError(
@@ -146,14 +152,14 @@ def _read(file: Reference, overrides: Sequence[str]) -> Written:
     return written
 
 
-def _weigh(runs: list[Prepared], *, force: bool) -> None:
+def _weigh(runs: list[PreparedRun], *, force: bool) -> None:
     """Whether they are worth paying for."""
     grants.check(runs, force=force)
     for each in runs:
         repeats.point_out(each)
 
 
-def plan_of(prepared: Prepared, check: bool, *, inherits: bool) -> Plan:
+def plan_of(prepared: PreparedRun, check: bool, *, inherits: bool) -> Plan:
     spec = prepared.spec
     if inherits:
         inherit.find(prepared)
@@ -176,7 +182,7 @@ def plan_of(prepared: Prepared, check: bool, *, inherits: bool) -> Plan:
     )
 
 
-def _submitted(run: Run, prepared: Prepared) -> Submitted:
+def _submitted(run: Run, prepared: PreparedRun) -> Submitted:
     job_id = next((job.job_id for job in jobs.read_all(run)), None)
     return Submitted(run.id, run.identity.name, str(run.dir), job_id, prepared.notes)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from jobctl.api.locating import Reference, homes_to_search, locate, locate_all
 from jobctl.api.wait import follow_all
 from jobctl.core.reconcile.observe import observe
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import files, unsettled
 from jobctl.core.store.run import current_user
 from jobctl.login.report import live_view
@@ -29,25 +29,27 @@ def watch(
     return _frames(observe(list(found.values())) if named else _active_or_newest(cluster), in_full)
 
 
-def _active_or_newest(cluster: str | None) -> list[View]:
+def _active_or_newest(cluster: str | None) -> list[RunState]:
     user, newest = current_user(), locate(None, cluster)
     found = [
         run for home in homes_to_search(cluster) for run in unsettled.find(home, user, files.names_in(home / "runs"))
     ]
-    views = observe(sorted({run.dir: run for run in [newest, *found]}.values(), key=lambda run: run.id))
-    return [view for view in views if not view.settled] or views[-1:]
+    run_states = observe(sorted({run.dir: run for run in [newest, *found]}.values(), key=lambda run: run.id))
+    return [run_state for run_state in run_states if not run_state.settled] or run_states[-1:]
 
 
-def _frames(first: list[View], in_full: int | None) -> Iterator[list[Watched]]:
+def _frames(first: list[RunState], in_full: int | None) -> Iterator[list[Watched]]:
     losses = Losses(live_view.CURVE_POINTS)
-    shown: dict[Path, tuple[View, bool, Watched]] = {}
-    for views in follow_all(first):
+    shown: dict[Path, tuple[RunState, bool, Watched]] = {}
+    for run_states in follow_all(first):
         frame = []
-        for index, view in enumerate(sorted(views, key=lambda each: _ORDER_OF_STATES.get(each.training.state, 3))):
-            key, is_full = view.facts.run.dir, in_full is None or index < in_full
-            if key not in shown or shown[key][0] is not view or shown[key][1] != is_full:
-                shown[key] = view, is_full, live_view.of(view, losses if is_full else None)
+        for index, run_state in enumerate(
+            sorted(run_states, key=lambda each: _ORDER_OF_STATES.get(each.training.state, 3))
+        ):
+            key, is_full = run_state.facts.run.dir, in_full is None or index < in_full
+            if key not in shown or shown[key][0] is not run_state or shown[key][1] != is_full:
+                shown[key] = run_state, is_full, live_view.of(run_state, losses if is_full else None)
             frame.append(shown[key][2])
         yield frame
-        if all(view.settled for view in views):
+        if all(run_state.settled for run_state in run_states):
             return

@@ -18,7 +18,7 @@ def why(run_or_log: Reference | None = None, *, cluster: str | None = None) -> "
 
     if run_or_log is not None and os.path.isfile(run_or_log):
         return explanations.of_diagnosis(first_cause.of_log(Path(run_or_log)))
-    view = observe_one(locate(run_or_log, cluster))
-    group = groups.of(view.facts.run) if view.training.awaits_first_job else None
+    run_state = observe_one(locate(run_or_log, cluster))
+    group = groups.of(run_state.facts.run) if run_state.training.awaits_first_job else None
     is_stalled = group is not None and not any(each.live_jobs for each in observe(group.runs()))
-    return explanations.of(view, is_stalled=is_stalled)
+    return explanations.of(run_state, is_stalled=is_stalled)

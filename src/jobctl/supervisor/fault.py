@@ -12,16 +12,16 @@ from jobctl.core.diagnosis.causes import CAUSES, Kind, diagnose
 from jobctl.core.diagnosis.scan import Clue
 from jobctl.core.store import attempts, files
 from jobctl.core.store.attempts import Diagnosis
-from jobctl.supervisor.crew import Crew, Rank
+from jobctl.supervisor.rank_reports import Rank, RankReports
 
 # Exit codes above 128 are a shell's report of a signal.
 _SHELL_SIGNALS = {128 + number: number for number in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)}
 _LAUNCHERS_REPORT = re.compile(rb"Root Cause \(first observed failure\):(?:\n.*){1,5}\n +exitcode *: -(\d+)")
 
 
-def explain(crew: Crew, log_dir: Path, nodes: list[str], storage: Path) -> Diagnosis:
-    failed = [rank.number for rank in crew.failures]
-    order = [*crew.failures, *(rank for rank in crew.ranks if rank.number not in failed)]
+def explain(reports: RankReports, log_dir: Path, nodes: list[str], storage: Path) -> Diagnosis:
+    failed = [rank.number for rank in reports.failures]
+    order = [*reports.failures, *(rank for rank in reports.ranks if rank.number not in failed)]
     own_log = log_dir / attempts.SUPERVISOR_LOG
     clues = [clue for rank in order if (clue := _clue_of(rank, log_dir, failed=rank.number in failed))]
     from_slurm = first_cause.in_tail(own_log)
@@ -32,16 +32,16 @@ def explain(crew: Crew, log_dir: Path, nodes: list[str], storage: Path) -> Diagn
         return first_cause.as_diagnosis(clue)
     # An echo is no cause while some rank went without one.
     echoing = {each.rank for each in clues}
-    if wordless := next((rank for rank in crew.failures if rank.number not in echoing), None):
+    if wordless := next((rank for rank in reports.failures if rank.number not in echoing), None):
         return _by_exit_code(wordless, log_dir)
-    started_on = {rank.node for rank in crew.ranks if rank.node}
+    started_on = {rank.node for rank in reports.ranks if rank.node}
     if not started_on:
         return _why_none_started(first_cause.last_lines(own_log))
     absent = [node for node in nodes if node not in started_on]
-    if len(absent) == 1 and not crew.failures:
+    if len(absent) == 1 and not reports.failures:
         evidence = first_cause.last_lines(own_log)
         return diagnose("node_failure", f"no rank could start on {absent[0]}", evidence=evidence, node=absent[0])
-    if vanished := next((rank for rank in crew.ranks if rank.code is None and rank.node), None):
+    if vanished := next((rank for rank in reports.ranks if rank.code is None and rank.node), None):
         evidence = first_cause.last_lines(own_log)
         return diagnose("unknown", "it was killed", evidence=evidence, rank=vanished.number, node=vanished.node)
     if clue:

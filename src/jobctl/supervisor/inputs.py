@@ -3,19 +3,19 @@
 from jobctl.core.diagnosis.causes import diagnose
 from jobctl.core.store import checkpoints, in_place
 from jobctl.core.store.attempts import Diagnosis
-from jobctl.supervisor.post import Post
+from jobctl.supervisor.context import JobContext
 
 
-def why_not_to_train(post: Post) -> Diagnosis | None:
-    run, spec = post.run, post.spec
+def why_not_to_train(context: JobContext) -> Diagnosis | None:
+    run, spec = context.run, context.spec
     has_checkpoint = bool(spec.start_from or checkpoints.latest_resumable(run))
-    change = in_place.first_change(run, post.launch, in_place.for_training(spec, has_checkpoint=has_checkpoint))
+    change = in_place.first_change(run, context.launch, in_place.for_training(spec, has_checkpoint=has_checkpoint))
     advice = f"to train on it as it is now: `jobctl resume {run.id} --force`"
     return diagnose("input_changed", change, advice=advice) if change else None
 
 
-def why_not_to_evaluate(post: Post) -> Diagnosis | None:
-    change = in_place.first_change(post.run, post.launch, in_place.for_evaluation(post.spec))
+def why_not_to_evaluate(context: JobContext) -> Diagnosis | None:
+    change = in_place.first_change(context.run, context.launch, in_place.for_evaluation(context.spec))
     if change is None:
         return None
     return diagnose("input_changed", f"{change}; put it back, or score on other data with `jobctl eval data.eval=…`")

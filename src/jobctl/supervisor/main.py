@@ -13,10 +13,10 @@ from jobctl.core.diagnosis.causes import diagnose
 from jobctl.core.store import attempts, files
 from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.store.run import Run
-from jobctl.supervisor import chores, succession, training
+from jobctl.supervisor import background, requeueing, training
+from jobctl.supervisor.context import JobContext
 from jobctl.supervisor.decision import Next
 from jobctl.supervisor.keeper import TRY_AGAIN
-from jobctl.supervisor.post import Post
 
 
 def main(run_dir: str, key: str) -> int:
@@ -26,20 +26,20 @@ def main(run_dir: str, key: str) -> int:
         return 1
     run, job_key = found
     debug_log.write_to_file(run.debug_log(job_key))
-    post = Post(run, job_key)
-    step = post.submission.step
+    context = JobContext(run, job_key)
+    step = context.submission.step
     if step is None:
-        return _train(post)
+        return _train(context)
     from jobctl.supervisor import evaluation
 
-    if post.here is None:
-        evaluation.await_turn(post)
-    tries = evaluation.take_on(post, step)  # before the clock, which tells others that this job takes no more
-    post.clock()
-    with chores.in_background(post):
-        succeeded = evaluation.supervise(post, tries)
-        post.copy.deliver()
-    _wind_up(post)
+    if context.here is None:
+        evaluation.await_turn(context)
+    tries = evaluation.take_on(context, step)  # before the clock, which tells others that this job takes no more
+    context.clock()
+    with background.in_background(context):
+        succeeded = evaluation.supervise(context, tries)
+        context.copy.deliver()
+    _wind_up(context)
     return 0 if succeeded else 1
 
 
@@ -51,50 +51,50 @@ def _member(group_dir: Path, key: str) -> tuple[Run, str] | None:
     return arrays.member_of_task(group, key, here.job_id) if group and here else None
 
 
-def _train(post: Post) -> int:
-    post.clock()
-    with chores.in_background(post):
+def _train(context: JobContext) -> int:
+    context.clock()
+    with background.in_background(context):
         try:
-            verdict = training.supervise(post)
+            verdict = training.supervise(context)
         except Exception as error:
             if files.is_passing_fault(error):
-                post.say(f"the supervisor failed, and another will take over: {error}")
+                context.say(f"the supervisor failed, and another will take over: {error}")
                 return TRY_AGAIN
-            _record_crash(post, error)
+            _record_crash(context, error)
             verdict = None
-    if post.spec.mode == "doctor" and post.here and not post.here.restart and not post.terminated_by:
+    if context.spec.mode == "doctor" and context.here and not context.here.restart and not context.terminated_by:
         from jobctl.supervisor import privileges
 
-        privileges.try_submitting(post)
-        _wind_up(post)
-        privileges.try_requeueing(post)
+        privileges.try_submitting(context)
+        _wind_up(context)
+        privileges.try_requeueing(context)
         return 0
     if verdict and verdict.diagnosis and verdict.next in (Next.MOVE, Next.LEAVE):
-        _hand_over(post, verdict.diagnosis, is_evicted=verdict.next is Next.LEAVE)
-    _wind_up(post)
+        _hand_over(context, verdict.diagnosis, is_evicted=verdict.next is Next.LEAVE)
+    _wind_up(context)
     return 0 if verdict and verdict.state == "completed" else 1
 
 
-def _hand_over(post: Post, why: Diagnosis, *, is_evicted: bool) -> None:
+def _hand_over(context: JobContext, why: Diagnosis, *, is_evicted: bool) -> None:
     """Before all else, since a slow sacct or sbatch could use up the job's last seconds."""
-    post.stay.ended = True
-    post.clock()
-    post.outlast_outage(lambda: not succession.go_on(post, why, is_evicted=is_evicted))
-    succession.pass_on_exclusions(post, requeued=is_evicted)
+    context.stay.ended = True
+    context.clock()
+    context.outlast_outage(lambda: not requeueing.go_on(context, why, is_evicted=is_evicted))
+    requeueing.pass_on_exclusions(context, requeued=is_evicted)
 
 
-def _record_crash(post: Post, error: Exception) -> None:
+def _record_crash(context: JobContext, error: Exception) -> None:
     import traceback
 
-    post.say(f"the supervisor failed:\n{traceback.format_exc()}")
+    context.say(f"the supervisor failed:\n{traceback.format_exc()}")
     diagnosis = diagnose("disk_full" if files.is_disk_full(error) else "unknown", f"the supervisor failed: {error}")
     with passing_over(OSError):
-        attempts.write_outcome(post.run, post.launch, attempts.Outcome("failed", time.time(), diagnosis))
+        attempts.write_outcome(context.run, context.launch, attempts.Outcome("failed", time.time(), diagnosis))
     with passing_over(OSError):
-        post.copy.deliver()
+        context.copy.deliver()
 
 
-def _wind_up(post: Post) -> None:
-    from jobctl.supervisor.winding_up import wind_up
+def _wind_up(context: JobContext) -> None:
+    from jobctl.supervisor.job_end import wind_up
 
-    wind_up(post)
+    wind_up(context)

@@ -3,23 +3,23 @@
 from jobctl.core.backends import control
 from jobctl.core.errors import SchedulerError
 from jobctl.core.reconcile import news
-from jobctl.core.state.view import View
-from jobctl.supervisor.post import Post
+from jobctl.core.state.run_state import RunState
+from jobctl.supervisor.context import JobContext
 
 
-def tell_if_due(post: Post, view: View) -> None:
+def tell_if_due(context: JobContext, run_state: RunState) -> None:
     """Call as any job ends."""
-    wishes = post.spec.notify
+    wishes = context.spec.notify
     if not wishes:
         return
-    found = news.take(view)
-    if "mail" in wishes and post.here and not post.is_guest and not post.submission.array:
-        row = post.look()
-        requeues = bool(post.stay.interrupted_by and row and row.requeueable)  # SLURM sends nothing for that
+    found = news.take(run_state)
+    if "mail" in wishes and context.here and not context.in_users_allocation and not context.submission.array:
+        row = context.look()
+        requeues = bool(context.stay.interrupted_by and row and row.requeueable)  # SLURM sends nothing for that
         try:
             if found or not requeues:
-                control.mail_at_end(post.here.job_id, wishes["mail"] if found and not found.is_of_sweep else None)
+                control.mail_at_end(context.here.job_id, wishes["mail"] if found and not found.is_of_sweep else None)
         except SchedulerError as error:
-            post.say(f"warning: could not arrange the mail: {error}")
-    if found and "command" in wishes and not news.run_command(post.run, post.spec, found):
-        post.say("warning: notify.command failed; `jobctl logs --job` has its output")
+            context.say(f"warning: could not arrange the mail: {error}")
+    if found and "command" in wishes and not news.run_command(context.run, context.spec, found):
+        context.say("warning: notify.command failed; `jobctl logs --job` has its output")

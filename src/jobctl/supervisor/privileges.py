@@ -3,26 +3,26 @@
 from jobctl.core.backends import control, submitting
 from jobctl.core.errors import SchedulerError
 from jobctl.core.store import files
-from jobctl.supervisor.post import Post
+from jobctl.supervisor.context import JobContext
 
 
-def try_submitting(post: Post) -> None:
+def try_submitting(context: JobContext) -> None:
     try:
-        control.cancel([submitting.held_job(post.shape.sbatch, f"{post.submission.name}.probe")])
-        _record(post, "submit", None)
+        control.cancel([submitting.held_job(context.shape.sbatch, f"{context.submission.name}.probe")])
+        _record(context, "submit", None)
     except SchedulerError as error:
-        _record(post, "submit", str(error))
+        _record(context, "submit", str(error))
 
 
-def try_requeueing(post: Post) -> None:
+def try_requeueing(context: JobContext) -> None:
     """The run has its outcome, so the requeued job is cancelled, or else exits at once."""
-    assert post.here is not None
-    _record(post, "requeue", None)  # first, since success ends this job
+    assert context.here is not None
+    _record(context, "requeue", None)  # first, since success ends this job
     try:
-        control.requeue(post.here.job_id, [])
+        control.requeue(context.here.job_id, [])
     except SchedulerError as error:
-        _record(post, "requeue", str(error))
+        _record(context, "requeue", str(error))
 
 
-def _record(post: Post, name: str, refusal: str | None) -> None:
-    files.write_json(post.run.dir / "doctor" / f"{name}.json", {"refusal": refusal})
+def _record(context: JobContext, name: str, refusal: str | None) -> None:
+    files.write_json(context.run.dir / "doctor" / f"{name}.json", {"refusal": refusal})

@@ -16,7 +16,7 @@ from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.store.files import Json
 from jobctl.core.units import short_duration
 from jobctl.supervisor import ports, staging
-from jobctl.supervisor.post import Post
+from jobctl.supervisor.context import JobContext
 
 _ASK_EVERY_S, _ANSWER_S, _EXIT_S = 0.5, 3, 15
 
@@ -60,19 +60,19 @@ class Services:
             )
         }
 
-    def await_health(self, post: Post) -> Diagnosis | None:
+    def await_health(self, context: JobContext) -> Diagnosis | None:
         """One that never comes up would not at a second try either."""
         began = time.monotonic()
         for server in self.servers:
             while not server.is_healthy():
-                if server.process.poll() is not None or post.terminated_by or post.cancel_requested:
+                if server.process.poll() is not None or context.terminated_by or context.cancel_requested:
                     return server.fault("user_code", "ended before it was healthy")
                 if time.monotonic() - began > server.settings["timeout_s"]:
                     return server.fault(
                         "user_code", f"was not healthy within {short_duration(server.settings['timeout_s'])}"
                     )
                 time.sleep(_ASK_EVERY_S)
-            post.say(f"the service {server.name} is healthy at {server.host}:{server.port}")
+            context.say(f"the service {server.name} is healthy at {server.host}:{server.port}")
         return None
 
     def lost(self) -> Diagnosis | None:
@@ -82,13 +82,13 @@ class Services:
 
 
 @contextlib.contextmanager
-def started(post: Post, log_dir: Path) -> Iterator[Services]:
-    services, spare = Services(), post.here.nodes[post.shape.nodes :] if post.here else []
-    post.log_dir = log_dir
+def started(context: JobContext, log_dir: Path) -> Iterator[Services]:
+    services, spare = Services(), context.here.nodes[context.shape.nodes :] if context.here else []
+    context.log_dir = log_dir
     try:
-        for name, settings in post.spec.services.items():
+        for name, settings in context.spec.services.items():
             nodes, spare = spare[: settings["nodes"]], spare[settings["nodes"] :]
-            services.servers.append(_start(post, name, settings, nodes, log_dir / f"service-{name}.log"))
+            services.servers.append(_start(context, name, settings, nodes, log_dir / f"service-{name}.log"))
         yield services
     finally:
         for server in services.servers:
@@ -97,17 +97,17 @@ def started(post: Post, log_dir: Path) -> Iterator[Services]:
             server.process.terminate()
 
 
-def _start(post: Post, name: str, settings: Json, nodes: list[str], log: Path) -> _Server:
-    stage = staging.of(post)
-    with ports.reserved_on(nodes[0], staging.own_runtime(post)) if nodes else ports.reserved_here() as free:
-        host = staging.on_fast_network(post, free.host) if nodes else "127.0.0.1"
+def _start(context: JobContext, name: str, settings: Json, nodes: list[str], log: Path) -> _Server:
+    stage = staging.of(context)
+    with ports.reserved_on(nodes[0], staging.own_runtime(context)) if nodes else ports.reserved_here() as free:
+        host = staging.on_fast_network(context, free.host) if nodes else "127.0.0.1"
     command = stage.command("serve", name, host, str(free.torch_port))
-    env = stage.env | {"JOBCTL_START_ID": f"{post.run.id}-{name}-{time.time_ns()}"}
+    env = stage.env | {"JOBCTL_START_ID": f"{context.run.id}-{name}-{time.time_ns()}"}
     with log.open("ab") as output:
         if nodes:
-            process = ranks.start_service(post.shape, nodes, command, env, output)
-        elif post.here and "gpus" in settings:
-            process = ranks.start_sharing(post.shape, command, env, output)
+            process = ranks.start_service(context.shape, nodes, command, env, output)
+        elif context.here and "gpus" in settings:
+            process = ranks.start_sharing(context.shape, command, env, output)
         else:
-            process = ranks.start_local(post.shape, command, env, output, tasks=1)[0]
+            process = ranks.start_local(context.shape, command, env, output, tasks=1)[0]
     return _Server(name, settings, host, free.torch_port, log, process)

@@ -13,7 +13,7 @@ from jobctl.core.errors import SchedulerError
 from jobctl.core.store import placeholders
 from jobctl.core.store.placeholders import SECRET_PREFIX
 from jobctl.supervisor import ports
-from jobctl.supervisor.post import Post
+from jobctl.supervisor.context import JobContext
 
 _PER_START = (
     "JOBCTL_ATTEMPT",
@@ -37,15 +37,15 @@ class Stage:
         return [*self.runtime, role, *args]
 
 
-def of(post: Post, *, with_project: bool = True) -> Stage:
-    run, spec, local_dir = post.run, post.spec, _local_dir(post)
-    copy = post.copy.path() if with_project else None
-    entry = containers.entry_for(run, spec, post.shape, [local_dir, copy])
+def of(context: JobContext, *, with_project: bool = True) -> Stage:
+    run, spec, local_dir = context.run, context.spec, _local_dir(context)
+    copy = context.copy.path() if with_project else None
+    entry = containers.entry_for(run, spec, context.shape, [local_dir, copy])
     ours = {
         "JOBCTL_RUN_DIR": str(run.dir),
         "JOBCTL_RUN_ID": run.id,
-        "JOBCTL_LAUNCH": str(post.launch),
-        **({"JOBCTL_JOB_ID": post.here.job_id} if post.here else {}),
+        "JOBCTL_LAUNCH": str(context.launch),
+        **({"JOBCTL_JOB_ID": context.here.job_id} if context.here else {}),
         **({"JOBCTL_LOCAL_DIR": local_dir} if local_dir else {}),
         **({"JOBCTL_CODE_DIR": copy} if copy else {}),
     }
@@ -55,22 +55,22 @@ def of(post: Post, *, with_project: bool = True) -> Stage:
         del inherited[name]  # another run's, of the same group
     if hub_token := spec.training.get("hub_token"):
         ours["HF_TOKEN"] = hub_token
-    shadowed = inherited.keys() & spec.secrets & (post.shape.env | ours).keys()
+    shadowed = inherited.keys() & spec.secrets & (context.shape.env | ours).keys()
     inherited |= {placeholders.shadowed(name): inherited[name] for name in shadowed}
-    runtime = [*entry.srun, *entry.prefix, spec.python_for(post.shape), str(run.snapshot(spec.runtime))]
-    return Stage(runtime, inherited | post.shape.env | entry.env | ours, bool(entry.srun))
+    runtime = [*entry.srun, *entry.prefix, spec.python_for(context.shape), str(run.snapshot(spec.runtime))]
+    return Stage(runtime, inherited | context.shape.env | entry.env | ours, bool(entry.srun))
 
 
 @contextlib.contextmanager
-def staged(post: Post, log_dir: Path, variables: dict[str, str]) -> Iterator[Stage]:
+def staged(context: JobContext, log_dir: Path, variables: dict[str, str]) -> Iterator[Stage]:
     """With a place for the ranks to meet, which is held until the block ends."""
     log_dir.mkdir(parents=True, exist_ok=True)
-    post.log_dir = log_dir
-    stage, nodes = of(post), post.stay.nodes
-    elsewhere = post.here is not None and not post.here.on_first_node
-    with ports.reserved_on(nodes[0], own_runtime(post)) if elsewhere else ports.reserved_here() as meeting:
-        host = post.shape.env.get("MASTER_ADDR") or (
-            "127.0.0.1" if len(nodes) == 1 else on_fast_network(post, meeting.host)
+    context.log_dir = log_dir
+    stage, nodes = of(context), context.stay.nodes
+    elsewhere = context.here is not None and not context.here.on_first_node
+    with ports.reserved_on(nodes[0], own_runtime(context)) if elsewhere else ports.reserved_here() as meeting:
+        host = context.shape.env.get("MASTER_ADDR") or (
+            "127.0.0.1" if len(nodes) == 1 else on_fast_network(context, meeting.host)
         )
         ours = {
             "MASTER_ADDR": host,
@@ -82,29 +82,29 @@ def staged(post: Post, log_dir: Path, variables: dict[str, str]) -> Iterator[Sta
         }
         defaults = {"GLOO_SOCKET_IFNAME": "lo"} if len(nodes) == 1 else {}
         env = defaults | stage.env | ours | variables
-        for field, value in placeholders.service_values(post.spec.services, variables).items():
+        for field, value in placeholders.service_values(context.spec.services, variables).items():
             env = {name: text.replace(f"${{{field}}}", value) for name, text in env.items()}
         yield Stage(stage.runtime, env, stage.needs_srun)
 
 
-def own_runtime(post: Post) -> list[str]:
+def own_runtime(context: JobContext) -> list[str]:
     """The supervisor's, which starts on a node without the job's environment."""
-    return [sys.executable, "-I", "-S", str(post.run.snapshot(post.spec.runtime))]
+    return [sys.executable, "-I", "-S", str(context.run.snapshot(context.spec.runtime))]
 
 
-def on_fast_network(post: Post, host: str) -> str:
-    suffix = post.spec.site.host_suffix
+def on_fast_network(context: JobContext, host: str) -> str:
+    suffix = context.spec.site.host_suffix
     return host.partition(".")[0] + suffix if suffix else host
 
 
-def _local_dir(post: Post) -> str | None:
-    if not (post.here and post.spec.site.local_dir):
+def _local_dir(context: JobContext) -> str | None:
+    if not (context.here and context.spec.site.local_dir):
         return None
-    folder = os.path.expandvars(post.spec.site.local_dir)
+    folder = os.path.expandvars(context.spec.site.local_dir)
     if "$" in folder:
-        post.say(f"warning: local_dir is {folder}, whose variable is not set in the job; using the temporary folder")
+        context.say(f"warning: local_dir is {folder}, whose variable is not set in the job; using the temporary folder")
         return None
-    if post.spec.site.container:
+    if context.spec.site.container:
         with passing_over(SchedulerError):  # starting the ranks will say what is wrong
-            ranks.make_folder(post.here.nodes, folder)
+            ranks.make_folder(context.here.nodes, folder)
     return folder

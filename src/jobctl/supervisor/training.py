@@ -12,121 +12,123 @@ from jobctl.core.errors import SchedulerError
 from jobctl.core.store import attempts, checkpoints, generations, model_folder, requests, superseding
 from jobctl.core.store.attempts import Attempt, Diagnosis, Outcome
 from jobctl.core.units import counted
-from jobctl.supervisor import budgeting, decision, ending, inputs, lead_time, services, staging, succession
-from jobctl.supervisor import crew as crews
+from jobctl.supervisor import budgeting, decision, ending, inputs, lead_time, requeueing, services, staging
+from jobctl.supervisor import rank_reports as crews
+from jobctl.supervisor.context import JobContext
 from jobctl.supervisor.decision import Decision, Ending, Next
 from jobctl.supervisor.own_checkpoints import OwnCheckpoints
-from jobctl.supervisor.post import Post
 from jobctl.supervisor.watch import TrainingWatch
 
 _WORTH_A_START_S = 3 * lead_time.LAST_CALL_S
 
 
-def supervise(post: Post) -> Decision:
+def supervise(context: JobContext) -> Decision:
     """What should happen next. If that is the end, the outcome is recorded already."""
-    row = post.look()
-    verdict = _before_first_attempt(post)
-    if verdict is None and (why := succession.landed_on_bad_node(post, row)):
+    row = context.look()
+    verdict = _before_first_attempt(context)
+    if verdict is None and (why := requeueing.landed_on_bad_node(context, row)):
         verdict = Decision(Next.MOVE, "interrupted", why)
     if verdict is None:
-        succession.prepare(post, row)
+        requeueing.prepare(context, row)
     while verdict is None or verdict.next is Next.RESTART_HERE:
         if verdict and (
-            pause_s := decision.pause_s(verdict.diagnosis, decision.setbacks_since_progress(_history(post)))
+            pause_s := decision.pause_s(verdict.diagnosis, decision.setbacks_since_progress(_history(context)))
         ):
-            post.pause(pause_s)
-            row = post.look()
+            context.pause(pause_s)
+            row = context.look()
         if row is None:  # srun needs the controller too
-            post.await_controller()
-            row = post.look()
-        if verdict := _allocation_is_ending(post, row):
+            context.await_controller()
+            row = context.look()
+        if verdict := _allocation_is_ending(context, row):
             break
-        if budgeting.halt_if_spent(post):
+        if budgeting.halt_if_spent(context):
             verdict = Decision(Next.END, "stopped")
             break
-        verdict, row = (_run_at_terminal(post), row) if post.spec.mode == "debug" else _run_attempt(post, row)
+        verdict, row = (_run_at_terminal(context), row) if context.spec.mode == "debug" else _run_attempt(context, row)
     if verdict.next is Next.END:
-        _conclude(post, verdict)
+        _conclude(context, verdict)
     elif verdict.diagnosis:
-        post.stay.interrupted_by = verdict.diagnosis.cause
+        context.stay.interrupted_by = verdict.diagnosis.cause
     return verdict
 
 
-def _before_first_attempt(post: Post) -> Decision | None:
+def _before_first_attempt(context: JobContext) -> Decision | None:
     """Any start of a run that is over must exit at once."""
-    run = post.run
-    if outcome := attempts.read_outcome(run, post.launch):
+    run = context.run
+    if outcome := attempts.read_outcome(run, context.launch):
         return Decision(Next.END, outcome.state, outcome.diagnosis)
-    if post.cancel_requested or succession.predecessor_was_cancelled(post):
+    if context.cancel_requested or requeueing.predecessor_was_cancelled(context):
         return Decision(Next.END, "cancelled")
-    if requests.is_stopping(post.launch, requests.pending(run)):
+    if requests.is_stopping(context.launch, requests.pending(run)):
         return Decision(Next.END, "stopped")
     if run.identity.origin.get("after"):
         from jobctl.core.reconcile import pipelines
 
-        if outcome := pipelines.take_inputs(run, post.launch):
+        if outcome := pipelines.take_inputs(run, context.launch):
             return Decision(Next.END, outcome.state, outcome.diagnosis)
-    if missing := post.spec.missing_secrets():
+    if missing := context.spec.missing_secrets():
         summary, advice = f"{', '.join(missing)} did not reach the job", "export it, then `jobctl resume`"
         return Decision(Next.END, "failed", diagnose("config_mismatch", summary, advice=advice))
-    if post.spec.evaluating and post.spec.evaluating.only:
+    if context.spec.evaluating and context.spec.evaluating.only:
         from jobctl.supervisor import evaluation
 
-        return evaluation.in_place_of_training(post)
-    history = _history(post)
+        return evaluation.in_place_of_training(context)
+    history = _history(context)
     if history and history[-1].ended_at is None:
-        ending.close_orphan(post, history[-1])
-    if ending.has_reached_its_end(post) and post.spec.program is None:  # a script has more to do after training
+        ending.close_orphan(context, history[-1])
+    if ending.has_reached_its_end(context) and context.spec.program is None:  # a script has more to do after training
         return Decision(Next.END, "completed")
     setbacks = decision.setbacks_since_progress(history)
-    if setbacks > post.spec.recovery.max_restarts:
+    if setbacks > context.spec.recovery.max_restarts:
         return Decision(Next.END, "failed", decision.given_up(history[-1].diagnosis or diagnose("unknown"), setbacks))
     return None
 
 
-def _allocation_is_ending(post: Post, row: QueueRow | None) -> Decision | None:
+def _allocation_is_ending(context: JobContext, row: QueueRow | None) -> Decision | None:
     """Between two steps, preemption signals nobody."""
     if row is None:
         return None
-    onward = Next.LEAVE if post.is_guest else Next.MOVE
+    onward = Next.LEAVE if context.in_users_allocation else Next.MOVE
     if row.preempted:
         return Decision(onward, "interrupted", diagnose("preempted"))
-    restarting = post.log_dir is not None
+    restarting = context.log_dir is not None
     if restarting and (row.allocation.ended_at or float("inf")) - time.time() < _WORTH_A_START_S:
         return Decision(onward, "interrupted", diagnose("time_limit"))
     return None
 
 
-def _run_attempt(post: Post, row: QueueRow | None) -> tuple[Decision, QueueRow | None]:
-    run = post.run
-    if changed := inputs.why_not_to_train(post):
-        post.say(f"error [{changed.cause}]: {changed.summary}")
+def _run_attempt(context: JobContext, row: QueueRow | None) -> tuple[Decision, QueueRow | None]:
+    run = context.run
+    if changed := inputs.why_not_to_train(context):
+        context.say(f"error [{changed.cause}]: {changed.summary}")
         return Decision(Next.END, "failed", changed), row
-    attempt, variables = _begin(post)
-    with services.started(post, run.attempt_dir(attempt.number)) as served:
-        unhealthy = served.await_health(post)
-        watch = None if unhealthy else _run_ranks(post, attempt, variables | served.variables, row, served)
+    attempt, variables = _begin(context)
+    with services.started(context, run.attempt_dir(attempt.number)) as served:
+        unhealthy = served.await_health(context)
+        watch = None if unhealthy else _run_ranks(context, attempt, variables | served.variables, row, served)
     attempt.ended_at = time.time()
     if watch:
-        ended, row = ending.of(post, watch, attempt)
-        attempt.reports_progress |= any(rank.beat and rank.beat.can_save for rank in watch.crew.ranks)
+        ended, row = ending.of(context, watch, attempt)
+        attempt.reports_progress |= any(rank.beat and rank.beat.can_save for rank in watch.reports.ranks)
         attempt.silent_s = watch.watchdog.silent_s if watch.hang else 0.0
-        attempt.started_over = not ended.finished and ending.started_over(post, attempt, watch)
+        attempt.started_over = not ended.finished and ending.started_over(context, attempt, watch)
         attempt.warning = None
-        _settle_backup(post, attempt, watch.own_checkpoints)
+        _settle_backup(context, attempt, watch.own_checkpoints)
     else:
-        row = post.look()
+        row = context.look()
         why = diagnose("preempted") if row and row.preempted else unhealthy
-        ended = ending.from_outside(post, row, attempt) or Ending(diagnosis=why)
+        ended = ending.from_outside(context, row, attempt) or Ending(diagnosis=why)
     checkpoints.sweep_leftovers(run)  # first, since the disk may be full of them
-    attempt.progressed = not attempt.started_over and ending.progressed(post, attempt)
-    history = [*_history(post)[:-1], attempt]
-    verdict = decision.decide(ended, history, post.spec.recovery, can_move=bool(post.here) and not post.is_guest)
-    paused = post.spec.mode == "smoke" and attempt.number == 1 and attempt.progressed and verdict.state == "failed"
-    if paused and watch and all(rank.code == 0 for rank in watch.crew.ranks):
+    attempt.progressed = not attempt.started_over and ending.progressed(context, attempt)
+    history = [*_history(context)[:-1], attempt]
+    verdict = decision.decide(
+        ended, history, context.spec.recovery, can_move=bool(context.here) and not context.in_users_allocation
+    )
+    paused = context.spec.mode == "smoke" and attempt.number == 1 and attempt.progressed and verdict.state == "failed"
+    if paused and watch and all(rank.code == 0 for rank in watch.reports.ranks):
         verdict = Decision(Next.RESTART_HERE, "interrupted")
     attempt.state, attempt.diagnosis = verdict.state, verdict.diagnosis
-    _announce(post, attempt, verdict)
+    _announce(context, attempt, verdict)
     with passing_over(OSError):
         attempts.write(run, attempt)
         requests.remove(run, requests.make_way(attempt.number))
@@ -134,84 +136,86 @@ def _run_attempt(post: Post, row: QueueRow | None) -> tuple[Decision, QueueRow |
 
 
 def _run_ranks(
-    post: Post, attempt: Attempt, variables: dict[str, str], row: QueueRow | None, served: services.Services
+    context: JobContext, attempt: Attempt, variables: dict[str, str], row: QueueRow | None, served: services.Services
 ) -> TrainingWatch:
-    log_dir, own = post.run.attempt_dir(attempt.number), None
-    if post.spec.program and attempt.resumed_from_step is None:
-        own = OwnCheckpoints(post.run, attempt.number)
-        if own.were_there and not _has_resumed_before(post):
+    log_dir, own = context.run.attempt_dir(attempt.number), None
+    if context.spec.program and attempt.resumed_from_step is None:
+        own = OwnCheckpoints(context.run, attempt.number)
+        if own.were_there and not _has_resumed_before(context):
             own.back_up()
-    with crews.started(post, log_dir, variables) as crew:
+    with crews.started(context, log_dir, variables) as reports:
         origin = f"from step {attempt.resumed_from_step}" if attempt.resumed_from_step else "from the beginning"
-        post.say(
-            f"attempt {attempt.number}: {counted(post.shape.ranks, 'rank')} on {', '.join(attempt.nodes)}, {origin}"
+        context.say(
+            f"attempt {attempt.number}: {counted(context.shape.ranks, 'rank')} on {', '.join(attempt.nodes)}, {origin}"
         )
 
         def record_ranks() -> None:
-            attempt.ranks = [{"rank": rank.number, "node": rank.node, "gpu": rank.gpu} for rank in crew.ranks]
+            attempt.ranks = [{"rank": rank.number, "node": rank.node, "gpu": rank.gpu} for rank in reports.ranks]
             with passing_over(OSError):
-                attempts.write(post.run, attempt)
+                attempts.write(context.run, attempt)
 
-        watch = TrainingWatch(post, crew, attempt, row, served, own)
+        watch = TrainingWatch(context, reports, attempt, row, served, own)
         watch.until_end(record_ranks)
     return watch
 
 
-def _has_resumed_before(post: Post) -> bool:
-    return sum(attempt.progressed for attempt in _history(post)) > 1
+def _has_resumed_before(context: JobContext) -> bool:
+    return sum(attempt.progressed for attempt in _history(context)) > 1
 
 
-def _settle_backup(post: Post, attempt: Attempt, own: OwnCheckpoints | None) -> None:
+def _settle_backup(context: JobContext, attempt: Attempt, own: OwnCheckpoints | None) -> None:
     if own and attempt.started_over and own.backup.exists():
-        post.say(f"the script started over; what it had saved before is kept in {own.backup}")
+        context.say(f"the script started over; what it had saved before is kept in {own.backup}")
     elif own:
         own.drop_backup()
 
 
-def _run_at_terminal(post: Post) -> Decision:
+def _run_at_terminal(context: JobContext) -> Decision:
     """One rank that has the user's terminal, Ctrl-C included. Nothing watches or restarts it."""
-    attempt, variables = _begin(post)
+    attempt, variables = _begin(context)
     signal.signal(signal.SIGINT, lambda *_: None)
-    with staging.staged(post, post.run.attempt_dir(attempt.number), variables | {"JOBCTL_LOCAL_RANK": "0"}) as stage:
+    with staging.staged(
+        context, context.run.attempt_dir(attempt.number), variables | {"JOBCTL_LOCAL_RANK": "0"}
+    ) as stage:
         command = [*(terminal.srun_beside() if stage.needs_srun else []), *stage.command("rank")]
         code = subprocess.call(command, env=stage.env)
-    done = code == 0 and (post.spec.program or ending.has_reached_its_end(post))
+    done = code == 0 and (context.spec.program or ending.has_reached_its_end(context))
     why = (
         None
         if done
         else diagnose("user_code", f"the program ended with code {code}", advice="its output went to the terminal")
     )
     attempt.ended_at, attempt.state, attempt.diagnosis = time.time(), "completed" if done else "failed", why
-    attempts.write(post.run, attempt)
+    attempts.write(context.run, attempt)
     return Decision(Next.END, attempt.state, why)
 
 
-def _begin(post: Post) -> tuple[Attempt, dict[str, str]]:
-    run = post.run
+def _begin(context: JobContext) -> tuple[Attempt, dict[str, str]]:
+    run = context.run
     checkpoints.sweep_leftovers(run)
     run.checkpoints_dir.mkdir(parents=True, exist_ok=True)
     checkpoint = checkpoints.latest_resumable(run)
     for newer in checkpoints.read_all(run):
         if newer.resumable and newer.step > (checkpoint.step if checkpoint else 0):
             flaw = checkpoints.damage(checkpoints.path(run, newer.step), newer)
-            post.say(f"warning: passing over the checkpoint of step {newer.step}: {flaw}")
+            context.say(f"warning: passing over the checkpoint of step {newer.step}: {flaw}")
     number = attempts.next_number(run)
     resumed_step = checkpoint.step if checkpoint else None
-    if not (post.spec.merged_step or checkpoints.step_awaiting_merge(run, post.launch, post.spec.model)):
-        _supersede_later_steps(post, resumed_step or 0, number)
-    if post.spec.generating:  # whose steps are rows
+    if not (context.spec.merged_step or checkpoints.step_awaiting_merge(run, context.launch, context.spec.model)):
+        _supersede_later_steps(context, resumed_step or 0, number)
+    if context.spec.generating:  # whose steps are rows
         resumed_step = len(generations.rows_done(run)) or None
     attempt = Attempt(
         number=number,
-        launch=post.launch,
-        job_key=post.submission.key,
-        restart=post.stay.restart,
-        job_id=post.stay.job_id,
-        nodes=post.stay.nodes,
-        gpus=post.shape.gpus,
+        launch=context.launch,
+        job_key=context.submission.key,
+        restart=context.stay.restart,
+        job_id=context.stay.job_id,
+        nodes=context.stay.nodes,
+        gpus=context.shape.gpus,
         started_at=time.time(),
         resumed_from_step=resumed_step,
-        reports_progress=post.spec.program is None,
+        reports_progress=context.spec.program is None,
     )
     attempts.write(run, attempt)
     variables = {"JOBCTL_ATTEMPT": str(attempt.number)}
@@ -219,61 +223,63 @@ def _begin(post: Post) -> tuple[Attempt, dict[str, str]]:
         variables["JOBCTL_RESUME_STEP"] = str(resumed_step)
     if checkpoint:
         variables["JOBCTL_RESUME_FROM"] = str(checkpoints.path(run, checkpoint.step))
-    elif post.spec.start_from:
-        variables["JOBCTL_RESUME_FROM"] = post.spec.start_from
+    elif context.spec.start_from:
+        variables["JOBCTL_RESUME_FROM"] = context.spec.start_from
     return attempt, variables
 
 
-def _supersede_later_steps(post: Post, step: int, attempt: int) -> None:
+def _supersede_later_steps(context: JobContext, step: int, attempt: int) -> None:
     """They will be trained again, and their scores would not be those of the new weights."""
-    moves = superseding.set_aside(post.run, f"before-attempt-{attempt}", lambda each: each > step)
+    moves = superseding.set_aside(context.run, f"before-attempt-{attempt}", lambda each: each > step)
     if not moves:
         return
     from jobctl.core.reconcile import dispatch
     from jobctl.core.reconcile.observe import observe_one
 
-    post.say(f"what came after step {step} is kept in {moves[0].kept.parent}")
+    context.say(f"what came after step {step} is kept in {moves[0].kept.parent}")
     with passing_over(SchedulerError):  # such a job finds its folder gone, and records nothing
-        dispatch.cancel([job for job in observe_one(post.run).live_jobs if (job.job.submission.step or 0) > step])
+        dispatch.cancel([job for job in observe_one(context.run).live_jobs if (job.job.submission.step or 0) > step])
 
 
-def _history(post: Post) -> list[Attempt]:
-    return [attempt for attempt in attempts.read_all(post.run) if attempt.launch == post.launch]
+def _history(context: JobContext) -> list[Attempt]:
+    return [attempt for attempt in attempts.read_all(context.run) if attempt.launch == context.launch]
 
 
-def _announce(post: Post, attempt: Attempt, verdict: Decision) -> None:
+def _announce(context: JobContext, attempt: Attempt, verdict: Decision) -> None:
     why: Diagnosis | None = verdict.diagnosis
     if why is None:
-        post.say(f"attempt {attempt.number} {verdict.state}")
+        context.say(f"attempt {attempt.number} {verdict.state}")
     elif verdict.state == "interrupted":
-        post.say(f"attempt {attempt.number} interrupted: {why.summary}")
+        context.say(f"attempt {attempt.number} interrupted: {why.summary}")
     else:
         place = "" if why.rank is None or why.cause == "hang" else f"rank {why.rank} on {why.node}: "
-        post.say(f"error [{why.cause}]: {place}{why.summary}")
+        context.say(f"error [{why.cause}]: {place}{why.summary}")
     if verdict.next is Next.RESTART_HERE:
-        post.say("restarting in the same allocation")
+        context.say("restarting in the same allocation")
 
 
-def _conclude(post: Post, verdict: Decision) -> None:
-    post.copy.deliver()  # before the outcome, which releases the next stage
-    if attempts.read_outcome(post.run, post.launch):
+def _conclude(context: JobContext, verdict: Decision) -> None:
+    context.copy.deliver()  # before the outcome, which releases the next stage
+    if attempts.read_outcome(context.run, context.launch):
         return
     if verdict.state == "completed":
-        _fill_model_folder(post)
-    why = verdict.diagnosis or (requests.reason_to_halt(post.run, post.launch) if verdict.state == "stopped" else None)
-    attempts.write_outcome(post.run, post.launch, Outcome(verdict.state, time.time(), why))
-    if verdict.state == "completed" and post.spec.generating:
-        checkpoints.discard(generations.batches_dir(post.run))
+        _fill_model_folder(context)
+    why = verdict.diagnosis or (
+        requests.reason_to_halt(context.run, context.launch) if verdict.state == "stopped" else None
+    )
+    attempts.write_outcome(context.run, context.launch, Outcome(verdict.state, time.time(), why))
+    if verdict.state == "completed" and context.spec.generating:
+        checkpoints.discard(generations.batches_dir(context.run))
 
 
-def _fill_model_folder(post: Post) -> None:
+def _fill_model_folder(context: JobContext) -> None:
     """With the last weights. The best take their place when the evaluations end, if the user has asked for that."""
-    if post.spec.program and model_folder.is_programs_own(post.run):
+    if context.spec.program and model_folder.is_programs_own(context.run):
         return
-    saved = checkpoints.read_all(post.run)
-    if post.spec.merged_step:
-        saved = [each for each in saved if each.step == post.spec.merged_step]
+    saved = checkpoints.read_all(context.run)
+    if context.spec.merged_step:
+        saved = [each for each in saved if each.step == context.spec.merged_step]
     else:
         saved = [each for each in saved if each.last]
     if saved:
-        model_folder.fill(post.run, saved[-1])
+        model_folder.fill(context.run, saved[-1])

@@ -7,13 +7,13 @@ from pathlib import Path
 from jobctl.core.backends.queries import QueueRow
 from jobctl.core.debug_log import passing_over
 from jobctl.core.diagnosis.causes import diagnose
-from jobctl.core.store import attempts, requests, signs
+from jobctl.core.store import attempts, protocol, requests
 from jobctl.core.store.attempts import Attempt, Diagnosis
 from jobctl.core.units import short_duration
 from jobctl.supervisor import budgeting, lead_time, watchdog
-from jobctl.supervisor.crew import Crew
+from jobctl.supervisor.context import GLANCE_S, JobContext
 from jobctl.supervisor.own_checkpoints import OwnCheckpoints, stamps_in
-from jobctl.supervisor.post import GLANCE_S, Post
+from jobctl.supervisor.rank_reports import RankReports
 from jobctl.supervisor.services import Services
 
 _TICK_S = 0.25
@@ -28,9 +28,11 @@ _RETRY_S = 20  # while the limit is not known at all
 class Watch:
     """For an evaluation, which has nothing to save."""
 
-    def __init__(self, post: Post, crew: Crew, log_dir: Path) -> None:
-        self.post, self.crew, self.log_dir = post, crew, log_dir
-        self.watchdog = watchdog.Watchdog(post.spec.recovery.timeouts_s, bool(post.spec.program), time.monotonic())
+    def __init__(self, context: JobContext, reports: RankReports, log_dir: Path) -> None:
+        self.context, self.reports, self.log_dir = context, reports, log_dir
+        self.watchdog = watchdog.Watchdog(
+            context.spec.recovery.timeouts_s, bool(context.spec.program), time.monotonic()
+        )
         self.hang: Diagnosis | None = None
         self.cancelled = False
         self._files_read_at = 0.0
@@ -38,11 +40,11 @@ class Watch:
     def until_end(self, on_all_started: Callable[[], None] = lambda: None) -> None:
         announced = False
         # Many ranks' beats are read together, since each look goes through them all.
-        pause_s = min(max(0.02, len(self.crew.ranks) / 1000), 2 * _TICK_S)
-        while self.crew.running and not self.post.terminated_by:
+        pause_s = min(max(0.02, len(self.reports.ranks) / 1000), 2 * _TICK_S)
+        while self.reports.running and not self.context.terminated_by:
             began = time.monotonic()
-            self.crew.listen(_TICK_S)
-            if not announced and all(rank.node for rank in self.crew.ranks):
+            self.reports.listen(_TICK_S)
+            if not announced and all(rank.node for rank in self.reports.ranks):
                 announced = True
                 on_all_started()
             if self._must_end():
@@ -52,7 +54,7 @@ class Watch:
     def _must_end(self) -> bool:
         now = time.monotonic()
         if self._has_failed():
-            self.crew.await_end(_LAST_WORDS_S)
+            self.reports.await_end(_LAST_WORDS_S)
             return True
         if self._is_hung(now):
             self._record_hang()
@@ -63,20 +65,20 @@ class Watch:
         return self.cancelled
 
     def _is_hung(self, now: float) -> bool:
-        return self.watchdog.expired(self.crew, now)
+        return self.watchdog.expired(self.reports, now)
 
     def _has_failed(self) -> bool:
-        return bool(self.crew.failures) or self.crew.lost
+        return bool(self.reports.failures) or self.reports.lost
 
     def _read_files(self) -> None:
-        self.cancelled = self.post.cancel_requested
+        self.cancelled = self.context.cancel_requested
 
     def _record_hang(self) -> None:
-        self.hang, stacks = watchdog.investigate(self.crew, self.watchdog, self.log_dir)
+        self.hang, stacks = watchdog.investigate(self.reports, self.watchdog, self.log_dir)
         shown = sorted(stacks, key=lambda number: number != (self.hang and self.hang.rank))[:_STACKS_SHOWN]
         for number in shown:
             lines = "\n".join(stacks[number][:15]) or "  (it printed none)"
-            self.post.say(f"stack of rank {number}, innermost call first:\n{lines}")
+            self.context.say(f"stack of rank {number}, innermost call first:\n{lines}")
 
 
 class TrainingWatch(Watch):
@@ -84,14 +86,14 @@ class TrainingWatch(Watch):
 
     def __init__(
         self,
-        post: Post,
-        crew: Crew,
+        context: JobContext,
+        reports: RankReports,
         attempt: Attempt,
         row: QueueRow | None,
         services: Services,
         own_checkpoints: OwnCheckpoints | None,
     ) -> None:
-        super().__init__(post, crew, post.run.attempt_dir(attempt.number))
+        super().__init__(context, reports, context.run.attempt_dir(attempt.number))
         self.own_checkpoints = own_checkpoints
         self._record = attempt
         self._services = services
@@ -100,19 +102,19 @@ class TrainingWatch(Watch):
         self.interruption: Diagnosis | None = None
         self.user_stops = False
         self._row = row
-        self._progress = attempts.last_progress(post.run, post.launch)
+        self._progress = attempts.last_progress(context.run, context.launch)
         # A step that starts in the grace time hears no signal, so look once more when it is under way.
         self._recheck_at = time.monotonic() + 3
         self._signal_seen = self._over_budget = False
         self._give_up_at: float | None = None
 
     @property
-    def _beat(self) -> signs.Beat | None:
-        return self.crew.ranks[0].beat
+    def _beat(self) -> protocol.Beat | None:
+        return self.reports.ranks[0].beat
 
     @property
     def _is_plain_script(self) -> bool:
-        return self.post.spec.program is not None and self._beat is None
+        return self.context.spec.program is not None and self._beat is None
 
     def _is_hung(self, now: float) -> bool:
         if not super()._is_hung(now):
@@ -120,7 +122,7 @@ class TrainingWatch(Watch):
             return False
         if self._record.warning or self._give_up_at:  # the latter is saving, and has a limit of its own
             return False
-        if self.post.spec.recovery.spares_silent_program and not stamps_in(self.post.run.checkpoints_dir):
+        if self.context.spec.recovery.spares_silent_program and not stamps_in(self.context.run.checkpoints_dir):
             silence = f"the program has written nothing for over {short_duration(self.watchdog.silent_s)}"
             self._warn(f"{silence}; it has no checkpoint, so it is left running unless you set recovery.hang_timeout")
             return False
@@ -130,51 +132,51 @@ class TrainingWatch(Watch):
         if warning == self._record.warning:
             return
         self._record.warning = warning
-        self.post.say(f"warning: {warning}" if warning else "the program is writing again")
+        self.context.say(f"warning: {warning}" if warning else "the program is writing again")
         with passing_over(OSError):
-            attempts.write(self.post.run, self._record)
+            attempts.write(self.context.run, self._record)
 
     def _has_failed(self) -> bool:
         # One rank of a plain script may die of the TERM while another is still saving.
         failed = super()._has_failed() and not (self._is_plain_script and self.interruption)
-        self.lost_service = None if self.interruption or self.crew.signalled else self._services.lost()
+        self.lost_service = None if self.interruption or self.reports.signalled else self._services.lost()
         return failed or self.lost_service is not None
 
     def _read_files(self) -> None:
         super()._read_files()
-        self._progress = attempts.read_progress(self.post.run, self.attempt) or self._progress
-        if not self.user_stops and requests.is_stopping(self.post.launch, requests.pending(self.post.run)):
+        self._progress = attempts.read_progress(self.context.run, self.attempt) or self._progress
+        if not self.user_stops and requests.is_stopping(self.context.launch, requests.pending(self.context.run)):
             self.user_stops = True
-            self.post.say("asked to save and stop")
-            self._end_if_it_cannot_save(self.post.spec.recovery.timeouts_s[attempts.SAVING] or float("inf"))
-        if self.own_checkpoints and self.crew.has_read_checkpoints and self.own_checkpoints.backup.exists():
+            self.context.say("asked to save and stop")
+            self._end_if_it_cannot_save(self.context.spec.recovery.timeouts_s[attempts.SAVING] or float("inf"))
+        if self.own_checkpoints and self.reports.has_read_checkpoints and self.own_checkpoints.backup.exists():
             self.own_checkpoints.drop_backup()
 
     def _must_end(self) -> bool:
         now = time.monotonic()
-        if time.time() >= self.post.budget_ends_at:
+        if time.time() >= self.context.budget_ends_at:
             self._mind_the_budget()
-        newly_signalled = self.crew.signalled and not self._signal_seen
+        newly_signalled = self.reports.signalled and not self._signal_seen
         if newly_signalled or now >= self._recheck_at:
-            if newly_signalled and not self.crew.ordered_to_end:
+            if newly_signalled and not self.reports.ordered_to_end:
                 self._ask_to_save()  # whatever it turns out to be, since squeue may be slow to tell
-            row = self.post.look(GLANCE_S)
-            self._signal_seen, self._row = self.crew.signalled, row or self._row
+            row = self.context.look(GLANCE_S)
+            self._signal_seen, self._row = self.reports.signalled, row or self._row
             self._recheck_at = now + (_RECHECK_S if self._row else _RETRY_S)
-            is_unexplained = newly_signalled and row is None and self.post.here and not self.crew.failures
-            if (self._row and self._row.preempted) or (is_unexplained and not self.crew.ordered_to_end):
+            is_unexplained = newly_signalled and row is None and self.context.here and not self.reports.failures
+            if (self._row and self._row.preempted) or (is_unexplained and not self.reports.ordered_to_end):
                 self._make_way(diagnose("preempted"))
                 self._end_if_it_cannot_save(float("inf"))
-            elif newly_signalled and not self.interruption and not self.crew.ordered_to_end:
-                self.crew.await_end(_LAST_WORDS_S)  # srun's answer to a lost task, or the end of the job
+            elif newly_signalled and not self.interruption and not self.reports.ordered_to_end:
+                self.reports.await_end(_LAST_WORDS_S)  # srun's answer to a lost task, or the end of the job
                 return True
         return super()._must_end() or self._out_of_time() or now >= (self._give_up_at or float("inf"))
 
     def _mind_the_budget(self) -> None:
         if not self._over_budget:
-            self._over_budget, self._files_read_at = budgeting.halt_if_spent(self.post), 0.0
+            self._over_budget, self._files_read_at = budgeting.halt_if_spent(self.context), 0.0
         # The watchdog would let a hung rank spend many minutes more.
-        late_s, step_s = time.time() - self.post.budget_ends_at, self._progress and self._progress.step_s
+        late_s, step_s = time.time() - self.context.budget_ends_at, self._progress and self._progress.step_s
         in_a_step = self._beat is not None and self._beat.phase == attempts.TRAINING
         if self._over_budget and in_a_step and step_s and late_s > 3 * step_s + _OVER_BUDGET_S:
             self._give_up_at = time.monotonic()
@@ -182,12 +184,12 @@ class TrainingWatch(Watch):
     def _out_of_time(self) -> bool:
         left_s, lead_s = self._time_left()
         if left_s <= lead_s and not self.interruption:
-            self._row = self.post.look(GLANCE_S) or self._row  # an administrator may have extended the job
+            self._row = self.context.look(GLANCE_S) or self._row  # an administrator may have extended the job
             left_s, lead_s = self._time_left()
             if left_s <= lead_s:
                 self._make_way(diagnose("time_limit"), f"; {short_duration(max(0, left_s))} left")
-                if self._is_plain_script and self.post.spec.recovery.save_before_limit_s:
-                    self.crew.order(signs.TERMINATE)
+                if self._is_plain_script and self.context.spec.recovery.save_before_limit_s:
+                    self.reports.order(protocol.TERMINATE)
         busy = self._beat is not None and self._beat.phase in (attempts.SAVING, attempts.FINISHING)
         return self.interruption is not None and left_s <= lead_time.LAST_CALL_S and not busy
 
@@ -196,7 +198,7 @@ class TrainingWatch(Watch):
         allocation = self._row and self._row.allocation
         if not allocation or not allocation.started_at or not allocation.ended_at:
             return float("inf"), 0
-        limit_s, asked_s = (allocation.ended_at - allocation.started_at, self.post.spec.recovery.save_before_limit_s)
+        limit_s, asked_s = (allocation.ended_at - allocation.started_at, self.context.spec.recovery.save_before_limit_s)
         lead_s = max(lead_time.lead_s(limit_s, asked_s, self._progress), lead_time.LAST_CALL_S)
         return allocation.ended_at - time.time(), lead_s
 
@@ -204,22 +206,22 @@ class TrainingWatch(Watch):
         if self.interruption is None or why.cause == "preempted":
             self.interruption = why
             news = "preempted" if why.cause == "preempted" else "the time limit is near"
-            self.post.say(f"{news}{detail}" + ("" if self._is_plain_script else "; asking the ranks to save"))
+            self.context.say(f"{news}{detail}" + ("" if self._is_plain_script else "; asking the ranks to save"))
             self._ask_to_save()
 
     def _ask_to_save(self) -> None:
         try:
-            requests.post(self.post.run, requests.make_way(self.attempt))
+            requests.post(self.context.run, requests.make_way(self.attempt))
         except OSError as error:
-            self.post.say(f"could not ask for a save: {error}")
+            self.context.say(f"could not ask for a save: {error}")
 
     def _end_if_it_cannot_save(self, patience_s: float) -> None:
-        progress = attempts.read_progress(self.post.run, self.attempt)
+        progress = attempts.read_progress(self.context.run, self.attempt)
         if progress and progress.can_save:  # the beat that says so may still be on its way
             return
         if self._is_plain_script:
-            if not self.crew.signalled:
-                self.crew.order(signs.TERMINATE)
+            if not self.reports.signalled:
+                self.reports.order(protocol.TERMINATE)
             self._give_up_at = time.monotonic() + patience_s
         elif self._beat is None or not self._beat.can_save:
             self._give_up_at = time.monotonic()  # still starting, so there is nothing to lose

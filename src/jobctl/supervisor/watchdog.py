@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 from jobctl.core.diagnosis.causes import diagnose
-from jobctl.core.store import attempts, files, signs
+from jobctl.core.store import attempts, files, protocol
 from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.units import short_duration
-from jobctl.supervisor.crew import Crew, Rank
+from jobctl.supervisor.rank_reports import Rank, RankReports
 
 _Stacks = dict[int, list[str]]  # by rank, innermost call first
 _LONGEST_TICK_S = 5  # a longer gap means that we were suspended too
@@ -33,14 +33,14 @@ class Watchdog:
         self._ticked_at = now
         self._beats = self._outputs = 0
 
-    def expired(self, crew: Crew, now: float) -> bool:
+    def expired(self, reports: RankReports, now: float) -> bool:
         # A trainer's output proves nothing once it trains: a retry loop prints too.
         output_counts = self._is_script or self.phase == attempts.STARTING
-        if crew.beats != self._beats or (output_counts and crew.outputs != self._outputs):
-            self.silent_s, self.phase = 0.0, self._slowest_phase(crew.ranks)
+        if reports.beats != self._beats or (output_counts and reports.outputs != self._outputs):
+            self.silent_s, self.phase = 0.0, self._slowest_phase(reports.ranks)
         else:
             self.silent_s += min(now - self._ticked_at, _LONGEST_TICK_S)
-        self._beats, self._outputs, self._ticked_at = crew.beats, crew.outputs, now
+        self._beats, self._outputs, self._ticked_at = reports.beats, reports.outputs, now
         timeout_s = self._timeouts_s[self.phase]
         return timeout_s is not None and self.silent_s > timeout_s
 
@@ -54,14 +54,14 @@ class Watchdog:
         return max(sorted(phases), key=lambda phase: self._timeouts_s[phase] or float("inf"))
 
 
-def investigate(crew: Crew, watchdog: Watchdog, log_dir: Path) -> tuple[Diagnosis, dict[int, list[str]]]:
+def investigate(reports: RankReports, watchdog: Watchdog, log_dir: Path) -> tuple[Diagnosis, dict[int, list[str]]]:
     """Ends the ranks. Also returns each one's stack, innermost call first."""
-    alive = [rank for rank in crew.ranks if rank.code is None]
+    alive = [rank for rank in reports.ranks if rank.code is None]
     # All stand still first, or one's death would wake the next before it shows where it was waiting.
-    crew.order(signs.FREEZE)
-    crew.await_end(_DUMP_PATIENCE_S, or_until=lambda: all(rank.frozen for rank in alive))
-    crew.order(signs.DUMP)
-    crew.await_end(_DUMP_PATIENCE_S)
+    reports.order(protocol.FREEZE)
+    reports.await_end(_DUMP_PATIENCE_S, or_until=lambda: all(rank.frozen for rank in alive))
+    reports.order(protocol.DUMP)
+    reports.await_end(_DUMP_PATIENCE_S)
     stacks = {rank.number: _main_stack(attempts.rank_log(log_dir, rank.number)) for rank in alive}
     suspects, ground = stalled(alive, stacks)
     culprit = suspects[0] if len(suspects) < len(alive) or len(alive) == 1 else None
@@ -132,12 +132,12 @@ _SIGNS = (
 )
 
 
-def _beat_of(rank: Rank) -> signs.Beat:
-    return rank.beat or signs.Beat(attempts.STARTING, 0)
+def _beat_of(rank: Rank) -> protocol.Beat:
+    return rank.beat or protocol.Beat(attempts.STARTING, 0)
 
 
 def _main_stack(log: Path) -> list[str]:
     """faulthandler prints the main thread last."""
-    _, heading, dump = files.read_tail(log, 1 << 17).decode(errors="replace").rpartition(signs.STACKS_HEADING)
+    _, heading, dump = files.read_tail(log, 1 << 17).decode(errors="replace").rpartition(protocol.STACKS_HEADING)
     last_thread = dump.rpartition("(most recent call first):")[2] if heading else ""
     return [line for line in last_thread.splitlines() if line.startswith("  File ")]

@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobctl.core.backends.queries import QueueRow
-from jobctl.core.state import evaluating, retention, standing
-from jobctl.core.state.standing import Sighting
+from jobctl.core.state import evaluating, job_state, retention
+from jobctl.core.state.job_state import QueueAnswer
 from jobctl.core.store.checkpoints import Checkpoint
 from jobctl.core.store.evaluations import Ranking
 from jobctl.core.store.jobs import Accounting, Allocation, Job, Stay, Submission
@@ -24,8 +24,8 @@ def stay(restart, start, end):
 def test_a_running_requeued_job_counts_stored_live_and_not_yet_stored_allocations():
     stored = Accounting([row("REQUEUED", 0, 900)], restarts=1, final=False)
     job = Job(SUBMISSION, [stay(0, 1, 899), stay(1, 1000, 1900), stay(2, 2000, 2010)], stored)
-    seen = Sighting(QueueRow("a.b.train-1", row("RUNNING", 2000, 900, "squeue"), restarts=2))
-    found = standing.of(job, seen, NOW)
+    seen = QueueAnswer(QueueRow("a.b.train-1", row("RUNNING", 2000, 900, "squeue"), restarts=2))
+    found = job_state.of(job, seen, NOW)
     assert [each.source for each in found.allocations] == ["sacct", "clock", "squeue"]
     assert found.gpu_hours == 3
 
@@ -34,20 +34,20 @@ def test_rows_that_lag_behind_are_not_stored_as_final():
     job = Job(SUBMISSION, [stay(0, 0, 9), stay(1, 20, 29)])
     first = row("REQUEUED", 0, 10)
     for rows in ([], [first], [first, row("RUNNING", 20, 5)]):
-        assert standing.accounting_from(job, Sighting(), rows, NOW) is None
-    assert standing.accounting_from(job, Sighting(), [first, row("COMPLETED", 20, 10)], NOW).final
+        assert job_state.accounting_from(job, QueueAnswer(), rows, NOW) is None
+    assert job_state.accounting_from(job, QueueAnswer(), [first, row("COMPLETED", 20, 10)], NOW).final
 
 
 def test_a_job_cancelled_just_after_a_requeue_is_cancelled():
     job = Job(SUBMISSION, [stay(0, 0, 9)])
-    accounting = standing.accounting_from(job, Sighting(), [row("REQUEUED", 0, 10)], NOW)
-    assert standing.of(Job(SUBMISSION, job.stays, accounting), None, NOW).was_cancelled
+    accounting = job_state.accounting_from(job, QueueAnswer(), [row("REQUEUED", 0, 10)], NOW)
+    assert job_state.of(Job(SUBMISSION, job.stays, accounting), None, NOW).was_cancelled
 
 
 def test_a_suspended_job_or_one_in_a_new_state_is_not_over():
     for state in ("SUSPENDED", "SOMETHING_NEW"):
-        seen = Sighting(QueueRow("a.b.train-1", row(state, 0, 5, "squeue")))
-        assert standing.phase_of(Job(SUBMISSION), seen, NOW) == standing.RUNNING
+        seen = QueueAnswer(QueueRow("a.b.train-1", row(state, 0, 5, "squeue")))
+        assert job_state.phase_of(Job(SUBMISSION), seen, NOW) == job_state.RUNNING
 
 
 def test_the_best_is_the_earliest_lowest_score_and_never_nan():

@@ -1,5 +1,5 @@
 import pytest
-from estimate import in_torch
+from login.estimate import in_torch
 
 from jobctl.login.estimate import adapters, architectures
 

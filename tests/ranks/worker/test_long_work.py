@@ -12,7 +12,7 @@ import pytest
 from weights import largest_difference
 
 import jobctl
-from jobctl.core.store.signs import Beat
+from jobctl.core.store.protocol import Beat
 from jobctl.supervisor import watchdog
 
 full = pytest.mark.full

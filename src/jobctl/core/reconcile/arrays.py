@@ -221,6 +221,6 @@ def _start_locally(
     group: Campaign, waiting: Iterator[tuple[Member, Run]], most: int, secrets: Mapping[str, str] | None
 ) -> None:
     started = [run for run in group.runs() if files.names_in(run.jobs_dir) and not attempts.has_outcome(run)]
-    room = most - sum(not view.has_ended for view in observe(started))
+    room = most - sum(not run_state.has_ended for run_state in observe(started))
     for _, run in itertools.islice(waiting, max(0, room)):
         dispatch.submit(run, 1, specs.read(run, 1), _KEY, secrets=secrets)

@@ -12,14 +12,14 @@ from jobctl.core.backends.submitting import Refused, Request, Sender
 from jobctl.core.debug_log import passing_over
 from jobctl.core.diagnosis.causes import diagnose
 from jobctl.core.errors import SchedulerError
-from jobctl.core.state.standing import Standing
+from jobctl.core.state.job_state import JobState
 from jobctl.core.store import attempts, backlog, bad_nodes, claims, evaluations, jobs, requests, unsettled
 from jobctl.core.store.jobs import Submission
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import JobSpec, Options, Shape
 
 if TYPE_CHECKING:
-    from jobctl.core.state.view import View
+    from jobctl.core.state.run_state import RunState
 
 _MOST_RELEASES = 3
 
@@ -78,11 +78,11 @@ def reaches(spec: JobSpec) -> bool:
     return spec.is_sent_to_cluster or not clusters.is_other(spec.cluster)
 
 
-def submit_training(view: "View") -> None:
+def submit_training(run_state: "RunState") -> None:
     """The next job of a run that nobody attends. Raises SchedulerError only where SLURM is silent."""
-    run, launch = view.facts.run, view.facts.launch
+    run, launch = run_state.facts.run, run_state.facts.launch
     try:
-        submit(run, launch, view.facts.spec, jobs.next_key(view.facts.jobs, None))
+        submit(run, launch, run_state.facts.spec, jobs.next_key(run_state.facts.jobs, None))
     except Refused as refusal:
         if not refusal.temporary:
             fail_as_refused(run, launch, refusal)
@@ -97,9 +97,9 @@ def fail_as_refused(run: Run, launch: int, refusal: Refused) -> None:
     attempts.write_outcome(run, launch, attempts.Outcome("failed", time.time(), why))
 
 
-def cancel(standings: list[Standing]) -> None:
+def cancel(job_states: list[JobState]) -> None:
     """Only ids that squeue has just shown under our own names, and never the user's own allocation."""
-    own = [each for each in standings if each.job.submission.backend != "allocation"]
+    own = [each for each in job_states if each.job.submission.backend != "allocation"]
     for each in own:
         local.cancel(each.job.submission)
     for cluster in {each.job.submission.cluster for each in own if each.row}:
@@ -108,10 +108,10 @@ def cancel(standings: list[Standing]) -> None:
             control.cancel([row.allocation.job_id for row in rows if row.allocation.job_id])
 
 
-def release_failed_launches(run: Run, standings: list[Standing]) -> bool:
+def release_failed_launches(run: Run, job_states: list[JobState]) -> bool:
     """Only a few times for each job, since a failed launch may drain its node."""
     released = False
-    for each in standings:
+    for each in job_states:
         if not (each.row and each.row.failed_to_launch and each.row.allocation.job_id):
             continue
         if any(claims.take(run, f"release-{each.job.key}-{turn}") for turn in range(_MOST_RELEASES)):

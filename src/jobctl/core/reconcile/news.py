@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jobctl.core.reconcile.observe import observe
 from jobctl.core.state import budget
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import attempts, claims, groups
 from jobctl.core.store import spec as specs
 from jobctl.core.store.groups import Campaign
@@ -21,17 +21,17 @@ class News(NamedTuple):
     is_of_sweep: bool = False
 
 
-def take(view: View) -> News | None:
+def take(run_state: RunState) -> News | None:
     """What there is to tell, unless another process has taken it."""
-    sweep = _sweep_of(view)
-    return _of_sweep(sweep) if sweep else _of_run(view)
+    sweep = _sweep_of(run_state)
+    return _of_sweep(sweep) if sweep else _of_run(run_state)
 
 
-def tell_if_sweep_has_ended(view: View) -> None:
+def tell_if_sweep_has_ended(run_state: RunState) -> None:
     """For a command. A run that was cancelled while it waited has no job to do this."""
-    sweep, spec = _sweep_of(view), view.facts.spec
+    sweep, spec = _sweep_of(run_state), run_state.facts.spec
     if sweep and "command" in spec.notify and not spec.missing_secrets() and (news := _of_sweep(sweep)):
-        run_command(view.facts.run, specs.read(view.facts.run, 1, with_secrets=True), news)
+        run_command(run_state.facts.run, specs.read(run_state.facts.run, 1, with_secrets=True), news)
 
 
 def run_command(run: Run, spec: specs.JobSpec, news: News) -> bool:
@@ -56,19 +56,21 @@ def run_command(run: Run, spec: specs.JobSpec, news: News) -> bool:
     return done.returncode == 0
 
 
-def _sweep_of(view: View) -> Campaign | None:
+def _sweep_of(run_state: RunState) -> Campaign | None:
     """A run that was resumed speaks for itself."""
-    group = groups.of(view.facts.run)
-    return group if group and group.identity.kind == groups.SWEEP and view.facts.launch == 1 else None
+    group = groups.of(run_state.facts.run)
+    return group if group and group.identity.kind == groups.SWEEP and run_state.facts.launch == 1 else None
 
 
-def _of_run(view: View) -> News | None:
-    run, training = view.facts.run, view.training
+def _of_run(run_state: RunState) -> News | None:
+    run, training = run_state.facts.run, run_state.training
     over_budget = training.diagnosis is not None and training.diagnosis.cause == "budget"
-    is_due = view.is_done or over_budget or training.state == "failed"
-    if not (is_due and claims.take(run, f"notify-{view.facts.launch}")):
+    is_due = run_state.is_done or over_budget or training.state == "failed"
+    if not (is_due and claims.take(run, f"notify-{run_state.facts.launch}")):
         return None
-    said = f"{run.identity.name} (run {run.id}) {training.state} after {budget.spent_gpu_hours(view):.3g} GPU-hours"
+    said = (
+        f"{run.identity.name} (run {run.id}) {training.state} after {budget.spent_gpu_hours(run_state):.3g} GPU-hours"
+    )
     return News(training.state, said + (f": {training.reason}" if training.reason else ""))
 
 
@@ -79,12 +81,12 @@ def _of_sweep(group: Campaign) -> News | None:
     unsure = next((run for run in likeliest_to_wait if not attempts.has_outcome(run)), None)
     if unsure and not observe([unsure])[0].has_ended:  # which spares most jobs a look at the whole sweep
         return None
-    views = observe(group.runs())
-    if not views or not all(view.has_ended or view.facts.launch > 1 for view in views):
+    run_states = observe(group.runs())
+    if not run_states or not all(run_state.has_ended or run_state.facts.launch > 1 for run_state in run_states):
         return None
-    if not claims.take(views[-1].facts.run, "notify-sweep"):
+    if not claims.take(run_states[-1].facts.run, "notify-sweep"):
         return None
-    states = [view.training.state for view in views]
+    states = [run_state.training.state for run_state in run_states]
     tally = ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states)))
     message = f"{group.identity.name} (sweep {group.id}) has ended: {tally}"
     return News("failed" if "failed" in states else "completed", message, is_of_sweep=True)

@@ -17,7 +17,7 @@ from jobctl.core.reconcile import dispatch
 from jobctl.core.reconcile.best_model import put_best_in_model_folder
 from jobctl.core.reconcile.observe import observe, observe_one
 from jobctl.core.state import stages
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import attempts, checkpoints, files, groups, unsettled
 from jobctl.core.store import spec as specs
 from jobctl.core.store.attempts import Diagnosis, Outcome
@@ -30,27 +30,31 @@ INHERITED = "inherited.json"
 
 def advance(group: Campaign, *, in_job: bool) -> None:
     """Raises SchedulerError while SLURM's silence keeps a stage from starting."""
-    views = {view.facts.run.id: view for view in observe(group.runs())}  # each after those that it follows
-    outage = next(filter(None, (view.outage for view in views.values())), None)
+    run_states = {
+        run_state.facts.run.id: run_state for run_state in observe(group.runs())
+    }  # each after those that it follows
+    outage = next(filter(None, (run_state.outage for run_state in run_states.values())), None)
     if outage:
-        if any(view.training.awaits_first_job for view in views.values()):
+        if any(run_state.training.awaits_first_job for run_state in run_states.values()):
             raise SchedulerError(outage)
         return
-    for run_id in views:
-        view = views[run_id]
-        if stages.awaits_stages(view):  # one before it may have failed just now
-            view = views[run_id] = stages.in_light_of(view, views)
-        why, earlier = view.training.diagnosis, view.facts.run.identity.origin.get("after", [])
-        if why and why.cause == stages.HELD_UP and view.facts.outcome is None:
-            _end(view, "cancelled", why)
+    for run_id in run_states:
+        run_state = run_states[run_id]
+        if stages.awaits_stages(run_state):  # one before it may have failed just now
+            run_state = run_states[run_id] = stages.in_light_of(run_state, run_states)
+        why, earlier = run_state.training.diagnosis, run_state.facts.run.identity.origin.get("after", [])
+        if why and why.cause == stages.HELD_UP and run_state.facts.outcome is None:
+            _end(run_state, "cancelled", why)
             with passing_over(SchedulerError):  # such a job exits at once if it does start
-                dispatch.cancel(view.live_jobs)
+                dispatch.cancel(run_state.live_jobs)
         elif (
-            view.training.awaits_first_job and not view.facts.attempts and all(views[each].is_done for each in earlier)
+            run_state.training.awaits_first_job
+            and not run_state.facts.attempts
+            and all(run_states[each].is_done for each in earlier)
         ):
-            _release(view, in_job)
-            views[run_id] = observe_one(view.facts.run)
-    if any(job.is_unanswered for view in views.values() for job in view.live_jobs):
+            _release(run_state, in_job)
+            run_states[run_id] = observe_one(run_state.facts.run)
+    if any(job.is_unanswered for run_state in run_states.values() for job in run_state.live_jobs):
         raise Unanswered("sbatch has not answered for a stage")
 
 
@@ -60,22 +64,32 @@ def take_inputs(run: Run, launch: int) -> Outcome | None:
     if not origin.get("after") or attempts.read_all(run):
         return None
     folders = [run.dir.with_name(each) for each in origin["after"]]
-    views = {view.facts.run.id: view for view in observe([Run.open(each) for each in folders if each.exists()])}
+    run_states = {
+        run_state.facts.run.id: run_state
+        for run_state in observe([Run.open(each) for each in folders if each.exists()])
+    }
     for each in origin["after"]:
-        if each not in views or not views[each].is_done:
-            state = views[each].training.state.replace("completed", "not yet evaluated") if each in views else "deleted"
+        if each not in run_states or not run_states[each].is_done:
+            state = (
+                run_states[each].training.state.replace("completed", "not yet evaluated")
+                if each in run_states
+                else "deleted"
+            )
             return Outcome("cancelled", time.time(), stages.held_up_by(run, each, state))
-        put_best_in_model_folder(views[each])  # its own job may not have got there yet
+        put_best_in_model_folder(run_states[each])  # its own job may not have got there yet
     needs = origin.get("needs")
-    why = (needs and _inherit(run, views[needs["run"]], needs["which"], needs["as"])) or _list_data(run, launch)
+    why = (needs and _inherit(run, run_states[needs["run"]], needs["which"], needs["as"])) or _list_data(run, launch)
     return Outcome("failed", time.time(), why) if why else None
 
 
-def step_named(view: View, which: str, *, with_optimizer: bool) -> tuple[int | None, list[int]]:
+def step_named(run_state: RunState, which: str, *, with_optimizer: bool) -> tuple[int | None, list[int]]:
     """The step of `best`, `latest` or a number, and all the steps that could be used."""
-    run, saved = view.facts.run, [each for each in view.facts.checkpoints if each.resumable or not with_optimizer]
+    run, saved = (
+        run_state.facts.run,
+        [each for each in run_state.facts.checkpoints if each.resumable or not with_optimizer],
+    )
     steps = [each.step for each in saved if not checkpoints.damage(checkpoints.path(run, each.step), each)]
-    step = {"best": view.best_step, "latest": max(steps, default=None)}.get(
+    step = {"best": run_state.best_step, "latest": max(steps, default=None)}.get(
         which, int(which) if which.isdecimal() else None
     )
     return step if step in steps else None, steps
@@ -104,11 +118,11 @@ def awaited_by(run: Run) -> str | None:
 def revive_after(run: Run) -> list[str]:
     """Each later stage that was cancelled before it started gets a new launch, like its last. Returns their names."""
     group, going_on, names = groups.of(run), {run.id}, []
-    for view in observe(group.runs()) if group and group.identity.kind == groups.PIPELINE else []:
-        later, launch = view.facts.run, view.facts.launch
-        if view.facts.attempts or not going_on.intersection(later.identity.origin.get("after", [])):
+    for run_state in observe(group.runs()) if group and group.identity.kind == groups.PIPELINE else []:
+        later, launch = run_state.facts.run, run_state.facts.launch
+        if run_state.facts.attempts or not going_on.intersection(later.identity.origin.get("after", [])):
             continue
-        if view.training.state == "cancelled":
+        if run_state.training.state == "cancelled":
             draft = files.aside(later.launch_dir(launch + 1))
             shutil.copytree(later.launch_dir(launch), draft, ignore=shutil.ignore_patterns(attempts.OUTCOME))
             attempts.set_room_aside(draft)
@@ -119,21 +133,21 @@ def revive_after(run: Run) -> list[str]:
     return names
 
 
-def _release(view: View, in_job: bool) -> None:
-    run, launch, spec = view.facts.run, view.facts.launch, view.facts.spec
+def _release(run_state: RunState, in_job: bool) -> None:
+    run, launch, spec = run_state.facts.run, run_state.facts.launch, run_state.facts.spec
     if (in_job and not spec.may_submit) or spec.missing_secrets() or not dispatch.reaches(spec):
         return
     if outcome := take_inputs(run, launch):  # here, so that nobody waits in the queue to learn of it
-        _end(view, outcome.state, outcome.diagnosis)
+        _end(run_state, outcome.state, outcome.diagnosis)
         return
-    dispatch.submit_training(view)
+    dispatch.submit_training(run_state)
 
 
-def _end(view: View, state: str, why: Diagnosis | None) -> None:
-    attempts.write_outcome(view.facts.run, view.facts.launch, Outcome(state, time.time(), why))
+def _end(run_state: RunState, state: str, why: Diagnosis | None) -> None:
+    attempts.write_outcome(run_state.facts.run, run_state.facts.launch, Outcome(state, time.time(), why))
 
 
-def _inherit(run: Run, parent: View, which: str, key: str) -> Diagnosis | None:
+def _inherit(run: Run, parent: RunState, which: str, key: str) -> Diagnosis | None:
     other = parent.facts.run
     step, steps = step_named(parent, which, with_optimizer=key == "start_from")
     if step is None:

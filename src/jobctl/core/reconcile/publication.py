@@ -2,14 +2,18 @@
 
 import json
 
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import checkpoints
 from jobctl.core.store.files import Json
 
 
-def arguments(view: View, target: Json) -> list[str]:
+def arguments(run_state: RunState, target: Json) -> list[str]:
     """For the `publish` role."""
-    run = view.facts.run
-    assert view.model_dir is not None
+    run = run_state.facts.run
+    assert run_state.model_dir is not None
     wish = target | {"message": f"{run.identity.name}, jobctl run {run.id}"}
-    return [str(checkpoints.openable(view.model_dir)), json.dumps(wish), str(run.publication(view.facts.launch))]
+    return [
+        str(checkpoints.openable(run_state.model_dir)),
+        json.dumps(wish),
+        str(run.publication(run_state.facts.launch)),
+    ]

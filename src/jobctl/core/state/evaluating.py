@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from jobctl.core.diagnosis import waiting
-from jobctl.core.state.standing import OVER, RUNNING, WAITING, Standing
+from jobctl.core.state.job_state import OVER, RUNNING, WAITING, JobState
 from jobctl.core.state.training import ACTIVE, describe_wait
 from jobctl.core.store import evaluations, jobs
 from jobctl.core.store.facts import Facts
@@ -32,7 +32,7 @@ class Evaluations:
         return {each.step for each in self.all if each.state != "completed"}
 
 
-def derive(facts: Facts, standings: dict[str, Standing], training_active: bool) -> Evaluations:
+def derive(facts: Facts, job_states: dict[str, JobState], training_active: bool) -> Evaluations:
     known = {each.step: each for each in facts.evaluations}
     for checkpoint in facts.checkpoints:
         if checkpoint.evaluate:
@@ -40,7 +40,7 @@ def derive(facts: Facts, standings: dict[str, Standing], training_active: bool) 
     saved = {checkpoint.step for checkpoint in facts.checkpoints}
     found, unsubmitted = [], []
     for step, stored in sorted(known.items()):
-        job, setback = standings.get(stored.taken_by or stored.job_key or ""), stored.setback
+        job, setback = job_states.get(stored.taken_by or stored.job_key or ""), stored.setback
         if job and job.job.submission.amendment < stored.amendment:
             job = None
         if stored.result and stored.is_done:
@@ -68,39 +68,39 @@ def derive(facts: Facts, standings: dict[str, Standing], training_active: bool) 
     return Evaluations(found, unsubmitted)
 
 
-def _passing_fault(facts: Facts, stored: evaluations.Evaluation, standing: Standing) -> str | None:
+def _passing_fault(facts: Facts, stored: evaluations.Evaluation, job_state: JobState) -> str | None:
     """What ended the latest try, if another job should follow it."""
-    if facts.cancel_requested or standing.job.submission.step is None:
+    if facts.cancel_requested or job_state.job.submission.step is None:
         return None
     setback = stored.setback
     if setback and stored.has_given_up:
         return setback.reason if setback.temporary else None
     recovery = facts.spec.recovery
-    if standing.phase != OVER or not recovery.replaces_lost_jobs:
+    if job_state.phase != OVER or not recovery.replaces_lost_jobs:
         return None
     if setback and not setback.temporary and jobs.number_of(setback.job_key) > jobs.number_of(stored.job_key or ""):
         return None  # its successor was refused
-    if standing.slurm_state == "PREEMPTED":
+    if job_state.slurm_state == "PREEMPTED":
         return "its job was preempted"
-    was_lost = standing.lost_its_supervisor or standing.was_never_queued or standing.slurm_state == "NODE_FAIL"
+    was_lost = job_state.lost_its_supervisor or job_state.was_never_queued or job_state.slurm_state == "NODE_FAIL"
     has_tries_left = jobs.number_of(stored.job_key or "") <= recovery.max_restarts
     return "its job was lost" if was_lost and has_tries_left else None
 
 
-def _of_job(stored: evaluations.Evaluation, standing: Standing, run_cancelled: bool) -> Evaluation:
-    step, job_id = stored.step, standing.job_id
-    if standing.phase == RUNNING:
+def _of_job(stored: evaluations.Evaluation, job_state: JobState, run_cancelled: bool) -> Evaluation:
+    step, job_id = stored.step, job_state.job_id
+    if job_state.phase == RUNNING:
         return Evaluation(step, job_id, "running")
-    if standing.phase == WAITING:
-        reason = describe_wait(waiting.explain(standing.row.reason)) if standing.row else None
+    if job_state.phase == WAITING:
+        reason = describe_wait(waiting.explain(job_state.row.reason)) if job_state.row else None
         return Evaluation(step, job_id, "pending", reason=reason)
     setback = stored.setback
     explained = stored.has_given_up
-    if standing.was_cancelled or (run_cancelled and not explained):
+    if job_state.was_cancelled or (run_cancelled and not explained):
         return Evaluation(step, job_id, "cancelled")
     if setback and explained:
         return Evaluation(step, job_id, "failed", reason=setback.reason)
-    ending = f"ended as {standing.slurm_state}" if standing.slurm_state else "ended"
+    ending = f"ended as {job_state.slurm_state}" if job_state.slurm_state else "ended"
     return Evaluation(step, job_id, "failed", reason=f"its job {ending} without a result")
 
 

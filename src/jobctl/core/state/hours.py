@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
-from jobctl.core.state.standing import Standing
+from jobctl.core.state.job_state import JobState
 from jobctl.core.store import attempts
 from jobctl.core.store.attempts import Attempt, Progress
 from jobctl.core.store.files import Json
@@ -31,23 +31,23 @@ class Trace:
     progress: Progress | None
 
 
-def breakdown(standings: list[Standing], traces: list[Trace]) -> Breakdown:
+def breakdown(job_states: list[JobState], traces: list[Trace]) -> Breakdown:
     hours: dict[str, float] = defaultdict(float)
-    for standing in standings:
-        if standing.job.submission.step is not None:
-            hours["evaluation"] += standing.gpu_hours
+    for job_state in job_states:
+        if job_state.job.submission.step is not None:
+            hours["evaluation"] += job_state.gpu_hours
             continue
         seconds: dict[str, float] = defaultdict(float)
         for trace in traces:
-            if trace.attempt.job_key == standing.job.key:
-                for part, spent_s in split(trace, traces, end_of(trace.attempt, standing.allocations)).items():
+            if trace.attempt.job_key == job_state.job.key:
+                for part, spent_s in split(trace, traces, end_of(trace.attempt, job_state.allocations)).items():
                     seconds[part] += spent_s
-        total_s = sum(allocation.elapsed_s for allocation in standing.allocations)
+        total_s = sum(allocation.elapsed_s for allocation in job_state.allocations)
         # SLURM counts whole seconds, so the ranks' own clock can exceed it.
         seconds["startup"] = max(0, total_s - sum(seconds.values()))
         if whole_s := sum(seconds.values()):
             for part, spent_s in seconds.items():
-                hours[part] += standing.gpu_hours * spent_s / whole_s
+                hours[part] += job_state.gpu_hours * spent_s / whole_s
     return Breakdown(**hours)
 
 

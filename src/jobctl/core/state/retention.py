@@ -1,24 +1,24 @@
 """Which checkpoints stay: while training rotates them, and when `clean` comes."""
 
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store.checkpoints import Checkpoint
 
 
-def irreplaceable_steps(view: View) -> set[int]:
+def irreplaceable_steps(run_state: RunState) -> set[int]:
     """The best, and every one without a score, which may yet turn out the best."""
-    steps = set(view.evaluations.without_score)
-    if view.best_step is not None:
-        steps.add(view.best_step)
+    steps = set(run_state.evaluations.without_score)
+    if run_state.best_step is not None:
+        steps.add(run_state.best_step)
     return steps
 
 
-def rotated_out(view: View, latest_resumable: Checkpoint | None) -> list[Checkpoint]:
-    saved = view.facts.checkpoints
-    needed = irreplaceable_steps(view)
+def rotated_out(run_state: RunState, latest_resumable: Checkpoint | None) -> list[Checkpoint]:
+    saved = run_state.facts.checkpoints
+    needed = irreplaceable_steps(run_state)
     if latest_resumable:
         needed.add(latest_resumable.step)
     scripts_own_limit = saved[-1].limit if saved else None
-    return surplus(saved, view.facts.spec.saving.limit or scripts_own_limit, needed)
+    return surplus(saved, run_state.facts.spec.saving.limit or scripts_own_limit, needed)
 
 
 def surplus(checkpoints: list[Checkpoint], limit: int | None, needed: set[int]) -> list[Checkpoint]:
@@ -29,26 +29,26 @@ def surplus(checkpoints: list[Checkpoint], limit: int | None, needed: set[int]) 
     return [checkpoint for checkpoint in checkpoints if checkpoint.step not in kept]
 
 
-def why_not_to_clean(view: View) -> str | None:
-    state = view.training.state
-    if view.staleness:
+def why_not_to_clean(run_state: RunState) -> str | None:
+    state = run_state.training.state
+    if run_state.staleness:
         return "SLURM does not answer, so it may be in use"
     if state in ("pending", "running", "damaged"):
         return f"it is {state}"
-    if not view.settled:
+    if not run_state.settled:
         return "a job or an evaluation of it has not ended"
-    return "it has no job yet" if view.training.awaits_first_job else None
+    return "it has no job yet" if run_state.training.awaits_first_job else None
 
 
-def cleaned_out(view: View, intact: set[int], *, best_optimizer: bool) -> tuple[list[int], list[int]]:
+def cleaned_out(run_state: RunState, intact: set[int], *, best_optimizer: bool) -> tuple[list[int], list[int]]:
     """The steps to remove, and those to keep without their optimizer. `intact` are those with all their files."""
-    saved = view.facts.checkpoints
-    whole = set() if best_optimizer else {view.best_step}
-    if view.training.state != "completed":
+    saved = run_state.facts.checkpoints
+    whole = set() if best_optimizer else {run_state.best_step}
+    if run_state.training.state != "completed":
         whole.add(max((each.step for each in saved if each.resumable and each.step in intact), default=None))
     last = {max(intact, default=None), *(each.step for each in saved[-1:])}
     milestones = {each.step for each in saved if each.milestone}
-    kept = {*irreplaceable_steps(view), *whole, *last, *milestones}
+    kept = {*irreplaceable_steps(run_state), *whole, *last, *milestones}
     return (
         [each.step for each in saved if each.step not in kept],
         [each.step for each in saved if each.step in kept - whole and each.resumable],

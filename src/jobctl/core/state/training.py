@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from jobctl.core.diagnosis import waiting
 from jobctl.core.diagnosis.causes import diagnose
-from jobctl.core.state.standing import RUNNING, WAITING, Standing
+from jobctl.core.state.job_state import RUNNING, WAITING, JobState
 from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.store.facts import Facts
 
@@ -26,13 +26,13 @@ class Training:
     state: str
     reason: str | None = None
     diagnosis: Diagnosis | None = None
-    job: Standing | None = None  # the one that the state speaks of
+    job: JobState | None = None  # the one that the state speaks of
     awaits_first_job: bool = False  # no job of this launch has reached the scheduler
     needs_new_job: bool = False  # in place of one that was lost
 
 
-def derive(facts: Facts, standings: dict[str, Standing]) -> Training:
-    jobs = [standings[job.key] for job in facts.training_jobs if not standings[job.key].was_never_queued]
+def derive(facts: Facts, job_states: dict[str, JobState]) -> Training:
+    jobs = [job_states[job.key] for job in facts.training_jobs if not job_states[job.key].was_never_queued]
     begun = [job for job in jobs if job.job.stays]
     last = begun[-1] if begun else next(iter(jobs), None)
     if facts.damage:
@@ -69,13 +69,13 @@ def derive(facts: Facts, standings: dict[str, Standing]) -> Training:
     return _without_outcome(last)
 
 
-def _lacks_successor(last: Standing) -> bool:
+def _lacks_successor(last: JobState) -> bool:
     """It was preempted before its supervisor started, or the queue had no room for the next."""
     stays = last.job.stays
     return last.slurm_state == "PREEMPTED" or bool(stays and stays[-1].interrupted_by == "preempted")
 
 
-def _may_replace(facts: Facts, jobs: list[Standing]) -> bool:
+def _may_replace(facts: Facts, jobs: list[JobState]) -> bool:
     """The next supervisor counts it among the run's faults. One that dies before any attempt would die again."""
     has_attempted = any(attempt.job_key == jobs[-1].job.key for attempt in facts.attempts)
     return facts.spec.recovery.replaces_lost_jobs and jobs[-1].lost_its_supervisor and has_attempted
@@ -94,7 +94,7 @@ def _describe(diagnosis: Diagnosis | None) -> str | None:
     return place + diagnosis.summary
 
 
-def _without_outcome(last: Standing) -> Training:
+def _without_outcome(last: JobState) -> Training:
     """Every job is over, and no supervisor had the last word."""
     stay = last.job.stays[-1] if last.job.stays else None
     state = last.slurm_state

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import spec
 from jobctl.core.store.files import Json
 from jobctl.core.store.jobs import Allocation, Job
@@ -52,11 +52,11 @@ def price_from(stated: Json | None) -> Price | None:
     return price if price and (price.per_gpu_hour is not None or price.per_billing_hour is not None) else None
 
 
-def entry_of(view: View) -> Entry:
-    run, losses = view.require_whole().facts.run, usage_waste.losses(view)
-    specs = {(view.facts.launch, 0): view.facts.spec}
+def entry_of(run_state: RunState) -> Entry:
+    run, losses = run_state.require_whole().facts.run, usage_waste.losses(run_state)
+    specs = {(run_state.facts.launch, 0): run_state.facts.spec}
     charges = []
-    for key, job in view.standings.items():
+    for key, job in run_state.job_states.items():
         own = job.job.submission
         if (own.launch, own.amendment) not in specs:
             specs[own.launch, own.amendment] = spec.read(run, own.launch, own.amendment)
@@ -65,7 +65,7 @@ def entry_of(view: View) -> Entry:
             _charge(job.job, shape, each, lost) for each, lost in zip(job.allocations, losses[key], strict=True)
         ]
     identity, origin = run.identity, run.identity.origin
-    group, outcome = origin.get("group") or "", view.training.state
+    group, outcome = origin.get("group") or "", run_state.training.state
     return Entry(identity.id, identity.name, identity.user, group, origin.get("group_name"), outcome, charges)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jobctl.core.errors import InputError
 from jobctl.core.reconcile.observe import observe
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import files, jobs
 from jobctl.core.store.run import Run
 from jobctl.login.accounting import ledger, ledger_index
@@ -89,13 +89,13 @@ def _read_afresh(found: Ledger, root: Path, changed: dict[str, Stamp]) -> Iterat
             if isinstance(error, OSError) or os.path.exists(root / name / "run.json"):  # else it is being written
                 found.unread.append(_unread(root / name, error))
             continue
-        for view, entry in _observe(found, [run]):
-            yield name, entry, _is_final(view)
+        for run_state, entry in _observe(found, [run]):
+            yield name, entry, _is_final(run_state)
     for start in range(0, len(open_runs), _RUNS_PER_QUERY):
-        for view, entry in _observe(found, open_runs[start : start + _RUNS_PER_QUERY]):
+        for run_state, entry in _observe(found, open_runs[start : start + _RUNS_PER_QUERY]):
             # sacct may have told us less than it will tell the run's owner.
-            is_final = _is_final(view) and not any(charge.by_clock for charge in entry.charges)
-            yield view.facts.run.dir.name, entry, is_final
+            is_final = _is_final(run_state) and not any(charge.by_clock for charge in entry.charges)
+            yield run_state.facts.run.dir.name, entry, is_final
 
 
 def _without_scratch(run: Run) -> Run:
@@ -103,35 +103,35 @@ def _without_scratch(run: Run) -> Run:
     return replace(run, identity=replace(run.identity, scratch=None))
 
 
-def _observe(found: Ledger, runs: list[Run]) -> list[tuple[View, Entry]]:
+def _observe(found: Ledger, runs: list[Run]) -> list[tuple[RunState, Entry]]:
     """SLURM is asked once for them all, unless one cannot be read: that one is found by halving."""
     try:
-        seen = [(view, ledger.entry_of(view)) for view in observe(runs)]
+        seen = [(run_state, ledger.entry_of(run_state)) for run_state in observe(runs)]
     except _UNREADABLE as error:
         if half := len(runs) // 2:
             return _observe(found, runs[:half]) + _observe(found, runs[half:])
         if os.path.lexists(runs[0].dir):  # else it has just been deleted
             found.unread.append(_unread(runs[0].dir, error))
         return []
-    found.stale |= any(view.staleness for view, _ in seen)
-    for view, _ in seen:
-        if flaw := _why_hours_may_be_low(view):
-            found.unread.append(Unread(str(view.facts.run.dir), flaw))
+    found.stale |= any(run_state.staleness for run_state, _ in seen)
+    for run_state, _ in seen:
+        if flaw := _why_hours_may_be_low(run_state):
+            found.unread.append(Unread(str(run_state.facts.run.dir), flaw))
     return seen
 
 
-def _why_hours_may_be_low(view: View) -> str | None:
-    for key, job in view.standings.items():
+def _why_hours_may_be_low(run_state: RunState) -> str | None:
+    for key, job in run_state.job_states.items():
         if job.job.submission.is_rebuilt and not job.allocations:
-            return f"the record in {view.facts.run.dir} is damaged: the hours of its job {key} are lost"
+            return f"the record in {run_state.facts.run.dir} is damaged: the hours of its job {key} are lost"
     return None
 
 
-def _is_final(view: View) -> bool:
+def _is_final(run_state: RunState) -> bool:
     """A launch that still waits for its job can be cancelled with no trace in jobs/ or launches/."""
-    is_whole = not (view.facts.damage or any(job.submission.is_rebuilt for job in view.facts.jobs))
-    has_ended = bool(view.facts.training_jobs) and view.settled
-    return is_whole and has_ended and all(job.is_final for job in view.facts.jobs)
+    is_whole = not (run_state.facts.damage or any(job.submission.is_rebuilt for job in run_state.facts.jobs))
+    has_ended = bool(run_state.facts.training_jobs) and run_state.settled
+    return is_whole and has_ended and all(job.is_final for job in run_state.facts.jobs)
 
 
 def _unread(folder: Path, error: Exception) -> Unread:

@@ -8,7 +8,7 @@ from jobctl.core.errors import suggest
 from jobctl.core.store import placeholders
 from jobctl.login.checks import trainer_source
 from jobctl.login.checks.job_python import JobPython, Unreadable
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.jobspec import batch
 
 _GONE = {
@@ -31,7 +31,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 }
 
 
-def check(loaded: Loaded, python: JobPython) -> None:
+def check(loaded: LoadedExperiment, python: JobPython) -> None:
     task, findings = TASKS[loaded.experiment.task or ""], loaded.findings
     try:
         known = trainer_source.signature(task, python)

@@ -20,7 +20,7 @@ from jobctl.login.checks import misfits
 from jobctl.login.checks.misfits import Misfit
 from jobctl.login.config.document import KeyPath
 from jobctl.login.config.findings import dotted
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.schema import Resources
 
 _FRESH_S = 86400
@@ -80,7 +80,7 @@ class Cluster:
         return False
 
 
-def check(loaded: Loaded, spec: JobSpec, cluster: Cluster) -> None:
+def check(loaded: LoadedExperiment, spec: JobSpec, cluster: Cluster) -> None:
     experiment = loaded.experiment
     jobs: list[tuple[KeyPath, Resources, Shape]] = []
     if spec.backend != "allocation":
@@ -96,7 +96,7 @@ def check(loaded: Loaded, spec: JobSpec, cluster: Cluster) -> None:
         loaded.findings.notes.append(f"resources were not checked against the cluster: {_last_words(error)}")
 
 
-def starts(loaded: Loaded, spec: JobSpec, cluster: Cluster) -> list[Json]:
+def starts(loaded: LoadedExperiment, spec: JobSpec, cluster: Cluster) -> list[Json]:
     """SLURM's forecast in each partition that fits, the chosen ones first."""
     try:
         layout = cluster.layout()
@@ -121,7 +121,7 @@ def starts(loaded: Loaded, spec: JobSpec, cluster: Cluster) -> list[Json]:
     return found
 
 
-def _check_job(loaded: Loaded, path: KeyPath, asked: Resources, shape: Shape, cluster: Cluster) -> None:
+def _check_job(loaded: LoadedExperiment, path: KeyPath, asked: Resources, shape: Shape, cluster: Cluster) -> None:
     counts_gpus = loaded.profile.gpu_request != "none"
     if not any(_misfits(asked, cluster.layout(), counts_gpus)):
         return
@@ -159,7 +159,7 @@ def _accepted_in(options: Options, cluster: Cluster) -> str | None:
         return None
 
 
-def _blame(loaded: Loaded, path: KeyPath, misfit: Misfit) -> None:
+def _blame(loaded: LoadedExperiment, path: KeyPath, misfit: Misfit) -> None:
     """At the line that gave the value, which may be the profile's."""
     own, profile, key = loaded.findings, loaded.profile_findings, misfit.key
     of_type = ("gpu_types", loaded.experiment.resources.gpu_type or "", "resources", key)
@@ -172,7 +172,7 @@ def _blame(loaded: Loaded, path: KeyPath, misfit: Misfit) -> None:
     own.spoiled.append((*path, key))
 
 
-def _as_sent(loaded: Loaded, asked: Resources, shape: Shape) -> Resources:
+def _as_sent(loaded: LoadedExperiment, asked: Resources, shape: Shape) -> Resources:
     given: Json = {key: getattr(asked, key) or os.environ.get(name) for key, name in _FROM_THE_SHELL.items()}
     gpu_type = asked.gpu_type if loaded.profile.gpu_type_in_request else None
     return dataclasses.replace(asked, gpu_type=gpu_type, nodes=int(shape.sbatch["nodes"]), **given)

@@ -24,7 +24,7 @@ from jobctl.login.checks.model import Known
 from jobctl.login.checks.preview import Previewer, TokenCounts
 from jobctl.login.checks.records import CheckedSet, RecordCheck, Row
 from jobctl.login.checks.tokenizer_files import TokenizerFiles
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 
 # The arguments under `training` that the check depends on.
 ARGUMENTS = (
@@ -42,7 +42,7 @@ class Preview:
     layout: str | None = None  # of the prompts
 
 
-def check(loaded: Loaded, model: Known, python: JobPython) -> Preview:
+def check(loaded: LoadedExperiment, model: Known, python: JobPython) -> Preview:
     findings = loaded.findings
     if any(findings.spoils("data", key) for key in ("columns", "preprocess", "eval_preprocess")):
         return Preview()
@@ -63,7 +63,7 @@ def check(loaded: Loaded, model: Known, python: JobPython) -> Preview:
     return preview
 
 
-def _check(loaded: Loaded, model: Known, python: JobPython) -> Preview:
+def _check(loaded: LoadedExperiment, model: Known, python: JobPython) -> Preview:
     experiment = loaded.experiment
     found, missing = _tokenizer_for_training(loaded, model, python)
     tokenizer = LightTokenizer(found or TokenizerFiles(), model.config or {})
@@ -109,7 +109,7 @@ def _check(loaded: Loaded, model: Known, python: JobPython) -> Preview:
 
 
 def _tokenizer_for_training(
-    loaded: Loaded, model: Known, python: JobPython
+    loaded: LoadedExperiment, model: Known, python: JobPython
 ) -> tuple[TokenizerFiles | None, str | None]:
     """Also says why no samples can be made with it, if so."""
     found = model.tokenizer
@@ -129,7 +129,7 @@ def _tokenizer_for_training(
     return found.with_template(marked), None
 
 
-def _preview(loaded: Loaded, model: Known, tokenizer: LightTokenizer, training: CheckedSet) -> Preview:
+def _preview(loaded: LoadedExperiment, model: Known, tokenizer: LightTokenizer, training: CheckedSet) -> Preview:
     data = loaded.experiment.data
     previewer = Previewer(loaded.experiment, model, tokenizer)
     rows = [(row.where, row.record) for row in _not_held_out(training, data.holdout)]
@@ -149,7 +149,7 @@ def _not_held_out(training: CheckedSet, wanted: float | None) -> list[Row]:
     return [row for row, lot in zip(training.rows, lots, strict=True) if lot >= threshold] or training.rows
 
 
-def _judge_lengths(loaded: Loaded, counts: TokenCounts, *, is_tokenized: bool) -> None:
+def _judge_lengths(loaded: LoadedExperiment, counts: TokenCounts, *, is_tokenized: bool) -> None:
     findings = loaded.findings
     if counts.lost_rows == counts.rows:
         cause = f"none of the {counts.rows} rows has a token to learn from"
@@ -168,7 +168,7 @@ def _judge_lengths(loaded: Loaded, counts: TokenCounts, *, is_tokenized: bool) -
         )
 
 
-def _digest(loaded: Loaded, model: Known, python: JobPython) -> str:
+def _digest(loaded: LoadedExperiment, model: Known, python: JobPython) -> str:
     experiment = loaded.experiment
     package = Path(jobctl.__file__).parent
     read = [path for name in _OWN_PACKAGES for path in sorted((package / name).glob("*.py"))]

@@ -15,13 +15,13 @@ from jobctl.login.config import own_code
 from jobctl.login.config.document import label
 from jobctl.login.config.findings import dotted
 from jobctl.login.config.inputs import report_missing
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.own_code import Named
 
 _GIVEN_TO_REWARDS = ("completions", "completion_ids", "answer")
 
 
-def check(loaded: Loaded, python: JobPython, code: Code, *, thoroughly: bool, live: bool) -> None:
+def check(loaded: LoadedExperiment, python: JobPython, code: Code, *, thoroughly: bool, live: bool) -> None:
     """`live` is false for a run that keeps its snapshot, where today's files no longer count."""
     for named in own_code.named_in(loaded.experiment):
         if loaded.is_script and named.kind == "metrics":  # whatever its trainer reports
@@ -37,7 +37,7 @@ def check(loaded: Loaded, python: JobPython, code: Code, *, thoroughly: bool, li
             _check_reward_arguments(loaded, number, reward)
 
 
-def _check_name(loaded: Loaded, named: Named, python: JobPython) -> None:
+def _check_name(loaded: LoadedExperiment, named: Named, python: JobPython) -> None:
     search = sys.path
     with passing_over(Unreadable):
         search = python.search
@@ -58,7 +58,7 @@ def _check_name(loaded: Loaded, named: Named, python: JobPython) -> None:
         )
 
 
-def _check_module(loaded: Loaded, named: Named, python: JobPython, own_folders: list[str]) -> None:
+def _check_module(loaded: LoadedExperiment, named: Named, python: JobPython, own_folders: list[str]) -> None:
     module = named.name.partition(":")[0]
     with passing_over(Unreadable):
         found = python.find(module, own_folders)
@@ -69,7 +69,7 @@ def _check_module(loaded: Loaded, named: Named, python: JobPython, own_folders: 
             _check_file(loaded, named, found, thoroughly=True)
 
 
-def _check_file(loaded: Loaded, named: Named, file: Path, thoroughly: bool) -> None:
+def _check_file(loaded: LoadedExperiment, named: Named, file: Path, thoroughly: bool) -> None:
     if not file.is_file():
         report_missing(named.path[:2], str(file), loaded.findings, named.path)
         return
@@ -100,7 +100,7 @@ def _defined_in(tree: ast.AST) -> set[str]:
     return found
 
 
-def _check_reward_arguments(loaded: Loaded, number: int, reward: dict[str, object]) -> None:
+def _check_reward_arguments(loaded: LoadedExperiment, number: int, reward: dict[str, object]) -> None:
     name, given = str(reward["name"]), reward.keys() - {"name", "weight"}
     parameters = inspect.signature(references.load(name, "rewards", REWARDS)).parameters
     own = {key: each for key, each in parameters.items() if key not in (*_GIVEN_TO_REWARDS, "_")}

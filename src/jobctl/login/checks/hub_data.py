@@ -18,12 +18,12 @@ from jobctl.core.store.spec import DataSource
 from jobctl.login.checks.model import report_denial
 from jobctl.login.config.document import KeyPath, label
 from jobctl.login.config.inputs import RUN_PREFIX
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 
 _FRONT_MATTER = re.compile(rb"\s*---\s*\n(.*?)\n---", re.S)
 
 
-def check(loaded: Loaded, hub: Hub) -> None:
+def check(loaded: LoadedExperiment, hub: Hub) -> None:
     for path, source in _hub_sources(loaded):
         if "saved" in source.options:
             continue
@@ -38,7 +38,7 @@ def check(loaded: Loaded, hub: Hub) -> None:
                 _check_card(loaded, path, source, card)
 
 
-def check_offline(loaded: Loaded, hub: Hub) -> None:
+def check_offline(loaded: LoadedExperiment, hub: Hub) -> None:
     model, remedy = loaded.experiment.model, f"run `jobctl prefetch {label(loaded.file)}` first"
     for key, name, revision in (("name", model.name, model.revision), ("tokenizer_path", model.tokenizer_path, None)):
         if name and not os.path.isabs(name) and not name.startswith(RUN_PREFIX) and not loaded.findings.spoils("model"):
@@ -53,7 +53,7 @@ def check_offline(loaded: Loaded, hub: Hub) -> None:
             loaded.findings.add(path, f"{source.name} is not downloaded, and the nodes are offline", remedy)
 
 
-def _hub_sources(loaded: Loaded) -> Iterator[tuple[KeyPath, DataSource]]:
+def _hub_sources(loaded: LoadedExperiment) -> Iterator[tuple[KeyPath, DataSource]]:
     sets: dict[KeyPath, list[DataSource]] = {("data", input_key(loaded.experiment.task)): loaded.inputs.train_data}
     sets |= {("data", "eval", *filter(None, [name])): each for name, each in loaded.inputs.eval_data.items()}
     for path, sources in sets.items():
@@ -71,7 +71,7 @@ def _read_card(content: bytes | None) -> Any:
         return {}
 
 
-def _check_card(loaded: Loaded, path: KeyPath, source: DataSource, card: Json) -> None:
+def _check_card(loaded: LoadedExperiment, path: KeyPath, source: DataSource, card: Json) -> None:
     configs = {str(each["config_name"]): each for each in card.get("configs") or []}
     usual = [name for name, each in configs.items() if each.get("default") or name == "default" or len(configs) == 1]
     config = source.config or next(iter(usual), None)
@@ -92,7 +92,7 @@ def _check_card(loaded: Loaded, path: KeyPath, source: DataSource, card: Json) -
             _check_columns(loaded, path, source, [str(each["name"]) for each in info["features"]])
 
 
-def _check_columns(loaded: Loaded, path: KeyPath, source: DataSource, columns: list[str]) -> None:
+def _check_columns(loaded: LoadedExperiment, path: KeyPath, source: DataSource, columns: list[str]) -> None:
     """Only their names are known here."""
     experiment = loaded.experiment
     text_field, options = experiment.training.get("dataset_text_field"), experiment.data.options

@@ -14,7 +14,7 @@ from jobctl.core.store.trained_with import TrainedWith
 from jobctl.login.checks import arguments, cluster, data, functions, model, packages, storage, transformers_names
 from jobctl.login.checks.job_python import JobPython
 from jobctl.login.checks.likeness import Likeness
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.profile_schema import Profile
 from jobctl.login.jobspec import site
 
@@ -46,7 +46,9 @@ class Inspector:
 
 
 class Inspection:
-    def __init__(self, loaded: Loaded, home: Path, inspector: Inspector, *, thoroughly: bool, is_new: bool) -> None:
+    def __init__(
+        self, loaded: LoadedExperiment, home: Path, inspector: Inspector, *, thoroughly: bool, is_new: bool
+    ) -> None:
         """Without `thoroughly`, only what a job could not do without."""
         self._loaded = loaded
         self._home = home
@@ -164,11 +166,11 @@ class Inspection:
             findings.add(("container", "image"), f"the image {image} does not exist", "correct its path, or build it")
 
 
-def hub_of(loaded: Loaded, cache_dir: Path | None) -> Hub:
+def hub_of(loaded: LoadedExperiment, cache_dir: Path | None) -> Hub:
     return Hub(os.environ | _hub_variables(loaded), cache_dir)
 
 
-def _hub_variables(loaded: Loaded) -> dict[str, str]:
+def _hub_variables(loaded: LoadedExperiment) -> dict[str, str]:
     """As the job will have them, but for being offline: that is said of the nodes."""
     own = {name: value for name, value in (loaded.profile.env | loaded.experiment.env).items() if "\0" not in value}
     own.pop("HF_HUB_OFFLINE", None)

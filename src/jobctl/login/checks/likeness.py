@@ -6,7 +6,7 @@ Each key is the whole experiment less what is named here, so a new setting count
 import functools
 from typing import Any
 
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.readers import as_data
 
 # These change neither what the model and the data must be like, nor what a run costs.
@@ -14,7 +14,7 @@ _TUNING = ("learning_rate", "seed", "data_seed", "weight_decay", "warmup_steps",
 
 
 class Likeness:
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedExperiment) -> None:
         experiment = as_data(loaded.experiment)
         del experiment["name"]
         self._experiment = experiment

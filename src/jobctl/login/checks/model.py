@@ -20,7 +20,7 @@ from jobctl.login.checks.tokenizer_files import TokenizerFiles
 from jobctl.login.config.document import KeyPath
 from jobctl.login.config.findings import dotted
 from jobctl.login.config.inputs import RUN_PREFIX
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 
 _GENERATING = ("sft", "dpo", "grpo", "pretrain", "iterative_sft")
 _CANNOT_ANSWER = ("ForMaskedLM", "ForTokenClassification", "ForQuestionAnswering", "ForPreTraining")
@@ -46,7 +46,7 @@ class Known:
         return positions if isinstance(positions, int) and positions > 0 else None
 
 
-def check(loaded: Loaded, hub: Hub, python: JobPython, folder: Path | None, inherited: Known | None) -> Known:
+def check(loaded: LoadedExperiment, hub: Hub, python: JobPython, folder: Path | None, inherited: Known | None) -> Known:
     """`folder` holds a run's checkpoint, in place of model.name. `inherited` is what an earlier stage will leave."""
     model, findings = loaded.experiment.model, loaded.findings
     name, revision = (str(folder), None) if folder else (model.name or RUN_PREFIX, model.revision)
@@ -82,7 +82,7 @@ def check(loaded: Loaded, hub: Hub, python: JobPython, folder: Path | None, inhe
     return known
 
 
-def config_at_hand(loaded: Loaded, hub: Hub) -> Json | None:
+def config_at_hand(loaded: LoadedExperiment, hub: Hub) -> Json | None:
     """Without asking the hub, or finding fault."""
     name, revision = loaded.experiment.model.name or "", loaded.experiment.model.revision
     with passing_over(Denied, Unanswered, ValueError, TypeError, RecursionError):
@@ -91,7 +91,7 @@ def config_at_hand(loaded: Loaded, hub: Hub) -> Json | None:
     return None
 
 
-def report_denial(loaded: Loaded, path: KeyPath, name: str, denial: Denied) -> None:
+def report_denial(loaded: LoadedExperiment, path: KeyPath, name: str, denial: Denied) -> None:
     if denial.code == "RevisionNotFound":
         cause, remedy = f"{name} has no such revision", "name a branch, a tag or a commit"
         path = ("model", "revision") if path == ("model", "name") else path
@@ -103,7 +103,7 @@ def report_denial(loaded: Loaded, path: KeyPath, name: str, denial: Denied) -> N
     loaded.findings.add(path, f"{dotted(path[:2])}: {cause}", remedy)
 
 
-def _read_model(loaded: Loaded, hub: Hub, name: str, revision: str | None) -> Known:
+def _read_model(loaded: LoadedExperiment, hub: Hub, name: str, revision: str | None) -> Known:
     config = _read_json(loaded, hub, name, revision, "config.json")
     adapter = _read_json(loaded, hub, name, revision, "adapter_config.json") if config is None else None
     if config is None and adapter is None:
@@ -126,7 +126,7 @@ def _read_model(loaded: Loaded, hub: Hub, name: str, revision: str | None) -> Kn
     return Known(config and model_config.overridden(config, trained.config), None, adapter.get("task_type"), trained)
 
 
-def _read_json(loaded: Loaded, hub: Hub, name: str, revision: str | None, file: str) -> Json | None:
+def _read_json(loaded: LoadedExperiment, hub: Hub, name: str, revision: str | None, file: str) -> Json | None:
     content = hub.read(name, revision, file)
     try:
         return None if content is None else dict(json.loads(content))
@@ -135,14 +135,16 @@ def _read_json(loaded: Loaded, hub: Hub, name: str, revision: str | None, file: 
         return None
 
 
-def _read_tokenizer(loaded: Loaded, hub: Hub, key: KeyPath, name: str, revision: str | None) -> TokenizerFiles | None:
+def _read_tokenizer(
+    loaded: LoadedExperiment, hub: Hub, key: KeyPath, name: str, revision: str | None
+) -> TokenizerFiles | None:
     found = tokenizer_files.read(hub, name, revision)
     if found is None:
         loaded.findings.add(key, f"{name} has no tokenizer", "set model.tokenizer_path to a model that has its own")
     return found
 
 
-def _check_kind(loaded: Loaded, known: Known) -> None:
+def _check_kind(loaded: LoadedExperiment, known: Known) -> None:
     config = known.config or {}
     model, task, findings = loaded.experiment.model, loaded.experiment.task, loaded.findings
     if model.class_ or model.trust_remote_code or "model_type" not in config:
@@ -169,7 +171,7 @@ def _check_kind(loaded: Loaded, known: Known) -> None:
             findings.notes.append(f"{cause}, so a longer row will fail")
 
 
-def _check_template(loaded: Loaded) -> None:
+def _check_template(loaded: LoadedExperiment) -> None:
     if template := loaded.inputs.chat_template:
         try:
             jinja_chats.compiled(template)

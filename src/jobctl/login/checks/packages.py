@@ -13,7 +13,7 @@ from jobctl.login.checks.job_python import JobPython, Unreadable
 from jobctl.login.config.document import KeyPath
 from jobctl.login.config.findings import dotted
 from jobctl.login.config.inputs import report_missing
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 
 # The lowest and the highest, as in pyproject.toml.
 TESTED_VERSIONS = {
@@ -36,7 +36,7 @@ _NEED_A_GPU = ("liger_kernel", "unsloth", "flash_attn")
 _TASK_NAMES = re.compile(r"""^[ -]*(?:task|group|tag): *["']?([\w.+-]+)|^ *- +["']?([\w.+-]+)["']? *$""", re.M)
 
 
-def check(loaded: Loaded, python: JobPython) -> None:
+def check(loaded: LoadedExperiment, python: JobPython) -> None:
     experiment, findings = loaded.experiment, loaded.findings
     has_gpus = loaded.profile.device != "cpu" and 0 not in (
         experiment.resources.gpus_per_node,
@@ -60,7 +60,7 @@ def check(loaded: Loaded, python: JobPython) -> None:
             _check_lm_eval_tasks(loaded, for_evaluation)
 
 
-def _note_untested_versions(loaded: Loaded, python: JobPython) -> None:
+def _note_untested_versions(loaded: LoadedExperiment, python: JobPython) -> None:
     """The worker patches these libraries, and a patch can go wrong where its target has changed."""
     try:
         installed = packages.installed(python.search)
@@ -83,7 +83,7 @@ def requirement_for(name: str) -> str:
     return f"{name}>={lowest[0]}.{lowest[1]},<{highest[0]}.{highest[1] + 1}"
 
 
-def _wanted(loaded: Loaded) -> Iterator[tuple[KeyPath, str]]:
+def _wanted(loaded: LoadedExperiment) -> Iterator[tuple[KeyPath, str]]:
     model, training, evaluation = loaded.experiment.model, loaded.experiment.training, loaded.experiment.evaluation
     if evaluation.lm_eval:
         yield ("evaluation", "lm_eval"), "lm_eval"
@@ -108,7 +108,7 @@ def _wanted(loaded: Loaded) -> Iterator[tuple[KeyPath, str]]:
     yield from ((("evaluation", "metrics"), package) for package in dict.fromkeys(filter(None, needed)))
 
 
-def _check_lm_eval_tasks(loaded: Loaded, python: JobPython) -> None:
+def _check_lm_eval_tasks(loaded: LoadedExperiment, python: JobPython) -> None:
     settings, path = loaded.experiment.evaluation.lm_eval or {}, ("evaluation", "lm_eval")
     own = settings.get("include_path")
     if own and not Path(own).is_dir():

@@ -16,7 +16,7 @@ from jobctl.core.errors import InputError, Problem
 from jobctl.core.examples.templates import TemplateCheck
 from jobctl.core.store.spec import SMALL_DATA_BYTES, DataFile, DataSource
 from jobctl.login.config.document import label
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 
 _LARGE_FILES, _LARGE_ROWS = 10, 200
 _MOST_RENDERED = 300  # of a file, and then only conversations of a new shape
@@ -41,7 +41,7 @@ class CheckedSet:
 
 class RecordCheck:
     def __init__(
-        self, loaded: Loaded, options: Record, model: ModelTraits, templates: dict[bool, TemplateCheck]
+        self, loaded: LoadedExperiment, options: Record, model: ModelTraits, templates: dict[bool, TemplateCheck]
     ) -> None:
         """`options` are those of `data`. `templates` are by whether a record has images, and empty if not known."""
         self._loaded, self._findings, self._options = loaded, loaded.findings, options
@@ -163,7 +163,7 @@ def _shape_of(record: Record) -> tuple[object, ...]:
     return record.get("tools") == "null", *kinds
 
 
-def _check_answers(loaded: Loaded, training: dict[str, Record], evaluation: dict[str, Record]) -> None:
+def _check_answers(loaded: LoadedExperiment, training: dict[str, Record], evaluation: dict[str, Record]) -> None:
     """What rewards and metrics compare the generations with."""
     experiment, task = loaded.experiment, loaded.experiment.task or ""
     rewards = [

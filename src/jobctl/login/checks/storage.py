@@ -8,14 +8,14 @@ from pathlib import Path
 
 from jobctl.core.errors import Problem
 from jobctl.core.store.spec import JobSpec
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 _ON_A_DISK = ("ext2", "ext3", "ext4", "xfs", "btrfs", "overlay")
 _TEMPORARY = ("/tmp/", "/var/tmp/", "/dev/shm/", "/run/")
 
 
-def check_visible(loaded: Loaded, spec: JobSpec, home: Path) -> None:
+def check_visible(loaded: LoadedExperiment, spec: JobSpec, home: Path) -> None:
     """Call only if the nodes are other machines. Any other local disk may well be exported to them."""
     profile, own = loaded.profile_findings, loaded.findings
     named_by = (
@@ -46,7 +46,7 @@ def is_private(path: str, mounts: str) -> bool:
     return kind in _IN_MEMORY or (kind in _ON_A_DISK and f"{path}/".startswith(_TEMPORARY))
 
 
-def check_room(loaded: Loaded, home: Path, needed_gib: float, checkpoint_gib: float) -> None:
+def check_room(loaded: LoadedExperiment, home: Path, needed_gib: float, checkpoint_gib: float) -> None:
     """Free space is the file system's, so a quota may still leave less."""
     folder = Path(loaded.profile.scratch or home)
     free_gib = shutil.disk_usage(next(each for each in (folder, *folder.parents) if os.path.exists(each))).free / 2**30

@@ -9,7 +9,7 @@ from typing import Any
 
 from jobctl.core.hub import Hub, Unanswered
 from jobctl.core.store.files import Json
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -52,7 +52,7 @@ def read(hub: Hub, name: str, revision: str | None) -> TokenizerFiles | None:
     )
 
 
-def as_the_job_loads_it(found: TokenizerFiles, loaded: Loaded, hub: Hub) -> TokenizerFiles:
+def as_the_job_loads_it(found: TokenizerFiles, loaded: LoadedExperiment, hub: Hub) -> TokenizerFiles:
     experiment = loaded.experiment
     if loaded.inputs.chat_template:
         found = found.with_template(loaded.inputs.chat_template)

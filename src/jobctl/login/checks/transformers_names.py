@@ -9,14 +9,14 @@ from jobctl.core.store.files import Json
 from jobctl.login.checks.job_python import JobPython, Unreadable
 from jobctl.login.config.document import KeyPath
 from jobctl.login.config.findings import dotted
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.jobspec.generating import OWN_KEYS
 
 _POPPED = re.compile(r'self\.(\w+) = kwargs\.pop\(\s*"\1"')
 _DECLARED = re.compile(r'^    (\w+): |^ +self\.(\w+) = |^        "(\w+)": "\w+",?$', re.M)
 
 
-def check_generation(loaded: Loaded, python: JobPython) -> None:
+def check_generation(loaded: LoadedExperiment, python: JobPython) -> None:
     with passing_over(Unreadable):
         source = python.find("transformers.generation.configuration_utils")
         known = _POPPED.findall(source.read_text(encoding="utf-8")) if source else []
@@ -25,13 +25,13 @@ def check_generation(loaded: Loaded, python: JobPython) -> None:
             loaded.findings.add(("generation", name), cause, suggest(name, [*known, *OWN_KEYS]))
 
 
-def check_model_config(loaded: Loaded, config: Json, python: JobPython) -> None:
+def check_model_config(loaded: LoadedExperiment, config: Json, python: JobPython) -> None:
     """`config` is the model's own. It may leave out a value that has its class's default."""
     with passing_over(Unreadable):
         _check_section(loaded, ("model", "config"), loaded.experiment.model.config or {}, config, python)
 
 
-def _check_section(loaded: Loaded, path: KeyPath, overrides: Json, config: Json, python: JobPython) -> None:
+def _check_section(loaded: LoadedExperiment, path: KeyPath, overrides: Json, config: Json, python: JobPython) -> None:
     for name, value in overrides.items():
         where, stored = (*path, name), config.get(name)
         if name.endswith("_config") and isinstance(value, dict) and isinstance(stored, dict):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jobctl.core.debug_log import passing_over
 from jobctl.core.state import retention
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import checkpoints, evaluations, files, jobs
 from jobctl.core.store.facts import Facts
 from jobctl.core.store.run import Run
@@ -47,20 +47,20 @@ class Survey:
         has_new_job = {job.key for job in jobs.read_all(run)} - {job.key for job in then.jobs}
         return bool(has_new_job) or run.last_launch() != then.launch or evaluations.read_all(run) != then.evaluations
 
-    def add_run(self, view: View, uses: Uses, *, best_optimizer: bool) -> None:
-        run = view.facts.run
-        self.seen[run.dir] = view.facts
+    def add_run(self, run_state: RunState, uses: Uses, *, best_optimizer: bool) -> None:
+        run = run_state.facts.run
+        self.seen[run.dir] = run_state.facts
         stage = uses.awaited.get(run.id)
-        if reason := retention.why_not_to_clean(view) or (stage and f"the later stage {stage} needs it"):
+        if reason := retention.why_not_to_clean(run_state) or (stage and f"the later stage {stage} needs it"):
             self.kept.append((run.id, run.storage, reason))
             return
-        for each in _of_run(view, best_optimizer):
+        for each in _of_run(run_state, best_optimizer):
             if user := uses.user_of(each.path, run):
                 self.kept.append((run.id, each.path, f"run {user} names it"))
             elif each.parts and not each.path.is_symlink():
                 self.waste.append(each)
-        best = next((each for each in view.facts.checkpoints if each.step == view.best_step), None)
-        if best and best.resumable and not best_optimizer and view.training.state == "completed":
+        best = next((each for each in run_state.facts.checkpoints if each.step == run_state.best_step), None)
+        if best and best.resumable and not best_optimizer and run_state.training.state == "completed":
             folder = checkpoints.path(run, best.step)
             if _is_a_trainers(folder):
                 self.kept.append((run.id, folder, "the best; --best-optimizer takes its optimizer state"))
@@ -116,10 +116,10 @@ def _remove_snapshot(path: Path) -> bool:
     return True
 
 
-def _of_run(view: View, best_optimizer: bool) -> Iterator[Waste]:
-    run, spec, saved = view.facts.run, view.facts.spec, view.facts.checkpoints
+def _of_run(run_state: RunState, best_optimizer: bool) -> Iterator[Waste]:
+    run, spec, saved = run_state.facts.run, run_state.facts.spec, run_state.facts.checkpoints
     intact = {each.step for each in saved if not checkpoints.damage(checkpoints.path(run, each.step), each)}
-    removed, stripped = retention.cleaned_out(view, intact, best_optimizer=best_optimizer)
+    removed, stripped = retention.cleaned_out(run_state, intact, best_optimizer=best_optimizer)
     yield from (Waste("checkpoint", checkpoints.path(run, step), run) for step in removed)
     folders = (checkpoints.path(run, step) for step in stripped)
     yield from (Waste(OPTIMIZER, folder, run) for folder in folders if _is_a_trainers(folder))

@@ -22,7 +22,7 @@ _BLANK = Experiment()
 
 
 @dataclass
-class Loaded:
+class LoadedExperiment:
     file: Path
     experiment: Experiment
     profile: Profile
@@ -49,7 +49,7 @@ class Loaded:
 
 
 @dataclass
-class Written:
+class WrittenExperiment:
     """A file with its bases and overrides, before any value is read. The runs of a sweep share all but `root`."""
 
     file: Path
@@ -65,14 +65,14 @@ class Written:
 
 def load(
     file: str | Path, overrides: Sequence[str] = (), cluster: str | None = None, earlier: Inputs | None = None
-) -> Loaded:
+) -> LoadedExperiment:
     """`earlier` is what a run that is resumed already has, where the original files may be gone."""
     written = read(file, overrides)
     require_one_run(written)
     return settle(written, cluster, earlier, {text.partition("=")[0] for text in overrides})
 
 
-def require_one_run(written: Written) -> None:
+def require_one_run(written: WrittenExperiment) -> None:
     for key in ("sweep", "stages"):
         if node := written.section(key):
             remedy = f"use `jobctl submit`, or add {key}=null and the keys of the one run that you mean"
@@ -81,7 +81,7 @@ def require_one_run(written: Written) -> None:
             )
 
 
-def read(file: str | Path, overrides: Sequence[str]) -> Written:
+def read(file: str | Path, overrides: Sequence[str]) -> WrittenExperiment:
     path = compose.absolute(str(file), Path.cwd())
     problems: list[Problem] = []
     secrets = Secrets()
@@ -90,23 +90,23 @@ def read(file: str | Path, overrides: Sequence[str]) -> Written:
     assert isinstance(root.value, dict)
     if (name := root.child("name")) is None or name.is_null:
         root.value["name"] = Node(path.stem.replace("${", "$${"), root.origin, plain=False)
-    return Written(path, root, problems, secrets)
+    return WrittenExperiment(path, root, problems, secrets)
 
 
-def from_command_line(name: str, overrides: Sequence[str]) -> Written:
+def from_command_line(name: str, overrides: Sequence[str]) -> WrittenExperiment:
     """An experiment that has no file. It stands where one of this name would, in the working directory."""
-    written = Written(Path.cwd() / name, Node({}, Origin(compose.COMMAND_LINE, Path.cwd())), [], Secrets())
+    written = WrittenExperiment(Path.cwd() / name, Node({}, Origin(compose.COMMAND_LINE, Path.cwd())), [], Secrets())
     compose.override(written.root, overrides, written.problems, written.secrets)
     return written
 
 
 def settle(
-    written: Written,
+    written: WrittenExperiment,
     cluster: str | None,
     earlier: Inputs | None = None,
     changed: Collection[str] = (),
     made_later: tuple[str, ...] = (),
-) -> Loaded:
+) -> LoadedExperiment:
     """`made_later` has the starts of the paths that an earlier stage may write. A stage's `stages` are their places."""
     root, secrets = written.root, written.secrets
     findings = Findings(root, written.problems, [])
@@ -126,12 +126,14 @@ def settle(
     _check_task(experiment, findings)
     found = dataclasses.replace(earlier) if earlier else Inputs(made_later=made_later)
     _read_inputs(experiment, findings, found, changed if earlier else None)
-    return Loaded(written.file, experiment, profile, found, secrets, findings, profile_findings)
+    return LoadedExperiment(written.file, experiment, profile, found, secrets, findings, profile_findings)
 
 
 def load_profile(cluster: str | None, project: Path) -> Profile:
     """The one that an experiment would get if it named none."""
-    profile, findings = _read_profile(Written(project, Node({}, Origin("", project)), [], Secrets()), cluster, project)
+    profile, findings = _read_profile(
+        WrittenExperiment(project, Node({}, Origin("", project)), [], Secrets()), cluster, project
+    )
     findings.raise_if_any()
     return profile
 
@@ -148,7 +150,7 @@ def _declare_secrets(findings: Findings, secrets: Secrets) -> None:
     secrets.learn_from(findings.root)
 
 
-def _read_profile(written: Written, cluster: str | None, project: Path) -> tuple[Profile, Findings]:
+def _read_profile(written: WrittenExperiment, cluster: str | None, project: Path) -> tuple[Profile, Findings]:
     """--cluster, else the experiment's own, else JOBCTL_CLUSTER. The key is left naming the file that was read."""
     root, problems = written.root, written.problems
     assert isinstance(root.value, dict)

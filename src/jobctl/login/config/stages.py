@@ -11,7 +11,7 @@ from jobctl.login.config import compose
 from jobctl.login.config.document import Node
 from jobctl.login.config.findings import Findings
 from jobctl.login.config.inputs import RUN_PREFIX
-from jobctl.login.config.load import Written
+from jobctl.login.config.load import WrittenExperiment
 from jobctl.login.config.schema import TRAINING_ONLY
 
 _PLACE = re.compile(r"(?<!\$)\$\{stages\.([\w-]+)\.")
@@ -21,12 +21,12 @@ _INHERITING = (("model", "name"), ("start_from",))
 @dataclass(frozen=True)
 class Stage:
     name: str
-    written: Written
+    written: WrittenExperiment
     after: list[str]
     inherits: tuple[Node, str, str] | None  # the value that names an earlier stage, that stage, and which checkpoint
 
 
-def expand(written: Written, overrides: Sequence[str]) -> list[Stage]:
+def expand(written: WrittenExperiment, overrides: Sequence[str]) -> list[Stage]:
     assert isinstance(written.root.value, dict)
     node = written.root.value.pop("stages")
     written.secrets.begin_group(written.root)
@@ -58,7 +58,7 @@ def expand(written: Written, overrides: Sequence[str]) -> list[Stage]:
 
 
 def _stage(
-    name: str, all_stages: dict[str, Node], written: Written, overrides: Sequence[str], findings: Findings
+    name: str, all_stages: dict[str, Node], written: WrittenExperiment, overrides: Sequence[str], findings: Findings
 ) -> Stage:
     problems, secrets = written.problems, written.secrets
     own = compose.on_bases(all_stages[name].copy(), problems, secrets, (written.file.resolve(),), [])

@@ -13,7 +13,7 @@ from jobctl.login.config import compose
 from jobctl.login.config.document import KeyPath, Node, typed
 from jobctl.login.config.findings import Findings, dotted
 from jobctl.login.config.interpolation import interpolate
-from jobctl.login.config.load import Written
+from jobctl.login.config.load import WrittenExperiment
 from jobctl.login.config.readers import passed_through, read_section
 from jobctl.login.config.schema import Sweep
 
@@ -26,11 +26,11 @@ Settings = dict[str, Node]  # by dotted key
 
 @dataclass(frozen=True)
 class Point:
-    written: Written
+    written: WrittenExperiment
     settings: dict[str, Any]
 
 
-def expand(written: Written) -> tuple[Sweep, Iterator[Point]]:
+def expand(written: WrittenExperiment) -> tuple[Sweep, Iterator[Point]]:
     """The size is known, and refused, before any run is worked out."""
     assert isinstance(written.root.value, dict)
     node = written.root.value.pop("sweep")
@@ -50,7 +50,7 @@ def expand(written: Written) -> tuple[Sweep, Iterator[Point]]:
     return sweep, (_point(written, parts) for parts in itertools.product(*axes))
 
 
-def _read(node: Node, findings: Findings, written: Written) -> Sweep:
+def _read(node: Node, findings: Findings, written: WrittenExperiment) -> Sweep:
     if not isinstance(node.value, dict):
         findings.add(
             ("sweep",), "sweep must be a mapping", "write sweep: {grid: {training.learning_rate: [1e-5, 2e-5]}}"
@@ -62,7 +62,7 @@ def _read(node: Node, findings: Findings, written: Written) -> Sweep:
     return read_section(Sweep, node, ("sweep",), findings)
 
 
-def _point(written: Written, parts: tuple[Settings, ...]) -> Point:
+def _point(written: WrittenExperiment, parts: tuple[Settings, ...]) -> Point:
     root, settings = written.root.copy(), {key: node for part in parts for key, node in part.items()}
     for key, node in settings.items():
         compose.assign(root, key.split("."), node.copy())
@@ -171,7 +171,7 @@ def _draw(space: Node, lots: random.Random) -> Node:
     return Node(repr(min(high, max(low, float(f"{drawn:.4g}")))), space.origin)
 
 
-def _seeds(seeds: Node | None, written: Written, findings: Findings) -> Iterator[list[Settings]]:
+def _seeds(seeds: Node | None, written: WrittenExperiment, findings: Findings) -> Iterator[list[Settings]]:
     if seeds is None:
         return
     given, args = _numbers(seeds), written.section("args")
@@ -190,7 +190,7 @@ def _seeds(seeds: Node | None, written: Written, findings: Findings) -> Iterator
     yield [{key: Node(str(each), seeds.origin)} for each in listed]
 
 
-def _check_keys(axes: list[list[Settings]], written: Written, findings: Findings) -> None:
+def _check_keys(axes: list[list[Settings]], written: WrittenExperiment, findings: Findings) -> None:
     seen: set[str] = set()
     for axis in axes:
         keys = {key: node for settings in axis for key, node in settings.items()}

@@ -4,7 +4,7 @@ import math
 
 from jobctl.core.catalog import GENERATE_TASK, model_size
 from jobctl.core.store.files import Json
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.readers import as_data
 from jobctl.login.config.schema import Resources
 from jobctl.login.estimate import GIB, NoEstimate, architectures, gpus
@@ -13,7 +13,7 @@ from jobctl.login.jobspec.site import gpu_type_of
 _USUAL_NODE_SIZE = 8
 
 
-def ask_for_enough_gpus(loaded: Loaded, config: Json | None, *, in_own_allocation: bool) -> None:
+def ask_for_enough_gpus(loaded: LoadedExperiment, config: Json | None, *, in_own_allocation: bool) -> None:
     """Writes them into the experiment. `config` is the model's config.json."""
     experiment, profile = loaded.experiment, loaded.profile
     if loaded.is_script or not config or profile.device == "cpu" or experiment.backend == "local":
@@ -26,7 +26,7 @@ def ask_for_enough_gpus(loaded: Loaded, config: Json | None, *, in_own_allocatio
         _widen(loaded, config, "evaluation.resources", [*layers, profile.resources])
 
 
-def _is_evaluated(loaded: Loaded) -> bool:
+def _is_evaluated(loaded: LoadedExperiment) -> bool:
     experiment = loaded.experiment
     return bool(loaded.inputs.eval_data or experiment.data.holdout or experiment.evaluation.lm_eval)
 
@@ -35,7 +35,7 @@ def _has_size(resources: Resources) -> bool:
     return resources.gpus is not None or resources.gpus_per_node is not None
 
 
-def _widen(loaded: Loaded, config: Json, key: str, layers: list[Resources]) -> None:
+def _widen(loaded: LoadedExperiment, config: Json, key: str, layers: list[Resources]) -> None:
     """The first of `layers` is the job's own section, and the others are what it falls back on."""
     own = layers[0]
     gpu_type = next((each.gpu_type for each in layers if each.gpu_type), None)
@@ -58,7 +58,7 @@ def _widen(loaded: Loaded, config: Json, key: str, layers: list[Resources]) -> N
     loaded.findings.notes.append(note)
 
 
-def _weights_bytes(loaded: Loaded, config: Json) -> float:
+def _weights_bytes(loaded: LoadedExperiment, config: Json) -> float:
     """0 for an architecture that jobctl does not know."""
     experiment = loaded.experiment
     try:

@@ -8,7 +8,7 @@ from jobctl.core.catalog import SCRIPT_TASK
 from jobctl.core.hub import Hub
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import DataSource, JobSpec
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.estimate import (
     GIB,
     arguments,
@@ -77,7 +77,7 @@ def as_json(value: Any) -> Any:
     return [as_json(part) for part in value] if isinstance(value, list) else value
 
 
-def of(loaded: Loaded, spec: JobSpec, model_config: Json | None, home: Path, hub: Hub) -> Estimate:
+def of(loaded: LoadedExperiment, spec: JobSpec, model_config: Json | None, home: Path, hub: Hub) -> Estimate:
     if spec.task == SCRIPT_TASK:
         raise NoEstimate("jobctl cannot know what a script trains")
     if not isinstance(model_config, dict):
@@ -88,7 +88,7 @@ def of(loaded: Loaded, spec: JobSpec, model_config: Json | None, home: Path, hub
 class _Estimator:
     """Holds what stays the same while a remedy is sought: the site, the data and the earlier runs."""
 
-    def __init__(self, loaded: Loaded, spec: JobSpec, config: Json, home: Path, hub: Hub) -> None:
+    def __init__(self, loaded: LoadedExperiment, spec: JobSpec, config: Json, home: Path, hub: Hub) -> None:
         self.loaded, self.spec, self.hub = loaded, spec, hub
         self.site = site.of(loaded, spec, home)
         self.capacity_gib = self.site.gpu.memory_gib if self.site.gpu else None

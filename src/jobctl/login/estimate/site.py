@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jobctl.core.store.spec import JobSpec, Shape
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.estimate import gpus, history, speed
 from jobctl.login.estimate.gpus import Gpu
 from jobctl.login.estimate.history import Observation
@@ -34,7 +34,7 @@ class Site(NamedTuple):
         return self.charged_gpus(shape.nodes, shape.gpus_per_node)
 
 
-def of(loaded: Loaded, spec: JobSpec, home: Path) -> Site:
+def of(loaded: LoadedExperiment, spec: JobSpec, home: Path) -> Site:
     profile, asked = loaded.profile, loaded.experiment.resources
     entry = gpu_type_of(profile, asked.gpu_type)
     gpu = gpus.described(asked.gpu_type, entry, asked.constraint, asked.partition) if spec.train.gpus else None

@@ -11,7 +11,7 @@ from jobctl.core.store.files import Json
 from jobctl.core.store.spec import Code, JobSpec, Program, Recovery
 from jobctl.core.units import parse_duration_s
 from jobctl.login.config import own_code, schema
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.jobspec import deepspeed, evaluation, generating, resources, schedule, site, tasks
 from jobctl.login.jobspec.resources import Room
 
@@ -36,7 +36,7 @@ class Surroundings:
     merged_step: int | None = None  # of a launch that only merges its adapter
 
 
-def build(loaded: Loaded, around: Surroundings) -> JobSpec:
+def build(loaded: LoadedExperiment, around: Surroundings) -> JobSpec:
     """Problems are added to `loaded.findings`, and the spec is only of use if there are none."""
     experiment, profile, findings = loaded.experiment, loaded.profile, loaded.findings
     experiment.resources = resources.settle_training(loaded, around.room)
@@ -110,7 +110,7 @@ def build(loaded: Loaded, around: Surroundings) -> JobSpec:
     )
 
 
-def _task_parts(loaded: Loaded, around: Surroundings, ranks: int) -> Json:
+def _task_parts(loaded: LoadedExperiment, around: Surroundings, ranks: int) -> Json:
     if loaded.is_script:
         return _script_parts(loaded, around)
     if loaded.experiment.task == GENERATE_TASK:
@@ -118,7 +118,7 @@ def _task_parts(loaded: Loaded, around: Surroundings, ranks: int) -> Json:
     return tasks.parts(loaded, ranks)
 
 
-def _script_parts(loaded: Loaded, around: Surroundings) -> Json:
+def _script_parts(loaded: LoadedExperiment, around: Surroundings) -> Json:
     experiment = loaded.experiment
     launcher = experiment.launcher or ("accelerate" if loaded.inputs.accelerate else "none")
     if loaded.inputs.accelerate and launcher != "accelerate":
@@ -132,7 +132,7 @@ def _script_parts(loaded: Loaded, around: Surroundings) -> Json:
     return {"program": program, "deepspeed": config if config and deepspeed.is_sound(config, loaded.findings) else None}
 
 
-def _services(loaded: Loaded, around: Surroundings) -> dict[str, Json]:
+def _services(loaded: LoadedExperiment, around: Surroundings) -> dict[str, Json]:
     found = {}
     for name, service in loaded.experiment.services.items():
         if not service.command and not loaded.findings.spoils("services", name):

@@ -7,7 +7,7 @@ from jobctl.core.catalog import METRICS, TASKS, references
 from jobctl.core.errors import suggest
 from jobctl.core.store.spec import Evaluating, Interval
 from jobctl.login.config.inputs import RUN_PREFIX
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.jobspec import schedule
 
 HOLDOUT = "holdout"  # the set's name, where there are others
@@ -15,7 +15,7 @@ _TRAINERS_LOGGING_STEPS = 10
 _SAMPLES = 20
 
 
-def rule(loaded: Loaded) -> Evaluating | None:
+def rule(loaded: LoadedExperiment) -> Evaluating | None:
     experiment, findings = loaded.experiment, loaded.findings
     section, training = experiment.evaluation, {} if loaded.is_script else experiment.training
     every = schedule.interval(training, "eval", training.get("logging_steps") or _TRAINERS_LOGGING_STEPS, findings)
@@ -57,7 +57,7 @@ def rule(loaded: Loaded) -> Evaluating | None:
     )
 
 
-def _set_names(loaded: Loaded) -> list[str]:
+def _set_names(loaded: LoadedExperiment) -> list[str]:
     if loaded.is_script or loaded.experiment.task is None:
         return []
     names = list(loaded.inputs.eval_data)
@@ -68,7 +68,7 @@ def _set_names(loaded: Loaded) -> list[str]:
     return [HOLDOUT, *names] if names else [""]
 
 
-def _refuse_wishes(loaded: Loaded, every: Interval | None) -> None:
+def _refuse_wishes(loaded: LoadedExperiment, every: Interval | None) -> None:
     section, training = loaded.experiment.evaluation, {} if loaded.is_script else loaded.experiment.training
     wishes = {
         **{("evaluation", key): getattr(section, key) for key in ("slurm_eval", "baseline", "early_stopping", "only")},
@@ -83,7 +83,7 @@ def _refuse_wishes(loaded: Loaded, every: Interval | None) -> None:
             loaded.findings.add(path, cause, "add data.eval or data.holdout")
 
 
-def _settle_only(loaded: Loaded) -> None:
+def _settle_only(loaded: LoadedExperiment) -> None:
     experiment = loaded.experiment
     experiment.evaluation.slurm_eval, name = False, experiment.model.name or ""
     if loaded.is_script or not (os.path.isabs(name) or name.startswith(RUN_PREFIX)):
@@ -94,7 +94,7 @@ def _settle_only(loaded: Loaded) -> None:
         loaded.findings.add(("model", "lora"), cause, "set lora: null here; the model's own adapter is used")
 
 
-def _settle_place(loaded: Loaded, *, needs_own_job: bool) -> None:
+def _settle_place(loaded: LoadedExperiment, *, needs_own_job: bool) -> None:
     section, findings = loaded.experiment.evaluation, loaded.findings
     if section.slurm_eval is None:
         section.slurm_eval = loaded.profile.submit_from_job or needs_own_job
@@ -107,7 +107,7 @@ def _settle_place(loaded: Loaded, *, needs_own_job: bool) -> None:
         )
 
 
-def _settle_metrics(loaded: Loaded) -> None:
+def _settle_metrics(loaded: LoadedExperiment) -> None:
     experiment, findings, path = loaded.experiment, loaded.findings, ("evaluation", "metrics")
     section, task = experiment.evaluation, experiment.task or ""
     section.metrics = section.metrics or list(TASKS[task].default_metrics)
@@ -124,7 +124,7 @@ def _settle_metrics(loaded: Loaded) -> None:
         experiment.training["predict_with_generate"] = True
 
 
-def _best_metric(loaded: Loaded, sets: list[str]) -> str:
+def _best_metric(loaded: LoadedExperiment, sets: list[str]) -> str:
     """A bare metric means that of the first set."""
     section, findings = loaded.experiment.evaluation, loaded.findings
     metrics = [references.short_name(name) for name in section.metrics]
@@ -161,7 +161,7 @@ def _best_metric(loaded: Loaded, sets: list[str]) -> str:
     return [*chosen, *names, *benchmarks, "loss"][0]
 
 
-def _direction(loaded: Loaded, best: str) -> bool:
+def _direction(loaded: LoadedExperiment, best: str) -> bool:
     section, findings = loaded.experiment.evaluation, loaded.findings
     higher, is_ours = catalog.higher_is_better(best), best.rpartition("/")[2] in METRICS
     given = {

@@ -6,7 +6,7 @@ from pathlib import Path
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import Generating
 from jobctl.login.config.document import label
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.readers import as_data
 
 OWN_KEYS = {"batch_size": 8, "seed": 0}  # under `generation`, with their defaults
@@ -20,7 +20,7 @@ _REFUSED = {
 }
 
 
-def parts(loaded: Loaded) -> Json:
+def parts(loaded: LoadedExperiment) -> Json:
     experiment = loaded.experiment
     given = {name: value for name, value in experiment.generation.items() if value is not None}
     _check_values(loaded, given)
@@ -42,7 +42,7 @@ def _with_sampling_settled(arguments: Json) -> Json:
     return arguments
 
 
-def _check_values(loaded: Loaded, given: Json) -> None:
+def _check_values(loaded: LoadedExperiment, given: Json) -> None:
     for name, value in given.items():
         path = ("generation", name)
         cause = f"generation.{name} cannot be {value!r}"
@@ -56,7 +56,7 @@ def _check_values(loaded: Loaded, given: Json) -> None:
             loaded.findings.add(path, cause, "give a number from 0 to 1")
 
 
-def _check_output(loaded: Loaded) -> None:
+def _check_output(loaded: LoadedExperiment) -> None:
     if loaded.experiment.output is None:
         return
     output = Path(loaded.experiment.output)

@@ -8,7 +8,7 @@ from jobctl.core import units
 from jobctl.core.store.spec import Options, Shape
 from jobctl.login.config.document import KeyPath
 from jobctl.login.config.findings import Findings, dotted
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.schema import Resources
 from jobctl.login.jobspec import site
 from jobctl.login.jobspec.site import gpu_type_of
@@ -51,7 +51,7 @@ class Room:
     qos: str | None
 
 
-def settle_training(loaded: Loaded, room: Room | None) -> Resources:
+def settle_training(loaded: LoadedExperiment, room: Room | None) -> Resources:
     profile, own = loaded.profile, loaded.experiment.resources
     gpu_type = own.gpu_type or profile.resources.gpu_type
     defaults = _layered(profile.resources, gpu_type_of(profile, gpu_type).resources)
@@ -68,7 +68,7 @@ def settle_training(loaded: Loaded, room: Room | None) -> Resources:
     return settled
 
 
-def settle_evaluation(loaded: Loaded, training: Resources) -> Resources:
+def settle_evaluation(loaded: LoadedExperiment, training: Resources) -> Resources:
     profile, own = loaded.profile, loaded.experiment.evaluation.resources
     inherited = Resources(**{key: getattr(training, key) for key in _INHERITED_BY_EVALUATION})
     of_type = gpu_type_of(profile, own.gpu_type or training.gpu_type).resources
@@ -87,7 +87,7 @@ def settle_evaluation(loaded: Loaded, training: Resources) -> Resources:
     return _as_the_site_wants(replace(settled, time_min=None), path, loaded)
 
 
-def _as_the_site_wants(resources: Resources, path: KeyPath, loaded: Loaded) -> Resources:
+def _as_the_site_wants(resources: Resources, path: KeyPath, loaded: LoadedExperiment) -> Resources:
     profile, seconds = loaded.profile, units.parse_duration_s
     if resources.memory and not profile.memory_request:
         loaded.findings.notes.append(f"{dotted(path)}.memory is left out, since this site takes no --mem")
@@ -107,7 +107,7 @@ def _as_the_site_wants(resources: Resources, path: KeyPath, loaded: Loaded) -> R
     return resources
 
 
-def shape_of(resources: Resources, loaded: Loaded, path: KeyPath, room: Room | None = None) -> Shape:
+def shape_of(resources: Resources, loaded: LoadedExperiment, path: KeyPath, room: Room | None = None) -> Shape:
     profile = loaded.profile
     nodes, gpus = resources.nodes or 1, resources.gpus_per_node or 0
     sbatch: Options = {"nodes": str(nodes), "ntasks-per-node": str(max(1, gpus))}
@@ -183,7 +183,7 @@ def _sized(own: Resources, defaults: Resources, path: KeyPath, findings: Finding
     return replace(_layered(defaults, own), nodes=nodes, gpus_per_node=per_node, gpus=None)
 
 
-def _own_options(given: Options, path: KeyPath, loaded: Loaded, taken: Options) -> Options:
+def _own_options(given: Options, path: KeyPath, loaded: LoadedExperiment, taken: Options) -> Options:
     options: Options = {}
     for key, value in given.items():
         name = key.lstrip("-").replace("_", "-")

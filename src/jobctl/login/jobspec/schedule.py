@@ -4,7 +4,7 @@ from jobctl.core.errors import suggest
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import Interval, Saving
 from jobctl.login.config.findings import Findings
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 
 _TAKEN_OVER = (
     "global_batch_size",
@@ -46,7 +46,7 @@ def for_trainer(training: Json, findings: Findings) -> Json:
     return {key: value for key, value in training.items() if key not in _TAKEN_OVER and key not in _CONFLICTS}
 
 
-def saving(loaded: Loaded) -> Saving:
+def saving(loaded: LoadedExperiment) -> Saving:
     training, findings = ({} if loaded.is_script else loaded.experiment.training), loaded.findings
     own = loaded.experiment.checkpoints
     limit = training.get("save_total_limit") or None

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from jobctl.core.store.spec import JobSpec
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.jobspec import resources
 
 
-def with_shared_node(spec: JobSpec, loaded: Loaded) -> JobSpec:
+def with_shared_node(spec: JobSpec, loaded: LoadedExperiment) -> JobSpec:
     """The job and the ranks' step hold all those GPUs. The ranks use the first, and the services the rest."""
     written = loaded.experiment.services
     sharing = {name: count for name in spec.services if (count := written[name].gpus)}

@@ -6,14 +6,14 @@ import shlex
 
 from jobctl.core.store.spec import Site
 from jobctl.core.units import parse_duration_s
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.profile_schema import GpuType, Profile
 
 _ENVIRONMENTS = ("conda", "venv", "uv", "container")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 
 
-def of(loaded: Loaded) -> Site:
+def of(loaded: LoadedExperiment) -> Site:
     profile, findings = loaded.profile, loaded.profile_findings
     chosen = [key for key in _ENVIRONMENTS if getattr(profile, key)]
     if len(chosen) > 1:
@@ -75,7 +75,7 @@ def setup(profile: Profile, gpu_type: str | None, *, with_own_lines: bool = True
     return lines
 
 
-def variables(loaded: Loaded, gpu_type: str | None) -> dict[str, str]:
+def variables(loaded: LoadedExperiment, gpu_type: str | None) -> dict[str, str]:
     profile, implied = loaded.profile, dict[str, str]()
     if loaded.experiment.backend != "local":
         if profile.interface:

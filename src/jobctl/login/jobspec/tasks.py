@@ -1,7 +1,7 @@
 """The parts of the spec that a built-in task needs, and the settings that cannot go together."""
 
 from jobctl.core.store.files import Json
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.readers import as_data
 from jobctl.login.jobspec import batch, deepspeed, schedule
 
@@ -10,7 +10,7 @@ _ITERATIVE = {"rounds": 3, "generations": 4, "keep": 1}
 _TRAINERS_GENERATIONS = 8
 
 
-def parts(loaded: Loaded, ranks: int) -> Json:
+def parts(loaded: LoadedExperiment, ranks: int) -> Json:
     experiment, findings = loaded.experiment, loaded.findings
     training, config = experiment.training, loaded.inputs.deepspeed
     if config is not None and not deepspeed.is_sound(config, findings):
@@ -38,7 +38,7 @@ def parts(loaded: Loaded, ranks: int) -> Json:
     }
 
 
-def _publishing(loaded: Loaded) -> Json | None:
+def _publishing(loaded: LoadedExperiment) -> Json | None:
     training, findings = loaded.experiment.training, loaded.findings
     if not training.get("push_to_hub"):
         return None
@@ -50,11 +50,11 @@ def _publishing(loaded: Loaded) -> Json | None:
     return {key: training.get(name) for key, name in keys.items()}
 
 
-def _is_fsdp(loaded: Loaded) -> bool:
+def _is_fsdp(loaded: LoadedExperiment) -> bool:
     return (loaded.inputs.accelerate or {}).get("distributed_type") == "FSDP"
 
 
-def _adopt_accelerate(loaded: Loaded, ranks: int) -> None:
+def _adopt_accelerate(loaded: LoadedExperiment, ranks: int) -> None:
     config, training, findings = loaded.inputs.accelerate or {}, loaded.experiment.training, loaded.findings
     if config.get("distributed_type") not in (None, "FSDP", "DEEPSPEED", "MULTI_GPU", "MULTI_CPU", "NO"):
         cause = f"a built-in task cannot run as {config['distributed_type']}"
@@ -68,7 +68,7 @@ def _adopt_accelerate(loaded: Loaded, ranks: int) -> None:
         findings.notes.append(f"resources gives {ranks} ranks, which counts over accelerate's num_processes")
 
 
-def _settle_precision(loaded: Loaded, *, under_deepspeed: bool) -> None:
+def _settle_precision(loaded: LoadedExperiment, *, under_deepspeed: bool) -> None:
     training, dtype, findings = loaded.experiment.training, loaded.experiment.model.dtype, loaded.findings
     if training.get("bf16") is True and training.get("fp16") is True:
         findings.add(("training", "fp16"), "bf16 and fp16 are both on", "choose one; bf16 needs an A100 or newer")
@@ -85,7 +85,7 @@ def _settle_precision(loaded: Loaded, *, under_deepspeed: bool) -> None:
         training.setdefault(implied, True)
 
 
-def _check_model(loaded: Loaded, *, sharded: bool) -> None:
+def _check_model(loaded: LoadedExperiment, *, sharded: bool) -> None:
     model, task = loaded.experiment.model, loaded.experiment.task
     adapts = model.lora is not None
     unknown_to_unsloth = {
@@ -112,7 +112,7 @@ def _check_model(loaded: Loaded, *, sharded: bool) -> None:
             loaded.findings.add(("model", key), f"model.{key} is set, but {cause}", remedy)
 
 
-def _check_data(loaded: Loaded) -> None:
+def _check_data(loaded: LoadedExperiment) -> None:
     data, task, training, findings = (
         loaded.experiment.data,
         loaded.experiment.task,
@@ -151,7 +151,7 @@ def _check_data(loaded: Loaded) -> None:
         findings.add(("training", "dataloader_num_workers"), cause, "remove training.dataloader_num_workers")
 
 
-def _check_generation_batch(loaded: Loaded) -> None:
+def _check_generation_batch(loaded: LoadedExperiment) -> None:
     training = loaded.experiment.training
     keys = (
         "global_batch_size",
@@ -173,7 +173,7 @@ def _check_generation_batch(loaded: Loaded) -> None:
         )
 
 
-def _rewards(loaded: Loaded) -> list[Json]:
+def _rewards(loaded: LoadedExperiment) -> list[Json]:
     rewards, weights = loaded.experiment.rewards, loaded.experiment.training.pop("reward_weights", None)
     if weights is not None:
         if not isinstance(weights, list) or len(weights) != len(rewards) or any("weight" in each for each in rewards):
@@ -192,7 +192,7 @@ def _rewards(loaded: Loaded) -> list[Json]:
     ]
 
 
-def _iterative(loaded: Loaded) -> Json:
+def _iterative(loaded: LoadedExperiment) -> Json:
     """Also writes the defaults into the experiment. A round counts as an epoch."""
     if loaded.experiment.task != "iterative_sft":
         return {}

@@ -7,8 +7,8 @@ from jobctl.core.reconcile.pipelines import INHERITED
 from jobctl.core.state import hours
 from jobctl.core.state.evaluating import Evaluation
 from jobctl.core.state.hours import Breakdown
-from jobctl.core.state.standing import OVER
-from jobctl.core.state.view import View
+from jobctl.core.state.job_state import OVER
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import attempts, bad_nodes, checkpoints, files, generations, hub_commits, in_place, placeholders
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
@@ -76,20 +76,24 @@ class RunDetails(RunStatus):
     output: str | None = None  # the answers of `task: generate`
 
 
-def of(view: View) -> RunDetails:
-    facts, run = view.facts, view.facts.run
+def of(run_state: RunState) -> RunDetails:
+    facts, run = run_state.facts, run_state.facts.run
     launches = [_launch(run, number, 0) for number in range(1, facts.launch + 1)]
     launches[-1] |= facts.launch_record  # which may have been masked
     traces = [
         hours.Trace(each, attempts.read_timeline(run, each.number), attempts.read_progress(run, each.number))
         for each in facts.attempts
     ]
-    best = None if view.best_step is None else Best(view.best_step, str(checkpoints.path(run, view.best_step)))
+    best = (
+        None
+        if run_state.best_step is None
+        else Best(run_state.best_step, str(checkpoints.path(run, run_state.best_step)))
+    )
     # The job's own Python is the one that counts, once it has run.
     sources = [*(run.attempt_dir(each.number) for each in reversed(facts.attempts)), run.launch_dir(facts.launch)]
-    started = [_attempt(view, each) for each in facts.attempts]
+    started = [_attempt(run_state, each) for each in facts.attempts]
     return RunDetails(
-        **vars(status.of(view)),
+        **vars(status.of(run_state)),
         command=launches[0]["command"],
         cwd=launches[0]["cwd"],
         launches=[_command_of(each) for each in launches],
@@ -97,18 +101,18 @@ def of(view: View) -> RunDetails:
         experiment=placeholders.from_stored(launches[-1]["experiment"], placeholders.run_values(run)),
         git=launches[-1]["git"],
         packages=next(filter(None, (files.read_mapping(folder / "packages.json") for folder in sources)), {}),
-        data=_data(view),
+        data=_data(run_state),
         model_revision=facts.commit_of(hub_commits.of_model(facts.spec)),
         attempts=started,
         checkpoints=[
             Checkpoint(each.step, str(checkpoints.path(run, each.step)), each.resumable, iso_time(each.saved_at))
             for each in facts.checkpoints
         ],
-        evaluations=view.evaluations.all,
+        evaluations=run_state.evaluations.all,
         best=best,
-        model=str(checkpoints.openable(view.model_dir)) if view.model_dir else None,
-        allocations=_allocations(view),
-        gpu_hours_breakdown=hours.breakdown(list(view.standings.values()), traces),
+        model=str(checkpoints.openable(run_state.model_dir)) if run_state.model_dir else None,
+        allocations=_allocations(run_state),
+        gpu_hours_breakdown=hours.breakdown(list(run_state.job_states.values()), traces),
         excluded_nodes=[fact.node for fact in bad_nodes.own(run)],
         latest=next((Best(each.step, str(checkpoints.path(run, each.step))) for each in facts.checkpoints[-1:]), None),
         amendments=[
@@ -116,7 +120,7 @@ def of(view: View) -> RunDetails:
         ],
         performance=performance.of(run, [(each.number, each.elapsed_s) for each in started]),
         estimate=files.read_json(run.launch_dir(1) / "estimate.json"),
-        output=_output(view),
+        output=_output(run_state),
         published=files.read_json(run.publication(facts.launch)),
     )
 
@@ -129,24 +133,24 @@ def _launch(run: Run, number: int, amendment: int) -> Json:
         return unknown | {"git": None, "at": run.identity.created_at, "experiment": {}}
 
 
-def _output(view: View) -> str | None:
-    generating = view.facts.spec.generating
-    if generating is None or view.training.state != "completed":
+def _output(run_state: RunState) -> str | None:
+    generating = run_state.facts.spec.generating
+    if generating is None or run_state.training.state != "completed":
         return None
-    return generating.output or str(generations.output_path(view.facts.run))
+    return generating.output or str(generations.output_path(run_state.facts.run))
 
 
 def _command_of(launch: Json) -> Json:
     return {key: launch[key] for key in ("command", "cwd", "host", "user", "git")} | {"at": iso_time(launch["at"])}
 
 
-def _attempt(view: View, attempt: attempts.Attempt) -> Attempt:
-    job = view.standings[attempt.job_key]
+def _attempt(run_state: RunState, attempt: attempts.Attempt) -> Attempt:
+    job = run_state.job_states[attempt.job_key]
     until = hours.end_of(attempt, job.allocations)
     state = attempt.state
-    if state == "running" and (job.phase == OVER or view.training.state == "pending"):  # its supervisor died
-        state = "cancelled" if view.training.state == "cancelled" else "interrupted"
-    device = files.read_mapping(view.facts.run.attempt_dir(attempt.number) / "device.json")
+    if state == "running" and (job.phase == OVER or run_state.training.state == "pending"):  # its supervisor died
+        state = "cancelled" if run_state.training.state == "cancelled" else "interrupted"
+    device = files.read_mapping(run_state.facts.run.attempt_dir(attempt.number) / "device.json")
     return Attempt(
         number=attempt.number,
         job_id=attempt.job_id,
@@ -164,8 +168,8 @@ def _attempt(view: View, attempt: attempts.Attempt) -> Attempt:
     )
 
 
-def _data(view: View) -> list[Json]:
-    facts = view.facts
+def _data(run_state: RunState) -> list[Json]:
+    facts = run_state.facts
     hashed_in_job = files.read_mapping(facts.run.launch_dir(facts.launch) / in_place.HASHES)
     found = []
     for file in facts.spec.data_files():
@@ -181,11 +185,11 @@ def _data(view: View) -> list[Json]:
     return found
 
 
-def _allocations(view: View) -> list[Json]:
+def _allocations(run_state: RunState) -> list[Json]:
     return [
         vars(each)
         | {name: iso_time(getattr(each, name)) for name in ("submitted_at", "started_at", "ended_at")}
         | {"kind": "train" if job.job.submission.step is None else "eval", "gpu_hours": each.gpu_hours}
-        for job in view.standings.values()
+        for job in run_state.job_states.values()
         for each in job.allocations
     ]

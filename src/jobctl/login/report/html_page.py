@@ -13,7 +13,7 @@ import jinja2
 from markupsafe import Markup
 
 import jobctl
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store.groups import SWEEP, Group
 from jobctl.core.units import counted, iso_time, short_duration
 from jobctl.login.report import comparison, curves, details, html_charts, html_timeline
@@ -39,7 +39,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class _Member:
-    view: View
+    run_state: RunState
     run: RunDetails
     label: str
     colour: str
@@ -52,14 +52,14 @@ class _Chart(NamedTuple):
     note: str = ""
 
 
-def render(views: list[View], group: Group | None) -> str:
-    mask = Mask(views)
-    views = list(map(mask.view, views))
-    ranking = comparison.of(views, None) if group and group.kind == SWEEP else None
+def render(run_states: list[RunState], group: Group | None) -> str:
+    mask = Mask(run_states)
+    run_states = list(map(mask.run_state, run_states))
+    ranking = comparison.of(run_states, None) if group and group.kind == SWEEP else None
     if ranking:
         places = {row.id: place for place, row in enumerate(ranking.runs)}
-        views = sorted(views, key=lambda view: places[view.facts.run.id])
-    members = [_member(view, group, place if ranking else 0, mask) for place, view in enumerate(views)]
+        run_states = sorted(run_states, key=lambda run_state: places[run_state.facts.run.id])
+    members = [_member(run_state, group, place if ranking else 0, mask) for place, run_state in enumerate(run_states)]
     runs = [member.run for member in members]
     # A pipeline's stages learn different things, so each gets charts of its own.
     together = [("", members)] if ranking or not group else [(member.label, [member]) for member in members]
@@ -82,9 +82,9 @@ def render(views: list[View], group: Group | None) -> str:
         run=None if group else runs[0],
         members=members,
         ranking=ranking,
-        metric=views[0].facts.ranking,
+        metric=run_states[0].facts.ranking,
         states=Counter("halved" if run.cause == "halving" else run.state for run in runs),
-        budget=None if group else views[0].facts.spec.budget_gpu_hours,
+        budget=None if group else run_states[0].facts.spec.budget_gpu_hours,
         curves=[(heading, charts) for heading, each in together if (charts := _charts(each[:_MOST_LINES]))],
         most_lines=_MOST_LINES,
         others_colour=_OTHERS,
@@ -103,10 +103,12 @@ def render(views: list[View], group: Group | None) -> str:
     )
 
 
-def _member(view: View, group: Group | None, place: int, mask: Mask) -> _Member:
-    name = mask.text(view.facts.run.identity.name)
-    label = view.facts.run.identity.origin.get("stage") or (name.removeprefix(f"{group.name}-") if group else name)
-    return _Member(view, details.of(view), _printable(label), _PALETTE[place] if place < len(_PALETTE) else _OTHERS)
+def _member(run_state: RunState, group: Group | None, place: int, mask: Mask) -> _Member:
+    name = mask.text(run_state.facts.run.identity.name)
+    label = run_state.facts.run.identity.origin.get("stage") or (name.removeprefix(f"{group.name}-") if group else name)
+    return _Member(
+        run_state, details.of(run_state), _printable(label), _PALETTE[place] if place < len(_PALETTE) else _OTHERS
+    )
 
 
 def _charts(members: list[_Member]) -> list[_Chart]:
@@ -114,11 +116,11 @@ def _charts(members: list[_Member]) -> list[_Chart]:
     scored: dict[str, list[Line]] = {}
     for member in members:
         faint = member.colour == _OTHERS
-        for name, points in curves.of(member.view.facts).items():
+        for name, points in curves.of(member.run_state.facts).items():
             if name not in _COUNTERS:
                 logged.setdefault(name, []).append(Line(points, member.colour, faint))
         for name, points in _scores(member.run).items():
-            best = next((point for point in points if point.step == member.view.best_step and not faint), None)
+            best = next((point for point in points if point.step == member.run_state.best_step and not faint), None)
             scored.setdefault(name, []).append(Line(points, member.colour, faint, best))
     restarts = [] if members[1:] else [step for each in members[0].run.attempts if (step := each.resumed_from_step)]
     charts = []
@@ -146,12 +148,14 @@ def _scores(run: RunDetails) -> dict[str, list[Point]]:
 def _timeline(members: list[_Member], group: Group | None) -> tuple[Markup, dict[str, str]] | None:
     """The chart and its legend."""
     if group:
-        rows = [(each.label, html_timeline.in_one_row(each.view, each.run)) for each in members[:_MOST_TIMELINE_ROWS]]
+        rows = [
+            (each.label, html_timeline.in_one_row(each.run_state, each.run)) for each in members[:_MOST_TIMELINE_ROWS]
+        ]
     else:
-        rows = html_timeline.of_run(members[0].view, members[0].run)
+        rows = html_timeline.of_run(members[0].run_state, members[0].run)
     if not (used := {span.colour for _, spans in rows for span in spans}):
         return None
-    began_at = min(each.view.facts.run.identity.created_at for each in members)
+    began_at = min(each.run_state.facts.run.identity.created_at for each in members)
     legend = {name: colour for name, colour in html_timeline.COLOURS.items() if colour in used}
     return Markup(html_charts.timeline(rows, began_at)), legend
 

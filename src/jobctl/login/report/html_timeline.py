@@ -3,8 +3,8 @@
 import time
 
 from jobctl.core.state import hours
-from jobctl.core.state.standing import WAITING, Standing
-from jobctl.core.state.view import View
+from jobctl.core.state.job_state import WAITING, JobState
+from jobctl.core.state.run_state import RunState
 from jobctl.login.report.details import RunDetails
 from jobctl.login.report.html_charts import Span
 
@@ -20,25 +20,27 @@ _MOST_ROWS = 12  # of attempts, and of evaluations; more share one row
 Rows = list[tuple[str, list[Span]]]
 
 
-def of_run(view: View, run: RunDetails) -> Rows:
-    attempts, evaluations = _attempts(view, run), _evaluations(view, thin=False)
+def of_run(run_state: RunState, run: RunDetails) -> Rows:
+    attempts, evaluations = _attempts(run_state, run), _evaluations(run_state, thin=False)
     return [
         *(attempts if len(attempts) <= _MOST_ROWS else [("attempts", _joined(attempts))]),
         *(evaluations if len(evaluations) <= _MOST_ROWS else [("evaluations", _joined(evaluations))]),
     ]
 
 
-def in_one_row(view: View, run: RunDetails) -> list[Span]:
-    evaluating = [span for span in _joined(_evaluations(view, thin=True)) if span.colour != COLOURS["in the queue"]]
-    return [*_joined(_attempts(view, run)), *evaluating]
+def in_one_row(run_state: RunState, run: RunDetails) -> list[Span]:
+    evaluating = [
+        span for span in _joined(_evaluations(run_state, thin=True)) if span.colour != COLOURS["in the queue"]
+    ]
+    return [*_joined(_attempts(run_state, run)), *evaluating]
 
 
-def _attempts(view: View, run: RunDetails) -> Rows:
+def _attempts(run_state: RunState, run: RunDetails) -> Rows:
     """Each with the wait in the queue that came before it."""
-    waits = [wait for job in view.standings.values() if job.job.submission.step is None for wait in _waits(job)]
+    waits = [wait for job in run_state.job_states.values() if job.job.submission.step is None for wait in _waits(job)]
     rows: Rows = []
-    for attempt, told in zip(view.facts.attempts, run.attempts, strict=True):
-        ended_at = hours.end_of(attempt, view.standings[attempt.job_key].allocations)
+    for attempt, told in zip(run_state.facts.attempts, run.attempts, strict=True):
+        ended_at = hours.end_of(attempt, run_state.job_states[attempt.job_key].allocations)
         before = [wait for wait in waits if wait.start <= attempt.started_at and wait.end <= ended_at]
         waits = [wait for wait in waits if wait not in before]
         span = Span(attempt.started_at, ended_at, COLOURS.get(told.state, COLOURS["training"]))
@@ -46,10 +48,10 @@ def _attempts(view: View, run: RunDetails) -> Rows:
     return [*rows, ("waiting", waits)] if waits else rows
 
 
-def _evaluations(view: View, *, thin: bool) -> Rows:
-    failed = {each.step for each in view.evaluations.all if each.state == "failed"}
+def _evaluations(run_state: RunState, *, thin: bool) -> Rows:
+    failed = {each.step for each in run_state.evaluations.all if each.state == "failed"}
     rows: dict[str, list[Span]] = {}
-    for job in view.standings.values():
+    for job in run_state.job_states.values():
         if (step := job.job.submission.step) is not None:
             colour = COLOURS["failed" if step in failed else "evaluation job"]
             stays = [Span(at, at + each.elapsed_s, colour, thin) for each in job.allocations if (at := each.started_at)]
@@ -57,7 +59,7 @@ def _evaluations(view: View, *, thin: bool) -> Rows:
     return [(label, spans) for label, spans in rows.items() if spans]
 
 
-def _waits(job: Standing) -> list[Span]:
+def _waits(job: JobState) -> list[Span]:
     since, found = job.job.submission.submitted_at, []
     for allocation in job.allocations:
         started_at = allocation.started_at or since

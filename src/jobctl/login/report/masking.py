@@ -9,7 +9,7 @@ from typing import Any
 
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import Damaged
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import files
 from jobctl.core.store.files import Json
 from jobctl.core.store.placeholders import SECRET_PREFIX
@@ -36,7 +36,7 @@ _PATH_OF_URL = re.compile(r"""https?://[^\s/"']+/(?P<value>(?!\$)[^\s"']+)""")
 
 
 class Mask:
-    def __init__(self, views: Iterable[View], kept: Iterable[str] = ()) -> None:
+    def __init__(self, run_states: Iterable[RunState], kept: Iterable[str] = ()) -> None:
         """A variable whose value is part of one of the `kept` paths is left as it is."""
         self.secrets = Secrets()
         self.variables: set[str] = set()  # those that now stand for a value
@@ -44,11 +44,13 @@ class Mask:
         self._values: dict[str, str] = {}  # the variable for each that is replaced wherever it stands
         self._places: list[Json] = []
         self._masked: dict[str, str] = {}
-        for view in views:
-            self._learn(view)
+        for run_state in run_states:
+            self._learn(run_state)
 
-    def view(self, view: View) -> View:
-        return replace(view, facts=replace(view.facts, launch_record=self.launch(view.facts.launch_record)))
+    def run_state(self, run_state: RunState) -> RunState:
+        return replace(
+            run_state, facts=replace(run_state.facts, launch_record=self.launch(run_state.facts.launch_record))
+        )
 
     def launch(self, record: Json) -> Json:
         """A launch.json."""
@@ -99,10 +101,10 @@ class Mask:
         masked = (os.fsencode(value) for value in self._masked if len(value) >= _SHORTEST_SEARCHED)
         return self.secrets.is_in(content, beyond_doubt=is_program) or any(value in content for value in masked)
 
-    def _learn(self, view: View) -> None:
-        for name in filter(os.environ.__contains__, view.facts.spec.secrets):
+    def _learn(self, run_state: RunState) -> None:
+        for name in filter(os.environ.__contains__, run_state.facts.spec.secrets):
             self.secrets.learn(name, os.environ[name])
-        for record in _records_of(view):
+        for record in _records_of(run_state):
             for reference in record.get("references", []):
                 value = reference["value"]
                 if any(value in path for path in self._kept) and not _is_handed_on(reference["path"]):
@@ -164,9 +166,9 @@ def _is_handed_on(path: list[str | int]) -> bool:
     return path[0] in ("env", "args", "notify")
 
 
-def _records_of(view: View) -> Iterator[Json]:
-    run = view.facts.run
-    numbers = [(launch, 0) for launch in range(1, view.facts.launch + 1)]
+def _records_of(run_state: RunState) -> Iterator[Json]:
+    run = run_state.facts.run
+    numbers = [(launch, 0) for launch in range(1, run_state.facts.launch + 1)]
     numbers += [(0, amendment) for amendment in files.numbers_in(run.dir / "amendments")]
     for number in numbers:
         with passing_over(Damaged):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jobctl.core.catalog import input_key
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import hub_commits, placeholders
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import DataFile, DataSource, JobSpec
@@ -46,10 +46,10 @@ class Diff:
     patch: str | None = None
 
 
-def between(first: View, second: View, *, with_patch: bool) -> Diff:
-    views = (first, second)
-    a, b = map(details.of, views)
-    code = [_code(view) for view in views]
+def between(first: RunState, second: RunState, *, with_patch: bool) -> Diff:
+    run_states = (first, second)
+    a, b = map(details.of, run_states)
+    code = [_code(run_state) for run_state in run_states]
     changed, patch = None, None
     if first.facts.spec.code.snapshot == second.facts.spec.code.snapshot:
         changed, patch = [], ""
@@ -89,16 +89,16 @@ def jobctl_of(version: str, runtime: str) -> str:
     return f"{version} ({runtime.removeprefix('jobctl-')[:7]})"
 
 
-def _settings(view: View, shown: RunDetails) -> Json:
-    spec = view.facts.spec
+def _settings(run_state: RunState, shown: RunDetails) -> Json:
+    spec = run_state.facts.spec
     # As stored, so that ${run.dir} is the same in both. A file that the experiment names counts by its content.
-    stored = view.facts.launch_record["experiment"]
+    stored = run_state.facts.launch_record["experiment"]
     found = flat(placeholders.from_stored(stored, {}))
     found.pop("cluster", None)
     found |= {
         "model.revision": shown.model_revision or found.get("model.revision"),
         "model.chat_template": spec.model.get("chat_template"),
-        "resumed from steps": _resumed_from(view) or None,
+        "resumed from steps": _resumed_from(run_state) or None,
     }
     for key, config in (("deepspeed", spec.deepspeed), ("accelerate", spec.accelerate)):
         if os.path.isabs(str(stored.get(key))):
@@ -109,15 +109,17 @@ def _settings(view: View, shown: RunDetails) -> Json:
     return found | flat({"env": spec.train.env} if spec.train.env else {}) | {"device": spec.device}
 
 
-def _resumed_from(view: View) -> list[int]:
-    firsts = {each.launch: each.resumed_from_step or 0 for each in reversed(view.facts.attempts) if each.launch > 1}
+def _resumed_from(run_state: RunState) -> list[int]:
+    firsts = {
+        each.launch: each.resumed_from_step or 0 for each in reversed(run_state.facts.attempts) if each.launch > 1
+    }
     return [firsts[launch] for launch in sorted(firsts)]
 
 
-def _code(view: View) -> dict[str, bytes] | None:
-    name = view.facts.spec.code.snapshot
+def _code(run_state: RunState) -> dict[str, bytes] | None:
+    name = run_state.facts.spec.code.snapshot
     try:
-        with zipfile.ZipFile(view.facts.run.snapshot(name or "-")) as archive:
+        with zipfile.ZipFile(run_state.facts.run.snapshot(name or "-")) as archive:
             return {member: archive.read(member) for member in archive.namelist()}
     except (FileNotFoundError, zipfile.BadZipFile):
         return None
@@ -142,14 +144,14 @@ def _lines(text: str) -> Iterator[str]:
     yield from filter(None, [last])
 
 
-def _packages(view: View, shown: RunDetails) -> Json:
-    launch = view.facts.launch_record
+def _packages(run_state: RunState, shown: RunDetails) -> Json:
+    launch = run_state.facts.launch_record
     return dict(sorted(shown.packages.items())) | {
-        "jobctl": jobctl_of(launch["jobctl_version"], view.facts.spec.runtime)
+        "jobctl": jobctl_of(launch["jobctl_version"], run_state.facts.spec.runtime)
     }
 
 
-def _data(view: View, shown: RunDetails) -> Json:
+def _data(run_state: RunState, shown: RunDetails) -> Json:
     """By content and place in the set, so that a file which has only moved is the same."""
     hashes, found = {each["path"]: each["sha256"] for each in shown.data}, dict[str, str]()
 
@@ -157,11 +159,11 @@ def _data(view: View, shown: RunDetails) -> Json:
         digest = hashes[file.path]
         return f"{file.size_bytes} bytes, " + (f"sha256 {digest[:12]}" if digest else f"dated {file.modified_at:.0f}")
 
-    for key, sources in sets_of(view.facts.spec).items():
+    for key, sources in sets_of(run_state.facts.spec).items():
         parts: list[str] = []
         for source in sources:
             on_hub = "/".join(filter(None, [source.name, source.config, source.split]))
-            commit = view.facts.commit_of(hub_commits.of_source(source)) or source.revision
+            commit = run_state.facts.commit_of(hub_commits.of_source(source)) or source.revision
             parts += map(described, source.files) if source.files else [f"{on_hub}@{commit or 'unknown'}"]
         found |= {key if number == 1 else f"{key}, file {number}": part for number, part in enumerate(parts, 1)}
     return found

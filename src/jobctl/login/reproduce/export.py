@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from jobctl.core.errors import refuse
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import checkpoints, export_archive, files, model_folder
 from jobctl.core.store.export_archive import Source
 from jobctl.core.store.spec import SMALL_DATA_BYTES
@@ -51,9 +51,9 @@ class Contents:
     sources: list[Path] = field(default_factory=list)  # of what is written
 
 
-def gather(view: View, *, with_inputs: bool, with_model: bool) -> Contents:
-    original, contents = Original.of(Source(view.facts.run)), Contents()
-    run, mask = original.run, Mask([view], kept=_paths_of_inputs(original))
+def gather(run_state: RunState, *, with_inputs: bool, with_model: bool) -> Contents:
+    original, contents = Original.of(Source(run_state.facts.run)), Contents()
+    run, mask = original.run, Mask([run_state], kept=_paths_of_inputs(original))
     record = {path: _masked(path, mask) for path in _record_files(run.dir)}
     renamed = _add_snapshots(contents, original, mask)
     for path, text in record.items():
@@ -62,8 +62,8 @@ def gather(view: View, *, with_inputs: bool, with_model: bool) -> Contents:
         contents.written[f"runs/{run.id}/{path.relative_to(run.dir)}"] = os.fsencode(text)
     contents.sources += record
     _add_inputs(contents, original, with_inputs)
-    _add_model(contents, view, with_model)
-    contents.card = model_card.of(view).encode(errors="replace").decode()
+    _add_model(contents, run_state, with_model)
+    contents.card = model_card.of(run_state).encode(errors="replace").decode()
     manifest = {"format": export_archive.FORMAT_VERSION, "packed": contents.packed, "left_out": contents.left_out}
     contents.written[export_archive.MANIFEST] = json.dumps(manifest, indent=1, default=vars).encode()
     contents.written[export_archive.CARD] = contents.card.encode()
@@ -71,7 +71,7 @@ def gather(view: View, *, with_inputs: bool, with_model: bool) -> Contents:
         contents.notes.append(
             f"the archive has references in place of these, which a rerun may need exported: {', '.join(needed)}"
         )
-    if not view.settled:
+    if not run_state.settled:
         contents.notes.append(f"{run.id} has not ended, so its results and GPU-hours are those so far")
     return contents
 
@@ -178,16 +178,16 @@ def _add_inputs(contents: Contents, original: Original, with_inputs: bool) -> No
             add(each.key, source.name, {name: Path(file.path) for name, file in each.files().items()})
 
 
-def _add_model(contents: Contents, view: View, with_model: bool) -> None:
-    if view.model_dir is None:
+def _add_model(contents: Contents, run_state: RunState, with_model: bool) -> None:
+    if run_state.model_dir is None:
         if with_model:
-            cause = f"{view.facts.run.id} has no final model; it is {view.training.state}"
+            cause = f"{run_state.facts.run.id} has no final model; it is {run_state.training.state}"
             raise refuse(cause, "leave out --with-model")
         return
-    folder = checkpoints.openable(view.model_dir)
+    folder = checkpoints.openable(run_state.model_dir)
     found = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
     found.pop(model_folder.SOURCE, None)
-    if folder != view.facts.run.model_dir:  # the best checkpoint
+    if folder != run_state.facts.run.model_dir:  # the best checkpoint
         found = {name: path for name, path in found.items() if not name.startswith(checkpoints.NOT_THE_MODEL)}
     if with_model:
         contents.copied |= {f"model/{name}": path for name, path in found.items()}

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import hub_commits
 from jobctl.core.store.facts import Facts
 from jobctl.core.store.spec import JobSpec, all_sources
@@ -20,17 +20,17 @@ _LIBRARIES = ("python", "torch", "transformers", "trl", "deepspeed", "accelerate
 _SOURCES = {"slurm": "SLURM's accounts", "clock": "jobctl's own clock", "mixed": "SLURM's accounts and jobctl's clock"}
 
 
-def of(view: View) -> str:
-    mask = Mask([view])
-    view = mask.view(view)
-    shown, spec = details.of(view), view.facts.spec
-    launch = view.facts.launch_record
+def of(run_state: RunState) -> str:
+    mask = Mask([run_state])
+    run_state = mask.run_state(run_state)
+    shown, spec = details.of(run_state), run_state.facts.spec
+    launch = run_state.facts.launch_record
     versions = {name: shown.packages[name] for name in _LIBRARIES if name in shown.packages}
     sections = {
         "Origin": _table(["", ""], list(_origin(shown, spec))),
         "Launch": _block("\n".join(each["command"] for each in [*shown.launches, *shown.amendments]), "bash"),
         "Hardware and cost": _table(["", ""], list(_hardware(shown, spec))),
-        "Data": _data(shown, view.facts),
+        "Data": _data(shown, run_state.facts),
         "Results": _results(shown),
         "Software": _table(
             ["package", "version"],

@@ -14,7 +14,7 @@ from jobctl.core.store import files, homes, in_place
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import DataFile, all_sources
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.profile_schema import Profile
 from jobctl.login.reproduce import rerun_data, rerun_differences, rerun_site, rerun_weights
 from jobctl.login.reproduce.rerun_checkout import Checkout
@@ -22,14 +22,14 @@ from jobctl.login.reproduce.rerun_original import INPUTS, Difference, Draft, Ori
 from jobctl.login.snapshot import code
 from jobctl.login.submit import inherit, pins, record, reload, resume_rules
 from jobctl.login.submit.inherit import Parent
-from jobctl.login.submit.prepare import Prepared, prepare
+from jobctl.login.submit.prepare import PreparedRun, prepare
 
 STAGING = "rerun"  # hidden beside the runs, until the new one has an id
 
 
 @dataclass(frozen=True)
 class Repetition:
-    prepared: Prepared
+    prepared: PreparedRun
     parent: Parent | None
     origin: Json
     differences: list[Difference]
@@ -60,7 +60,7 @@ def prepared_rerun(
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def create(repetition: Repetition, argv: Sequence[str]) -> tuple[Run, Prepared]:
+def create(repetition: Repetition, argv: Sequence[str]) -> tuple[Run, PreparedRun]:
     prepared, parent, staging = repetition.prepared, repetition.parent, repetition.staging
     run = record.new_run(prepared, repetition.origin | (parent.origin if parent else {}))
     try:
@@ -79,7 +79,7 @@ def create(repetition: Repetition, argv: Sequence[str]) -> tuple[Run, Prepared]:
     return run, prepared
 
 
-def settled(prepared: Prepared, staging: Path, run_id: str) -> Prepared:
+def settled(prepared: PreparedRun, staging: Path, run_id: str) -> PreparedRun:
     """With every path into the staging folder leading into the run's storage."""
 
     def moved(value: Any) -> Any:
@@ -147,7 +147,7 @@ def _work_out(draft: Draft, overrides: Sequence[str], cluster: str | None, profi
     return Repetition(prepared, parent or inherit.find(prepared), {"rerun": origin}, differences, draft.staging)
 
 
-def _load(draft: Draft, overrides: Sequence[str], cluster: str | None) -> Loaded:
+def _load(draft: Draft, overrides: Sequence[str], cluster: str | None) -> LoadedExperiment:
     original = draft.original
     implied = resume_rules.implied_overrides(
         draft.keys, has_trainer=not (original.spec.program or original.spec.generating)
@@ -162,7 +162,7 @@ def _load(draft: Draft, overrides: Sequence[str], cluster: str | None) -> Loaded
     return loaded
 
 
-def _check_python(loaded: Loaded, *, is_recorded: bool) -> None:
+def _check_python(loaded: LoadedExperiment, *, is_recorded: bool) -> None:
     """It often lay in the checkout, and the job would fail only after its wait in the queue."""
     python = loaded.profile.python
     if is_recorded and python and os.path.isabs(python) and not (loaded.profile.container or os.path.exists(python)):
@@ -184,7 +184,7 @@ def _code(draft: Draft, checkout: Checkout) -> code.Snapshot:
     return dataclasses.replace(same, code=kept)
 
 
-def _stamp_large_data(prepared: Prepared) -> None:
+def _stamp_large_data(prepared: PreparedRun) -> None:
     """Large data has been compared with the record by now, and may have a new date."""
     for source in all_sources(prepared.spec.train_data, prepared.spec.eval_data):
         source.files[:] = [file if file.snapshot else DataFile.at(file.path) for file in source.files]

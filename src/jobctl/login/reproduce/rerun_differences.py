@@ -15,7 +15,7 @@ from jobctl.core.store.spec import JobSpec
 from jobctl.login.checks.job_python import JobPython, Unreadable
 from jobctl.login.reproduce.differences import changes, flat, jobctl_of
 from jobctl.login.reproduce.rerun_original import Difference, Draft, Original
-from jobctl.login.submit.prepare import Prepared
+from jobctl.login.submit.prepare import PreparedRun
 
 _PATIENCE_S = 60
 _FIRST = ("python", "torch", "transformers", "trl", "deepspeed", "accelerate", "peft", "datasets", "tokenizers")
@@ -30,7 +30,7 @@ def recorded_commit(original: Original) -> str | None:
     return original.facts.commit_of(hub_commits.of_model(original.spec))
 
 
-def of(draft: Draft, prepared: Prepared) -> Iterator[Difference]:
+def of(draft: Draft, prepared: PreparedRun) -> Iterator[Difference]:
     original = draft.original
     yield from _history(original)
     yield from _settings(draft, prepared)
@@ -65,7 +65,7 @@ def _history(original: Original) -> Iterator[Difference]:
         later = earlier
 
 
-def _settings(draft: Draft, prepared: Prepared) -> Iterator[Difference]:
+def _settings(draft: Draft, prepared: PreparedRun) -> Iterator[Difference]:
     """Those that changed without the user's asking."""
 
     def with_the_profiles(experiment: Json, job: JobSpec) -> Json:
@@ -98,7 +98,7 @@ def _hub_model(original: Original, hub: Hub) -> Iterator[Difference]:
         yield _moved("model", name, commit, str(now))
 
 
-def _hub_data(original: Original, prepared: Prepared) -> Iterator[Difference]:
+def _hub_data(original: Original, prepared: PreparedRun) -> Iterator[Difference]:
     used = {(each.name, each.revision) for each in prepared.loaded.inputs.sources()}
     sources = spec.all_sources(original.spec.train_data, original.spec.eval_data)
     for source in {(each.name, each.revision): each for each in sources}.values():

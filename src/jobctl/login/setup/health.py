@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import attempts, files
 from jobctl.core.store.files import Json
 from jobctl.login.report import status
@@ -22,11 +22,11 @@ class Finding:
     remedy: str | None = None
 
 
-def of(view: View, *, may_submit: bool, may_requeue: bool) -> list[Finding]:
+def of(run_state: RunState, *, may_submit: bool, may_requeue: bool) -> list[Finding]:
     """The last two are what the profile says."""
-    folder = view.facts.run.dir / "doctor"
+    folder = run_state.facts.run.dir / "doctor"
     ranks = [files.read_json(folder / name) for name in files.names_in(folder) if name.startswith("rank-")]
-    found = list(_of_ranks(view, ranks)) if ranks else [_of_silence(view)]
+    found = list(_of_ranks(run_state, ranks)) if ranks else [_of_silence(run_state)]
     for name, key, claimed in (("submit", "submit_from_job", may_submit), ("requeue", "requeue", may_requeue)):
         record = files.read_json(folder / f"{name}.json")
         if record is None:
@@ -39,26 +39,28 @@ def of(view: View, *, may_submit: bool, may_requeue: bool) -> list[Finding]:
     return found
 
 
-def _of_silence(view: View) -> Finding:
+def _of_silence(run_state: RunState) -> Finding:
     """No rank has reported."""
-    facts, diagnosis = view.facts, status.diagnosis_of(view)
-    words = diagnosis.summary if diagnosis else f"the job is {view.training.state}"
+    facts, diagnosis = run_state.facts, status.diagnosis_of(run_state)
+    words = diagnosis.summary if diagnosis else f"the job is {run_state.training.state}"
     if facts.attempts:
         log = files.read_tail(facts.run.attempt_dir(facts.attempts[-1].number) / attempts.SUPERVISOR_LOG, 4000)
         said = next((line for line in log.decode(errors="replace").splitlines() if "jobctl:" not in line), words)
         return Finding("python", False, f"{facts.spec.python} does not start: {said}", "python: /shared/env/bin/python")
     if diagnosis and diagnosis.cause == "config_mismatch":
         return Finding("setup", False, words, "setup: [lines that succeed on a node]")
-    if view.training.state != "failed":
+    if run_state.training.state != "failed":
         return Finding("job", False, words)
     detail = f"{words}; the nodes may not see {facts.run.home}, or the Python that runs jobctl"
     return Finding("folders", False, detail, "home: /shared/you/jobctl")
 
 
-def _of_ranks(view: View, ranks: list[Json]) -> Iterator[Finding]:
-    spec = view.facts.spec
+def _of_ranks(run_state: RunState, ranks: list[Json]) -> Iterator[Finding]:
+    spec = run_state.facts.spec
     if len(ranks) < spec.train.ranks:
-        detail = f"only {len(ranks)} of {spec.train.ranks} ranks reported; a node may not see {view.facts.run.home}"
+        detail = (
+            f"only {len(ranks)} of {spec.train.ranks} ranks reported; a node may not see {run_state.facts.run.home}"
+        )
         yield Finding("ranks", False, detail, "home: /shared/you/jobctl")
     interfaces = ranks[0].get("folders", {}).get("interfaces", [])
     fast = next(filter(_FAST.match, interfaces), None) or next((name for name in interfaces if name != "lo"), "ib0")
@@ -79,12 +81,12 @@ def _of_ranks(view: View, ranks: list[Json]) -> Iterator[Finding]:
         elif failed:
             yield Finding(name, False, f"on {failed[0]}: {failed[1]}", remedy)
         else:
-            judged = [_judge(view, name, node, each, remedy) for node, each in answers]
+            judged = [_judge(run_state, name, node, each, remedy) for node, each in answers]
             yield next((each for each in judged if each.ok is False), judged[0])
 
 
-def _judge(view: View, name: str, node: str, answer: Json, remedy: str) -> Finding:
-    spec = view.facts.spec
+def _judge(run_state: RunState, name: str, node: str, answer: Json, remedy: str) -> Finding:
+    spec = run_state.facts.spec
     if name == "python":
         if answer["missing"]:
             return Finding(
@@ -94,7 +96,7 @@ def _judge(view: View, name: str, node: str, answer: Json, remedy: str) -> Findi
     if name == "folders":
         if not answer["is_shared"]:
             return Finding(
-                name, False, f"{view.facts.run.storage.parent} on {node} is another folder than here", remedy
+                name, False, f"{run_state.facts.run.storage.parent} on {node} is another folder than here", remedy
             )
         free_gib = answer["local_free_gib"]
         detail = f"shared and writable; {free_gib:,.0f} GiB free on the node for caches"

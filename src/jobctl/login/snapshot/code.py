@@ -16,7 +16,7 @@ from jobctl.core.store.spec import SMALL_DATA_BYTES, Code, DataFile
 from jobctl.core.units import short_size
 from jobctl.login.config import own_code
 from jobctl.login.config.document import label
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.snapshot import archives, code_members, git
 from jobctl.login.snapshot.archives import Archive
 from jobctl.login.snapshot.code_members import KEY_FILES
@@ -36,7 +36,7 @@ class Snapshot:
     diff: bytes = b""
 
 
-def take(loaded: Loaded, outputs: list[Path], readers: Readers) -> Snapshot:
+def take(loaded: LoadedExperiment, outputs: list[Path], readers: Readers) -> Snapshot:
     """`outputs` are jobctl's own folders, which may lie inside the project."""
     script = Path(loaded.experiment.script) if loaded.experiment.script else None
     root = _root(loaded, script)
@@ -64,7 +64,7 @@ def take(loaded: Loaded, outputs: list[Path], readers: Readers) -> Snapshot:
     return Snapshot(code, script_name, archive, found, os.fsencode(loaded.secrets.redact(os.fsdecode(diff))))
 
 
-def _root(loaded: Loaded, script: Path | None) -> Path:
+def _root(loaded: LoadedExperiment, script: Path | None) -> Path:
     """The repository that holds the program. Without one: the experiment's folder, or the program's."""
     if loaded.experiment.code.root:
         return Path(loaded.experiment.code.root)
@@ -87,7 +87,7 @@ def _holds(folder: Path, module: str) -> bool:
     return any(os.path.exists(folder / above / name) for above in (".", "src") for name in (first, f"{first}.py"))
 
 
-def _choose(loaded: Loaded, root: Path, script: Path | None, outputs: list[Path]) -> dict[str, int] | None:
+def _choose(loaded: LoadedExperiment, root: Path, script: Path | None, outputs: list[Path]) -> dict[str, int] | None:
     """The size of each file to copy, or None after a problem."""
     experiment, findings = loaded.experiment, loaded.findings
     if not root.is_dir() or (script and not script.is_relative_to(root)):
@@ -134,7 +134,7 @@ def _left_out(root: Path, names: list[str]) -> list[str]:
     return sorted(name for name in found if name not in copied and not is_litter(name))[:_MOST_LEFT_OUT]
 
 
-def _holds_settings(loaded: Loaded, root: Path, names: list[str]) -> bool:
+def _holds_settings(loaded: LoadedExperiment, root: Path, names: list[str]) -> bool:
     """Whether a library will open a file of the project that the settings name, such as a chat template."""
     experiment = loaded.experiment
     settings = repr([experiment.training, experiment.evaluation.lm_eval, loaded.inputs.accelerate])
@@ -145,7 +145,7 @@ def stamp_of(path: str) -> DataFile:
     return dataclasses.replace(DataFile.at(path), sha256=in_place.sha256_of(path))
 
 
-def _import_paths(loaded: Loaded, root: Path, names: list[str]) -> list[str]:
+def _import_paths(loaded: LoadedExperiment, root: Path, names: list[str]) -> list[str]:
     """Ahead of site-packages, so that an editable install of the project yields to the snapshot."""
     names_a_module = any(not references.file_of(each.name) for each in own_code.named_in(loaded.experiment))
     if not (loaded.is_script or names_a_module):

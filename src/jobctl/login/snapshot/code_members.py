@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jobctl.core.store.spec import SMALL_DATA_BYTES
 from jobctl.login.config import credentials, own_code
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.snapshot.archives import Member
 from jobctl.login.snapshot.project_files import any_of
 
@@ -29,7 +29,7 @@ class Contents:
     with_secrets: list[str] = field(default_factory=list)
 
 
-def read(loaded: Loaded, root: Path, names: list[str]) -> Contents:
+def read(loaded: LoadedExperiment, root: Path, names: list[str]) -> Contents:
     _learn_variables(loaded, root, names)
     is_key_file, contents = any_of(KEY_FILES).match, Contents()
     entry_points = {loaded.experiment.script, *own_code.files_of(loaded.experiment)}
@@ -71,7 +71,7 @@ def link_target(root: Path, name: str) -> str | None:
     return str(target)
 
 
-def read_in_place(loaded: Loaded, root: Path, contents: Contents, script: str | None) -> list[str]:
+def read_in_place(loaded: LoadedExperiment, root: Path, contents: Contents, script: str | None) -> list[str]:
     """The files that a job would take from the project itself, and not from its copy."""
     programs = [member for member in contents.members if is_program(member.name)]
     texts = [*(member.content for member in programs), repr(loaded.experiment.args).encode(errors="replace")]
@@ -94,7 +94,7 @@ def read_in_place(loaded: Loaded, root: Path, contents: Contents, script: str | 
     return sorted(found)
 
 
-def _learn_variables(loaded: Loaded, root: Path, names: list[str]) -> None:
+def _learn_variables(loaded: LoadedExperiment, root: Path, names: list[str]) -> None:
     """An ignored .env is not among the names, but its values may have been pasted elsewhere."""
     is_variable_file = any_of(_VARIABLE_FILES).match
     for name in {".env", *names}:
@@ -104,7 +104,7 @@ def _learn_variables(loaded: Loaded, root: Path, names: list[str]) -> None:
                 loaded.secrets.learn(variable, value)
 
 
-def _report_secret(loaded: Loaded, name: str, *, is_entry_point: bool) -> None:
+def _report_secret(loaded: LoadedExperiment, name: str, *, is_entry_point: bool) -> None:
     if is_entry_point:
         remedy = "export it in your shell, and have the program read it from the environment"
         loaded.findings.add(("script",), f"{name} holds a secret, which would be copied into the record", remedy)

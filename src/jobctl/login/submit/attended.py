@@ -5,16 +5,16 @@ import os
 import shlex
 
 from jobctl.core.backends import commands, containers, terminal
-from jobctl.core.state.standing import Standing
+from jobctl.core.state.job_state import JobState
 from jobctl.core.store import jobs, unsettled
 from jobctl.core.store import spec as specs
 from jobctl.core.store.run import Run
 from jobctl.login.config.load import load_profile
 from jobctl.login.jobspec import site
-from jobctl.login.submit.prepare import Prepared
+from jobctl.login.submit.prepare import PreparedRun
 
 
-def debug(run: Run, prepared: Prepared) -> int:
+def debug(run: Run, prepared: PreparedRun) -> int:
     """The same batch script as ever, started by srun. Returns its exit code."""
     shape, local = prepared.spec.train, prepared.spec.backend == "local"
     submission = jobs.new_submission(run, "train-1", 1, prepared.spec.backend, shape.gpus)
@@ -36,7 +36,7 @@ def debug(run: Run, prepared: Prepared) -> int:
             jobs.write_accounting(run, submission.key, jobs.Accounting([], 0, final=True))
 
 
-def shell(run: Run, job: Standing, node: str | None, command: list[str]) -> int:
+def shell(run: Run, job: JobState, node: str | None, command: list[str]) -> int:
     submission = job.job.submission
     spec = specs.read(run, submission.launch, submission.amendment, with_secrets=True)
     shape = spec.shape(evaluating=submission.step is not None)

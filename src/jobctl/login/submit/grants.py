@@ -10,7 +10,7 @@ from jobctl.core.store import files, homes
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import JobSpec
 from jobctl.core.units import counted
-from jobctl.login.submit.prepare import Prepared
+from jobctl.login.submit.prepare import PreparedRun
 
 if TYPE_CHECKING:
     from jobctl.login.accounting.ledger_reading import Ledger
@@ -23,7 +23,7 @@ class Need(NamedTuple):
     expected: float
 
 
-def check(runs: list[Prepared], *, force: bool) -> None:
+def check(runs: list[PreparedRun], *, force: bool) -> None:
     if not runs or not (grant := runs[0].loaded.profile.grant) or not grant.gpu_hours:
         return
     from jobctl.login.accounting import ledger_reading, usage
@@ -75,10 +75,10 @@ def _under_way(ledger: "Ledger", home: Path, account: str | None) -> Iterator[Ne
     # A run that has had no job so far is not in the ledger.
     ended = {name for name, entry in ledger.entries.items() if entry.outcome not in ACTIVE}
     runs = list(homes.newest_among({home: [name for name in files.names_in(home / "runs") if name not in ended]}))
-    for view in observe(runs):
-        if not view.has_ended and _is_charged(view.facts.spec, account):
-            whole = _need(view.facts.spec, files.read_json(view.facts.run.launch_dir(1) / "estimate.json"))
-            yield Need(*(max(0.0, each - budget.spent_gpu_hours(view)) for each in whole))
+    for run_state in observe(runs):
+        if not run_state.has_ended and _is_charged(run_state.facts.spec, account):
+            whole = _need(run_state.facts.spec, files.read_json(run_state.facts.run.launch_dir(1) / "estimate.json"))
+            yield Need(*(max(0.0, each - budget.spent_gpu_hours(run_state)) for each in whole))
 
 
 def _expected(needs: list[Need]) -> float:

@@ -12,7 +12,7 @@ from jobctl.core.store.run import Run
 from jobctl.core.store.spec import DataFile, JobSpec
 from jobctl.login.config.inputs import RUN_PREFIX
 from jobctl.login.submit import parents
-from jobctl.login.submit.prepare import Prepared
+from jobctl.login.submit.prepare import PreparedRun
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class Parent:
     model_files: list[DataFile] = field(default_factory=list)  # of the local model that its adapter needs
 
 
-def find(prepared: Prepared) -> Parent | None:
+def find(prepared: PreparedRun) -> Parent | None:
     loaded = prepared.loaded
     named = prepared.shared.parent_of(loaded, prepared.home)
     if named is None:
         return None
-    run, theirs = named.view.facts.run, named.view.facts.spec
-    if not named.view.settled and not named.which.isdecimal():
+    run, theirs = named.run_state.facts.run, named.run_state.facts.spec
+    if not named.run_state.settled and not named.which.isdecimal():
         loaded.findings.notes.append(
             f"{run.id} has not ended; its {named.which} checkpoint so far is step {named.step}"
         )
@@ -44,7 +44,7 @@ def find(prepared: Prepared) -> Parent | None:
         raise parents.problem(loaded, named.key, f"{run.id} {flaw[0]}", flaw[1])
     from jobctl.login.submit.reload import commits_of  # most submissions can do without
 
-    commits = commits_of(named.view.facts)
+    commits = commits_of(named.run_state.facts)
     return Parent(named.folder, {"start_from": origin}, theirs.model, commits, theirs.model_files)
 
 

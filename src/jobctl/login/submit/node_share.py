@@ -8,7 +8,7 @@ from jobctl.core.backends.layout import Nodes, Partition
 from jobctl.core.errors import SchedulerError
 from jobctl.core.store.spec import JobSpec, Options, Shape
 from jobctl.login.checks.cluster import Cluster
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.schema import Resources
 
 _CPU_OPTIONS = ("cpus-per-task", "cpus-per-gpu", "mincpus")
@@ -16,7 +16,7 @@ _MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 _SHARES_OF_MEMORY = (1, 0.9, 0)  # a site may hold some back for the system, which sinfo does not show
 
 
-def fitted(spec: JobSpec, loaded: Loaded, cluster: Cluster) -> JobSpec:
+def fitted(spec: JobSpec, loaded: LoadedExperiment, cluster: Cluster) -> JobSpec:
     if spec.backend in ("local", "allocation") or loaded.findings.problems:
         return spec
     try:
@@ -32,7 +32,9 @@ def fitted(spec: JobSpec, loaded: Loaded, cluster: Cluster) -> JobSpec:
     return replace(spec, train=fit(spec.train, experiment.resources), eval=evaluation)
 
 
-def _fitted(shape: Shape, asked: Resources, partitions: list[Partition], loaded: Loaded, cluster: Cluster) -> Shape:
+def _fitted(
+    shape: Shape, asked: Resources, partitions: list[Partition], loaded: LoadedExperiment, cluster: Cluster
+) -> Shape:
     named = str(shape.sbatch.get("partition") or layouts.partition_of_shell() or "").split(",")
     chosen = [each for each in partitions if each.name in named or (each.is_default and named == [""])]
     kinds = [nodes for partition in chosen for nodes in partition.nodes if _can_hold(nodes, shape)]

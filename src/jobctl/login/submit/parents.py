@@ -9,25 +9,25 @@ from jobctl.core.store import checkpoints, homes
 from jobctl.login.config.document import KeyPath
 from jobctl.login.config.findings import dotted
 from jobctl.login.config.inputs import RUN_PREFIX
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 
 if TYPE_CHECKING:
-    from jobctl.core.state.view import View
+    from jobctl.core.state.run_state import RunState
 
 
 @dataclass(frozen=True)
 class NamedCheckpoint:
     key: KeyPath
-    view: "View"
+    run_state: "RunState"
     which: str  # best | latest | a step
     step: int
 
     @property
     def folder(self) -> Path:
-        return checkpoints.path(self.view.facts.run, self.step)
+        return checkpoints.path(self.run_state.facts.run, self.step)
 
 
-def locate(loaded: Loaded, home: Path) -> NamedCheckpoint | None:
+def locate(loaded: LoadedExperiment, home: Path) -> NamedCheckpoint | None:
     """None if the experiment names no other run."""
     experiment = loaded.experiment
     with_optimizer = experiment.start_from is not None
@@ -42,15 +42,17 @@ def locate(loaded: Loaded, home: Path) -> NamedCheckpoint | None:
     if not at:
         name, which = which, "latest"
     try:
-        view = observe_one(homes.find([home, *homes.known_homes()], name))
+        run_state = observe_one(homes.find([home, *homes.known_homes()], name))
     except InputError as error:
         raise problem(loaded, key, error.problems[0].cause, error.problems[0].remedy) from None
-    step, steps = pipelines.step_named(view, which, with_optimizer=with_optimizer)
+    step, steps = pipelines.step_named(run_state, which, with_optimizer=with_optimizer)
     if step is None:
         what = "checkpoint with an optimizer" if with_optimizer else "checkpoint"
-        raise problem(loaded, key, f"{view.facts.run.id} has no {what} at {which}", f"it has steps: {steps or 'none'}")
-    return NamedCheckpoint(key, view, which, step)
+        raise problem(
+            loaded, key, f"{run_state.facts.run.id} has no {what} at {which}", f"it has steps: {steps or 'none'}"
+        )
+    return NamedCheckpoint(key, run_state, which, step)
 
 
-def problem(loaded: Loaded, key: KeyPath, cause: str, remedy: str) -> InputError:
+def problem(loaded: LoadedExperiment, key: KeyPath, cause: str, remedy: str) -> InputError:
     return InputError(Problem(loaded.findings.where(key), f"{dotted(key)}: {cause}", remedy))

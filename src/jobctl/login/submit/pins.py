@@ -14,11 +14,11 @@ from jobctl.core.store.prefetched import Pin, Wanted
 from jobctl.core.store.spec import DataSource, JobSpec
 from jobctl.login.config import own_code
 from jobctl.login.config.inputs import RUN_PREFIX
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.jobspec import site
 
 
-def wanted_by(loaded: Loaded) -> list[Wanted]:
+def wanted_by(loaded: LoadedExperiment) -> list[Wanted]:
     model = loaded.experiment.model
     kind = "tokenizer" if model.from_scratch else "model"
     named = [Wanted(kind, model.name or "", model.revision), Wanted("tokenizer", model.tokenizer_path or "")]
@@ -30,7 +30,7 @@ def wanted_by(loaded: Loaded) -> list[Wanted]:
     ]
 
 
-def apply(loaded: Loaded, home: Path) -> list[Pin | None]:
+def apply(loaded: LoadedExperiment, home: Path) -> list[Pin | None]:
     """Writes the commits into the experiment. Returns the pin, if any, of each thing that it takes from the hub."""
     experiment = loaded.experiment
     pins = {wanted: prefetched.read(home, wanted) for wanted in wanted_by(loaded)}
@@ -49,7 +49,7 @@ def apply(loaded: Loaded, home: Path) -> list[Pin | None]:
     return list(pins.values())
 
 
-def commits(loaded: Loaded, hub: Hub, known: dict[str, str]) -> dict[str, str]:
+def commits(loaded: LoadedExperiment, hub: Hub, known: dict[str, str]) -> dict[str, str]:
     """By each repository's key. `known` are those of the run that this one goes on with, or repeats."""
     found = {}
 
@@ -79,11 +79,11 @@ def _commit_now(hub: Hub, repository: Repository, is_offline: bool) -> str | Non
     return downloaded.name if downloaded else None
 
 
-def _is_offline(loaded: Loaded) -> bool:
+def _is_offline(loaded: LoadedExperiment) -> bool:
     return site.variables(loaded, None).get("HF_HUB_OFFLINE", "0").lower() not in ("", "0", "false")
 
 
-def _base_of_adapter(loaded: Loaded, hub: Hub) -> Repository | None:
+def _base_of_adapter(loaded: LoadedExperiment, hub: Hub) -> Repository | None:
     name, revision = loaded.experiment.model.name, loaded.experiment.model.revision
     if not name or name.startswith(RUN_PREFIX) or loaded.is_script or loaded.findings.problems:
         return None
@@ -94,7 +94,7 @@ def _base_of_adapter(loaded: Loaded, hub: Hub) -> Repository | None:
     return None
 
 
-def pin_sources(loaded: Loaded, pinned: Callable[[DataSource], DataSource]) -> None:
+def pin_sources(loaded: LoadedExperiment, pinned: Callable[[DataSource], DataSource]) -> None:
     """Replaces each source, and writes its revision into the experiment."""
     experiment, inputs = loaded.experiment, loaded.inputs
     sets = [(experiment.data.inputs, inputs.train_data)]
@@ -109,7 +109,7 @@ def pin_sources(loaded: Loaded, pinned: Callable[[DataSource], DataSource]) -> N
                 sources[index], as_written.revision = new, new.revision
 
 
-def offline_if_safe(spec: JobSpec, loaded: Loaded) -> JobSpec:
+def offline_if_safe(spec: JobSpec, loaded: LoadedExperiment) -> JobSpec:
     """The user's own code, a benchmark or a kernel may fetch more."""
     model, training = loaded.experiment.model, loaded.experiment.training
     fetches = (

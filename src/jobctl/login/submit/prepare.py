@@ -17,7 +17,7 @@ from jobctl.login.checks import allowance
 from jobctl.login.checks.inspection import Inspection
 from jobctl.login.checks.model import Known
 from jobctl.login.config import dump
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.jobspec import scripts, services, site
 from jobctl.login.jobspec.build import Surroundings, build
 from jobctl.login.jobspec.resources import Room
@@ -29,8 +29,8 @@ from jobctl.login.submit.shared import Shared
 
 
 @dataclass(frozen=True)
-class Prepared:
-    loaded: Loaded
+class PreparedRun:
+    loaded: LoadedExperiment
     home: Path
     spec: JobSpec
     experiment: Json  # as it is stored
@@ -48,7 +48,7 @@ class Prepared:
 
 
 def prepare(
-    loaded: Loaded,
+    loaded: LoadedExperiment,
     *,
     check: bool,
     room: Room | None = None,
@@ -62,7 +62,7 @@ def prepare(
     model_folder: Path | None = None,
     merged_step: int | None = None,
     commits: dict[str, str] | None = None,
-) -> Prepared:
+) -> PreparedRun:
     """A group has one `shared`. The arguments from `home` on are for a resumed run, which keeps its own."""
     findings, profile = loaded.findings, loaded.profile
     is_new = home is None
@@ -103,12 +103,12 @@ def prepare(
     findings.raise_if_any()
     archives = [own, *copies, *filter(None, [snapshot.archive])]
     experiment = dump.stored_experiment(loaded.experiment)
-    return Prepared(
+    return PreparedRun(
         loaded, home, spec, experiment, train_script, eval_script, snapshot, archives, inspection, estimate, shared
     )
 
 
-def _on_its_cluster(spec: JobSpec, loaded: Loaded) -> JobSpec:
+def _on_its_cluster(spec: JobSpec, loaded: LoadedExperiment) -> JobSpec:
     if spec.backend == "local":
         return spec
     named = None if spec.backend == "allocation" else site.cluster_named(loaded.profile)
@@ -121,7 +121,7 @@ def _on_its_cluster(spec: JobSpec, loaded: Loaded) -> JobSpec:
     return dataclasses.replace(spec, cluster=named or clusters.default(), is_sent_to_cluster=bool(named))
 
 
-def _model_files(loaded: Loaded) -> list[DataFile]:
+def _model_files(loaded: LoadedExperiment) -> list[DataFile]:
     """Those of a local model, its tokenizer, and the base model of a local adapter."""
     model = loaded.experiment.model
     if loaded.is_script:
@@ -144,7 +144,7 @@ def _template(own: str | None) -> str:
     return (pkgutil.get_data("jobctl", "slurm_templates/job.sbatch.j2") or b"").decode()
 
 
-def _script(loaded: Loaded, spec: JobSpec, shape: Shape, kind: str, supervisor: list[str]) -> str:
+def _script(loaded: LoadedExperiment, spec: JobSpec, shape: Shape, kind: str, supervisor: list[str]) -> str:
     profile = loaded.profile
     setup = site.setup(profile, shape.gpu_type)
     try:

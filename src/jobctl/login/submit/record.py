@@ -14,16 +14,16 @@ from jobctl.core.store import attempts, checkpoints, files, homes, placeholders,
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import FORMAT_VERSION, Identity, Run, current_user, new_id
 from jobctl.login.config import dump
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.snapshot import archives
 from jobctl.login.snapshot.readers import ANYONE
 from jobctl.login.submit import repeats
-from jobctl.login.submit.prepare import Prepared
+from jobctl.login.submit.prepare import PreparedRun
 
 _OFTEN_THE_SAME = ("packages.json", "profile.yaml", "git.diff", "deepspeed.json", "estimate.json")
 
 
-def place_of(prepared: Prepared, run_id: str, origin: Json) -> Run:
+def place_of(prepared: PreparedRun, run_id: str, origin: Json) -> Run:
     """Nothing is written."""
     scratch = prepared.loaded.profile.scratch
     storage = os.path.join(scratch, run_id) if scratch else None
@@ -31,7 +31,7 @@ def place_of(prepared: Prepared, run_id: str, origin: Json) -> Run:
     return Run(prepared.home / "runs" / run_id, identity)
 
 
-def new_run(prepared: Prepared, origin: Json, run_id: str | None = None) -> Run:
+def new_run(prepared: PreparedRun, origin: Json, run_id: str | None = None) -> Run:
     """Not yet visible: it has no run.json until `publish`."""
     run = place_of(prepared, run_id or new_id(), origin)
     try:
@@ -46,7 +46,7 @@ def new_run(prepared: Prepared, origin: Json, run_id: str | None = None) -> Run:
     return run
 
 
-def publish(run: Run, prepared: Prepared) -> None:
+def publish(run: Run, prepared: PreparedRun) -> None:
     files.write_json(run.dir / "run.json", run.identity)
     unsettled.mark(run)
     repeats.remember(run, prepared)
@@ -58,7 +58,7 @@ def remove(run: Run) -> None:
             checkpoints.discard(folder)
 
 
-def write_launch(run: Run, number: int, prepared: Prepared, argv: Sequence[str], amendment: int = 0) -> None:
+def write_launch(run: Run, number: int, prepared: PreparedRun, argv: Sequence[str], amendment: int = 0) -> None:
     target = run.spec_dir(number, amendment)
     loaded, job, shared = prepared.loaded, prepared.spec, prepared.shared
     for archive in prepared.archives:
@@ -118,11 +118,11 @@ def _write(path: str, text: str, mode: int, twin: str | None) -> None:
         file.write(text.encode(errors="surrogateescape"))
 
 
-def _command(loaded: Loaded, argv: Sequence[str]) -> str:
+def _command(loaded: LoadedExperiment, argv: Sequence[str]) -> str:
     return shell_line([loaded.secrets.redact_argument(argument) for argument in argv])
 
 
-def _profile(loaded: Loaded) -> str:
+def _profile(loaded: LoadedExperiment) -> str:
     return dump.to_yaml(dump.stored_profile(loaded.profile))
 
 

@@ -11,17 +11,17 @@ from jobctl.core.store.files import Json
 from jobctl.core.store.spec import all_sources
 from jobctl.login.config import own_code
 from jobctl.login.config.inputs import RUN_PREFIX, Inputs
-from jobctl.login.config.load import Loaded, load
+from jobctl.login.config.load import LoadedExperiment, load
 from jobctl.login.jobspec import deepspeed
 from jobctl.login.snapshot import code
-from jobctl.login.submit.prepare import Prepared, prepare
+from jobctl.login.submit.prepare import PreparedRun, prepare
 
 
 def keys_of(overrides: Sequence[str]) -> set[str]:
     return {text.partition("=")[0] for text in overrides}
 
 
-def load_again(facts: Facts, overrides: Sequence[str], cluster: str | None) -> tuple[Loaded, Json]:
+def load_again(facts: Facts, overrides: Sequence[str], cluster: str | None) -> tuple[LoadedExperiment, Json]:
     """Also returns the record of the last launch."""
     earlier, folder = facts.spec, facts.run.launch_dir(facts.launch)
     before = facts.launch_record
@@ -39,15 +39,21 @@ def load_again(facts: Facts, overrides: Sequence[str], cluster: str | None) -> t
     return loaded, before
 
 
-def new_own_code(loaded: Loaded, facts: Facts) -> list[own_code.Named]:
+def new_own_code(loaded: LoadedExperiment, facts: Facts) -> list[own_code.Named]:
     """What the overrides name, and the last launch did not."""
     stored = (facts.run.launch_dir(facts.launch) / "experiment.yaml").read_text(encoding="utf-8")
     return [each for each in own_code.named_in(loaded.experiment) if ":" in each.name and each.name not in stored]
 
 
 def prepare_again(
-    facts: Facts, loaded: Loaded, keys: set[str], *, new_code: bool, check: bool, merged_step: int | None = None
-) -> Prepared:
+    facts: Facts,
+    loaded: LoadedExperiment,
+    keys: set[str],
+    *,
+    new_code: bool,
+    check: bool,
+    merged_step: int | None = None,
+) -> PreparedRun:
     """`keys` are those that were overridden. What they name is taken as it is now, and the rest as it was."""
     earlier, model = facts.spec, loaded.experiment.model
     snapshot = None if new_code else same_code(facts)

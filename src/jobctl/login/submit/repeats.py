@@ -9,14 +9,14 @@ from jobctl.core.store import attempts, digests, placeholders
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
 from jobctl.login.config.inputs import RUN_PREFIX
-from jobctl.login.submit.prepare import Prepared
+from jobctl.login.submit.prepare import PreparedRun
 
 # They change where and how a run goes, and not what it learns.
 _CIRCUMSTANCES = ("name", "resources", "recovery", "budget", "notify", "cluster", "backend")
 _SPLIT_OF_THE_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
-def digest(prepared: Prepared, more: object = None) -> str:
+def digest(prepared: PreparedRun, more: object = None) -> str:
     """Of the settings and the data."""
     experiment = _without(prepared.experiment, _CIRCUMSTANCES)
     experiment["training"] = _without(experiment.get("training", {}), _SPLIT_OF_THE_BATCH)
@@ -28,11 +28,11 @@ def digest(prepared: Prepared, more: object = None) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
-def remember(run: Run, prepared: Prepared) -> None:
+def remember(run: Run, prepared: PreparedRun) -> None:
     digests.add(run, _with_code(prepared))
 
 
-def point_out(prepared: Prepared) -> None:
+def point_out(prepared: PreparedRun) -> None:
     experiment = prepared.loaded.experiment
     if experiment.start_from or (experiment.model.name or "").startswith(RUN_PREFIX):  # which may have moved on
         return
@@ -44,7 +44,7 @@ def point_out(prepared: Prepared) -> None:
                 return
 
 
-def _with_code(prepared: Prepared) -> str:
+def _with_code(prepared: PreparedRun) -> str:
     spec = prepared.spec
     code = [spec.code.snapshot, spec.train.ranks] if spec.program or spec.runs_own_code else None
     versions = [spec.commits, [vars(file) for file in spec.model_files]]

@@ -4,20 +4,20 @@ import os
 from dataclasses import replace
 
 from jobctl.core.errors import refuse
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import in_place
 from jobctl.core.store.spec import DataFile, DataSource, JobSpec
 from jobctl.login.config.findings import Findings
 from jobctl.login.snapshot import code_changes
-from jobctl.login.submit.prepare import Prepared
+from jobctl.login.submit.prepare import PreparedRun
 from jobctl.login.submit.shared import take_code
 
 
-def held_or_accepted(view: View, prepared: Prepared, *, has_checkpoint: bool, force: bool) -> Prepared:
+def held_or_accepted(run_state: RunState, prepared: PreparedRun, *, has_checkpoint: bool, force: bool) -> PreparedRun:
     """Refuses inputs that have changed, unless `force` takes them as they are."""
-    run, spec = view.facts.run, prepared.spec
+    run, spec = run_state.facts.run, prepared.spec
     needed = in_place.for_training(spec, has_checkpoint=has_checkpoint or bool(spec.start_from))
-    change = in_place.first_change(run, view.facts.launch, needed)
+    change = in_place.first_change(run, run_state.facts.launch, needed)
     if change and not force:
         raise refuse(change, "put it back, or add --force to go on with what is there now")
     if change:
@@ -25,7 +25,7 @@ def held_or_accepted(view: View, prepared: Prepared, *, has_checkpoint: bool, fo
     return replace(prepared, spec=_stamped_anew(spec, {file.path for file in needed}))
 
 
-def note_edits(prepared: Prepared) -> None:
+def note_edits(prepared: PreparedRun) -> None:
     loaded, code = prepared.loaded, prepared.spec.code
     if not (prepared.spec.reads_project and os.path.isdir(code.root)):
         return

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from jobctl.core.errors import InputError, Problem, refuse
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import generations
 from jobctl.core.store.checkpoints import Checkpoint
 from jobctl.core.store.facts import Facts
 from jobctl.core.store.files import Json
 from jobctl.login.submit.inherit import optimizer_layout
-from jobctl.login.submit.prepare import Prepared
+from jobctl.login.submit.prepare import PreparedRun
 
 _NEW_RUN = "submit a new run; start_from gives it these weights and optimizer"
 _FIXED_FOR_GOOD = ("name", "task", "start_from", "cluster")
@@ -40,7 +40,7 @@ def implied_overrides(keys: set[str], *, has_trainer: bool) -> Iterator[str]:
         yield "evaluation.best=null"
 
 
-def enforce(facts: Facts, before: Json, prepared: Prepared, checkpoint: Checkpoint | None, keys: set[str]) -> None:
+def enforce(facts: Facts, before: Json, prepared: PreparedRun, checkpoint: Checkpoint | None, keys: set[str]) -> None:
     """`before` is the last launch's experiment, and `keys` are those that were overridden."""
     refused = dict.fromkeys(sorted(keys.intersection(_FIXED_FOR_GOOD)), "submit a new run")
     finished = []
@@ -58,10 +58,10 @@ def enforce(facts: Facts, before: Json, prepared: Prepared, checkpoint: Checkpoi
         raise InputError(*problems, *finished)
 
 
-def enforce_same_answers(view: View, keys: set[str]) -> None:
+def enforce_same_answers(run_state: RunState, keys: set[str]) -> None:
     """For `task: generate`, whose rows must all be answered in one way."""
-    run = view.facts.run
-    if view.training.state == "completed":
+    run = run_state.facts.run
+    if run_state.training.state == "completed":
         raise refuse(f"{run.id} has answered every row", "--from-step 0 answers them again")
     if not generations.rows_done(run):
         return
@@ -71,7 +71,7 @@ def enforce_same_answers(view: View, keys: set[str]) -> None:
         raise InputError(*(Problem("command line", f"{key} cannot change on resume", remedy) for key in changed))
 
 
-def _fixed_by_checkpoint(facts: Facts, before: Json, prepared: Prepared, keys: set[str]) -> dict[str, str]:
+def _fixed_by_checkpoint(facts: Facts, before: Json, prepared: PreparedRun, keys: set[str]) -> dict[str, str]:
     def changed(section: str, name: str) -> bool:
         return bool(before.get(section, {}).get(name) != prepared.experiment.get(section, {}).get(name))
 

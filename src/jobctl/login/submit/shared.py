@@ -9,7 +9,7 @@ from jobctl.core.errors import InputError
 from jobctl.core.store import checkpoints, digests, homes, packages
 from jobctl.login.checks.inspection import Inspector
 from jobctl.login.checks.likeness import Likeness
-from jobctl.login.config.load import Loaded
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.snapshot import code, data, runtime
 from jobctl.login.snapshot.archives import Archive
 from jobctl.login.snapshot.readers import Readers
@@ -34,19 +34,19 @@ class Shared:
     def packages_json(self) -> str:
         return json.dumps(packages.installed(), indent=1)
 
-    def code_of(self, loaded: Loaded, home: Path) -> code.Snapshot:
+    def code_of(self, loaded: LoadedExperiment, home: Path) -> code.Snapshot:
         key = Likeness(loaded).of_code
         if key not in self._snapshots:
             self._snapshots[key] = self._without_second_copy(take_code(loaded, home))
         return self._snapshots[key]
 
-    def parent_of(self, loaded: Loaded, home: Path) -> parents.NamedCheckpoint | None:
+    def parent_of(self, loaded: LoadedExperiment, home: Path) -> parents.NamedCheckpoint | None:
         key = (loaded.experiment.start_from, loaded.experiment.model.name, home)
         if key not in self._parents:
             self._parents[key] = parents.locate(loaded, home)
         return self._parents[key]
 
-    def parent_folder(self, loaded: Loaded, home: Path) -> Path | None:
+    def parent_folder(self, loaded: LoadedExperiment, home: Path) -> Path | None:
         """For the checks. What is wrong with the name is raised later, with the other problems before it."""
         try:
             named = self.parent_of(loaded, home)
@@ -64,7 +64,7 @@ class Shared:
         return snapshot
 
 
-def take_code(loaded: Loaded, home: Path) -> code.Snapshot:
+def take_code(loaded: LoadedExperiment, home: Path) -> code.Snapshot:
     outputs = [home / name for name in homes.FOLDERS]
     if loaded.profile.scratch:
         outputs.append(Path(loaded.profile.scratch))

@@ -15,10 +15,10 @@ from jobctl.core.store.jobs import Submission
 from jobctl.core.store.run import Run, current_user
 from jobctl.core.units import short_duration
 from jobctl.login.submit import inherit, record
-from jobctl.login.submit.prepare import Prepared
+from jobctl.login.submit.prepare import PreparedRun
 
 
-def create(prepared: Prepared, argv: Sequence[str], origin: Json | None = None, run_id: str | None = None) -> Run:
+def create(prepared: PreparedRun, argv: Sequence[str], origin: Json | None = None, run_id: str | None = None) -> Run:
     awaits_a_stage = "needs" in (origin or {})
     parent = None if awaits_a_stage else inherit.find(prepared)
     run = record.new_run(prepared, (origin or {}) | (parent.origin if parent else {}), run_id)
@@ -33,12 +33,12 @@ def create(prepared: Prepared, argv: Sequence[str], origin: Json | None = None, 
     return run
 
 
-def submit_new(prepared: Prepared, argv: Sequence[str]) -> tuple[Run, Submission]:
+def submit_new(prepared: PreparedRun, argv: Sequence[str]) -> tuple[Run, Submission]:
     run = create(prepared, argv)
     return run, submit_first(run, prepared)
 
 
-def submit_first(run: Run, prepared: Prepared) -> Submission:
+def submit_first(run: Run, prepared: PreparedRun) -> Submission:
     try:
         return submit_launch(run, 1, prepared)
     except Refused:
@@ -46,7 +46,7 @@ def submit_first(run: Run, prepared: Prepared) -> Submission:
         raise
 
 
-def submit_launch(run: Run, launch: int, prepared: Prepared, behind: Sequence[str] = ()) -> Submission:
+def submit_launch(run: Run, launch: int, prepared: PreparedRun, behind: Sequence[str] = ()) -> Submission:
     try:
         return _submit_jobs(run, launch, prepared, behind)
     except KeyboardInterrupt:
@@ -63,7 +63,7 @@ def interruption(owner_id: str, cluster: str | None) -> Interrupted:
     return Interrupted(f"Interrupted, but {fate}: see `jobctl status {owner_id}`, or `jobctl cancel {owner_id}`.")
 
 
-def _submit_jobs(run: Run, launch: int, prepared: Prepared, behind: Sequence[str]) -> Submission:
+def _submit_jobs(run: Run, launch: int, prepared: PreparedRun, behind: Sequence[str]) -> Submission:
     spec, send = prepared.spec, submitting.sbatch
     if spec.backend == "submitit":
         from jobctl.login.submit.through_submitit import send
@@ -96,7 +96,7 @@ def _submit_jobs(run: Run, launch: int, prepared: Prepared, behind: Sequence[str
     return chain[0]
 
 
-def _queue_collectors(run: Run, launch: int, prepared: Prepared, after: list[str]) -> None:
+def _queue_collectors(run: Run, launch: int, prepared: PreparedRun, after: list[str]) -> None:
     """One after another, since each has only one evaluation's time limit. Those not needed are cancelled."""
     secrets = prepared.loaded.secrets.needed
     for _ in range(prepared.loaded.experiment.recovery.chain):

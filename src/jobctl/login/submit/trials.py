@@ -7,9 +7,9 @@ from jobctl.core.errors import refuse
 from jobctl.core.store.spec import SMOKE_PAUSE_STEP
 from jobctl.core.units import parse_duration_s
 from jobctl.login.config import compose, sweeps
-from jobctl.login.config.load import Loaded, load, read, settle
+from jobctl.login.config.load import LoadedExperiment, load, read, settle
 from jobctl.login.jobspec import deepspeed
-from jobctl.login.submit.prepare import Prepared, prepare
+from jobctl.login.submit.prepare import PreparedRun, prepare
 
 _LIMITS = {"smoke": "30m", "debug": "1h"}
 _TRAINERS_GENERATIONS = 8
@@ -18,7 +18,7 @@ _MOST_HELD_OUT = 8
 
 def prepare_trial(
     mode: str, file: str, overrides: Sequence[str], cluster: str | None, *, local: bool, check: bool
-) -> Prepared:
+) -> PreparedRun:
     """The whole experiment is checked first, since its mistakes could hide in what is cut."""
     backend = f"backend={'local' if local else 'sbatch'}"
     whole = prepare(_load(file, [*overrides, backend], [], cluster), check=check, force=True)
@@ -39,7 +39,7 @@ def prepare_trial(
     return prepared
 
 
-def _load(file: str, overrides: list[str], cuts: list[str], cluster: str | None) -> Loaded:
+def _load(file: str, overrides: list[str], cuts: list[str], cluster: str | None) -> LoadedExperiment:
     """Of a sweep, its first run."""
     written = read(file, overrides)
     if not written.section("sweep"):
@@ -49,7 +49,7 @@ def _load(file: str, overrides: list[str], cuts: list[str], cluster: str | None)
     return settle(written, cluster)
 
 
-def _one_rank(whole: Prepared, mode: str, overrides: Sequence[str]) -> dict[str, object]:
+def _one_rank(whole: PreparedRun, mode: str, overrides: Sequence[str]) -> dict[str, object]:
     experiment, rule = whole.loaded.experiment, whole.spec.evaluating
     cuts: dict[str, object] = {
         "name": f"{experiment.name.replace('${', '$${')}-{mode}",
@@ -66,7 +66,7 @@ def _one_rank(whole: Prepared, mode: str, overrides: Sequence[str]) -> dict[str,
     return cuts
 
 
-def _one_batch(loaded: Loaded) -> dict[str, object]:
+def _one_batch(loaded: LoadedExperiment) -> dict[str, object]:
     """Each rank's share stays the same, and so does the memory that its activations take."""
     training, accumulation = loaded.experiment.training, 1
     size = training["per_device_train_batch_size"]
@@ -79,7 +79,7 @@ def _one_batch(loaded: Loaded) -> dict[str, object]:
     return {f"training.{key}": value for key, value in (cuts | {"dataloader_num_workers": 0}).items()}
 
 
-def _few_steps(loaded: Loaded) -> dict[str, object]:
+def _few_steps(loaded: LoadedExperiment) -> dict[str, object]:
     experiment, steps = loaded.experiment, 2 * SMOKE_PAUSE_STEP
     training = {
         "max_steps": steps,

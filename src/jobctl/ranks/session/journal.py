@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jobctl.core.debug_log import passing_over
-from jobctl.core.store import attempts, curves, files, signs
+from jobctl.core.store import attempts, curves, files, protocol
 from jobctl.core.store.attempts import Progress
 from jobctl.ranks.session.pace import Pace
 
@@ -19,7 +19,7 @@ _BEAT_BYTES = 160
 class Journal:
     def __init__(self, beat_path: Path, attempt_dir: Path | None, step: int, earlier: Progress | None) -> None:
         """`attempt_dir` is None on ranks that only beat. `earlier` is the last attempt's progress."""
-        self.beat = signs.Beat(attempts.STARTING, step)
+        self.beat = protocol.Beat(attempts.STARTING, step)
         self.max_steps: int | None = None
         self.first_step: int | None = None
         self.first_loss: float | None = None

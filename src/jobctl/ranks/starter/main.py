@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from jobctl.core.debug_log import passing_over
 from jobctl.core.project import paths
-from jobctl.core.store import attempts, files, packages, signs
+from jobctl.core.store import attempts, files, packages, protocol
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import JobSpec, Shape
 from jobctl.ranks.starter import command, node_dir, processes
@@ -36,7 +36,7 @@ def main() -> int:
     os.umask(spec.umask)
     if spec.mode == "debug" and "JOBCTL_EVAL_STEP" not in os.environ:
         return _at_terminal(run, spec, shape, place)
-    _report(place, signs.STARTED, node=place.node, gpu=place.gpu)
+    _report(place, protocol.STARTED, node=place.node, gpu=place.gpu)
     processes.adopt_orphans()
     folder = Path(os.environ["JOBCTL_LOG_DIR"])
     with (
@@ -57,7 +57,7 @@ def main() -> int:
         minder = _Minder(place, shape, program, log, local_dir)
         minder.mind(wake_read, script_signs)
         processes.send(list(processes.descendants()), signal.SIGKILL)
-    _report(place, signs.ENDED, code=program.returncode)
+    _report(place, protocol.ENDED, code=program.returncode)
     # A failure of ours would make srun kill ranks that are still saving or printing their stacks.
     return 0 if minder.was_told or program.returncode == 0 else 1
 
@@ -88,7 +88,7 @@ def _start(spec: JobSpec, argv: list[str], env: dict[str, str], cwd: str, log: B
 
 def _report(place: Place, sign: str, **details: Any) -> None:
     with passing_over(OSError):
-        os.write(1, (signs.PREFIX + json.dumps({"rank": place.rank, "sign": sign, **details}) + "\n").encode())
+        os.write(1, (protocol.PREFIX + json.dumps({"rank": place.rank, "sign": sign, **details}) + "\n").encode())
 
 
 class _ScriptSigns:
@@ -106,14 +106,14 @@ class _ScriptSigns:
     def relay(self) -> None:
         if self._reading and self._reading.may_have_read:
             self._reading = None
-            _report(self._place, signs.READ_CHECKPOINT)
+            _report(self._place, protocol.READ_CHECKPOINT)
         if time.monotonic() - self._counted_at < self._interval_s:
             return
         self._counted_at = time.monotonic()
         written_bytes = processes.written_bytes(list(processes.descendants()))
         if written_bytes != self._written_bytes:
             self._written_bytes = written_bytes
-            _report(self._place, signs.WROTE)
+            _report(self._place, protocol.WROTE)
 
 
 class _Minder:
@@ -123,7 +123,7 @@ class _Minder:
         self.place, self.program, self.log = place, program, log
         self.interval_s = max(_POLL_S, shape.tasks / BEATS_PER_S)
         self.is_launcher = bool(shape.launchers)
-        self.beat_path = signs.beat_path(local_dir, place.rank * shape.ranks // shape.tasks)  # of its first rank
+        self.beat_path = protocol.beat_path(local_dir, place.rank * shape.ranks // shape.tasks)  # of its first rank
         self.was_told = False
         self.was_greeted = False
         self.last_beat: files.Json = {"beat": None, "output_bytes": 0}
@@ -149,29 +149,29 @@ class _Minder:
     def _note_signals(self, wake: int) -> None:
         if select.select([wake], [], [], 0)[0] and signal.SIGTERM in os.read(wake, 4096):
             self.was_told = True
-            _report(self.place, signs.SIGNALLED)
+            _report(self.place, protocol.SIGNALLED)
 
     def _obey(self, orders: list[str]) -> bool:
         """False once no more can come."""
         # The end of input means that the supervisor died, except at sites that never pass input on.
-        for order in orders or ([signs.KILL] if self.was_greeted else []):
-            if order == signs.HELLO:
+        for order in orders or ([protocol.KILL] if self.was_greeted else []):
+            if order == protocol.HELLO:
                 self.was_greeted = True
                 continue
             self.was_told = True
             found = processes.descendants()
-            if order == signs.FREEZE:
+            if order == protocol.FREEZE:
                 processes.send(list(found), signal.SIGSTOP)
-                _report(self.place, signs.FROZEN, stopped="T" in found.values())
-            elif order == signs.DUMP:
+                _report(self.place, protocol.FROZEN, stopped="T" in found.values())
+            elif order == protocol.DUMP:
                 self._dump_stacks(found)
             else:
-                processes.send(list(found), signal.SIGTERM if order == signs.TERMINATE else signal.SIGKILL)
+                processes.send(list(found), signal.SIGTERM if order == protocol.TERMINATE else signal.SIGKILL)
         return bool(orders)
 
     def _dump_stacks(self, found: dict[int, str]) -> None:
         with passing_over(OSError):
-            self.log.write(f"\n{signs.STACKS_HEADING}\n".encode())
+            self.log.write(f"\n{protocol.STACKS_HEADING}\n".encode())
         if pid := processes.outermost_python(list(found)):
             launched = processes.children_of(pid) if self.is_launcher else []
             for each in launched or [pid]:
@@ -187,4 +187,4 @@ class _Minder:
         due = time.monotonic() - self.last_relayed_at >= self.interval_s
         if current != self.last_beat and (at_once or new_phase or due):
             self.last_beat, self.last_relayed_at = current, time.monotonic()
-            _report(self.place, signs.BEAT, **current)
+            _report(self.place, protocol.BEAT, **current)

@@ -5,13 +5,13 @@ from typing import Any
 
 from jobctl.core.catalog import TASKS
 from jobctl.core.store.files import Json
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import devices, fsdp, restore
 from jobctl.ranks.worker.failure import Failure
 
 
-def build(config_class: Any, participant: Participant, of_task: Json, *, on_gpu: bool) -> Any:
-    spec = participant.spec
+def build(config_class: Any, context: RankContext, of_task: Json, *, on_gpu: bool) -> Any:
+    spec = context.spec
     training = {name: value for name, value in spec.training.items() if name not in TASKS[spec.task].own_arguments}
     training.pop("model_init_kwargs", None)
     defaults = {
@@ -22,7 +22,7 @@ def build(config_class: Any, participant: Participant, of_task: Json, *, on_gpu:
         "dataloader_pin_memory": on_gpu,
     }
     ours = {
-        "output_dir": str(participant.run.checkpoints_dir),
+        "output_dir": str(context.run.checkpoints_dir),
         "save_strategy": "no",
         "eval_strategy": "no",
         "use_cpu": not on_gpu,
@@ -30,8 +30,8 @@ def build(config_class: Any, participant: Participant, of_task: Json, *, on_gpu:
         **devices.precision(training, on_gpu),
         **of_task,
     }
-    if participant.eval_step is None:
-        ours |= {"deepspeed": _deepspeed_config(participant, on_gpu), **fsdp.arguments(spec.accelerate, on_gpu)}
+    if context.eval_step is None:
+        ours |= {"deepspeed": _deepspeed_config(context, on_gpu), **fsdp.arguments(spec.accelerate, on_gpu)}
     else:
         ours |= {"report_to": "none", "use_liger_kernel": False}
     try:
@@ -40,12 +40,12 @@ def build(config_class: Any, participant: Participant, of_task: Json, *, on_gpu:
         raise Failure("config_mismatch", f"the trainer refuses its arguments: {error}") from error
 
 
-def _deepspeed_config(participant: Participant, on_gpu: bool) -> Json | None:
-    config = copy.deepcopy(participant.spec.deepspeed)
+def _deepspeed_config(context: RankContext, on_gpu: bool) -> Json | None:
+    config = copy.deepcopy(context.spec.deepspeed)
     if config is None:
         return None
     if not on_gpu:
         config.setdefault("zero_force_ds_cpu_optimizer", False)  # CPUAdam takes a minute to compile
-    if restore.changes_rank_count(participant):
+    if restore.changes_rank_count(context):
         config.setdefault("checkpoint", {})["load_universal"] = True
     return config

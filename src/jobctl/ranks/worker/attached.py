@@ -12,9 +12,9 @@ from transformers.trainer_utils import TrainOutput
 
 from jobctl.core.store import attempts, checkpoints, model_folder
 from jobctl.core.store.spec import Interval
-from jobctl.ranks.session.participant import Participant, Verdict, own_participant
+from jobctl.ranks.session.context import RankContext, Verdict, own_participant
 from jobctl.ranks.worker import compat, restore
-from jobctl.ranks.worker.conductor import Conductor
+from jobctl.ranks.worker.callback import JobctlCallback
 from jobctl.ranks.worker.evaluation import results
 from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.trainer import Supervised, with_mixins
@@ -26,12 +26,12 @@ class _AlreadyTrained(Exception):
     pass
 
 
-class _GuestConductor(Conductor):
+class _GuestConductor(JobctlCallback):
     """Follows the script's own arguments for when to save and evaluate."""
 
-    def __init__(self, participant: Participant, trainer: Any) -> None:
-        super().__init__(participant, trainer, None)
-        args, spec = trainer.args, participant.spec
+    def __init__(self, context: RankContext, trainer: Any) -> None:
+        super().__init__(context, trainer, None)
+        args, spec = trainer.args, context.spec
         saving = dataclasses.replace(
             spec.saving, every=_interval(args.save_strategy, args.save_steps), weights_only=args.save_only_model
         )
@@ -44,8 +44,8 @@ class _GuestConductor(Conductor):
         self._limit = None if args.load_best_model_at_end and not self._in_other_jobs else args.save_total_limit
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        saved = self.participant.resume_from and checkpoints.read(self.participant.resume_from)
-        if saved and (state.global_step >= state.max_steps or (saved.last and saved.launch == self.participant.launch)):
+        saved = self.context.resume_from and checkpoints.read(self.context.resume_from)
+        if saved and (state.global_step >= state.max_steps or (saved.last and saved.launch == self.context.launch)):
             self._take_best(args, state)
             raise _AlreadyTrained
         super().on_train_begin(args, state, control, **kwargs)
@@ -59,7 +59,7 @@ class _GuestConductor(Conductor):
         control.should_evaluate &= not (self._in_other_jobs or self.verdict.stop)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.participant.journal.pulse()
+        self.context.journal.pulse()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if args.save_strategy == "best":  # the trainer decides only after this
@@ -74,10 +74,10 @@ class _GuestConductor(Conductor):
     def _take_best(self, args: Any, state: Any) -> None:
         if not args.load_best_model_at_end:
             return
-        run = self.participant.run
-        if self.participant.rank == 0:
+        run = self.context.run
+        if self.context.rank == 0:
             choice = model_folder.ScriptsChoice(state.best_global_step)
-            model_folder.write_scripts_choice(run, self.participant.launch, choice)
+            model_folder.write_scripts_choice(run, self.context.launch, choice)
         best = state.best_global_step and checkpoints.path(run, state.best_global_step)
         if best and best.is_dir():
             state.best_model_checkpoint = str(best)
@@ -92,14 +92,14 @@ class _Attached(Supervised):
     state: Any
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        participant = own_participant()
-        if participant.eval_step is not None:
-            _evaluate(participant, self, participant.eval_step)
+        context = own_participant()
+        if context.eval_step is not None:
+            _evaluate(context, self, context.eval_step)
             raise SystemExit(0)
-        _GuestConductor(participant, self)
+        _GuestConductor(context, self)
         own = None if resume_from_checkpoint is True else resume_from_checkpoint  # the run's checkpoints are jobctl's
         try:
-            return super().train(str(participant.resume_from) if participant.resume_from else own, *args, **kwargs)  # type: ignore[misc]
+            return super().train(str(context.resume_from) if context.resume_from else own, *args, **kwargs)  # type: ignore[misc]
         except _AlreadyTrained:  # the last attempt ended in what the script does afterwards
             return TrainOutput(self.state.global_step, 0.0, {})
         except Failure as failure:
@@ -129,14 +129,14 @@ def _interval(strategy: Any, steps: float | None) -> Interval:
     return Interval(steps if strategy == "steps" else None, epoch=strategy == "epoch")
 
 
-def _evaluate(participant: Participant, trainer: Any, step: int) -> None:
+def _evaluate(context: RankContext, trainer: Any, step: int) -> None:
     """The script's own evaluation, on the weights of one checkpoint."""
 
     class Pulse(TrainerCallback):
         def on_prediction_step(self, *_: Any, **__: Any) -> None:
-            participant.journal.pulse()
+            context.journal.pulse()
 
-    participant.journal.enter(attempts.EVALUATING)
+    context.journal.enter(attempts.EVALUATING)
     trainer.callback_handler.callbacks = [Pulse()]  # a tracker would open a second run
     sharded = is_deepspeed_zero3_enabled()
     gathered: Any = contextlib.nullcontext()
@@ -147,10 +147,10 @@ def _evaluate(participant: Participant, trainer: Any, step: int) -> None:
     compat.replace(trainer, "is_deepspeed_enabled", sharded)  # ZeRO-1 and -2 refuse to only evaluate
     compat.replace(trainer, "is_fsdp_enabled", False)
     with gathered:
-        restore.load_weights(trainer.model, checkpoints.path(participant.run, step))
+        restore.load_weights(trainer.model, checkpoints.path(context.run, step))
     found = trainer.evaluate()
-    if participant.rank == 0:
+    if context.rank == 0:
         scores = {name.removeprefix("eval_"): value for name, value in found.items() if not name.endswith(_NOT_SCORES)}
         results.record(
-            participant, step, {name: float(value) for name, value in scores.items() if isinstance(value, int | float)}
+            context, step, {name: float(value) for name, value in scores.items() if isinstance(value, int | float)}
         )

@@ -12,32 +12,32 @@ from jobctl.core.store.files import Json
 from jobctl.core.store.hub_commits import Repository
 from jobctl.core.store.prefetched import Wanted
 from jobctl.core.store.spec import DataSource, JobSpec
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import prefetch, ranks
 
 _TIMEOUT_S = 30
 
 
-def model_settings(participant: Participant) -> Json:
-    spec = participant.spec
+def model_settings(context: RankContext) -> Json:
+    spec = context.spec
     model = hub_commits.of_model(spec)
-    revision = _revision(participant, model)
-    is_first_start = participant.resume_from is None and participant.eval_step is None
+    revision = _revision(context, model)
+    is_first_start = context.resume_from is None and context.eval_step is None
     if is_first_start and model.name and not os.path.isabs(model.name):
         kind = "tokenizer" if spec.model["from_scratch"] else "model"
         ranks.on_first(lambda: _download(Wanted(kind, model.name, revision)))
     return spec.model | {
         "revision": revision,
-        "tokenizer_revision": _revision(participant, hub_commits.of_tokenizer(spec)),
+        "tokenizer_revision": _revision(context, hub_commits.of_tokenizer(spec)),
         "commits": spec.commits,
     }
 
 
-def with_data_held(participant: Participant) -> JobSpec:
+def with_data_held(context: RankContext) -> JobSpec:
     def held(source: DataSource) -> DataSource:
-        return dataclasses.replace(source, revision=_revision(participant, hub_commits.of_source(source)))
+        return dataclasses.replace(source, revision=_revision(context, hub_commits.of_source(source)))
 
-    spec = participant.spec
+    spec = context.spec
     return dataclasses.replace(
         spec,
         train_data=list(map(held, spec.train_data)),
@@ -52,17 +52,17 @@ def _download(wanted: Wanted) -> None:
             prefetch.download_model(wanted)
 
 
-def _revision(participant: Participant, repository: Repository) -> str | None:
+def _revision(context: RankContext, repository: Repository) -> str | None:
     if not repository.may_move:
         return repository.revision
-    pinned = participant.spec.commits.get(repository.key)
-    return pinned or ranks.on_first(lambda: _find(participant, repository)) or repository.revision
+    pinned = context.spec.commits.get(repository.key)
+    return pinned or ranks.on_first(lambda: _find(context, repository)) or repository.revision
 
 
-def _find(participant: Participant, repository: Repository) -> str | None:
+def _find(context: RankContext, repository: Repository) -> str | None:
     """A launch that begins at step 0 asks again, since the data may have been mended."""
-    run, launch, spec = participant.run, participant.launch, participant.spec
-    goes_on = participant.resumed_step > 0 or participant.eval_step is not None
+    run, launch, spec = context.run, context.launch, context.spec
+    goes_on = context.resumed_step > 0 or context.eval_step is not None
     launches = range(launch, 0 if goes_on else launch - 1, -1)
     if known := hub_commits.found_by_job(run, launches, spec, repository):
         return known

@@ -7,14 +7,14 @@ from datetime import timedelta
 import torch
 
 from jobctl.core.store import files
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import compat, fsdp, ranks
 from jobctl.ranks.worker.failure import Failure
 
 
-def set_up(participant: Participant, gpus_per_node: int, *, with_deepspeed: bool) -> bool:
+def set_up(context: RankContext, gpus_per_node: int, *, with_deepspeed: bool) -> bool:
     """Joins the other ranks. Returns whether they run on GPUs."""
-    spec = participant.spec
+    spec = context.spec
     on_gpu = spec.device != "cpu" and gpus_per_node > 0 and torch.cuda.is_available()
     if spec.device == "cuda" and gpus_per_node > 0 and not on_gpu:
         raise Failure(
@@ -22,14 +22,14 @@ def set_up(participant: Participant, gpus_per_node: int, *, with_deepspeed: bool
             f"GPUs were allocated, but torch {torch.__version__} sees none. Install a CUDA build of torch "
             "that fits the driver, or set device: cpu in the profile.",
         )
-    if spec.training.get("use_liger_kernel") and participant.eval_step is None and not on_gpu:
+    if spec.training.get("use_liger_kernel") and context.eval_step is None and not on_gpu:
         raise Failure("cuda_mismatch", "training.use_liger_kernel needs a GPU, and this run is on CPUs; remove it")
     if on_gpu:
         _take_gpu()
     else:
         os.environ["DS_ACCELERATOR"] = "cpu"
-    backend = _backend(participant, on_gpu)
-    timeout = _timeout(participant)
+    backend = _backend(context, on_gpu)
+    timeout = _timeout(context)
     if with_deepspeed:
         import deepspeed
 
@@ -40,25 +40,25 @@ def set_up(participant: Participant, gpus_per_node: int, *, with_deepspeed: bool
     else:
         # For a lone rank too, or Trainer would spread it over every GPU in sight.
         torch.distributed.init_process_group(backend, timeout=timeout)
-    if participant.rank == 0:
+    if context.rank == 0:
         name = torch.cuda.get_device_name() if on_gpu else "cpu"
-        files.write_json(participant.log_dir / "device.json", {"name": name, "cuda": torch.version.cuda})
+        files.write_json(context.log_dir / "device.json", {"name": name, "cuda": torch.version.cuda})
     return on_gpu
 
 
-def keep_every_nth_rank(participant: Participant, count: int) -> None:
+def keep_every_nth_rank(context: RankContext, count: int) -> None:
     """Those that are kept form a group of their own, and are numbered anew. The others have none afterwards."""
     dist = torch.distributed
     backend = dist.get_backend()
     store = dist.PrefixStore("kept", ranks.store())
     ranks.wait_for_all()
     dist.destroy_process_group()
-    if participant.rank % count:
+    if context.rank % count:
         return
-    participant.renumber(participant.rank // count, participant.world_size // count)
+    context.renumber(context.rank // count, context.world_size // count)
     os.environ["LOCAL_WORLD_SIZE"] = str(int(os.environ["LOCAL_WORLD_SIZE"]) // count)
-    place = {"rank": participant.rank, "world_size": participant.world_size}
-    dist.init_process_group(backend, store=store, timeout=_timeout(participant), **place)
+    place = {"rank": context.rank, "world_size": context.world_size}
+    dist.init_process_group(backend, store=store, timeout=_timeout(context), **place)
 
 
 def tear_down() -> None:
@@ -77,16 +77,16 @@ def precision(training: files.Json, on_gpu: bool) -> dict[str, bool]:
     return {"bf16": bool(bf16), "fp16": bool(fp16)}
 
 
-def _backend(participant: Participant, on_gpu: bool) -> str:
+def _backend(context: RankContext, on_gpu: bool) -> str:
     if not on_gpu:
         return "gloo"
     # FSDP sums the norms of offloaded gradients on the CPU, and gathers what it saves there.
-    uses_fsdp = participant.eval_step is None and fsdp.is_asked_for(participant.spec.accelerate)
+    uses_fsdp = context.eval_step is None and fsdp.is_asked_for(context.spec.accelerate)
     return "cuda:nccl,cpu:gloo" if uses_fsdp else "nccl"
 
 
-def _timeout(participant: Participant) -> timedelta:
-    return timedelta(seconds=participant.spec.training.get("ddp_timeout", 1800))
+def _timeout(context: RankContext) -> timedelta:
+    return timedelta(seconds=context.spec.training.get("ddp_timeout", 1800))
 
 
 def _take_gpu() -> None:

@@ -21,14 +21,14 @@ def for_generation(task: "Task") -> Iterator[bool]:
     trainer = task.trainer
     if trainer.is_fsdp_enabled:
         with fsdp1_root_gathered(trainer.model_wrapped):
-            yield task.participant.world_size > 1
+            yield task.context.world_size > 1
     elif not is_deepspeed_zero3_enabled():
         yield False
     elif _may_gather(task):
         with _zero3_gathered(trainer.model_wrapped):
             yield False
     else:
-        yield task.participant.world_size > 1
+        yield task.context.world_size > 1
 
 
 def fsdp1_root_gathered(model: Any) -> Any:
@@ -43,7 +43,7 @@ def fsdp1_root_gathered(model: Any) -> Any:
 def _may_gather(task: "Task") -> bool:
     is_allowed = getattr(task.args, "ds3_gather_for_generation", True)
     is_too_large = task.on_gpu and not has_room_for(task.trainer.model)
-    return not task.participant.agreement.on_any_rank(is_too_large or not is_allowed)[0]
+    return not task.context.agreement.on_any_rank(is_too_large or not is_allowed)[0]
 
 
 def has_room_for(model: Any) -> bool:

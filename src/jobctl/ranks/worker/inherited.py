@@ -7,15 +7,15 @@ from typing import Any
 from jobctl.core.store import files, trained_with
 from jobctl.core.store.files import Json
 from jobctl.core.store.trained_with import TrainedWith
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import adapters, heartbeats, models, ranks
 
 
 def as_a_whole(
-    settings: Json, participant: Participant, adapter_type: str, model_options: Callable[[], Json], *, with_images: bool
+    settings: Json, context: RankContext, adapter_type: str, model_options: Callable[[], Json], *, with_images: bool
 ) -> Json:
     """The task's settings, naming the merged model if there is one."""
-    adapter, target = Path(settings["name"] or ""), participant.run.storage / "base-merged"
+    adapter, target = Path(settings["name"] or ""), context.run.storage / "base-merged"
     if not (adapter.is_absolute() and (config := files.read_json(adapter / adapters.CONFIG))):
         return settings
 
@@ -33,7 +33,7 @@ def as_a_whole(
     def merge() -> None:
         if not target.exists():
             processor = models.load_processor(settings, adapter, with_images=with_images)
-            with heartbeats.while_busy(participant.journal.pulse):
+            with heartbeats.while_busy(context.journal.pulse):
                 adapters.merge(adapter, load_base, processor, target)
 
     ranks.on_first(merge)

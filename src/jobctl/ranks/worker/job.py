@@ -6,41 +6,41 @@ from transformers.trainer_callback import PrinterCallback
 from jobctl.core.examples import samples
 from jobctl.core.store import attempts, checkpoints
 from jobctl.ranks.worker import devices, health, ranks, restore
-from jobctl.ranks.worker.conductor import Conductor
+from jobctl.ranks.worker.callback import JobctlCallback
 from jobctl.ranks.worker.evaluation import benchmarks, results, scoring
 from jobctl.ranks.worker.smoke import Smoke
 from jobctl.ranks.worker.tasks.base import Task
 
 
 def train(task: Task) -> None:
-    participant = task.participant
+    context = task.context
     task.build()
     transformers.logging.disable_progress_bar()
-    if participant.rank == 0 and participant.resumed_step == 0:
+    if context.rank == 0 and context.resumed_step == 0:
         count = min(task.spec.data.get("show_samples", samples.SHOWN), len(task.examples))
         samples.print_to_log([task.describe(task.examples[index]) for index in range(count)])
-    participant.journal.warn("rows", health.of_rows(task.counts, task.drops_long_rows))
+    context.journal.warn("rows", health.of_rows(task.counts, task.drops_long_rows))
     task.trainer.remove_callback(PrinterCallback)
     if task.spec.mode == "smoke" and task.checkpoint is None:
-        Smoke(participant, task.trainer, task.loading)
-    Conductor(participant, task.trainer, task)
-    checkpoint = restore.checkpoint_to_load(participant)
+        Smoke(context, task.trainer, task.loading)
+    JobctlCallback(context, task.trainer, task)
+    checkpoint = restore.checkpoint_to_load(context)
     task.trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     devices.tear_down()
 
 
 def evaluate(task: Task, step: int) -> None:
-    participant = task.participant
+    context = task.context
     task.build()
-    participant.journal.enter(attempts.EVALUATING)
+    context.journal.enter(attempts.EVALUATING)
     is_placed = task.settings["quantization"] or task.placement
     model = task.trainer.model if is_placed else task.trainer.model.to(task.args.device)
     metrics = scoring.score(task, step)
 
     def finish() -> None:
         _merge_for_commands(task, step)
-        found = metrics | benchmarks.score(participant, step, model.eval(), task.tokenizer)
-        results.record(participant, step, found, task.merge if task.settings["merge_lora"] else None)
+        found = metrics | benchmarks.score(context, step, model.eval(), task.tokenizer)
+        results.record(context, step, found, task.merge if task.settings["merge_lora"] else None)
 
     ranks.on_first(finish)
     devices.tear_down()
@@ -48,7 +48,7 @@ def evaluate(task: Task, step: int) -> None:
 
 def _merge_for_commands(task: Task, step: int) -> None:
     """They are given the last step as a whole model, and this job may have started while training still merges it."""
-    participant, rule = task.participant, task.spec.evaluating
-    unmerged_step = checkpoints.step_awaiting_merge(participant.run, participant.launch, task.settings)
+    context, rule = task.context, task.spec.evaluating
+    unmerged_step = checkpoints.step_awaiting_merge(context.run, context.launch, task.settings)
     if rule and rule.commands and step == unmerged_step:
-        task.merge(checkpoints.path(participant.run, step))
+        task.merge(checkpoints.path(context.run, step))

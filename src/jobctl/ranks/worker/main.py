@@ -12,7 +12,7 @@ from typing import NoReturn
 from jobctl.core.catalog import TASKS
 from jobctl.core.errors import InputError
 from jobctl.core.store import attempts, checkpoints
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker.evaluation import benchmarks, results
 from jobctl.ranks.worker.failure import Failure
 
@@ -26,13 +26,13 @@ _DEFAULTS = {
 
 
 def main() -> NoReturn:
-    participant = Participant()
+    context = RankContext()
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    if token := participant.spec.training.get("hub_token"):
+    if token := context.spec.training.get("hub_token"):
         os.environ["HF_TOKEN"] = token
     try:
-        _work(participant)
+        _work(context)
     except Failure as failure:
         failure.report()
         _abandon()
@@ -41,7 +41,7 @@ def main() -> NoReturn:
         _abandon()
     except Exception:
         traceback.print_exc()
-        if participant.spec.mode == "debug" and sys.stdin.isatty():
+        if context.spec.mode == "debug" and sys.stdin.isatty():
             import pdb
 
             pdb.post_mortem()
@@ -49,10 +49,10 @@ def main() -> NoReturn:
     sys.exit(0)
 
 
-def _work(participant: Participant) -> None:
-    spec, step = participant.spec, participant.eval_step
+def _work(context: RankContext) -> None:
+    spec, step = context.spec, context.eval_step
     if step is not None:
-        folder = checkpoints.path(participant.run, step)
+        folder = checkpoints.path(context.run, step)
         saved = checkpoints.read(folder)
         if flaw := checkpoints.damage(folder, saved) if saved else "it is gone":
             raise Failure("bad_checkpoint", f"{folder} cannot be evaluated: {flaw}")
@@ -60,14 +60,14 @@ def _work(participant: Participant) -> None:
         spec.train_data or spec.eval_data
     ):  # only its benchmarks are ours, and its Python may have no torch
         assert step is not None
-        if participant.rank == 0:
-            participant.journal.enter(attempts.EVALUATING)
-            results.record(participant, step, benchmarks.score(participant, step))
+        if context.rank == 0:
+            context.journal.enter(attempts.EVALUATING)
+            results.record(context, step, benchmarks.score(context, step))
         return
     if spec.generating:
-        _import_quickly("jobctl.ranks.worker.generate.job").generate(participant)
+        _import_quickly("jobctl.ranks.worker.generate.job").generate(context)
         return
-    step_to_merge = spec.merged_step or checkpoints.step_awaiting_merge(participant.run, participant.launch, spec.model)
+    step_to_merge = spec.merged_step or checkpoints.step_awaiting_merge(context.run, context.launch, spec.model)
     if spec.model["unsloth"] and step is None and not step_to_merge:
         _import_unsloth()
     module, _, name = TASKS[spec.task].implementation.partition(":")
@@ -77,11 +77,11 @@ def _work(participant: Participant) -> None:
     from jobctl.ranks.worker import job, merging
 
     if step is not None:
-        job.evaluate(task_class(participant), step)
+        job.evaluate(task_class(context), step)
     elif step_to_merge:
-        merging.only_merge(task_class, participant, step_to_merge)
+        merging.only_merge(task_class, context, step_to_merge)
     else:
-        job.train(task_class(participant))
+        job.train(task_class(context))
 
 
 def _import_unsloth() -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from jobctl.core.store import attempts, checkpoints
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import devices, ranks
 
 if TYPE_CHECKING:
@@ -13,23 +13,23 @@ if TYPE_CHECKING:
 
 def merge_saved(task: "Task", step: int) -> None:
     """Call on every rank of a training job."""
-    run, journal = task.participant.run, task.participant.journal
+    run, journal = task.context.run, task.context.journal
     draft = checkpoints.partial_root(run) / checkpoints.MERGED  # where the supervisor clears up after a kill
     journal.enter(attempts.SAVING)
     ranks.on_first(lambda: task.merge(checkpoints.path(run, step), draft))
     journal.enter(attempts.TRAINING)
 
 
-def only_merge(task_class: Callable[[Participant], "Task"], participant: Participant, step: int) -> None:
+def only_merge(task_class: Callable[[RankContext], "Task"], context: RankContext, step: int) -> None:
     """An attempt after training has ended."""
-    participant.eval_step = step  # the task then reads that checkpoint, and sets up no training
-    task = task_class(participant)
+    context.eval_step = step  # the task then reads that checkpoint, and sets up no training
+    task = task_class(context)
     task.read_inputs()
     merge_saved(task, step)
-    if participant.rank == 0:
+    if context.rank == 0:
         print(f"merged the adapter of step {step}")
-        if participant.spec.merged_step:
-            attempts.mark_done(participant.run, participant.launch)
-    participant.leave(stopping=False)
-    participant.agreement.on_any_rank()  # rank 0 keeps the store, so it must be the last to go
+        if context.spec.merged_step:
+            attempts.mark_done(context.run, context.launch)
+    context.leave(stopping=False)
+    context.agreement.on_any_rank()  # rank 0 keeps the store, so it must be the last to go
     devices.tear_down()

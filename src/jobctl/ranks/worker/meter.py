@@ -10,7 +10,7 @@ import torch
 
 from jobctl.core.debug_log import passing_over
 from jobctl.core.store import attempts, files
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 
 # Dense 16-bit TFLOPS, from NVIDIA's data sheets. The first name that fits counts.
 _PEAK_TFLOPS = {
@@ -29,9 +29,9 @@ def flops_utilisation(gpu_name: str, gpus: int, weights: int, trained: int, toke
 
 
 class Meter:
-    def __init__(self, participant: Participant, model: Any, device: Any) -> None:
+    def __init__(self, context: RankContext, model: Any, device: Any) -> None:
         """Make it before the optimizer's first step, so that what is reserved by then is the model's."""
-        self.participant, self.device, self.on_gpu = participant, device, device.type == "cuda"
+        self.context, self.device, self.on_gpu = context, device, device.type == "cuda"
         sizes = [(_size(weight), weight.requires_grad) for weight in model.parameters()]
         self._weights, self._trained = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
         self._start_reserved = torch.cuda.memory_reserved(device) if self.on_gpu else 0
@@ -68,14 +68,12 @@ class Meter:
             dtype=torch.float64,
             device=self.device,
         )
-        everyone = [own.clone() for _ in range(self.participant.world_size)]
+        everyone = [own.clone() for _ in range(self.context.world_size)]
         if torch.distributed.is_initialized():
             torch.distributed.all_gather(everyone, own)
-        if self.participant.rank == 0:
+        if self.context.rank == 0:
             with passing_over(OSError):
-                files.write_json(
-                    self.participant.log_dir / attempts.USAGE, self._usage(*torch.cat(everyone).T.tolist())
-                )
+                files.write_json(self.context.log_dir / attempts.USAGE, self._usage(*torch.cat(everyone).T.tolist()))
 
     def _usage(
         self, tokens: list[float], host: list[float], start: list[float], peak: list[float], busy: list[float]
@@ -100,7 +98,7 @@ class Meter:
         with passing_over(Exception):  # without nvidia-ml-py, or under MIG, there is no figure
             while True:
                 time.sleep(_SAMPLE_EVERY_S)
-                if self.participant.journal.beat.phase == attempts.TRAINING:
+                if self.context.journal.beat.phase == attempts.TRAINING:
                     self._busy.append(torch.cuda.utilization(self.device) / 100)
 
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from jobctl.core.store import checkpoints, files
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import adapters, heartbeats, ranks
 from jobctl.ranks.worker.failure import Failure
 
@@ -19,41 +19,41 @@ _AT_THE_START = {"global_step": 0, "epoch": 0, "log_history": [], "total_flos": 
 _SETTINGS = ("lr", "weight_decay", "betas", "eps")
 
 
-def changes_rank_count(participant: Participant) -> bool:
+def changes_rank_count(context: RankContext) -> bool:
     """DeepSpeed's optimizer shards fit only the number of ranks that wrote them."""
-    saved = participant.resume_from and checkpoints.read(participant.resume_from)
-    stage = (participant.spec.deepspeed or {}).get("zero_optimization", {}).get("stage", 0)
-    return bool(saved and stage and saved.ranks != participant.world_size)
+    saved = context.resume_from and checkpoints.read(context.resume_from)
+    stage = (context.spec.deepspeed or {}).get("zero_optimization", {}).get("stage", 0)
+    return bool(saved and stage and saved.ranks != context.world_size)
 
 
-def checkpoint_to_load(participant: Participant) -> Path | None:
+def checkpoint_to_load(context: RankContext) -> Path | None:
     """The checkpoint itself, or a rearranged copy that the supervisor removes after this attempt."""
-    source = participant.resume_from
-    inherited = source is not None and participant.resumed_step == 0
-    if source is None or not (inherited or changes_rank_count(participant)):
+    source = context.resume_from
+    inherited = source is not None and context.resumed_step == 0
+    if source is None or not (inherited or changes_rank_count(context)):
         return source
-    copy = checkpoints.partial_root(participant.run) / "restored"
+    copy = checkpoints.partial_root(context.run) / "restored"
 
     def arrange() -> None:
         copy.parent.mkdir(exist_ok=True)
-        if changes_rank_count(participant):
+        if changes_rank_count(context):
             _convert_once(source, copy.parent / "converting")
         checkpoints.link_tree(source, copy, skipped=("rng_state",) if inherited else ())
         if inherited:  # another run's weights and optimizer, at the start of our own data and schedule
             state = copy / "trainer_state.json"
             files.write_json(state, files.read_json(state) | _AT_THE_START)
-        if changes_rank_count(participant):
+        if changes_rank_count(context):
             shutil.rmtree(_shards_in(copy))
             files.write_text(copy / "latest_universal", _converted_in(copy).name)
 
-    with heartbeats.while_busy(participant.journal.pulse) if participant.rank == 0 else contextlib.nullcontext():
+    with heartbeats.while_busy(context.journal.pulse) if context.rank == 0 else contextlib.nullcontext():
         ranks.on_first(arrange)
     return copy
 
 
-def discard_converted(participant: Participant) -> None:
+def discard_converted(context: RankContext) -> None:
     """Call once there is a newer checkpoint to go on from."""
-    source = participant.resume_from
+    source = context.resume_from
     if source is None:
         return
     for name in files.names_in(source):  # which rotation may be removing just now

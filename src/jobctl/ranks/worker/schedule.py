@@ -5,7 +5,7 @@ import math
 from jobctl.core.store import rungs
 from jobctl.core.store.checkpoints import Checkpoint
 from jobctl.core.store.spec import Interval, JobSpec
-from jobctl.ranks.session.participant import Verdict
+from jobctl.ranks.session.context import Verdict
 
 
 def checkpoint_after(

@@ -6,14 +6,14 @@ import torch
 from transformers import TrainerCallback
 
 from jobctl.core.store import files
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 
 _KINDS = {"missing": "missing_keys", "unused": "unexpected_keys", "mismatched": "mismatched_keys"}
 
 
 class Smoke(TrainerCallback):
-    def __init__(self, participant: Participant, trainer: Any, loading: files.Json) -> None:
-        self._record, self._trainer = participant.log_dir / "smoke.json", trainer
+    def __init__(self, context: RankContext, trainer: Any, loading: files.Json) -> None:
+        self._record, self._trainer = context.log_dir / "smoke.json", trainer
         self._found: files.Json = {
             kind: sorted(name if isinstance(name, str) else name[0] for name in loading.get(key, ()))
             for kind, key in _KINDS.items()

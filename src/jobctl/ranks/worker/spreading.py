@@ -8,28 +8,26 @@ import transformers
 
 from jobctl.core.catalog import model_size
 from jobctl.core.store.files import Json
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import devices, models, ranks
 
 _USABLE_SHARE = 0.9  # of a GPU, beside CUDA itself
 
 
 def claim_gpus(
-    participant: Participant, settings: Json, checkpoint: Path | None, gpus_per_node: int, *, computes_in_half: bool
+    context: RankContext, settings: Json, checkpoint: Path | None, gpus_per_node: int, *, computes_in_half: bool
 ) -> Json:
     """The arguments of from_pretrained that spread the model, or none. A rank that gives up its GPU exits here.
 
     Call on every rank, before accelerate has counted them.
     """
-    count = ranks.on_first(
-        lambda: _gpus_for_a_model(participant, settings, checkpoint, gpus_per_node, computes_in_half)
-    )
+    count = ranks.on_first(lambda: _gpus_for_a_model(context, settings, checkpoint, gpus_per_node, computes_in_half))
     if count == 1:
         return {}
-    is_spare = participant.rank % count != 0
-    devices.keep_every_nth_rank(participant, count)
+    is_spare = context.rank % count != 0
+    devices.keep_every_nth_rank(context, count)
     if is_spare:
-        participant.leave(stopping=False)
+        context.leave(stopping=False)
         raise SystemExit(0)
     os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # it takes DPO's reference for a model to be trained
     first = int(os.environ["LOCAL_RANK"])
@@ -48,14 +46,14 @@ def gpu_sizes() -> list[int]:
 
 
 def _gpus_for_a_model(
-    participant: Participant, settings: Json, checkpoint: Path | None, gpus_per_node: int, computes_in_half: bool
+    context: RankContext, settings: Json, checkpoint: Path | None, gpus_per_node: int, computes_in_half: bool
 ) -> int:
     """It divides the node's GPUs, so that every node has the same groups."""
     sizes = gpu_sizes()
     if gpus_per_node < 2 or not sizes:
         return 1
     weights_bytes = _weights_bytes(settings, checkpoint, computes_in_half)
-    needed = model_size.fewest_gpus(weights_bytes * model_size.copies(participant.spec.task, settings), min(sizes))
+    needed = model_size.fewest_gpus(weights_bytes * model_size.copies(context.spec.task, settings), min(sizes))
     if needed == 1:
         return 1
     if len(sizes) < gpus_per_node:

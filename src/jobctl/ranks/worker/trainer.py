@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from jobctl.core.store import checkpoints
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import compat, restore
 from jobctl.ranks.worker.data.feed import Feed
 from jobctl.ranks.worker.meter import Meter
@@ -16,7 +16,7 @@ from jobctl.ranks.worker.meter import Meter
 class Callback(Protocol):
     """What the hooks need of jobctl's callback."""
 
-    participant: Participant
+    context: RankContext
     meter: Meter
     due: checkpoints.Checkpoint | None
     step_loss: Any
@@ -38,7 +38,7 @@ class Supervised:
 
     args: Any
     model: Any
-    conductor: Callback
+    jobctl_callback: Callback
     optimizer_settings: list[dict[str, Any]] | None = None
     own_loss: Any = None  # the user's, for a trainer that takes none
     sampler: Any = None
@@ -47,7 +47,7 @@ class Supervised:
         optimizer = super().create_optimizer(*args, **kwargs)  # type: ignore[misc]
         # With an optimizer in DeepSpeed's own config, this is only a placeholder.
         if (
-            self.conductor.owns_optimizer
+            self.jobctl_callback.owns_optimizer
             and self.optimizer_settings is None
             and isinstance(optimizer, torch.optim.Optimizer)
         ):
@@ -55,40 +55,40 @@ class Supervised:
         return optimizer
 
     def get_train_dataloader(self) -> Any:
-        return self.conductor.feed or super().get_train_dataloader()  # type: ignore[misc]
+        return self.jobctl_callback.feed or super().get_train_dataloader()  # type: ignore[misc]
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         self.sampler = super()._get_train_sampler(*args, **kwargs)  # type: ignore[misc]
         return self.sampler
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        journal = self.conductor.participant.journal
+        journal = self.jobctl_callback.context.journal
         journal.mark_batch()
         loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
         journal.mark_batch()
-        self.conductor.step_loss = self.conductor.step_loss + loss.detach()
+        self.jobctl_callback.step_loss = self.jobctl_callback.step_loss + loss.detach()
         return loss
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self.model.training:
-            self.conductor.meter.count(inputs)
+            self.jobctl_callback.meter.count(inputs)
         loss = super().compute_loss(model, inputs, *args, **kwargs)  # type: ignore[misc]
         return self.own_loss(loss, model, inputs) if self.own_loss else loss
 
     def _get_output_dir(self, trial: Any) -> str:
-        return str(checkpoints.partial_root(self.conductor.participant.run))
+        return str(checkpoints.partial_root(self.jobctl_callback.context.run))
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        checkpoint = self.conductor.due
+        checkpoint = self.jobctl_callback.due
         assert checkpoint is not None
         self.args.save_only_model = not checkpoint.resumable
-        with self.conductor.participant.saving(checkpoint) as folder:
+        with self.jobctl_callback.context.saving(checkpoint) as folder:
             super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
-            self.conductor.add_to_checkpoint(folder, checkpoint)
+            self.jobctl_callback.add_to_checkpoint(folder, checkpoint)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """TRL would write one among the checkpoints at every save."""
-        if self.conductor.task is None and not getattr(self, "is_in_train", False):
+        if self.jobctl_callback.task is None and not getattr(self, "is_in_train", False):
             super().create_model_card(*args, **kwargs)  # type: ignore[misc]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from jobctl.core.store import checkpoints, files
 from jobctl.core.store.files import Json
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 
 
 @dataclass
@@ -31,18 +31,18 @@ class Feed:
             files.write_json(folder / f"{checkpoints.FEED}{rank}.json", self.state())
 
 
-def saved_state(participant: Participant, *, is_shared: bool) -> Json | None:
+def saved_state(context: RankContext, *, is_shared: bool) -> Json | None:
     """None at the start. On another number of ranks, all go back to the start of rank 0's window."""
-    folder = participant.resume_from
-    saved = checkpoints.read(folder) if folder and participant.resumed_step else None
+    folder = context.resume_from
+    saved = checkpoints.read(folder) if folder and context.resumed_step else None
     if folder is None or saved is None:
         return None
-    same_ranks = saved.ranks == participant.world_size
+    same_ranks = saved.ranks == context.world_size
     state: Json = files.read_json(
-        folder / f"{checkpoints.FEED}{participant.rank if same_ranks and not is_shared else 0}.json"
+        folder / f"{checkpoints.FEED}{context.rank if same_ranks and not is_shared else 0}.json"
     )
     if is_shared or same_ranks:
         return state
-    if participant.rank == 0:
-        print(f"the stream is shared anew among {participant.world_size} ranks: a few rows come again or are skipped")
+    if context.rank == 0:
+        print(f"the stream is shared anew among {context.world_size} ranks: a few rows come again or are skipped")
     return state | {"used": 0, "left_over": []}

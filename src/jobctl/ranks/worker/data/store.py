@@ -20,7 +20,7 @@ from jobctl.core.data.recipe import Recipe
 from jobctl.core.store import files
 from jobctl.core.store.in_place import EarlierStages
 from jobctl.core.store.spec import DataSource, JobSpec
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import ranks
 from jobctl.ranks.worker.data.sources import Pass, Raw
 from jobctl.ranks.worker.failure import Failure
@@ -49,12 +49,12 @@ def in_memory(records: list[Record]) -> Any:
 
 
 class Store:
-    def __init__(self, participant: Participant, spec: JobSpec, fitting: DataFitting) -> None:
+    def __init__(self, context: RankContext, spec: JobSpec, fitting: DataFitting) -> None:
         self._fitting = fitting
-        self.participant, self.spec = participant, spec
+        self.context, self.spec = context, spec
         self.streamed = bool(self.spec.data.get("streaming")) or self.spec.task == "pretrain"
         self.labels: list[str] | None = self.spec.data.get("labels")
-        self._folder = participant.run.storage / "data"
+        self._folder = context.run.storage / "data"
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds a copy of the data
 
     def recipe(self, source: DataSource, *, evaluating: bool) -> Recipe:
@@ -149,10 +149,10 @@ class Store:
 
     def raw(self, source: DataSource) -> Iterator[Raw]:
         recipe = self.recipe(source, evaluating=False)
-        records = Pass(source, recipe, self.participant.node_dir, streamed=self.streamed)
+        records = Pass(source, recipe, self.context.node_dir, streamed=self.streamed)
         for number, raw in enumerate(itertools.islice(records, _SMOKE_ROWS if self.spec.mode == "smoke" else None)):
             if number % _ROWS_A_PULSE == 0:
-                self.participant.journal.pulse()
+                self.context.journal.pulse()
             yield raw
 
     def _rows(
@@ -184,8 +184,8 @@ class Store:
 
     @functools.cached_property
     def _is_edit(self) -> Callable[[float], bool]:
-        run = self.participant.run
-        submitted_at, stages = run.read_launch(self.participant.launch)["at"], EarlierStages(run)
+        run = self.context.run
+        submitted_at, stages = run.read_launch(self.context.launch)["at"], EarlierStages(run)
         return lambda date: date > submitted_at and not stages.were_running_at(date)
 
     def _joined(self, sources: list[DataSource], paths: list[str | None], key: str) -> Any:

@@ -35,7 +35,7 @@ class _Endless:
         self._begin(state.get("pass", 0), state.get("position"))
 
     def _begin(self, number: int, position: Any) -> None:
-        node_dir, self.number = self.store.participant.node_dir, number
+        node_dir, self.number = self.store.context.node_dir, number
         self._pass = Pass(
             self.source, self.recipe, node_dir, streamed=True, seed=f"{self.seed}:{number}", position=position
         )

@@ -11,7 +11,7 @@ from typing import Any
 from jobctl.core.project.paths import Paths
 from jobctl.core.store import checkpoints, files
 from jobctl.core.store.files import Json
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker.failure import Failure
 
 # A command may start ranks of its own.
@@ -28,13 +28,13 @@ _RANK_VARIABLES = (
 )
 
 
-def score(participant: Participant, step: int, model: Any = None, tokenizer: Any = None) -> dict[str, float]:
+def score(context: RankContext, step: int, model: Any = None, tokenizer: Any = None) -> dict[str, float]:
     """Without a `model`, lm-eval opens the checkpoint itself."""
-    rule, folder = participant.spec.evaluating, checkpoints.openable(checkpoints.path(participant.run, step))
+    rule, folder = context.spec.evaluating, checkpoints.openable(checkpoints.path(context.run, step))
     assert rule is not None
-    metrics = _lm_eval(participant, step, rule.lm_eval, model or str(folder), tokenizer) if rule.lm_eval else {}
+    metrics = _lm_eval(context, step, rule.lm_eval, model or str(folder), tokenizer) if rule.lm_eval else {}
     for name, command in rule.commands.items():
-        printed = _run(participant, name, command, rule.folder, folder, step)
+        printed = _run(context, name, command, rule.folder, folder, step)
         if not (found := dict(_numbers(name, _last_json(printed)))):
             raise Failure(
                 "user_code", f"the command {name} printed no JSON with a number in it; end it with one object"
@@ -43,7 +43,7 @@ def score(participant: Participant, step: int, model: Any = None, tokenizer: Any
     return metrics
 
 
-def _lm_eval(participant: Participant, step: int, settings: Json, model: Any, tokenizer: Any) -> dict[str, float]:
+def _lm_eval(context: RankContext, step: int, settings: Json, model: Any, tokenizer: Any) -> dict[str, float]:
     import lm_eval
     import torch
     from lm_eval.models.huggingface import HFLM
@@ -60,11 +60,11 @@ def _lm_eval(participant: Participant, step: int, settings: Json, model: Any, to
         else {"tokenizer": tokenizer}
     )
     harness = HFLM(model, batch_size=options.pop("batch_size", 8), **device)
-    harness.model.register_forward_hook(lambda *_: participant.journal.pulse())
-    if limit := participant.spec.evaluating and participant.spec.evaluating.max_samples:
+    harness.model.register_forward_hook(lambda *_: context.journal.pulse())
+    if limit := context.spec.evaluating and context.spec.evaluating.max_samples:
         options.setdefault("limit", limit)
     found = lm_eval.simple_evaluate(harness, task_manager=manager, **({"log_samples": False} | options))
-    files.write_text(participant.run.evaluation_dir(step) / "lm-eval.json", json.dumps(found, indent=1, default=str))
+    files.write_text(context.run.evaluation_dir(step) / "lm-eval.json", json.dumps(found, indent=1, default=str))
     return {
         f"{task}/{key.removesuffix(',none')}": float(value)
         for task, results in found["results"].items()
@@ -73,8 +73,8 @@ def _lm_eval(participant: Participant, step: int, settings: Json, model: Any, to
     }
 
 
-def _run(participant: Participant, name: str, command: str, live: str, checkpoint: Path, step: int) -> str:
-    project = Paths(participant.run, participant.spec)
+def _run(context: RankContext, name: str, command: str, live: str, checkpoint: Path, step: int) -> str:
+    project = Paths(context.run, context.spec)
     command, folder = project.in_text(command), project.folder(live)
     command = re.sub(r"""(["']?)\{checkpoint\}\1""", '"$JOBCTL_CHECKPOINT"', command).replace("{step}", str(step))
     env = {key: value for key, value in os.environ.items() if key not in _RANK_VARIABLES} | {
@@ -91,7 +91,7 @@ def _run(participant: Participant, name: str, command: str, live: str, checkpoin
     ) as process:
         for line in process.stdout or ():
             print(line, end="")
-            participant.journal.pulse()
+            context.journal.pulse()
             lines.append(line)
     if process.returncode:
         raise Failure("user_code", f"the command {name} exited with code {process.returncode}")

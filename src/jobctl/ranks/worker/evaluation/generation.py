@@ -62,7 +62,7 @@ def generate(task: "Task", rows: Any, settings: Json, *, seed: int, batch_size: 
 
     def work(part: range) -> list[Generated]:
         torch.manual_seed(seed + part.start)
-        task.participant.journal.pulse()
+        task.context.journal.pulse()
         return _generate_batch(task, [rows[index] for index in part], settings)
 
     with gathering.for_generation(task) as is_sharded:
@@ -90,7 +90,7 @@ def _generate_batch(task: "Task", rows: list[Record], settings: Json) -> list[Ge
         text=texts, padding=True, add_special_tokens=plain, return_tensors="pt", **options
     ).to(trainer.args.device)
     with trainer.accelerator.autocast():
-        return continue_batch(model, tokenizer, inputs, settings, task.participant.journal.pulse)
+        return continue_batch(model, tokenizer, inputs, settings, task.context.journal.pulse)
 
 
 def continue_batch(

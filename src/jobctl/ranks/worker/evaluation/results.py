@@ -9,22 +9,22 @@ from jobctl.core.store import checkpoints, evaluations, requests, rungs
 from jobctl.core.store import spec as specs
 from jobctl.core.store.evaluations import Ranking
 from jobctl.core.store.run import Run
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import trackers
 
 
 def record(
-    participant: Participant, step: int, metrics: dict[str, float], merge: Callable[[Path], None] | None = None
+    context: RankContext, step: int, metrics: dict[str, float], merge: Callable[[Path], None] | None = None
 ) -> None:
     """Call on rank 0."""
-    run, own = participant.run, participant.spec.evaluating
-    if not participant.log_dir.is_dir():
+    run, own = context.run, context.spec.evaluating
+    if not context.log_dir.is_dir():
         print(f"step {step} is being trained again, so this score is dropped")
         return
     metrics = {(own.prefix if own else "") + name: value for name, value in metrics.items()}
     print(f"evaluation of step {step}: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
-    rule = specs.read(run, participant.launch).evaluating  # an amendment's has no say in training
-    ranking = evaluations.read_ranking(run, participant.launch, rule)
+    rule = specs.read(run, context.launch).evaluating  # an amendment's has no say in training
+    ranking = evaluations.read_ranking(run, context.launch, rule)
     folder = checkpoints.path(run, step)
     # Whichever turns out best was the best so far when its result came.
     if (
@@ -36,7 +36,7 @@ def record(
         and _leads(run, ranking, step, metrics)
     ):
         merge(folder)
-    evaluations.write_result(run, step, metrics, participant.job_id, time.time(), participant.amendment)
+    evaluations.write_result(run, step, metrics, context.job_id, time.time(), context.amendment)
     if (
         rule
         and ranking
@@ -44,10 +44,10 @@ def record(
         and ranking.waited(_scores_in_order(run, ranking), rule.min_delta) >= rule.patience
     ):
         print(f"{ranking.best} has not improved in {rule.patience} evaluations, so training stops")
-        requests.post(run, requests.enough(participant.launch))
-    if (halving := participant.spec.halving) and ranking and not participant.amendment:
-        rungs.judge(run, participant.launch, halving, step, ranking, ranking.score_in(dict(metrics)))
-    trackers.log_evaluation(participant, step, metrics)
+        requests.post(run, requests.enough(context.launch))
+    if (halving := context.spec.halving) and ranking and not context.amendment:
+        rungs.judge(run, context.launch, halving, step, ranking, ranking.score_in(dict(metrics)))
+    trackers.log_evaluation(context, step, metrics)
 
 
 def _leads(run: Run, ranking: Ranking, step: int, metrics: dict[str, float]) -> bool:

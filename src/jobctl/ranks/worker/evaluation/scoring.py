@@ -30,11 +30,11 @@ def score(task: "Task", step: int) -> dict[str, float]:
             scores, samples = _score_set(task, rule, rows)
             metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in scores.items()}
             kept += [({"set": name} if name else {}) | sample for sample in samples[: rule.samples]]
-    if kept and task.participant.rank == 0:
-        suffix = f"-{task.participant.amendment}" if task.participant.amendment else ""
+    if kept and task.context.rank == 0:
+        suffix = f"-{task.context.amendment}" if task.context.amendment else ""
         lines = "".join(json.dumps(each, ensure_ascii=False, default=str) + "\n" for each in kept)
         files.write_text(
-            task.participant.run.evaluation_dir(step) / f"samples{suffix}.jsonl", lines, mode=task.spec.data_mode
+            task.context.run.evaluation_dir(step) / f"samples{suffix}.jsonl", lines, mode=task.spec.data_mode
         )
     return metrics
 
@@ -46,7 +46,7 @@ def _score_set(task: "Task", rule: Evaluating, rows: Any) -> tuple[dict[str, flo
     made: list[generation.Generated] = []
     if not classifies and (by_text or rule.generation is not None):
         made = generation.generate(task, rows, rule.generation or {}, seed=0, batch_size=task.scoring_batch_size)
-    if task.participant.rank != 0:
+    if task.context.rank != 0:
         return {}, []
     records = (
         list(rows.remove_columns("images") if "images" in rows.column_names else rows) if made or classifies else []
@@ -58,7 +58,7 @@ def _score_set(task: "Task", rule: Evaluating, rows: Any) -> tuple[dict[str, flo
     prompts = [record.get("text") if classifies else conformed.prompt_of(record) for record in records]
     scores: dict[str, float] = {}
     for name in rule.metrics:
-        task.participant.journal.pulse()
+        task.context.journal.pulse()
         if name not in METRICS:
             given = {"predictions": predictions, "references": wanted, "prompts": prompts}
             scores |= _own_metric(name, weighing.columns_of([record[conformed.EXTRAS] for record in records]) | given)
@@ -84,7 +84,7 @@ def _measure(task: "Task", rows: Any) -> Json:
         raise Failure("bad_data", "no evaluation row has a token to score within max_length; raise it")
 
     def work(part: range) -> Json:
-        task.participant.journal.pulse()
+        task.context.journal.pulse()
         batch = trainer._prepare_inputs(trainer.data_collator([examples[index] for index in part]))
         with trainer.accelerator.autocast():
             return task.measure(trainer.model_wrapped, dict(batch))

@@ -13,7 +13,7 @@ import transformers
 from jobctl.core.data import Record
 from jobctl.core.store import attempts, files, generations
 from jobctl.core.store.spec import Generating
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import commits, devices, ranks, spreading
 from jobctl.ranks.worker.data.store import Store
 from jobctl.ranks.worker.failure import Failure
@@ -22,38 +22,38 @@ from jobctl.ranks.worker.generate.answerers import Answerer, base_settings, has_
 _NEXT_BATCH, _ROWS_DONE = "next batch", "rows done"
 
 
-def generate(participant: Participant) -> None:
-    spec = participant.spec
+def generate(context: RankContext) -> None:
+    spec = context.spec
     assert spec.generating is not None
     generating = spec.generating
-    on_gpu = devices.set_up(participant, spec.train.gpus_per_node, with_deepspeed=False)
+    on_gpu = devices.set_up(context, spec.train.gpus_per_node, with_deepspeed=False)
     transformers.logging.disable_progress_bar()
-    settings = commits.model_settings(participant)
+    settings = commits.model_settings(context)
     device = torch.device("cuda" if on_gpu else "cpu")
     placement = spreading.claim_gpus(
-        participant, base_settings(settings), None, spec.train.gpus_per_node, computes_in_half=has_bf16(device)
+        context, base_settings(settings), None, spec.train.gpus_per_node, computes_in_half=has_bf16(device)
     )
     answerer = Answerer(spec, settings, device, placement)
-    prompts = _prepare(participant, answerer)
-    done = set(ranks.on_first(lambda: _begin(participant)))
-    participant.journal.max_steps = len(prompts)
-    _warn_of_long_inputs(participant, prompts, answerer.input_limit)
+    prompts = _prepare(context, answerer)
+    done = set(ranks.on_first(lambda: _begin(context)))
+    context.journal.max_steps = len(prompts)
+    _warn_of_long_inputs(context, prompts, answerer.input_limit)
 
-    _work_through(participant, answerer, prompts, done, generating)
+    _work_through(context, answerer, prompts, done, generating)
     ranks.wait_for_all()
     rows_done = len(done) + ranks.add_to(_ROWS_DONE, 0)
     is_complete = rows_done == len(prompts)
-    participant.journal.reach(rows_done)
-    participant.leave(stopping=not is_complete)
+    context.journal.reach(rows_done)
+    context.leave(stopping=not is_complete)
     if is_complete:
-        ranks.on_first(lambda: _write_output(participant, prompts, generating))
-    participant.agreement.on_any_rank()  # rank 0 keeps the counters, so it must be the last to go
+        ranks.on_first(lambda: _write_output(context, prompts, generating))
+    context.agreement.on_any_rank()  # rank 0 keeps the counters, so it must be the last to go
     devices.tear_down()
 
 
-def _prepare(participant: Participant, answerer: Answerer) -> Any:
+def _prepare(context: RankContext, answerer: Answerer) -> Any:
     """Every row as it came, with its record and that one's length."""
-    store = Store(participant, answerer.with_prompt_options(commits.with_data_held(participant)), answerer.fitting)
+    store = Store(context, answerer.with_prompt_options(commits.with_data_held(context)), answerer.fitting)
 
     def rows() -> Iterator[Record]:
         for source in store.spec.train_data:
@@ -66,18 +66,18 @@ def _prepare(participant: Participant, answerer: Answerer) -> Any:
 
     columns = {"row": "large_string", "record": "large_string", "length": "int64"}
     features = datasets.Features({name: datasets.Value(kind) for name, kind in columns.items()})
-    prompts = store.remembered_rows("prompts", participant.spec.model, features, rows)
+    prompts = store.remembered_rows("prompts", context.spec.model, features, rows)
     if not len(prompts):
         raise Failure("bad_data", "data.prompts is left without a row; see to data.preprocess")
     return prompts
 
 
-def _begin(participant: Participant) -> list[int]:
+def _begin(context: RankContext) -> list[int]:
     """The rows that are done. Rank 0 makes every rank's file, since NFS is slow to show it a new name."""
-    generations.batches_dir(participant.run).mkdir(mode=0o700, exist_ok=True)
-    for rank in range(participant.world_size):
-        generations.batches_path(participant.run, participant.attempt, rank).touch()
-    return sorted(generations.rows_done(participant.run))
+    generations.batches_dir(context.run).mkdir(mode=0o700, exist_ok=True)
+    for rank in range(context.world_size):
+        generations.batches_path(context.run, context.attempt, rank).touch()
+    return sorted(generations.rows_done(context.run))
 
 
 def _batches(lengths: list[int], size: int, done: set[int]) -> list[list[int]]:
@@ -88,17 +88,15 @@ def _batches(lengths: list[int], size: int, done: set[int]) -> list[list[int]]:
     return [batch for batch in left if batch]
 
 
-def _work_through(
-    participant: Participant, answerer: Answerer, prompts: Any, done: set[int], settings: Generating
-) -> None:
-    journal = participant.journal
+def _work_through(context: RankContext, answerer: Answerer, prompts: Any, done: set[int], settings: Generating) -> None:
+    journal = context.journal
     batches = _batches(prompts["length"][:], settings.batch_size, done)
-    path = generations.batches_path(participant.run, participant.attempt, participant.rank)
-    if participant.rank == 0:
+    path = generations.batches_path(context.run, context.attempt, context.rank)
+    if context.rank == 0:
         print(f"answering {len(prompts) - len(done)} of {len(prompts)} rows, in {len(batches)} batches")
     journal.beat.can_save = True
     journal.enter(attempts.TRAINING)
-    while not participant.is_asked_to_stop():
+    while not context.is_asked_to_stop():
         index = ranks.add_to(_NEXT_BATCH, 1) - 1
         if index >= len(batches):
             return
@@ -110,14 +108,14 @@ def _work_through(
     ranks.add_to(_NEXT_BATCH, len(batches))  # for the nodes that do not see the request yet
 
 
-def _warn_of_long_inputs(participant: Participant, prompts: Any, limit: int | None) -> None:
+def _warn_of_long_inputs(context: RankContext, prompts: Any, limit: int | None) -> None:
     count = sum(length > limit for length in prompts["length"][:]) if limit else 0
     if count:
-        participant.journal.warn("rows", f"{count} of {len(prompts)} rows are cut to the model's {limit} tokens")
+        context.journal.warn("rows", f"{count} of {len(prompts)} rows are cut to the model's {limit} tokens")
 
 
-def _write_output(participant: Participant, prompts: Any, settings: Generating) -> None:
-    run, journal = participant.run, participant.journal
+def _write_output(context: RankContext, prompts: Any, settings: Generating) -> None:
+    run, journal = context.run, context.journal
     by_row: dict[int, Any] = {}
     cut_off = 0
     for batch, count in generations.read_batches(run):
@@ -127,7 +125,7 @@ def _write_output(participant: Participant, prompts: Any, settings: Generating) 
         remedy = "raise generation.max_new_tokens for longer ones"
         journal.warn("length", f"{cut_off} of {len(prompts)} generations were cut off before their end; {remedy}")
         journal.write_progress()
-    path, mode = generations.output_path(run), participant.spec.data_mode
+    path, mode = generations.output_path(run), context.spec.data_mode
     # JSON may hold half a surrogate pair, which only its own escape can write.
     with files.drafted(path, mode) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for number, text in enumerate(prompts["row"]):
@@ -137,4 +135,4 @@ def _write_output(participant: Participant, prompts: Any, settings: Generating) 
         with files.drafted(Path(settings.output), mode) as draft:
             shutil.copyfile(path, draft)
     print(f"wrote {len(prompts)} rows to {settings.output or path}")
-    attempts.mark_done(run, participant.launch)
+    attempts.mark_done(run, context.launch)

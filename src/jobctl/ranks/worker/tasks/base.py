@@ -20,7 +20,7 @@ from jobctl.core.examples.encoding import IGNORED, Example, encode_prompt
 from jobctl.core.store import checkpoints, files, trained_with
 from jobctl.core.store.files import Json
 from jobctl.core.store.trained_with import TrainedWith
-from jobctl.ranks.session.participant import Participant
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import (
     adapters,
     arguments,
@@ -56,24 +56,22 @@ class Task:
     adapter_type = "CAUSAL_LM"
     needs_original = False  # as a reference, so that a checkpoint's weights are loaded only by `train`
 
-    def __init__(self, participant: Participant) -> None:
-        self.participant, self.spec = participant, participant.spec
-        self.is_training = participant.eval_step is None
+    def __init__(self, context: RankContext) -> None:
+        self.context, self.spec = context, context.spec
+        self.is_training = context.eval_step is None
         self.checkpoint = (
-            participant.resume_from
-            if participant.eval_step is None
-            else checkpoints.path(participant.run, participant.eval_step)
+            context.resume_from if context.eval_step is None else checkpoints.path(context.run, context.eval_step)
         )
         shape = self.spec.shape(evaluating=not self.is_training)
         self.on_gpu = devices.set_up(
-            participant, shape.gpus_per_node, with_deepspeed=self.is_training and self.spec.deepspeed is not None
+            context, shape.gpus_per_node, with_deepspeed=self.is_training and self.spec.deepspeed is not None
         )
-        self.settings = commits.model_settings(participant)
+        self.settings = commits.model_settings(context)
         self.placement = self._claim_gpus(shape.gpus_per_node)  # empty unless the model is spread over several
-        self.args = arguments.build(self.config_class, participant, self.own_arguments(), on_gpu=self.on_gpu)
+        self.args = arguments.build(self.config_class, context, self.own_arguments(), on_gpu=self.on_gpu)
         takes_images = models.takes_images(self.settings, self.checkpoint)
         self.fitting = DataFitting(self.settings, self.checkpoint, self.spec.training, takes_images=takes_images)
-        self.store = Store(participant, commits.with_data_held(participant), self.fitting)
+        self.store = Store(context, commits.with_data_held(context), self.fitting)
         self.counts: Json = {}  # of the training rows: all, long and kept
         self.loading: Json = {}  # in a smoke test, which weights did not load
         self.feed: Feed | None = None
@@ -167,7 +165,7 @@ class Task:
         first_prompt = conformed.prompt_of(rows[0])
         self.layout = layouts.layout_of(first_prompt) if first_prompt else None
         self.settings = inherited.as_a_whole(
-            self.settings, self.participant, self.adapter_type, self.model_options, with_images=self.with_images
+            self.settings, self.context, self.adapter_type, self.model_options, with_images=self.with_images
         )
         return rows
 
@@ -236,7 +234,7 @@ class Task:
 
     def open_stream(self, *, is_shared: bool, rows_a_step: float) -> tuple[stream.Stream, float | None]:
         """Also gives the steps of an epoch, if anything depends on them: counting takes a pass over the data."""
-        args, participant, prepare = self.args, self.participant, self.stream_preparer()
+        args, context, prepare = self.args, self.context, self.stream_preparer()
         intervals = [self.spec.saving.every, self.spec.evaluating and self.spec.evaluating.every]
         steps_per_epoch = None
         if args.max_steps <= 0 or any(each and each.epoch for each in intervals):
@@ -247,16 +245,16 @@ class Task:
             args.max_steps = (
                 args.max_steps if args.max_steps > 0 else max(1, math.ceil(args.num_train_epochs * steps_per_epoch))
             )
-        share = (0, 1) if is_shared else (participant.rank, participant.world_size)
+        share = (0, 1) if is_shared else (context.rank, context.world_size)
         seed = args.seed if args.data_seed is None else args.data_seed
-        opened = stream.Stream(self.store, prepare, seed, *share, feed.saved_state(participant, is_shared=is_shared))
+        opened = stream.Stream(self.store, prepare, seed, *share, feed.saved_state(context, is_shared=is_shared))
         self.examples = opened.examples
         return opened, steps_per_epoch
 
     @property
     def global_batch_size(self) -> int:
         return int(
-            self.args.per_device_train_batch_size * self.args.gradient_accumulation_steps * self.participant.world_size
+            self.args.per_device_train_batch_size * self.args.gradient_accumulation_steps * self.context.world_size
         )
 
     def make_feed(self) -> Feed | None:
@@ -306,7 +304,7 @@ class Task:
         """Writes the whole model beside a checkpoint's adapter. Call on one rank."""
         settings = self.settings | {"quantization": None, "attn_implementation": None}
         load = functools.partial(self._load, settings, None, dtype=self._chosen_dtype or "auto")
-        with heartbeats.while_busy(self.participant.journal.pulse):
+        with heartbeats.while_busy(self.context.journal.pulse):
             adapters.merge(folder, load, self.processor, folder / checkpoints.MERGED, draft)
 
     @property
@@ -323,13 +321,11 @@ class Task:
         return chosen
 
     def _claim_gpus(self, gpus_per_node: int) -> Json:
-        if self.participant.attempt:  # only an evaluation job has none
+        if self.context.attempt:  # only an evaluation job has none
             return {}
         settings = self.settings | {"dtype": self._chosen_dtype}
         in_half = any(devices.precision(self.spec.training, self.on_gpu).values())
-        return spreading.claim_gpus(
-            self.participant, settings, self.checkpoint, gpus_per_node, computes_in_half=in_half
-        )
+        return spreading.claim_gpus(self.context, settings, self.checkpoint, gpus_per_node, computes_in_half=in_half)
 
     def _load(self, settings: Json, checkpoint: Path | None, tokenizer: Any, dtype: str, **placement: Any) -> Any:
         usual = "AutoModelForImageTextToText" if self.with_images else adapters.AUTO_CLASSES[self.adapter_type]

@@ -86,7 +86,7 @@ class Grpo(Task):
         """Laid out as TRL's sampler would: each prompt's generations side by side, across the ranks."""
         if not self.store.streamed:
             return None
-        args, rank = self.args, self.participant.rank
+        args, rank = self.args, self.context.rank
         prompts, share = (
             args.generation_batch_size // args.num_generations,
             args.generation_batch_size // args.world_size,
@@ -95,7 +95,7 @@ class Grpo(Task):
         opened, steps_per_epoch = self.open_stream(
             is_shared=True, rows_a_step=prompts * args.gradient_accumulation_steps / uses
         )
-        compat.replace(self.trainer, "_step", self.participant.resumed_step * args.gradient_accumulation_steps)
+        compat.replace(self.trainer, "_step", self.context.resumed_step * args.gradient_accumulation_steps)
 
         def batches() -> Iterator[list[Record]]:
             used = self.trainer._step % uses

@@ -34,7 +34,7 @@ class IterativeSft(Sft):
             rows = self._prompts_a_round * settings["keep"] * self.spec.training.get("num_train_epochs", 1)
             args.max_steps = settings["rounds"] * math.ceil(rows / self.global_batch_size)
         self.steps_a_round = math.ceil(args.max_steps / settings["rounds"])
-        self.round: Json = feed.saved_state(self.participant, is_shared=True) or {"number": None}
+        self.round: Json = feed.saved_state(self.context, is_shared=True) or {"number": None}
         self.examples = self.prompts
         return Feed(self._batches(), lambda: self.round, self.steps_a_round, is_shared=True)
 
@@ -51,7 +51,7 @@ class IterativeSft(Sft):
         return int(min(self.spec.iterative["prompts"] or math.inf, len(self.prompts)))
 
     def _batches(self) -> Iterator[Any]:
-        size, rank, step = self.args.per_device_train_batch_size, self.participant.rank, self.participant.resumed_step
+        size, rank, step = self.args.per_device_train_batch_size, self.context.rank, self.context.resumed_step
         while True:
             number, done = divmod(step, self.steps_a_round)
             if self.round["number"] != number:
@@ -62,9 +62,7 @@ class IterativeSft(Sft):
             order = _endless_order(
                 len(examples), self.steps_a_round * self.global_batch_size, f"{self.args.seed}:{number}"
             )
-            for start in range(
-                done * self.global_batch_size + rank * size, len(order), size * self.participant.world_size
-            ):
+            for start in range(done * self.global_batch_size + rank * size, len(order), size * self.context.world_size):
                 yield self.trainer.data_collator([examples[index] for index in order[start : start + size]])
             step = (number + 1) * self.steps_a_round
 
@@ -100,17 +98,17 @@ class IterativeSft(Sft):
         return [_as_example(each["prompt"], each["completion"]) for each in kept]
 
     def _rewards(self, rows: list[Record], made: list[generation.Generated]) -> list[float]:
-        self.participant.journal.pulse()
+        self.context.journal.pulse()
         return weighing.totals(self.spec.rewards, rows, [each.text for each in made], [each.ids for each in made])
 
     def _report(self, number: int, scored: list[Record], kept: list[Record]) -> None:
-        if self.participant.rank == 0:
+        if self.context.rank == 0:
             mean, kept_mean = (sum(each["reward"] for each in rows) / len(rows) for rows in (scored, kept))
             print(
                 f"round {number + 1}: mean reward {mean:.4g} of {len(scored)}, and {kept_mean:.4g} of {len(kept)} kept"
             )
             lines = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in kept)
-            files.write_text(self.participant.run.dir / "rounds" / f"{number + 1}.jsonl", lines)
+            files.write_text(self.context.run.dir / "rounds" / f"{number + 1}.jsonl", lines)
 
 
 def _as_example(prompt: Any, text: str) -> Record:

@@ -21,7 +21,7 @@ _LOOK_S = 15
 GLANCE_S = 2  # where a save or a requeue waits for the answer
 
 
-class Post:
+class JobContext:
     def __init__(self, run: Run, key: str) -> None:
         self.terminated_by: int | None = None
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -36,14 +36,14 @@ class Post:
         self.here = None if self.submission.backend == "local" else allocation.here()
         if self.here:
             self.shape = ranks.with_all_cpus(self.shape, self.here.cpus_per_node)
-        self.is_guest = self.submission.backend == "allocation"  # in the user's own allocation
+        self.in_users_allocation = self.submission.backend == "allocation"  # in the user's own allocation
         self.last_row: QueueRow | None = None
         self.log_dir: Path | None = None
         self.budget_ends_at = math.inf
         self.copy = OwnCopy(run, self.spec, self.submission, self.say)
         os.umask(self.spec.umask)
         self.stay = jobs.Stay(
-            restart=self.here.restart if self.here and not self.is_guest else 0,
+            restart=self.here.restart if self.here and not self.in_users_allocation else 0,
             job_id=self.here.job_id if self.here else None,
             nodes=self.here.nodes[: self.shape.nodes] if self.here else [os.uname().nodename],
             started_at=0,

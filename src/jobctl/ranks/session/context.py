@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jobctl.core.errors import refuse
 from jobctl.core.project import paths
-from jobctl.core.store import attempts, checkpoints, requests, signs, superseding
+from jobctl.core.store import attempts, checkpoints, protocol, requests, superseding
 from jobctl.core.store.checkpoints import Checkpoint
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import SMOKE_PAUSE_STEP
@@ -32,7 +32,7 @@ class Verdict:
     enough: bool = False  # training is complete before its last step
 
 
-class Participant:
+class RankContext:
     def __init__(self) -> None:
         env = os.environ
         if "JOBCTL_NODE_DIR" not in env:
@@ -53,7 +53,7 @@ class Participant:
         self.agreement = Agreement(self.rank, self.world_size)
         records = self.rank == 0 and self.attempt > 0
         self.journal = Journal(
-            signs.beat_path(self.node_dir, self.rank),
+            protocol.beat_path(self.node_dir, self.rank),
             self.log_dir if records else None,
             self.resumed_step,
             attempts.last_progress(self.run, self.launch) if records else None,
@@ -133,6 +133,6 @@ class Participant:
 
 
 @functools.cache
-def own_participant() -> Participant:
+def own_participant() -> RankContext:
     """A script may both join and attach."""
-    return Participant()
+    return RankContext()

@@ -15,7 +15,7 @@ from jobctl.core.backends.submitting import Refused, Unanswered
 from jobctl.core.errors import InputError, Problem, refuse
 from jobctl.core.reconcile import arrays
 from jobctl.core.reconcile.observe import observe
-from jobctl.core.state.view import View
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import checkpoints, groups, homes, jobs, placeholders, requests, turns
 from jobctl.core.store.files import Json
 from jobctl.core.store.groups import Campaign, Member, Roster
@@ -24,12 +24,12 @@ from jobctl.core.store.spec import JobSpec
 from jobctl.login.checks import storage
 from jobctl.login.config import compose, sweeps
 from jobctl.login.config.document import Node
-from jobctl.login.config.load import Loaded, Written, settle
+from jobctl.login.config.load import LoadedExperiment, WrittenExperiment, settle
 from jobctl.login.config.schema import Sweep
 from jobctl.login.config.sweeps import Point
 from jobctl.login.snapshot import code_changes
 from jobctl.login.submit import record, repeats, start
-from jobctl.login.submit.prepare import Prepared, prepare
+from jobctl.login.submit.prepare import PreparedRun, prepare
 from jobctl.login.submit.shared import Shared
 
 _TO_BE_REPEATED = ("failed", "cancelled", "unknown")
@@ -38,7 +38,7 @@ _LONGEST_NAME = 60
 
 @dataclass(frozen=True)
 class Candidate:
-    prepared: Prepared
+    prepared: PreparedRun
     settings: Json
     key: str
 
@@ -54,7 +54,13 @@ class PreparedSweep:
 
 
 def prepare_sweep(
-    written: Written, cluster: str | None, *, check: bool, force: bool, anew: bool, turn: ExitStack | None = None
+    written: WrittenExperiment,
+    cluster: str | None,
+    *,
+    check: bool,
+    force: bool,
+    anew: bool,
+    turn: ExitStack | None = None,
 ) -> PreparedSweep:
     """A submission gives `turn`, and ends it when it has queued the runs."""
     title, node = written.section("name"), written.section("sweep")
@@ -169,7 +175,7 @@ def _add_rules(root: Node, rules: Sweep, sweep: Node, size: int) -> None:
         compose.assign(root, ["evaluation", "best"], metric.copy())
 
 
-def _settle_halving(rules: Sweep, first: Prepared, sweep: Node) -> None:
+def _settle_halving(rules: Sweep, first: PreparedRun, sweep: Node) -> None:
     assert rules.halving is not None
     spec, rule, where = first.spec, first.spec.evaluating, (sweep.child("halving") or sweep).origin.where
     if rule is None or not (
@@ -191,7 +197,7 @@ def _settle_halving(rules: Sweep, first: Prepared, sweep: Node) -> None:
     rules.halving.min_steps = rules.halving.min_steps or max(1, math.ceil((steps or 0) / rules.halving.factor**2))
 
 
-def _without_secrets(point: Point, loaded: Loaded, points: list[Point]) -> Json:
+def _without_secrets(point: Point, loaded: LoadedExperiment, points: list[Point]) -> Json:
     """A secret is named by its place among its key's values."""
     settings = dict(point.settings)
     for key, value in point.settings.items():
@@ -210,7 +216,7 @@ def _name_of(title: str, settings: Json) -> str:
     return f"{title}-{values or 'base'}"
 
 
-def _earlier(first: Prepared, name: str, keys: set[str]) -> Campaign | None:
+def _earlier(first: PreparedRun, name: str, keys: set[str]) -> Campaign | None:
     own = (name, groups.SWEEP, current_user(), str(first.loaded.file))
     for group in groups.newest_first([first.home]):
         identity = group.identity
@@ -226,11 +232,15 @@ def _missing(group: Campaign, candidates: dict[str, Candidate], notes: list[str]
     known = {
         each.key: run for each in group.roster().members if each.key in candidates and (run := group.run(each.run))
     }
-    views = dict(zip(known, observe(list(known.values())), strict=True))
-    if outage := next((view.outage for view in views.values() if view.outage), None):
+    run_states = dict(zip(known, observe(list(known.values())), strict=True))
+    if outage := next((run_state.outage for run_state in run_states.values() if run_state.outage), None):
         raise Refused(f"cannot tell which runs of {group.id} have failed: {outage}")
-    kept = {key: view for key, view in views.items() if not _is_to_be_repeated(view)}
-    pairs = [(view.facts.spec, candidates[key].prepared) for key, view in kept.items() if not view.facts.damage]
+    kept = {key: run_state for key, run_state in run_states.items() if not _is_to_be_repeated(run_state)}
+    pairs = [
+        (run_state.facts.spec, candidates[key].prepared)
+        for key, run_state in kept.items()
+        if not run_state.facts.damage
+    ]
     change = _change_in_code(pairs) or _change_in_inputs(pairs)
     if change:
         cause = f"{change} since sweep {group.id} was submitted"
@@ -243,14 +253,17 @@ def _missing(group: Campaign, candidates: dict[str, Candidate], notes: list[str]
     return [each for key, each in candidates.items() if key not in kept]
 
 
-def _is_to_be_repeated(view: View) -> bool:
+def _is_to_be_repeated(run_state: RunState) -> bool:
     """A secret that only this run has went with its submission, so nothing else can queue it."""
-    if view.training.awaits_first_job and not view.has_ended:
-        return any(placeholders.is_one_runs_secret(name) for name in view.facts.spec.secrets) and not view.facts.jobs
-    return view.training.state in _TO_BE_REPEATED
+    if run_state.training.awaits_first_job and not run_state.has_ended:
+        return (
+            any(placeholders.is_one_runs_secret(name) for name in run_state.facts.spec.secrets)
+            and not run_state.facts.jobs
+        )
+    return run_state.training.state in _TO_BE_REPEATED
 
 
-def _change_in_code(pairs: list[tuple[JobSpec, Prepared]]) -> str | None:
+def _change_in_code(pairs: list[tuple[JobSpec, PreparedRun]]) -> str | None:
     """Each pair is a run as it was submitted and as it would be now. Its key holds neither code nor model."""
     distinct = {(then.code.snapshot, now.spec.code.snapshot): (then, now) for then, now in pairs if then.reads_project}
     for then, now in distinct.values():
@@ -263,7 +276,7 @@ def _change_in_code(pairs: list[tuple[JobSpec, Prepared]]) -> str | None:
     return None
 
 
-def _change_in_inputs(pairs: list[tuple[JobSpec, Prepared]]) -> str | None:
+def _change_in_inputs(pairs: list[tuple[JobSpec, PreparedRun]]) -> str | None:
     for then, now in pairs:
         for key, commit in now.spec.commits.items():
             if then.commits.get(key, commit) != commit:
@@ -273,7 +286,7 @@ def _change_in_inputs(pairs: list[tuple[JobSpec, Prepared]]) -> str | None:
     return None
 
 
-def _shape_of(prepared: Prepared) -> str:
+def _shape_of(prepared: PreparedRun) -> str:
     """Runs whose batch scripts differ only in a comment."""
     lines = [line for line in prepared.train_script.splitlines() if not line.startswith("# ")]
     return hashlib.sha256(repr([lines, prepared.spec.train.sbatch]).encode(errors="replace")).hexdigest()[:8]

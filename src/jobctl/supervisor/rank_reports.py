@@ -12,9 +12,9 @@ from pathlib import Path
 
 from jobctl.core.backends import ranks
 from jobctl.core.debug_log import passing_over
-from jobctl.core.store import attempts, files, signs
+from jobctl.core.store import attempts, files, protocol
 from jobctl.supervisor import staging
-from jobctl.supervisor.post import Post
+from jobctl.supervisor.context import JobContext
 
 _KILL_PATIENCE_S = 5
 
@@ -24,7 +24,7 @@ class Rank:
     number: int
     node: str | None = None  # None until it has started
     gpu: str | None = None
-    beat: signs.Beat | None = None  # None unless its program has joined
+    beat: protocol.Beat | None = None  # None unless its program has joined
     output_bytes: int = 0
     heard_at: float = 0.0
     signalled: bool = False
@@ -33,7 +33,7 @@ class Rank:
     code: int | None = None
 
 
-class Crew:
+class RankReports:
     def __init__(self, processes: list[subprocess.Popen[bytes]], size: int) -> None:
         self.ranks = [Rank(number) for number in range(size)]
         self.failures: list[Rank] = []  # in order, and only those that we did not end ourselves
@@ -44,7 +44,7 @@ class Crew:
         for process in processes:
             assert process.stdout is not None
             self._selector.register(process.stdout, selectors.EVENT_READ, bytearray())
-        self._send(signs.HELLO)
+        self._send(protocol.HELLO)
 
     @property
     def running(self) -> bool:
@@ -63,7 +63,7 @@ class Crew:
             *lines, source.data[:] = (source.data + received).split(b"\n")
             for line in lines:
                 with passing_over(ValueError):  # a site's prolog may print here too
-                    self._hear(json.loads(line.partition(signs.PREFIX.encode())[2]))
+                    self._hear(json.loads(line.partition(protocol.PREFIX.encode())[2]))
 
     def order(self, order: str) -> None:
         self.ordered_to_end = True
@@ -77,7 +77,7 @@ class Crew:
     def dismiss(self) -> None:
         """Asking first lets the rank starters clean up. TERM to srun kills every task at once."""
         if self.running:
-            self.order(signs.KILL)
+            self.order(protocol.KILL)
             self.await_end(_KILL_PATIENCE_S)
         for process in self._processes:
             for end in (None, process.terminate, process.kill):
@@ -96,42 +96,42 @@ class Crew:
 
     def _hear(self, message: files.Json) -> None:
         rank, sign = self.ranks[message["rank"]], message["sign"]
-        if sign == signs.STARTED:
+        if sign == protocol.STARTED:
             rank.node, rank.gpu = message["node"], message["gpu"]
-        elif sign == signs.BEAT and not rank.frozen:
-            beat = message["beat"] and signs.Beat(**message["beat"])
+        elif sign == protocol.BEAT and not rank.frozen:
+            beat = message["beat"] and protocol.Beat(**message["beat"])
             self.beats += beat != rank.beat
             self.outputs += message["output_bytes"] != rank.output_bytes
             rank.beat, rank.output_bytes, rank.heard_at = beat, message["output_bytes"], time.monotonic()
-        elif sign == signs.WROTE:
+        elif sign == protocol.WROTE:
             self.outputs += 1
-        elif sign == signs.READ_CHECKPOINT:
+        elif sign == protocol.READ_CHECKPOINT:
             self.has_read_checkpoints = True
-        elif sign == signs.SIGNALLED:
+        elif sign == protocol.SIGNALLED:
             rank.signalled = self.signalled = True
-        elif sign == signs.FROZEN:
+        elif sign == protocol.FROZEN:
             rank.frozen, rank.was_stopped = True, message["stopped"]
-        elif sign == signs.ENDED:
+        elif sign == protocol.ENDED:
             rank.code = message["code"]
             if rank.code and not self.ordered_to_end:
                 self.failures.append(rank)
 
 
 @contextlib.contextmanager
-def started(post: Post, log_dir: Path, variables: dict[str, str]) -> Iterator[Crew]:
+def started(context: JobContext, log_dir: Path, variables: dict[str, str]) -> Iterator[RankReports]:
     """No rank outlives the block."""
     with (
-        staging.staged(post, log_dir, variables) as stage,
+        staging.staged(context, log_dir, variables) as stage,
         (log_dir / attempts.SUPERVISOR_LOG).open("ab") as errors,
     ):
         command = stage.command("rank")
-        if post.here:
-            nodes = post.stay.nodes if len(post.here.nodes) > post.shape.nodes else None
-            processes = ranks.start_step(post.shape, post.submission.name, nodes, command, stage.env, errors)
+        if context.here:
+            nodes = context.stay.nodes if len(context.here.nodes) > context.shape.nodes else None
+            processes = ranks.start_step(context.shape, context.submission.name, nodes, command, stage.env, errors)
         else:
-            processes = ranks.start_local(post.shape, command, stage.env, errors)
-        crew = Crew(processes, post.shape.tasks)
+            processes = ranks.start_local(context.shape, command, stage.env, errors)
+        reports = RankReports(processes, context.shape.tasks)
         try:
-            yield crew
+            yield reports
         finally:
-            crew.dismiss()
+            reports.dismiss()

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from jobctl.core.state import evaluating, standing, training
-from jobctl.core.state.standing import OVER, Sighting, Standing
+from jobctl.core.state import evaluating, job_state, training
+from jobctl.core.state.job_state import OVER, JobState, QueueAnswer
 from jobctl.core.store import checkpoints, files
 from jobctl.core.store.facts import Facts
 
 
 @dataclass(frozen=True)
-class View:
+class RunState:
     facts: Facts
-    standings: dict[str, Standing]  # by the job's key
+    job_states: dict[str, JobState]  # by the job's key
     training: training.Training
     evaluations: evaluating.Evaluations
     best_step: int | None
@@ -26,8 +26,8 @@ class View:
         return self.outage or self.accounts_outage
 
     @property
-    def live_jobs(self) -> list[Standing]:
-        return [job for job in self.standings.values() if job.phase != OVER]
+    def live_jobs(self) -> list[JobState]:
+        return [job for job in self.job_states.values() if job.phase != OVER]
 
     @property
     def model_dir(self) -> Path | None:
@@ -54,19 +54,19 @@ class View:
     def settled(self) -> bool:
         return self.has_ended and not (self.live_jobs or self.evaluations.outstanding)
 
-    def require_whole(self) -> "View":
+    def require_whole(self) -> "RunState":
         if self.facts.damage:
             raise files.damaged(self.facts.damage)
         return self
 
 
 def derive(
-    facts: Facts, sightings: dict[str, Sighting], now: float, outage: str | None, accounts_outage: str | None
-) -> View:
+    facts: Facts, queue_answers: dict[str, QueueAnswer], now: float, outage: str | None, accounts_outage: str | None
+) -> RunState:
     """`sightings` are by the job's name."""
-    standings = {job.key: standing.of(job, sightings.get(job.submission.name), now) for job in facts.jobs}
-    state = training.derive(facts, standings)
-    still_working = any(standings[job.key].phase != OVER for job in facts.training_jobs)
-    evaluations = evaluating.derive(facts, standings, still_working)
+    job_states = {job.key: job_state.of(job, queue_answers.get(job.submission.name), now) for job in facts.jobs}
+    state = training.derive(facts, job_states)
+    still_working = any(job_states[job.key].phase != OVER for job in facts.training_jobs)
+    evaluations = evaluating.derive(facts, job_states, still_working)
     best = evaluating.best_step(evaluations.all, facts.ranking)
-    return View(facts, standings, state, evaluations, best, outage, accounts_outage)
+    return RunState(facts, job_states, state, evaluations, best, outage, accounts_outage)

@@ -11,7 +11,7 @@ _FRESH_FOR_S, _SILENT_FOR_S = 30, 300  # a supervisor writes its stay every 10 s
 
 
 @dataclass(frozen=True)
-class Sighting:
+class QueueAnswer:
     """The scheduler's answer about one job."""
 
     row: QueueRow | None = None
@@ -24,7 +24,7 @@ def job_id_of(job: Job, row: QueueRow | None) -> str | None:
 
 
 @dataclass(frozen=True)
-class Standing:
+class JobState:
     job: Job
     phase: str
     slurm_state: str | None  # how it ended
@@ -60,19 +60,19 @@ class Standing:
         return self.phase == OVER and self.slurm_state in ("CANCELLED", "REQUEUED")
 
 
-def phase_of(job: Job, sighting: Sighting | None, now: float) -> str:
+def phase_of(job: Job, queue_answer: QueueAnswer | None, now: float) -> str:
     """`sighting` is None where the scheduler was not asked, or did not answer."""
     stay = job.stays[-1] if job.stays else None
     if job.is_final:
         return OVER
-    if sighting is None:
+    if queue_answer is None:
         if stay is None or (stay.ended and stay.interrupted_by and job.submission.backend != "allocation"):
             return WAITING
         lost = job.submission.backend == "local" and now - stay.seen_at > _SILENT_FOR_S
         return OVER if stay.ended or lost else RUNNING
-    if sighting.alive:
+    if queue_answer.alive:
         return RUNNING if stay else WAITING
-    row = sighting.row
+    row = queue_answer.row
     if row is None:
         # squeue may hide a colleague's jobs, or be another cluster's, while the supervisor is plainly alive.
         alive = stay is not None and not stay.ended and now - stay.seen_at < _FRESH_FOR_S
@@ -96,32 +96,34 @@ def _phase_as_guest(job: Job, row: QueueRow, now: float) -> str:
     return OVER if gone or (stay and stay.ended) or now - seen_at > _SILENT_FOR_S else RUNNING
 
 
-def of(job: Job, sighting: Sighting | None, now: float) -> Standing:
-    phase = phase_of(job, sighting, now)
-    row = sighting.row if sighting else None
+def of(job: Job, queue_answer: QueueAnswer | None, now: float) -> JobState:
+    phase = phase_of(job, queue_answer, now)
+    row = queue_answer.row if queue_answer else None
     state = job.accounting.state if job.accounting else None
     if row and row.has_ended and job.submission.backend != "allocation":
         state = row.state
-    live = phase == RUNNING and sighting is not None
-    return Standing(job, phase, state, row, _allocations(job, row, now if live else None))
+    live = phase == RUNNING and queue_answer is not None
+    return JobState(job, phase, state, row, _allocations(job, row, now if live else None))
 
 
-def needs_accounting(job: Job, sighting: Sighting, now: float) -> bool:
+def needs_accounting(job: Job, queue_answer: QueueAnswer, now: float) -> bool:
     """Whether an allocation has ended that is not stored yet."""
     if job.is_final:
         return False
-    if phase_of(job, sighting, now) == OVER:
+    if phase_of(job, queue_answer, now) == OVER:
         return True
     stored = job.accounting.restarts if job.accounting else 0
-    return job.submission.backend != "allocation" and sighting.row is not None and sighting.row.restarts > stored
+    return (
+        job.submission.backend != "allocation" and queue_answer.row is not None and queue_answer.row.restarts > stored
+    )
 
 
-def accounting_from(job: Job, sighting: Sighting, rows: list[Allocation], now: float) -> Accounting | None:
+def accounting_from(job: Job, queue_answer: QueueAnswer, rows: list[Allocation], now: float) -> Accounting | None:
     """What may be stored of sacct's rows. None while they lag behind what is known to have happened."""
     ended = [row for row in rows if row.ended_at is not None and row.state in (*ENDED, "REQUEUED", "RESIZING")]
     used = [row for row in ended if row.started_at is not None]
-    seen = sighting.row
-    if phase_of(job, sighting, now) != OVER:
+    seen = queue_answer.row
+    if phase_of(job, queue_answer, now) != OVER:
         return Accounting(ended, seen.restarts, final=False) if seen and len(ended) >= seen.restarts else None
     if not rows or len(ended) < len(rows) or len(used) < len(job.stays):
         return None

@@ -16,17 +16,17 @@ from jobctl.core.store.run import Run, current_user, new_ids
 from jobctl.login.config import stages
 from jobctl.login.config.document import Node
 from jobctl.login.config.inputs import RUN_PREFIX
-from jobctl.login.config.load import Written, settle
+from jobctl.login.config.load import WrittenExperiment, settle
 from jobctl.login.config.stages import Stage
 from jobctl.login.submit import inherit, record, start
-from jobctl.login.submit.prepare import Prepared, prepare
+from jobctl.login.submit.prepare import PreparedRun, prepare
 from jobctl.login.submit.shared import Shared
 
 
 @dataclass(frozen=True)
 class PreparedStage:
     name: str
-    prepared: Prepared
+    prepared: PreparedRun
     run: Run  # where it will be
     origin: Json
     follows_a_script: bool
@@ -40,7 +40,7 @@ class PreparedPipeline:
 
 
 def prepare_pipeline(
-    written: Written, overrides: Sequence[str], cluster: str | None, *, check: bool, force: bool
+    written: WrittenExperiment, overrides: Sequence[str], cluster: str | None, *, check: bool, force: bool
 ) -> PreparedPipeline:
     title = written.section("name")
     name = str(title.value) if title and "${" not in str(title.value) else written.file.stem
@@ -101,7 +101,7 @@ def _submit(pipeline: PreparedPipeline, argv: Sequence[str]) -> tuple[Campaign, 
                 behind = [str(job.job_id) for run in earlier for job in jobs.read_all(run)]
                 start.submit_launch(runs[stage.run.id], 1, stage.prepared, behind)
     except (Refused, InputError, OSError, KeyboardInterrupt) as error:
-        dispatch.cancel([job for view in observe(list(runs.values())) for job in view.live_jobs])
+        dispatch.cancel([job for run_state in observe(list(runs.values())) for job in run_state.live_jobs])
         for run in runs.values():
             record.remove(run)
         checkpoints.discard(group.dir)
@@ -130,7 +130,7 @@ def _need(stage: Stage, parent: PreparedStage) -> Json:
     return {"run": parent.run.id, "which": which, "as": "start_from" if with_optimizer else "model"}
 
 
-def _inheriting(prepared: Prepared, run: Run, parent: PreparedStage) -> Prepared:
+def _inheriting(prepared: PreparedRun, run: Run, parent: PreparedStage) -> PreparedRun:
     theirs, with_optimizer = parent.prepared.spec, prepared.loaded.experiment.start_from is not None
     if with_optimizer and (flaw := inherit.why_not_to_start_from(theirs, prepared.spec)):
         raise InputError(

@@ -1,6 +1,7 @@
 """What a model meets that is too large for one GPU. Devices are mocked, and bytes and gathers are counted."""
 
 import json
+import math
 import re
 import shutil
 import sys
@@ -106,6 +107,26 @@ def test_an_evaluation_job_spreads_a_model_and_scores_it_alike(project, train, t
     assert re.findall("rank .* takes .*", logs) == ["rank 0 of 1 takes [0, 1]"]
     loss = completion_loss(details.model, "data/valid.jsonl")
     assert details.evaluations[0].metrics["loss"] == pytest.approx(loss, abs=1e-4)
+
+
+@full
+def test_dpo_trains_under_fsdp_in_bf16_and_is_scored_with_a_spread_reference(project, train, tiny_model, monkeypatch):
+    pair = {"prompt": "The boat is", "chosen": " red.", "rejected": " a lamp."}
+    project.write("pairs.jsonl", f"{json.dumps(pair)}\n" * 16)
+    settings = """
+        task: dpo
+        data: {train: pairs.jsonl, eval: pairs.jsonl}
+        training: {bf16: true, learning_rate: 3e-3, max_steps: 2, logging_steps: 1}
+        evaluation: {resources: {gpus: 2}, metrics: [reward_accuracy]}
+    """
+    project.sft(tiny_model, settings)
+    monkeypatch.setenv("PYTHONPATH", str(project.write("site/sitecustomize.py", SMALL_GPUS).parent))
+    details = train("accelerate={distributed_type: FSDP}", "resources.gpus=2")
+    first_loss = float(re.search(r"step 1/2 +loss (\S+)", project.output(details))[1])
+    assert first_loss == pytest.approx(math.log(2), abs=0.01)  # the model and its reference begin alike
+    (log,) = Path(details.dir).glob("evals/2/*/rank-0.log")
+    assert "takes [0, 1]" in log.read_text()
+    assert details.evaluations[0].metrics == {"reward_accuracy": 1}
 
 
 @full

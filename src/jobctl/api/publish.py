@@ -37,9 +37,11 @@ def publish(
     python = JobPython.of(
         load_profile(str(found.launch_dir(launch) / "profile.yaml"), found.dir), spec.train.gpu_type, found.home
     )
-    env = {name: value for name, value in spec.train.env.items() if "${env:" not in value}
+    given = dict(spec.train.env)
     if hub_token := spec.training.get("hub_token"):
-        env["HF_TOKEN"] = hub_token
+        given["HF_TOKEN"] = hub_token
+    # Without a secret that is not exported now, the user's own login counts.
+    env = {name: value for name, value in given.items() if "${env:" not in value}
     folders, record = [found.home, found.storage], {}
     if target["repository"] and run_state.model_dir:
         run_online(

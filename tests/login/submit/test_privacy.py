@@ -170,3 +170,12 @@ def test_what_is_shared_has_references_and_masks_and_can_be_rerun(project, tmp_p
         monkeypatch.setenv(problem.remedy.split()[1], "mine")
     again = project.finish(jobctl.rerun(done.archive, local=True)[0])
     assert project.output(again) == "a-hush-any postgres://me:mine@db.invalid/x hush\n"
+
+
+@pytest.mark.parametrize("args", ["{api_key: '${env:PLAIN}'}", "[--api-key, '${env:PLAIN}']"])
+def test_a_variable_of_any_name_is_a_secret_where_it_is_given_as_one(project, monkeypatch, args):
+    monkeypatch.setenv("PLAIN", "the-right-one")
+    project.script("import sys\nsys.exit(sys.argv[-1] != 'the-right' + '-one')", f"args: {args}")
+    project.finish(project.submit(local=True))
+    stored = [path for path in project.home.rglob("*") if path.is_file()]
+    assert [path for path in stored if b"the-right-one" in path.read_bytes()] == []

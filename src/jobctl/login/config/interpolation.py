@@ -121,8 +121,9 @@ class _Resolver:
                 return Node(default.strip(), user.origin)
             raise _Unresolvable(f"the variable {name} is not set", f"export {name} before submitting")
         value, path = os.environ[name], self._under_way[-1]
-        seems_secret = is_passed_on(path) and credentials.is_secret(name, value, is_variable=True)
-        if seems_secret or self._secrets.is_secret_variable(name):
+        seems_secret = credentials.is_secret(name, value, is_variable=True)
+        is_under_secret_key = bool(path) and credentials.is_secret(str(path[-1]), value, is_variable=False)
+        if (is_passed_on(path) and (seems_secret or is_under_secret_key)) or self._secrets.is_secret_variable(name):
             return Node(self._secrets.require(name, value), user.origin, plain=False)
         if value:
             self._findings.references.append(Reference(path, name, value))

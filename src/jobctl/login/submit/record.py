@@ -13,7 +13,7 @@ from jobctl.core.errors import refuse
 from jobctl.core.store import attempts, checkpoints, files, homes, placeholders, spec, unsettled
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import FORMAT_VERSION, Identity, Run, current_user, new_id
-from jobctl.login.config import dump
+from jobctl.login.config import credentials, dump
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.snapshot import archives
 from jobctl.login.snapshot.readers import ANYONE
@@ -73,9 +73,7 @@ def write_launch(run: Run, number: int, prepared: PreparedRun, argv: Sequence[st
         "file": str(loaded.file),
         "git": prepared.snapshot.git,
         "experiment": prepared.experiment,
-        "references": [
-            each._asdict() for found in (loaded.findings, loaded.profile_findings) for each in found.references
-        ],
+        "references": _references(loaded),
     }
     deepspeed = job.deepspeed and placeholders.from_stored(
         placeholders.to_stored(job.deepspeed), placeholders.run_values(run)
@@ -116,6 +114,17 @@ def _write(path: str, text: str, mode: int, twin: str | None) -> None:
             return
     with open(path, "wb", opener=files.with_mode(mode)) as file:
         file.write(text.encode(errors="surrogateescape"))
+
+
+def _references(loaded: LoadedExperiment) -> list[Json]:
+    """Less the variables whose values have turned out to be in a secret, as after a flag such as --api-key."""
+    secrets = loaded.secrets.needed.values()
+    references = [*loaded.findings.references, *loaded.profile_findings.references]
+    return [each._asdict() for each in references if not any(_overlap(each.value, secret) for secret in secrets)]
+
+
+def _overlap(value: str, secret: str) -> bool:
+    return value == secret or (credentials.is_worth_searching_for(value) and value in secret)
 
 
 def _command(loaded: LoadedExperiment, argv: Sequence[str]) -> str:

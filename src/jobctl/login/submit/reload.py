@@ -8,7 +8,7 @@ from jobctl.core.debug_log import passing_over
 from jobctl.core.store import checkpoints, hub_commits
 from jobctl.core.store.facts import Facts
 from jobctl.core.store.files import Json
-from jobctl.core.store.spec import all_sources
+from jobctl.core.store.spec import DataSource, all_sources
 from jobctl.login.config import own_code
 from jobctl.login.config.inputs import RUN_PREFIX, Inputs
 from jobctl.login.config.load import LoadedExperiment, load
@@ -86,9 +86,20 @@ def commits_of(facts: Facts) -> dict[str, str]:
 
 
 def _commits_kept(facts: Facts, keys: set[str]) -> dict[str, str]:
-    """Naming the training data again takes it as it is now, since it may have been mended."""
-    renamed = {hub_commits.of_source(each).key for each in facts.spec.train_data} if "data.train" in keys else set()
-    return {key: commit for key, commit in commits_of(facts).items() if key not in renamed}
+    """Data that may have been mended is taken as it is now."""
+    mended: list[DataSource] = []
+    if _failed_on_its_data(facts) and not facts.checkpoints:
+        mended = all_sources(facts.spec.train_data, facts.spec.eval_data)
+    elif "data.train" in keys:
+        mended = facts.spec.train_data
+    dropped = {hub_commits.of_source(each).key for each in mended}
+    return {key: commit for key, commit in commits_of(facts).items() if key not in dropped}
+
+
+def _failed_on_its_data(facts: Facts) -> bool:
+    if facts.outcome is None or facts.outcome.diagnosis is None:
+        return False
+    return facts.outcome.diagnosis.cause == "bad_data"
 
 
 def _with_tokenizer(facts: Facts) -> Path | None:

@@ -20,7 +20,8 @@ _BINDING = ("SLURM_TRES_BIND", "SLURM_GPU_BIND")
 def srun_command(shape: Shape) -> list[str]:
     layout = [f"--nodes={shape.nodes}", f"--ntasks={shape.tasks}", f"--ntasks-per-node={shape.tasks_per_node}"]
     # Without --kill-on-bad-exit, a rank that dies unheard leaves the others waiting.
-    return ["srun", *layout, "--kill-on-bad-exit=1", "--export=ALL", *flags(shape.srun)]
+    # Without --wait=0, a site's WaitTime would kill the others once a spare rank has left.
+    return ["srun", *layout, "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", *flags(shape.srun)]
 
 
 def with_all_cpus(shape: Shape, cpus_per_node: int) -> Shape:

@@ -18,11 +18,13 @@ def hand_over(args: list[str]) -> int | None:
     named = cluster or os.environ.get("JOBCTL_CLUSTER")
     if not (file or named):
         return None
-    from jobctl.login import shipping
+    from jobctl.login.config import hosts  # which loads YAML
 
-    destination = shipping.destination(file, rest, cluster)
+    destination = hosts.destination(file, rest, cluster)
     if destination is None:
         return None
+    from jobctl.login import shipping
+
     return shipping.run_there(destination, [*rest, *args[len(options) :]], Path(file) if file else None)
 
 

@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from jobctl.api.locating import Reference, homes_to_search, locate_all
 from jobctl.core.reconcile.observe import observe
@@ -11,10 +10,6 @@ from jobctl.core.store import files, homes, unsettled
 from jobctl.core.store.run import current_user
 from jobctl.login.report import status as statuses
 from jobctl.login.report.status import RunStatus
-
-if TYPE_CHECKING:
-    pass
-
 
 _NEWEST = 20
 

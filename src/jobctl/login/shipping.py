@@ -7,14 +7,14 @@ import re
 import shlex
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 from jobctl.core.backends import terminal
-from jobctl.core.errors import InputError, JobctlError, refuse
+from jobctl.core.errors import JobctlError, refuse
 from jobctl.core.store import files, homes
 from jobctl.login.config import compose, profiles
-from jobctl.login.config.document import Node, Origin
+from jobctl.login.config.document import Node
+from jobctl.login.config.hosts import Destination
 from jobctl.login.config.load import read
 from jobctl.login.snapshot import git
 from jobctl.login.snapshot.code_members import SECRET_FILES
@@ -25,40 +25,6 @@ _MAKE_A_FILE = ("report", "export")
 _MOST_FILES = 50_000
 _MOST_REMOVED = 500  # at a time, since they are named on the command line
 _NO_SUCH_COMMAND, _SSH_FAILED = 127, 255
-
-
-@dataclass(frozen=True)
-class Destination:
-    host: str
-    folder: str  # for projects, from the home there
-    jobctl: str
-    profile: Path
-
-
-def destination(file: str | None, args: list[str], cluster: str | None) -> Destination | None:
-    """None if the profile names no other machine. Mistakes are left to the command, which reports them all."""
-    try:
-        own = (
-            read(file, [word for word in args if word.startswith("cluster=")]).section("cluster")
-            if file and not cluster
-            else None
-        )
-        reference = cluster or (own and own.text) or os.environ.get("JOBCTL_CLUSTER")
-        if not reference or "${" in reference:
-            return None
-        project = Path(file).absolute().parent if file else Path.cwd()
-        path = profiles.locate(reference, own.origin if own else Origin("--cluster", Path.cwd()), project)
-    except InputError:
-        return None
-    said = profiles.about_host(path, "")
-    if "host" not in said or said["host"].rpartition("@")[2].partition(".")[0] == os.uname().nodename.partition(".")[0]:
-        return None
-    return Destination(
-        said["host"],
-        said.get("host_dir", "jobctl/projects").removeprefix("~/"),
-        said.get("host_jobctl", "jobctl"),
-        path,
-    )
 
 
 def run_there(to: Destination, args: list[str], file: Path | None) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -134,7 +135,8 @@ def test_a_node_is_not_excluded_if_the_job_could_then_not_start_or_once_a_day_ha
     bad_nodes.record(first, "gpu01", "node_failure")
 
     def excluded(*overrides):
-        return slurm.field(project.submit(HELD, *overrides).job_id, "ExcNodes")
+        job = slurm("scontrol", "show", "job", project.submit(HELD, *overrides).job_id)
+        return re.search(r"ExcNodeList=(\S*)", job)[1].replace("(null)", "")
 
     assert excluded("resources.constraint=fast") == "gpu01"
     assert excluded("resources.constraint=fast", "resources.nodes=2") == ""

@@ -14,6 +14,7 @@ from jobctl.core.store.spec import Shape
 # srun reads these, and an allocation or an enclosing step may have set them for another layout.
 _LAYOUT = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_TASKS_PER_NODE", "SLURM_CPU_BIND", "SLURM_DISTRIBUTION")
 _REQUEST = ("SLURM_GPUS", "SLURM_CPUS_PER", "SLURM_TRES_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_LABELIO")
+# After --gpus-per-task, these would show each rank one GPU. --gpu-bind=none is no cure: 22.05 then names no GPUs.
 _BINDING = ("SLURM_TRES_BIND", "SLURM_GPU_BIND")
 
 

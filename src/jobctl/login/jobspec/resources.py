@@ -154,8 +154,7 @@ def _share_of(room: Room, gpus: int, cpus_per_gpu: int | None) -> Options:
     """The user's script may have asked for one task, or one CPU, a node."""
     cpus = min(cpus_per_gpu or room.cpus_per_node, room.cpus_per_node // max(1, room.gpus_per_node if gpus else 1))
     share: Options = {"cpus-per-task": str(cpus)} if cpus else {"cpus-per-task": False, "overcommit": True}
-    # After --gpus-per-task, each rank would see one GPU, and NCCL could not reach its peers.
-    return share | ({"gpu-bind": "none"} if gpus else {"gres": "none"})
+    return share if gpus else share | {"gres": "none"}
 
 
 def _layered(*layers: Resources) -> Resources:

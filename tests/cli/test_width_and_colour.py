@@ -25,7 +25,7 @@ COMMANDS = [
 ]  # fmt: skip
 COLOUR = re.compile(r"\x1b\[(?:\d+;)*(?:[349][0-8]|10[0-7])[;m]")
 # A path, a command, or a line of a script or a log, which is there to be copied.
-UNBROKEN = re.compile(r"(^|\s)/\S+/|^\s*(command|then) |^#|^  \| |^\d{4}-\d\d-\d\d \S+ jobctl: ")
+UNBROKEN = re.compile(r"(^|[\s\"])/\S+/|^\s*(command|then) |^#|^  \| |^\d{4}-\d\d-\d\d \S+ jobctl: ")
 
 
 @pytest.fixture

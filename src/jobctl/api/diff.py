@@ -16,10 +16,10 @@ from jobctl.login.reproduce.differences import Diff
 def diff(a: Reference, b: Reference, *, patch: bool = False, cluster: str | None = None) -> Diff:
     """What differs between two runs or exported archives. `patch` adds the code's changes line by line."""
     with opened(a, cluster) as first, opened(b, cluster) as second:
-        return differences.between(_view(first), _view(second), with_patch=patch)
+        return differences.between(_state_of(first), _state_of(second), with_patch=patch)
 
 
-def _view(source: Source) -> RunState:
+def _state_of(source: Source) -> RunState:
     """This cluster's SLURM knows nothing of an archive's jobs."""
     if source.archive:
         return run_state.derive(facts.read(source.run), {}, time.time(), None, None)

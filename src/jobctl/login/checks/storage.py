@@ -1,16 +1,15 @@
 """The folders that a job needs: whether the nodes can see them, and whether the checkpoints have room."""
 
 import os
-import re
 import shutil
 import sys
 from pathlib import Path
 
+from jobctl.core import mounts
 from jobctl.core.errors import Problem
 from jobctl.core.store.spec import JobSpec
 from jobctl.login.config.load import LoadedExperiment
 
-_IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 _ON_A_DISK = ("ext2", "ext3", "ext4", "xfs", "btrfs", "overlay")
 _TEMPORARY = ("/tmp/", "/var/tmp/", "/dev/shm/", "/run/")
 
@@ -29,21 +28,17 @@ def check_visible(loaded: LoadedExperiment, spec: JobSpec, home: Path) -> None:
         *((path, own.where(("data",)), "the data file", "move it to a shared file system") for path in large),
         (sys.executable, "", "jobctl's own Python", "install jobctl on a shared file system"),
     ]
-    mounts = Path("/proc/self/mounts").read_text(errors="replace") if os.path.exists("/proc/self/mounts") else ""
+    table = mounts.read_table()
     for path, where, what, remedy in needed:
-        if path and os.path.isabs(path) and is_private(os.path.realpath(path), mounts):
+        if path and os.path.isabs(path) and is_private(os.path.realpath(path), table):
             own.problems.append(
                 Problem(where, f"{what}, {path}, is on this machine's own disk, which the nodes cannot see", remedy)
             )
 
 
-def is_private(path: str, mounts: str) -> bool:
-    kinds = {
-        re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), place).rstrip("/") + "/": kind
-        for _, place, kind, *_ in map(str.split, mounts.splitlines())
-    }
-    kind = kinds.get(max((place for place in kinds if f"{path}/".startswith(place)), key=len, default=""))
-    return kind in _IN_MEMORY or (kind in _ON_A_DISK and f"{path}/".startswith(_TEMPORARY))
+def is_private(path: str, table: str) -> bool:
+    kind = mounts.file_system_of(path, table)
+    return kind in mounts.IN_MEMORY or (kind in _ON_A_DISK and f"{path}/".startswith(_TEMPORARY))
 
 
 def check_room(loaded: LoadedExperiment, home: Path, needed_gib: float, checkpoint_gib: float) -> None:

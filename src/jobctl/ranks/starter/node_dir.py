@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from jobctl.core import mounts
 from jobctl.core.debug_log import passing_over
 from jobctl.core.store import files
 from jobctl.core.store.run import Run
@@ -41,10 +42,7 @@ def unpacked(run: Run, spec: JobSpec, place: Place) -> Iterator[Path]:
 
 def is_in_memory(folder: str) -> bool:
     """What is written there would count against the job's memory."""
-    real = f"{os.path.realpath(folder)}/"
-    mounts = [line.split()[1:3] for line in Path("/proc/self/mounts").read_text(errors="replace").splitlines()]
-    holding = [(len(place), kind) for place, kind in reversed(mounts) if real.startswith(f"{place.rstrip('/')}/")]
-    return max(holding, key=lambda each: each[0], default=(0, ""))[1] in ("tmpfs", "ramfs")
+    return mounts.file_system_of(os.path.realpath(folder), mounts.read_table()) in mounts.IN_MEMORY
 
 
 def _default_disk(run: Run) -> str:

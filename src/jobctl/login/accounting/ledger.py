@@ -3,13 +3,13 @@
 import re
 from typing import NamedTuple
 
+from jobctl.core.state import waste
 from jobctl.core.state.run_state import RunState
+from jobctl.core.state.waste import Loss
 from jobctl.core.store import spec
 from jobctl.core.store.files import Json
 from jobctl.core.store.jobs import Allocation, Job
 from jobctl.core.store.spec import Shape
-from jobctl.login.accounting import usage_waste
-from jobctl.login.accounting.usage_waste import Loss
 
 
 class Price(NamedTuple):
@@ -53,7 +53,7 @@ def price_from(stated: Json | None) -> Price | None:
 
 
 def entry_of(run_state: RunState) -> Entry:
-    run, losses = run_state.require_whole().facts.run, usage_waste.losses(run_state)
+    run, losses = run_state.require_whole().facts.run, waste.losses(run_state)
     specs = {(run_state.facts.launch, 0): run_state.facts.spec}
     charges = []
     for key, job in run_state.job_states.items():

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import jobctl
 from jobctl.core.debug_log import passing_over
+from jobctl.core.state.waste import Loss
 from jobctl.core.store import files
 from jobctl.core.store.run import current_user
 from jobctl.login.accounting.ledger import Charge, Entry, Price
-from jobctl.login.accounting.usage_waste import Loss
 
 _VERSION = [2, jobctl.__version__]  # raise it with any change in what an entry holds, or in how it is derived
 _TICK_S = 3  # a second change within one tick of the file system's clock could leave the same stamp

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from jobctl.core.state import waste
 from jobctl.core.units import iso_time
-from jobctl.login.accounting import usage_waste
 from jobctl.login.accounting.ledger import Charge, Entry, Price
 from jobctl.login.accounting.ledger_reading import Ledger, Unread
 from jobctl.login.report.status import GpuHours
@@ -182,7 +182,7 @@ class _Tally:
                 self.wasted[reason] = self.wasted.get(reason, 0.0) + charge.gpus * charge.elapsed_s * share / 3600
 
     def totals(self) -> Totals:
-        kinds = dict.fromkeys(usage_waste.KINDS, 0.0)
+        kinds = dict.fromkeys(waste.KINDS, 0.0)
         for (kind, _), gpu_hours in self.wasted.items():
             kinds[kind] += gpu_hours
         causes = [WasteCause(*reason, gpu_hours) for reason, gpu_hours in self.wasted.items()]

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+_MOST_OPTIONS_LISTED = 25
+
 
 class JobctlError(Exception):
     exit_code = 1
@@ -16,8 +18,10 @@ class Problem(NamedTuple):
     remedy: str
 
     def __str__(self) -> str:
-        place = f"{self.where}: " if self.where else ""
-        return f"{place}{self.cause}\n  {self.remedy}"
+        text = f"{self.cause}\n  {self.remedy}"
+        if self.where:
+            return f"{self.where}: {text}"
+        return text
 
 
 class InputError(JobctlError):
@@ -50,13 +54,23 @@ def refuse(cause: str, remedy: str) -> InputError:
     return InputError(Problem("", cause, remedy))
 
 
-def suggest(word: str, options: Iterable[str]) -> str:
-    """The remedy for a name that is not one of `options`."""
-    import difflib
+def closest_name(word: str, options: Iterable[str]) -> str | None:
+    """The option that `word` is probably a slip for."""
+    import difflib  # slow to load, and needed only for an error
 
     names = sorted(options)
-    if close := [name for name in names if name.lower() == word.lower()] or difflib.get_close_matches(
-        word, names, n=1, cutoff=0.7
-    ):
-        return f"did you mean {close[0]}?"
-    return f"choose from: {', '.join(names)}" if 0 < len(names) <= 25 else "remove it or correct its name"
+    for name in names:
+        if name.lower() == word.lower():
+            return name
+    return next(iter(difflib.get_close_matches(word, names, n=1, cutoff=0.7)), None)
+
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    """The remedy for a name that is not one of `options`."""
+    names = sorted(options)
+    closest = closest_name(word, names)
+    if closest is not None:
+        return f"did you mean {closest}?"
+    if 0 < len(names) <= _MOST_OPTIONS_LISTED:
+        return f"choose from: {', '.join(names)}"
+    return "remove it or correct its name"

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import time
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ class Denied(Exception):
 
 
 class Hub:
+    """The hub and its downloads, as a job with these variables sees them."""
+
     def __init__(self, env: Mapping[str, str], cache_dir: Path | None = None) -> None:
         self.endpoint = (env.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         cache = env.get("XDG_CACHE_HOME") or "~/.cache"
@@ -44,44 +47,59 @@ class Hub:
         self._held: dict[tuple[str, str, str | None], str] = {}
         self._commits: dict[tuple[str, str, str | None], str | None] = {}
         self.whole: set[str] = set()  # the snapshots that are known to lack nothing
-        self._silence = "HF_HUB_OFFLINE is set" if env.get("HF_HUB_OFFLINE", "").lower() in _TRUE else None
+        self._silence: str | None = None  # why the hub is not asked any more
+        if env.get("HF_HUB_OFFLINE", "").lower() in _TRUE:
+            self._silence = "HF_HUB_OFFLINE is set"
 
     @property
     def credentials(self) -> dict[str, str]:
-        return {"HF_TOKEN": self._env["HF_TOKEN"]} if "HF_TOKEN" in self._env else {}
+        if "HF_TOKEN" not in self._env:
+            return {}
+        return {"HF_TOKEN": self._env["HF_TOKEN"]}
 
     def hold(self, name: str, revision: str | None, commit: str, kind: str) -> None:
         """From here on the revision stands for this commit, as it will in the job."""
         self._held[kind, name, revision] = commit
 
     def read(self, model: str, revision: str | None, name: str) -> bytes | None:
-        """From a folder, from what transformers has downloaded, or from the hub. None if the model has no such file."""
+        """A model's file from its folder, from the downloads, or from the hub. None if it has no such file."""
         if os.path.isabs(model):
-            path = Path(model) if name == "config.json" and os.path.isfile(model) else Path(model, name)
-            return path.read_bytes() if os.path.isfile(path) else None
+            return _read_local(model, name)
         revision = self._held.get(("model", model, revision), revision)
-        if snapshot := self.snapshot(model, revision):
+        snapshot = self.snapshot(model, revision)
+        if snapshot:
             if os.path.isfile(snapshot / name):
                 return (snapshot / name).read_bytes()
-            if str(snapshot) in self.whole or os.path.exists(
-                snapshot.parent.parent / ".no_exist" / snapshot.name / name
-            ):
+            mark_of_absence = snapshot.parent.parent / ".no_exist" / snapshot.name / name
+            if str(snapshot) in self.whole or os.path.exists(mark_of_absence):
                 return None
-        return self._remembered(f"{model}/resolve/{(revision or 'main').replace('/', '%2F')}/{name}")
+        return self._download_cached(f"{model}/resolve/{_in_address(revision)}/{name}")
 
     def snapshot(self, model: str, revision: str | None) -> Path | None:
-        """Its folder among the downloads, which is named by the commit."""
-        repository, commit = self.downloads / f"models--{model.replace('/', '--')}", revision or "main"
+        """The model's folder among the downloads, which is named by the commit."""
+        repository = self.downloads / f"models--{model.replace('/', '--')}"
+        commit = self._held.get(("model", model, revision))
+        if commit is None:
+            commit = self._last_known_commit(repository, model, revision)
+        folder = repository / "snapshots" / commit
+        if not os.path.isdir(folder):
+            return None
+        return folder
+
+    def _last_known_commit(self, repository: Path, model: str, revision: str | None) -> str:
+        """The revision itself, if nothing says that it stands for another."""
+        name = revision or "main"
+        with passing_over(OSError):
+            return (repository / "refs" / name).read_text().strip()
         # A download by commit leaves no ref, so what the hub last said stands in.
-        for ref in filter(None, [repository / "refs" / commit, self._last_answer(model, revision)]):
+        last_answer = self._last_answer(model, revision)
+        if last_answer:
             with passing_over(OSError):
-                commit = ref.read_text().strip()
-                break
-        folder = repository / "snapshots" / self._held.get(("model", model, revision), commit)
-        return folder if os.path.isdir(folder) else None
+                return last_answer.read_text().strip()
+        return name
 
     def dataset_card(self, name: str, revision: str | None) -> bytes | None:
-        return self._remembered(f"datasets/{name}/resolve/{(revision or 'main').replace('/', '%2F')}/README.md")
+        return self._download_cached(f"datasets/{name}/resolve/{_in_address(revision)}/README.md")
 
     def commit_of(self, name: str, revision: str | None, kind: str = "model") -> str | None:
         """What the revision stands for now. None if the hub does not say."""
@@ -90,24 +108,28 @@ class Hub:
         return self._commits[kind, name, revision]
 
     def _ask_for_commit(self, name: str, revision: str | None, kind: str) -> str | None:
-        address = f"api/{kind}s/{name}/revision/{(revision or 'main').replace('/', '%2F')}"
+        address = f"api/{kind}s/{name}/revision/{_in_address(revision)}"
         with passing_over(Denied, Unanswered, ValueError, KeyError):
             commit = str(json.loads(self._download(address) or b"")["sha"])
             if kind == "model":
-                _keep(self._last_answer(name, revision), commit.encode())
+                _write_cache(self._last_answer(name, revision), commit.encode())
             return commit
         return None
 
     def _last_answer(self, model: str, revision: str | None) -> Path | None:
-        return self._kept(f"{model}@{revision or 'main'}")
+        return self._cache_path(f"{model}@{revision or 'main'}")
 
-    def _kept(self, address: str) -> Path | None:
-        return self._cache_dir and self._cache_dir / "hub" / f"{self.endpoint}/{address}".replace("/", "|")[-200:]
+    def _cache_path(self, address: str) -> Path | None:
+        if self._cache_dir is None:
+            return None
+        file_name = f"{self.endpoint}/{address}".replace("/", "|")
+        return self._cache_dir / "hub" / file_name[-200:]
 
     def has_dataset(self, name: str) -> bool:
         """In the cache of `datasets`, which writes Owner/MyRows as Owner___my_rows."""
-        cached = os.listdir(self.datasets) if os.path.isdir(self.datasets) else []
-        return _letters(name.replace("/", "___")) in map(_letters, cached)
+        if not os.path.isdir(self.datasets):
+            return False
+        return any(_letters(folder) == _letters(name) for folder in os.listdir(self.datasets))
 
     def greet(self) -> None:
         """Raises Unanswered unless it answers at all. A mirror may serve models and refuse this question."""
@@ -115,13 +137,13 @@ class Hub:
         if status in _FROM_A_PROXY:
             raise Unanswered(f"{self.endpoint} answers {status}")
 
-    def _remembered(self, address: str) -> bytes | None:
-        kept = self._kept(address)
+    def _download_cached(self, address: str) -> bytes | None:
+        cached = self._cache_path(address)
         with passing_over(OSError):
-            if kept and (self._silence or time.time() - kept.stat().st_mtime < _FRESH_S):
-                return kept.read_bytes() or None
+            if cached and (self._silence or time.time() - cached.stat().st_mtime < _FRESH_S):
+                return cached.read_bytes() or None
         content = self._download(address)
-        _keep(kept, content or b"")
+        _write_cache(cached, content or b"")
         return content
 
     def _download(self, address: str) -> bytes | None:
@@ -139,7 +161,9 @@ class Hub:
     def _ask(self, address: str) -> dict[str, Any]:
         if self._silence:
             raise Unanswered(self._silence)
-        client = self._client = self._client or self._start_client()
+        if self._client is None:
+            self._client = self._start_client()
+        client = self._client
         assert client.stdin is not None and client.stdout is not None
         with passing_over(OSError):
             print(address, file=client.stdin, flush=True)
@@ -150,8 +174,6 @@ class Hub:
         return answer
 
     def _start_client(self) -> subprocess.Popen[str]:
-        import weakref
-
         argv = [sys.executable, "-c", _CLIENT, str(Path(__file__).parents[2])]
         env = {"HF_HUB_DISABLE_TELEMETRY": "1", **self._env}
         pipe = subprocess.PIPE
@@ -167,6 +189,19 @@ def _end(client: subprocess.Popen[str]) -> None:
         client.communicate()
 
 
+def _read_local(model: str, name: str) -> bytes | None:
+    path = Path(model, name)
+    if name == "config.json" and os.path.isfile(model):  # the model is named by its config alone
+        path = Path(model)
+    if not os.path.isfile(path):
+        return None
+    return path.read_bytes()
+
+
+def _in_address(revision: str | None) -> str:
+    return (revision or "main").replace("/", "%2F")
+
+
 def _folder(path: str | Path) -> Path:
     return Path(os.path.expandvars(os.path.expanduser(path)))
 
@@ -175,10 +210,11 @@ def _letters(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
-def _keep(path: Path | None, content: bytes) -> None:
+def _write_cache(path: Path | None, content: bytes) -> None:
+    if path is None:
+        return
     with passing_over(OSError):
-        if path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f".{os.urandom(4).hex()}")
-            draft.write_bytes(content)
-            draft.replace(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{os.urandom(4).hex()}")
+        draft.write_bytes(content)
+        draft.replace(path)

@@ -20,7 +20,7 @@ _DENIALS = {
 
 def answer(address: str) -> dict[str, Any]:
     """One of: content, is_missing, denied, status, silence."""
-    from huggingface_hub import constants, errors, utils
+    from huggingface_hub import constants, errors, utils  # core loads without it
 
     url = f"{constants.ENDPOINT}/{urllib.parse.quote(address, safe='/%')}"
     try:
@@ -35,7 +35,9 @@ def answer(address: str) -> dict[str, Any]:
         return {"is_missing": True}
     except errors.HfHubHTTPError as error:
         denial = _DENIALS.get(type(error).__name__)
-        return {"denied": denial} if denial else {"status": response.status_code}
+        if denial:
+            return {"denied": denial}
+        return {"status": response.status_code}
     return {"content": base64.b64encode(response.content).decode()}
 
 

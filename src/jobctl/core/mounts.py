@@ -9,14 +9,21 @@ _TABLE = "/proc/self/mounts"
 
 
 def read_table() -> str:
-    return Path(_TABLE).read_text(errors="replace") if os.path.exists(_TABLE) else ""
+    if not os.path.exists(_TABLE):
+        return ""
+    return Path(_TABLE).read_text(errors="replace")
 
 
 def file_system_of(path: str, table: str) -> str | None:
     """The type of the innermost mount that holds it, such as ext4."""
-    kinds = {_folder(place): kind for _, place, kind, *_ in map(str.split, table.splitlines())}
-    holding = [place for place in kinds if f"{path}/".startswith(place)]
-    return kinds.get(max(holding, key=len, default=""))
+    kind_by_folder = {}
+    for line in table.splitlines():
+        _device, place, kind, *_ = line.split()
+        kind_by_folder[_folder(place)] = kind
+    holding = [folder for folder in kind_by_folder if f"{path}/".startswith(folder)]
+    if not holding:
+        return None
+    return kind_by_folder[max(holding, key=len)]
 
 
 def _folder(place: str) -> str:

@@ -1,4 +1,4 @@
-"""Durations, sizes and moments, as users and SLURM write them."""
+"""Durations, sizes, moments and GPU-hours, as users and SLURM write them."""
 
 import functools
 import math
@@ -9,6 +9,10 @@ _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _PART = r"(\d+(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
 
 
+def gpu_hours(gpus: int, duration_s: float) -> float:
+    return gpus * duration_s / 3600
+
+
 @functools.lru_cache
 def parse_duration_s(text: str) -> float:
     """Reads 90s, 1h30m, and every form of SLURM's --time, where a bare number is minutes."""
@@ -17,27 +21,36 @@ def parse_duration_s(text: str) -> float:
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
         raise ValueError(f"{text!r} is not a duration")
     days, _, clock = text.rpartition("-")
-    parts = [int(part) for part in clock.split(":")]
-    scales = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
-    return int(days or 0) * 86400 + sum(part * scale for part, scale in zip(parts, scales, strict=False))
+    parts = clock.split(":")
+    begins_with_hours = bool(days) or len(parts) == 3
+    units = "hms" if begins_with_hours else "ms"
+    duration_s = int(days or 0) * _SECONDS_IN["d"]
+    for part, unit in zip(parts, units, strict=False):
+        duration_s += int(part) * _SECONDS_IN[unit]
+    return duration_s
 
 
 def slurm_time(duration_s: float) -> str:
     minutes, seconds = divmod(math.ceil(duration_s), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
-    return (f"{days}-" if days else "") + f"{hours:02}:{minutes:02}:{seconds:02}"
+    clock = f"{hours:02}:{minutes:02}:{seconds:02}"
+    if days:
+        return f"{days}-{clock}"
+    return clock
 
 
 def short_duration(duration_s: float) -> str:
-    """The two largest units: 45s, 3m20s, 5h, 2d04h."""
-    whole = round(duration_s)
-    for large, small in ("dh", "hm", "ms"):
-        count, rest = divmod(whole, _SECONDS_IN[large])
-        if count:
-            rest //= _SECONDS_IN[small]
-            return f"{count}{large}" + (f"{rest:02}{small}" if rest else "")
-    return f"{whole}s"
+    """A duration in its two largest units: 45s, 3m20s, 5h, 2d04h."""
+    whole_s = round(duration_s)
+    for large_unit, small_unit in (("d", "h"), ("h", "m"), ("m", "s")):
+        large_count, rest_s = divmod(whole_s, _SECONDS_IN[large_unit])
+        small_count = rest_s // _SECONDS_IN[small_unit]
+        if large_count and small_count:
+            return f"{large_count}{large_unit}{small_count:02}{small_unit}"
+        if large_count:
+            return f"{large_count}{large_unit}"
+    return f"{whole_s}s"
 
 
 def short_size(size_bytes: float) -> str:
@@ -48,8 +61,12 @@ def short_size(size_bytes: float) -> str:
 
 
 def iso_time(moment: float | None) -> str | None:
-    return None if moment is None else time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(moment))
+    if moment is None:
+        return None
+    return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(moment))
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    if count == 1:
+        return f"{count} {noun}"
+    return f"{count} {noun}s"

@@ -27,7 +27,8 @@ class Function(NamedTuple):
     reference: str
 
 
-SCRIPT_TASK, GENERATE_TASK = "script", "generate"
+SCRIPT_TASK = "script"
+GENERATE_TASK = "generate"
 SCRIPT_SUMMARY = "your own program on every rank, or under torchrun or accelerate"
 
 _SFT = ("trl.trainer.sft_config", "SFTConfig")
@@ -137,12 +138,15 @@ DEEPSPEED_PRESETS = {
 
 def input_key(task: str | None) -> str:
     """The key under `data` that names what the task works through."""
-    return "prompts" if task == GENERATE_TASK else "train"
+    if task == GENERATE_TASK:
+        return "prompts"
+    return "train"
 
 
 def higher_is_better(name: str) -> bool:
     """For a score that jobctl does not compute, by what its name suggests."""
-    if known := METRICS.get(name.rpartition("/")[2]):
-        return known.higher_is_better
-    words = set(re.split(r"[\W_]+", name.rpartition("/")[2].lower()))
+    metric = name.rpartition("/")[2]
+    if metric in METRICS:
+        return METRICS[metric].higher_is_better
+    words = set(re.split(r"[\W_]+", metric.lower()))
     return not words & {"loss", "perplexity", "ppl", "error", "bits", "wer", "cer", "ter", "mse", "rmse", "mae"}

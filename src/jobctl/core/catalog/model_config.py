@@ -10,7 +10,10 @@ def overridden(config: Config, overrides: Config) -> Config:
     changed = dict(config)
     for key, value in overrides.items():
         is_section = key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict)
-        changed[key] = overridden(config[key], value) if is_section else value
+        if is_section:
+            changed[key] = overridden(config[key], value)
+        else:
+            changed[key] = value
     return changed
 
 
@@ -18,4 +21,6 @@ def kind_of(config: Config) -> str:
     """PEFT's name for what the model does."""
     if "ForSequenceClassification" in str(config.get("architectures")):
         return "SEQ_CLS"
-    return "SEQ_2_SEQ_LM" if config.get("is_encoder_decoder") else "CAUSAL_LM"
+    if config.get("is_encoder_decoder"):
+        return "SEQ_2_SEQ_LM"
+    return "CAUSAL_LM"

@@ -4,27 +4,40 @@ from typing import Any
 
 _WEIGHTS_SHARE = 0.8  # of a GPU; the rest is for CUDA itself and a batch
 # With their scales, and the embeddings that stay as they are.
-_FOUR_BIT_BYTES, _EIGHT_BIT_BYTES = 0.7, 1.2
+_FOUR_BIT_BYTES = 0.7
+_EIGHT_BIT_BYTES = 1.2
 
 
 def bytes_per_weight(model: dict[str, Any], config: dict[str, Any], *, computes_in_half: bool) -> float:
     """`model` is the experiment's section, and `config` the model's config.json."""
-    if quantization := model.get("quantization") or config.get("quantization_config"):
-        is_mapping = isinstance(quantization, dict)
-        has_eight = quantization.get("load_in_8bit") or quantization.get("bits") == 8 if is_mapping else False
-        is_fp8 = is_mapping and quantization.get("quant_method") == "fp8"
-        return _EIGHT_BIT_BYTES if has_eight or is_fp8 or quantization == "8bit" else _FOUR_BIT_BYTES
+    quantization = model.get("quantization") or config.get("quantization_config")
+    if quantization and _has_eight_bits(quantization):
+        return _EIGHT_BIT_BYTES
+    if quantization:
+        return _FOUR_BIT_BYTES
     dtype = model.get("dtype")
     if dtype is None and computes_in_half:
         return 2
     if dtype in (None, "auto"):
         dtype = config.get("dtype") or config.get("torch_dtype")
-    return 2 if dtype in ("bfloat16", "float16") else 4
+    if dtype in ("bfloat16", "float16"):
+        return 2
+    return 4
+
+
+def _has_eight_bits(quantization: object) -> bool:
+    if not isinstance(quantization, dict):
+        return quantization == "8bit"
+    if quantization.get("load_in_8bit"):
+        return True
+    return quantization.get("bits") == 8 or quantization.get("quant_method") == "fp8"
 
 
 def copies(task: str, model: dict[str, Any]) -> int:
     """DPO is scored against its reference, which under LoRA is the same weights."""
-    return 2 if task == "dpo" and model.get("lora") is None else 1
+    if task == "dpo" and model.get("lora") is None:
+        return 2
+    return 1
 
 
 def fewest_gpus(weights_bytes: float, gpu_bytes: float) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.util
 import os
 import re
 import sys
@@ -23,7 +24,9 @@ def is_reference(name: str) -> bool:
 
 def file_of(name: str) -> str | None:
     place = name.rpartition(":")[0]
-    return place if place.endswith(".py") else None
+    if not place.endswith(".py"):
+        return None
+    return place
 
 
 def short_name(name: str) -> str:
@@ -34,46 +37,64 @@ def entry_points(kind: str, search: list[str]) -> dict[str, Function]:
     """What the packages on `search` offer in the group jobctl.KIND."""
     from importlib import metadata  # slow, and seldom needed
 
-    return {
-        point.name: Function(f"{point.value}, from {package.name}", f"{point.module}:{point.attr}")
-        for package in metadata.distributions(path=search)
-        for point in package.entry_points
-        if point.group == f"jobctl.{kind}"
-    }
+    functions = {}
+    for package in metadata.distributions(path=search):
+        for point in package.entry_points:
+            if point.group == f"jobctl.{kind}":
+                functions[point.name] = Function(f"{point.value}, from {package.name}", f"{point.module}:{point.attr}")
+    return functions
 
 
 def load(name: str, kind: str = "", built_in: Mapping[str, Function] | None = None) -> Any:
     if not is_reference(name):
-        known = built_in if built_in and name in built_in else entry_points(kind, sys.path)
-        if name not in known:
-            raise ImportError(f"no package for {sys.executable} offers {name} among jobctl.{kind}")
-        name = known[name].reference
-    place, _, inside = name.rpartition(":")
-    place = _STORED_MODULES.get(place, place)
-    module = _import_file(_in_snapshot(place)) if place.endswith(".py") else importlib.import_module(place)
-    return functools.reduce(getattr, inside.split("."), module)
+        name = _reference_named(name, kind, built_in or {})
+    place, _, attributes = name.rpartition(":")
+    if place.endswith(".py"):
+        module = _import_file(_in_snapshot(place))
+    else:
+        module = importlib.import_module(_STORED_MODULES.get(place, place))
+    return functools.reduce(getattr, attributes.split("."), module)
+
+
+def _reference_named(name: str, kind: str, built_in: Mapping[str, Function]) -> str:
+    if name in built_in:
+        return built_in[name].reference
+    offered = entry_points(kind, sys.path)
+    if name not in offered:
+        raise ImportError(f"no package for {sys.executable} offers {name} among jobctl.{kind}")
+    return offered[name].reference
 
 
 def _in_snapshot(path: str) -> str:
     """In a job, the copy that was made at submission."""
-    root, copy = os.environ.get("JOBCTL_CODE_ROOT"), os.environ.get("JOBCTL_CODE_DIR")
-    return os.path.join(copy, os.path.relpath(path, root)) if root and copy else path
+    root = os.environ.get("JOBCTL_CODE_ROOT")
+    copy = os.environ.get("JOBCTL_CODE_DIR")
+    if not root or not copy:
+        return path
+    return os.path.join(copy, os.path.relpath(path, root))
 
 
 @functools.cache
 def _import_file(path: str) -> Any:
-    from importlib import util
-
-    folder, name = os.path.dirname(path), os.path.basename(path).removesuffix(".py")
+    folder = os.path.dirname(path)
+    name = os.path.basename(path).removesuffix(".py")
     if folder not in sys.path:
         sys.path.append(folder)  # last, so that it can import its neighbours, and they hide no library
     if getattr(sys.modules.get(name), "__file__", None) == path:
         return sys.modules[name]
-    found = util.find_spec(name) if name.isidentifier() and name not in sys.modules else None
-    if found is None or found.origin != path:
+    if not _would_import(name, path):
         name = "jobctl_own_" + re.sub(r"\W", "_", path)
-    spec = util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
     return module
+
+
+def _would_import(name: str, path: str) -> bool:
+    """Whether `import name` would load this file."""
+    if not name.isidentifier() or name in sys.modules:
+        return False
+    spec = importlib.util.find_spec(name)
+    return spec is not None and spec.origin == path

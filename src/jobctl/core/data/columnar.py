@@ -14,16 +14,27 @@ _BATCH_ROWS = 256
 
 def rows(path: str, label: str, kind: str, skipped: int) -> Iterator[tuple[int, Record]]:
     """Each row after the first `skipped`, with its number."""
+    if kind == "parquet":
+        batches = _parquet_batches(path, skipped)
+    else:
+        batches = _arrow_batches(path)
     try:
-        for before, batch in _parquet(path, skipped) if kind == "parquet" else _arrow(path):
-            if before + len(batch) > skipped:
-                features = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
-                features = features.get("info", {}).get("features", {})
-                for number, row in enumerate(batch.to_pylist(), before + 1):
-                    if number > skipped:
-                        yield number, decoded(row, features)
+        for rows_before, batch in batches:
+            if rows_before + len(batch) <= skipped:
+                continue
+            features = _features_of(batch)
+            for number, row in enumerate(batch.to_pylist(), rows_before + 1):
+                if number > skipped:
+                    yield number, decoded(row, features)
     except pyarrow.ArrowException as error:
         raise bad(label, f"this is not a whole {kind} file: {error}", "write it again") from None
+
+
+def _features_of(batch: Any) -> Any:
+    """The types of the columns, if the datasets library wrote the file."""
+    metadata = batch.schema.metadata or {}
+    description = json.loads(metadata.get(b"huggingface", "{}"))
+    return description.get("info", {}).get("features", {})
 
 
 def decoded(value: Any, feature: Any) -> Any:
@@ -32,7 +43,9 @@ def decoded(value: Any, feature: Any) -> Any:
         return value
     kind = feature.get("_type")
     if kind == "ClassLabel":
-        return feature["names"][value] if value >= 0 else None
+        if value < 0:  # unlabelled
+            return None
+        return feature["names"][value]
     if kind == "Json" and isinstance(value, str):
         return json.loads(value)
     if isinstance(value, list):
@@ -42,19 +55,22 @@ def decoded(value: Any, feature: Any) -> Any:
     return value
 
 
-def _parquet(path: str, skipped: int) -> Iterator[tuple[int, Any]]:
-    file, before = pyarrow.parquet.ParquetFile(path), 0
+def _parquet_batches(path: str, skipped: int) -> Iterator[tuple[int, Any]]:
+    """Each batch with the number of rows before it. A group of rows that are all skipped is not read."""
+    file = pyarrow.parquet.ParquetFile(path)
+    rows_before = 0
     for group in range(file.num_row_groups):
-        if before + (size := file.metadata.row_group(group).num_rows) <= skipped:
-            before += size
+        rows_in_group = file.metadata.row_group(group).num_rows
+        if rows_before + rows_in_group <= skipped:
+            rows_before += rows_in_group
             continue
         for batch in file.iter_batches(_BATCH_ROWS, row_groups=[group]):
-            yield before, batch.replace_schema_metadata(file.schema_arrow.metadata)
-            before += len(batch)
+            yield rows_before, batch.replace_schema_metadata(file.schema_arrow.metadata)
+            rows_before += len(batch)
 
 
-def _arrow(path: str) -> Iterator[tuple[int, Any]]:
-    before = 0
+def _arrow_batches(path: str) -> Iterator[tuple[int, Any]]:
+    rows_before = 0
     for batch in pyarrow.ipc.open_stream(pyarrow.memory_map(path)):
-        yield before, batch
-        before += len(batch)
+        yield rows_before, batch
+        rows_before += len(batch)

@@ -15,14 +15,19 @@ MODULES = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": ZSTD, ".zstd": Z
 
 def suffix_of(path: str) -> str:
     """Empty for a file that is not compressed."""
-    return next((suffix for suffix in MODULES if path.lower().endswith(suffix)), "")
+    for suffix in MODULES:
+        if path.lower().endswith(suffix):
+            return suffix
+    return ""
 
 
 @contextlib.contextmanager
 def opened(path: str, label: str) -> Iterator[IO[str]]:
-    """As text, in which bytes that are not UTF-8 are kept for the reader to name."""
+    """The file as text, in which bytes that are not UTF-8 are kept for the reader to name."""
     options: dict[str, Any] = {"encoding": "utf-8-sig", "errors": "surrogateescape", "newline": ""}
-    opener = library_for(path).open if suffix_of(path) else open
+    opener = open
+    if suffix_of(path):
+        opener = library_for(path).open
     with opener(path, "rt", **options) as file, naming_damage(path, label):
         yield file
 

@@ -1,4 +1,4 @@
-"""What can be asked of a record once it has its task's columns."""
+"""The parts of a record that has its task's columns: its prompt, its reference and its form."""
 
 import json
 from typing import Any
@@ -14,12 +14,14 @@ def is_chat(record: Record) -> bool:
 
 
 def describe(record: Record) -> str:
-    shown = {
-        column: value for column, value in record.items() if column not in ("tools", "chat_template_kwargs", EXTRAS)
-    }
-    return " and ".join(
-        f"{column} as {'text' if isinstance(value, str) else 'a list'}" for column, value in shown.items()
-    )
+    """The record's form in words, such as "prompt as text and completion as text"."""
+    parts = []
+    for column, value in record.items():
+        if column in ("tools", "chat_template_kwargs", EXTRAS):
+            continue
+        kind = "text" if isinstance(value, str) else "a list"
+        parts.append(f"{column} as {kind}")
+    return " and ".join(parts)
 
 
 def reference_of(record: Record) -> Any:
@@ -40,8 +42,10 @@ def prompt_of(record: Record) -> Any:
 
 
 def text_of(value: Any) -> str:
-    """Of text, or of the last of some turns."""
+    """The text itself, or the text of the last of some turns."""
     if not isinstance(value, list):
         return str(value)
     content = value[-1].get("content", value[-1].get("value")) or ""
-    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text") or "" for part in content)

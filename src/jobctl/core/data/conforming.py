@@ -21,7 +21,8 @@ _TASKS_WITH_TOOLS = ("sft", "dpo", GENERATE_TASK)
 
 def conform(record: Record, rules: Rules, where: str, folder: str = "") -> Record:
     """The record as the trainer wants it, less what it ignores. `folder` is where its images' paths start."""
-    if list(record) == ["text"] and rules.reading_of(record) is None and rules.text_field != "text":  # a text file
+    is_line_of_text_file = list(record) == ["text"]
+    if is_line_of_text_file and rules.reading_of(record) is None and rules.text_field != "text":
         record = {rules.text_field: record["text"]}
     return _Row(record, rules, where).conformed(folder)
 
@@ -32,10 +33,12 @@ def choose_reading(record: Record, rules: Rules) -> Reading | None:
 
 
 class _Row:
-    """One record on its way."""
+    """One record, while it is turned into its trainer's columns."""
 
     def __init__(self, record: Record, rules: Rules, where: str) -> None:
-        self.record, self.rules, self.where = record, rules, where
+        self.record = record
+        self.rules = rules
+        self.where = where
         self.values = {name.lower(): value for name, value in record.items()} | record
         self.has_images = rules.task == "sft" and rules.model.takes_images and bool(record.keys() & _IMAGE_COLUMNS)
 
@@ -44,21 +47,21 @@ class _Row:
         if reading is None:
             raise self._no_columns()
         if reading.form is not None:
-            kept = self._of_form(reading.form, reading.columns[1:])
+            columns = self._columns_by_form(reading.form, reading.columns[1:])
         elif reading.columns == PREFERENCE:
-            kept = self._whole_preference()
+            columns = self._whole_preference()
         else:
-            kept = self._as_they_are(reading)
-        if is_chat(kept) and self.rules.task in _TASKS_WITH_TOOLS:
-            kept |= self._template_options()
-        _require_whole_characters(kept, self.where)
+            columns = self._columns_as_they_are(reading)
+        if is_chat(columns) and self.rules.task in _TASKS_WITH_TOOLS:
+            columns |= self._template_options()
+        _require_whole_characters(columns, self.where)
         if self.has_images:
-            kept["images"] = self._images(folder)
-        elif self.rules.model.takes_images and "prompt" in kept:
+            columns["images"] = self._images(folder)
+        elif self.rules.model.takes_images and "prompt" in columns:
             self._refuse_images()
         if self.rules.keeps_extras:
-            kept[EXTRAS] = json.dumps(self._extras(reading), default=str)
-        return kept
+            columns[EXTRAS] = json.dumps(self._extras(reading), default=str)
+        return columns
 
     def _no_columns(self) -> InputError:
         purpose = "to answer" if self.rules.task == GENERATE_TASK else "to train on"
@@ -68,23 +71,25 @@ class _Row:
             return bad(self.where, cause, self.rules.remedy_for_other_columns())
         source, target, *_ = pair
         # A model without an encoder needs a layout to tell it where the source ends.
-        prompt, answer = ("prompt", "completion") if self.rules.model.has_encoder else ("question", "answer")
-        mapping = f"{{{prompt}: translation.{source}, {answer}: translation.{target}}}"
+        if self.rules.model.has_encoder:
+            mapping = f"{{prompt: translation.{source}, completion: translation.{target}}}"
+        else:
+            mapping = f"{{question: translation.{source}, answer: translation.{target}}}"
         return bad(self.where, cause, f"name the two languages, as data.columns: {mapping}")
 
-    def _as_they_are(self, reading: Reading) -> Record:
+    def _columns_as_they_are(self, reading: Reading) -> Record:
         first = reading.columns[0]
         if first == TOKENS:
             if not isinstance(self.values[TOKENS], list):
                 raise self._cannot_be(TOKENS)
             return {column: self.values[column] for column in (TOKENS, *_LOSS_COLUMNS) if column in self.values}
-        kept = {column: self._text(column) for column in reading.columns if column != "label"}
-        kept[first] = self._as_text(kept[first], self.rules.system_prompt)
+        columns = {column: self._text(column) for column in reading.columns if column != "label"}
+        columns[first] = self._as_text(columns[first], self.rules.system_prompt)
         if "label" in reading.columns:
-            kept["label"] = read_label(self.values["label"], self.where)
-        return kept
+            columns["label"] = read_label(self.values["label"], self.where)
+        return columns
 
-    def _of_form(self, form: Form, answer_columns: tuple[str, ...]) -> Record:
+    def _columns_by_form(self, form: Form, answer_columns: tuple[str, ...]) -> Record:
         prompt = self._prompt(form)
         answers = {_trainers_name(column): self._answer(column) for column in answer_columns}
         if self.rules.task == "dpo" and _repeats_the_prompt(answers["chosen"], prompt, form):
@@ -107,9 +112,13 @@ class _Row:
         return {"prompt": layouts.plain_prompt(turns, self.where), **texts}
 
     def _layout(self, form: Form, prompt: TextOrTurns, has_turns: bool) -> str:
-        chosen, model = self.rules.layout, self.rules.model
-        if has_turns and not (form.is_instruction and chosen is None):
-            return layouts.PLAIN if chosen == layouts.PLAIN or model.has_encoder else layouts.CHAT
+        chosen = self.rules.layout
+        model = self.rules.model
+        is_left_to_the_model = form.is_instruction and chosen is None
+        if has_turns and not is_left_to_the_model:
+            if chosen == layouts.PLAIN or model.has_encoder:
+                return layouts.PLAIN
+            return layouts.CHAT
         is_templated = isinstance(prompt, str) and model.bos_token and prompt.startswith(model.bos_token)
         if is_templated:
             return layouts.TEXT
@@ -117,7 +126,9 @@ class _Row:
             return chosen
         if not form.is_instruction:
             return layouts.TEXT
-        return layouts.CHAT if model.chat_template and not model.has_encoder else layouts.PLAIN
+        if model.chat_template and not model.has_encoder:
+            return layouts.CHAT
+        return layouts.PLAIN
 
     def _prompt(self, form: Form) -> TextOrTurns:
         if form.is_conversation:
@@ -128,7 +139,8 @@ class _Row:
         if unseen and form.prompt not in self.rules.made:
             remedy = f"add them to it, with data.preprocess: {{{form.prompt}: 'join({form.prompt}, {unseen[0]})'}}"
             raise bad(self.where, f"the {form.prompt} has {unseen[0]}, which the model would not see", remedy)
-        text = layouts.paragraphs(*map(self._text, [form.prompt, *self._filled(form.contexts)]))
+        paragraphs = [self._text(column) for column in (form.prompt, *self._filled(form.contexts))]
+        text = layouts.paragraphs(*paragraphs)
         if form.history and is_filled(self.values.get(form.history)):
             return [*read_history(self.values[form.history], self.where), new_turn("user", text)]
         return text
@@ -141,11 +153,14 @@ class _Row:
     def _without_last_answer(self, turns: list[Turn]) -> tuple[list[Turn], dict[str, list[Turn]]]:
         if self.rules.task not in PROMPT_TASKS:
             return turns[:-1], {"completion": turns[-1:]}
-        return (turns[:-1] if _is_answered(turns) else turns), {}
+        if _is_answered(turns):
+            return turns[:-1], {}
+        return turns, {}
 
     def _whole_preference(self) -> Record:
         """Both answers begin with the prompt."""
-        chosen, rejected = map(self._text_or_turns, PREFERENCE)
+        chosen = self._text_or_turns("chosen")
+        rejected = self._text_or_turns("rejected")
         if isinstance(chosen, str) and isinstance(rejected, str):
             system = self._system()
             return {"chosen": self._as_text(chosen, system), "rejected": self._as_text(rejected, system)}
@@ -153,7 +168,8 @@ class _Row:
             raise bad(self.where, "only one of chosen and rejected is a conversation", "give them the same form")
         if chosen[0] != rejected[0] or chosen[0]["role"] == "assistant":
             raise bad(self.where, "chosen and rejected do not begin with the same prompt", "add the column prompt")
-        chosen, rejected = self._with_system(chosen), self._with_system(rejected)
+        chosen = self._with_system(chosen)
+        rejected = self._with_system(rejected)
         self._check_preference({"chosen": chosen[-1:], "rejected": rejected[-1:]})
         if self.rules.layout != layouts.PLAIN:
             return {"chosen": chosen, "rejected": rejected}
@@ -171,7 +187,9 @@ class _Row:
                 raise bad(self.where, f"a turn of {column} has weight 0, but DPO scores it all", "remove the weight")
 
     def _system(self) -> str | None:
-        return self._text("system") if is_filled(self.values.get("system")) else self.rules.system_prompt
+        if is_filled(self.values.get("system")):
+            return self._text("system")
+        return self.rules.system_prompt
 
     def _with_system(self, turns: list[Turn]) -> list[Turn]:
         system = self._system()
@@ -183,7 +201,9 @@ class _Row:
         model = self.rules.model
         if model.adds_bos and model.bos_token:  # or the model would get it twice
             text = text.removeprefix(model.bos_token)
-        return f"{system}\n\n{text}" if system else text
+        if system:
+            return f"{system}\n\n{text}"
+        return text
 
     def _filled(self, columns: tuple[str, ...]) -> list[str]:
         return [column for column in columns if is_filled(self.values.get(column))]
@@ -209,8 +229,10 @@ class _Row:
 
     def _template_options(self) -> Record:
         """Every conversation gets them, since a dataset takes its columns from its first row."""
-        given = [self.values[column] for column in self._filled(("tools", "functions"))]
-        tools = read_tools(given[0], self.where) if given else None
+        tools = None
+        tool_columns = self._filled(("tools", "functions"))
+        if tool_columns:
+            tools = read_tools(self.values[tool_columns[0]], self.where)
         return {"tools": json.dumps(tools), "chat_template_kwargs": self.values.get("chat_template_kwargs") or {}}
 
     def _refuse_images(self) -> None:
@@ -220,10 +242,14 @@ class _Row:
 
     def _images(self, folder: str) -> list[Any]:
         images = self.record.get("images") or self.record.get("image") or []
-        return [self._image(each, folder) for each in (images if isinstance(images, list) else [images])]
+        if not isinstance(images, list):
+            images = [images]
+        return [self._image(image, folder) for image in images]
 
     def _image(self, image: Any, folder: str) -> Any:
-        path = image.get("path") if isinstance(image, dict) and not image.get("bytes") else image
+        path = image
+        if isinstance(image, dict) and not image.get("bytes"):
+            path = image.get("path")
         if not isinstance(path, str):
             return image
         path = os.path.join(folder, path)
@@ -233,8 +259,10 @@ class _Row:
 
     def _extras(self, reading: Reading) -> Record:
         """An instruction's own columns stay, since a reward may ask for one by name."""
-        taken = () if reading.is_instruction else reading.columns
-        extras = {name: value for name, value in self.record.items() if name not in (*taken, *_IMAGE_COLUMNS)}
+        left_out = set(_IMAGE_COLUMNS)
+        if not reading.is_instruction:
+            left_out.update(reading.columns)
+        extras = {name: value for name, value in self.record.items() if name not in left_out}
         if self.rules.task in PROMPT_TASKS and reading.form:
             answer = self._reference(reading.form)
             if answer is not None:
@@ -242,33 +270,40 @@ class _Row:
         return extras
 
     def _reference(self, form: Form) -> Any:
-        given = [self.values[column] for column in (*_ANSWERS, *form.answers) if self.values.get(column) is not None]
-        if given:
-            is_turns = isinstance(given[0], list) and given[0] and isinstance(given[0][-1], dict)
-            return text_of(given[0]) if is_turns else given[0]
+        for column in (*_ANSWERS, *form.answers):
+            answer = self.values.get(column)
+            is_turns = isinstance(answer, list) and answer and isinstance(answer[-1], dict)
+            if is_turns:
+                return text_of(answer)
+            if answer is not None:
+                return answer
         turns = self._prompt(form)
         if form.is_conversation and isinstance(turns, list) and _is_answered(turns):
             return text_of(turns)
         return None
 
 
-def _require_whole_characters(kept: Record, where: str) -> None:
+def _require_whole_characters(columns: Record, where: str) -> None:
     """Text that was cut in the middle of an emoji is valid JSON, and no tokenizer takes it."""
-    if TOKENS in kept:
+    if TOKENS in columns:
         return
     try:
-        json.dumps(kept, ensure_ascii=False, default=str).encode()
+        json.dumps(columns, ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError as error:
         half = ascii(error.object[error.start]).strip("'")
         raise bad(where, f"this record holds {half}, which is half a character", "remove that escape") from None
 
 
 def _trainers_name(answer_column: str) -> str:
-    return answer_column if answer_column in PREFERENCE else "completion"
+    if answer_column in PREFERENCE:
+        return answer_column
+    return "completion"
 
 
 def _as_turns(value: TextOrTurns, role: str) -> list[Turn]:
-    return [new_turn(role, value)] if isinstance(value, str) else value
+    if isinstance(value, str):
+        return [new_turn(role, value)]
+    return value
 
 
 def _is_answered(turns: list[Turn]) -> bool:

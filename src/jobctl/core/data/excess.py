@@ -17,10 +17,19 @@ def too_deep(where: str) -> InputError:
 
 
 def is_too_deep(value: Any) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
+    if not isinstance(value, dict | list):
+        return False
+    level = [value]
     for _ in range(MOST_LEVELS):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+        level = _containers_within(level)
         if not level:
             return False
     return True
+
+
+def _containers_within(containers: list[Any]) -> list[Any]:
+    inner = []
+    for container in containers:
+        items = container.values() if isinstance(container, dict) else container
+        inner += [item for item in items if isinstance(item, dict | list)]
+    return inner

@@ -1,9 +1,8 @@
 """Preprocess expressions, such as clean(join(title, body, sep="\\n")). They are parsed, and never run as Python."""
 
-import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jobctl.core.data import Record
@@ -29,12 +28,25 @@ def parse(text: str) -> Any:
     if _TOKEN.sub("", text).strip():
         raise ValueError("a quote is never closed")
     tokens = ["", *reversed(_TOKEN.findall(text))]
-    if max(itertools.accumulate((token == "(") - (token == ")") for token in reversed(tokens))) > MOST_LEVELS:
+    if _depth(reversed(tokens)) > MOST_LEVELS:
         raise ValueError(f"it nests over {MOST_LEVELS} calls deep")
     tree = _expression(tokens)
     if tokens[-1]:
         raise ValueError(f"{tokens[-1]} is unexpected")
     return tree
+
+
+def _depth(tokens: Iterable[str]) -> int:
+    """The most brackets that are open at once."""
+    open_brackets = 0
+    deepest = 0
+    for token in tokens:
+        if token == "(":
+            open_brackets += 1
+        elif token == ")":
+            open_brackets -= 1
+        deepest = max(deepest, open_brackets)
+    return deepest
 
 
 def parts(tree: Any) -> Iterator[Any]:
@@ -44,47 +56,71 @@ def parts(tree: Any) -> Iterator[Any]:
             yield from parts(argument)
 
 
-def evaluate(tree: Any, record: Record, find: Callable[[str], Callable[..., Any]]) -> Any:
-    if isinstance(tree, Call):
-        args = [evaluate(each, record, find) for each in tree.args]
-        return find(tree.function)(*args, **{name: evaluate(each, record, find) for name, each in tree.options.items()})
-    return record[tree.name] if isinstance(tree, Column) else tree
+def evaluate(tree: Any, record: Record, function_named: Callable[[str], Callable[..., Any]]) -> Any:
+    if isinstance(tree, Column):
+        return record[tree.name]
+    if not isinstance(tree, Call):
+        return tree
+    args = [evaluate(argument, record, function_named) for argument in tree.args]
+    options = {name: evaluate(option, record, function_named) for name, option in tree.options.items()}
+    return function_named(tree.function)(*args, **options)
 
 
 def with_functions(text: str, change: Callable[[str], str]) -> str:
     """The same expression, with each function's name changed."""
 
     def replace(token: re.Match[str]) -> str:
-        name = token[1].strip("`")
         is_called = _OPENING.match(text, token.end()) is not None
-        return token[0].replace(token[1], f"`{new}`") if is_called and (new := change(name)) != name else token[0]
+        if not is_called:
+            return token[0]
+        name = token[1].strip("`")
+        new_name = change(name)
+        if new_name == name:
+            return token[0]
+        return token[0].replace(token[1], f"`{new_name}`")
 
     return _TOKEN.sub(replace, text)
 
 
 def _expression(tokens: list[str]) -> Any:
-    """`tokens` is a stack, with "" at its bottom."""
+    """Takes one expression off `tokens`, which is a stack with "" at its bottom."""
     token = tokens.pop()
-    if token in ("", "(", ")", ",", "="):
-        raise ValueError(f"{token} is unexpected" if token else "it ends too soon")
+    if not token:
+        raise ValueError("it ends too soon")
+    if token in ("(", ")", ",", "="):
+        raise ValueError(f"{token} is unexpected")
     if token[0] in "\"'":
-        escapes = {"n": "\n", "t": "\t", "\\": "\\", token[0]: token[0]}
-        return re.sub(r"\\(.)", lambda found: escapes.get(found[1], found[0]), token[1:-1])
+        return _unquoted(token)
     if _NUMBER.fullmatch(token):
         return json.loads(token)
-    if tokens[-1] != "(":
-        return Column(token.strip("`"))
-    tokens.pop()
-    call = Call(token.strip("`"), [], {})
+    if tokens[-1] == "(":
+        return _call(token.strip("`"), tokens)
+    return Column(token.strip("`"))
+
+
+def _unquoted(token: str) -> str:
+    quote = token[0]
+    escapes = {"n": "\n", "t": "\t", "\\": "\\", quote: quote}
+    return re.sub(r"\\(.)", lambda escape: escapes.get(escape[1], escape[0]), token[1:-1])
+
+
+def _call(function: str, tokens: list[str]) -> Call:
+    """Takes the brackets and the arguments off `tokens`."""
+    call = Call(function, [], {})
+    tokens.pop()  # (
     while tokens[-1] != ")":
-        if tokens[-2:-1] == ["="]:
-            name, _ = tokens.pop(), tokens.pop()
+        is_option = len(tokens) > 1 and tokens[-2] == "="
+        if is_option:
+            name = tokens.pop()
+            tokens.pop()  # =
             call.options[name] = _expression(tokens)
         else:
             call.args.append(_expression(tokens))
+        if not tokens[-1]:
+            raise ValueError("a ( is never closed")
         if tokens[-1] == ",":
             tokens.pop()
         elif tokens[-1] != ")":
-            raise ValueError(f"{tokens[-1]} is unexpected" if tokens[-1] else "a ( is never closed")
-    tokens.pop()
+            raise ValueError(f"{tokens[-1]} is unexpected")
+    tokens.pop()  # )
     return call

@@ -26,7 +26,9 @@ class Form:
 
     @property
     def optional_columns(self) -> Columns:
-        return ("system", *self.contexts, *filter(None, [self.history]))
+        if self.history:
+            return ("system", *self.contexts, self.history)
+        return ("system", *self.contexts)
 
 
 _MULTIPLE_CHOICE = ("choices", "options")
@@ -34,7 +36,7 @@ FORMS = (
     Form("prompt", ("completion",)),
     Form("messages"),  # OpenAI
     Form("conversations"),  # ShareGPT
-    Form("instruction", ("output", "response"), ("input", "context"), "history", True),  # Alpaca and Dolly
+    Form("instruction", ("output", "response"), ("input", "context"), "history", is_instruction=True),  # Alpaca, Dolly
     Form("question", ("answer",), ("context",), is_instruction=True, unless=_MULTIPLE_CHOICE),
 )
 PREFERENCE = ("chosen", "rejected")
@@ -59,12 +61,14 @@ class Reading:
 
     @property
     def all_columns(self) -> Columns:
-        return (*self.columns, *(self.form.optional_columns if self.form else ()))
+        if self.form is None:
+            return self.columns
+        return self.columns + self.form.optional_columns
 
 
 @dataclass(frozen=True)
 class ModelTraits:
-    """What of the model decides how a record is read."""
+    """The traits of a model that decide how a record is read."""
 
     chat_template: str | None = None
     bos_token: str | None = None
@@ -76,6 +80,8 @@ class ModelTraits:
 
 @dataclass(frozen=True)
 class Rules:
+    """All that decides how the records of one source are read."""
+
     task: str
     model: ModelTraits
     text_field: str = "text"
@@ -90,29 +96,31 @@ class Rules:
         return sorted(self._usual_readings(), key=lambda reading: not self._is_meant(reading))
 
     def reading_of(self, columns: Collection[str]) -> Reading | None:
-        fitting = (each for each in self.readings if all(column in columns for column in each.columns))
-        return next(fitting, None)
+        for reading in self.readings:
+            if all(column in columns for column in reading.columns):
+                return reading
+        return None
 
     @property
     def table_forms(self) -> list[Columns]:
         """What the columns of a table without a header may be."""
-        plain = [
-            each.columns
-            for each in self.readings
-            if not (each.is_conversation or each.is_instruction or TOKENS in each.columns)
-        ]
+        plain = []
+        for reading in self.readings:
+            if not (reading.is_conversation or reading.is_instruction or TOKENS in reading.columns):
+                plain.append(reading.columns)
         if self.task in PROMPT_TASKS and not self.model.classifies:
             plain.insert(1, ("prompt", "answer"))
         return plain
 
     def remedy_for_other_columns(self) -> str:
-        names = [" and ".join(each.columns) for each in self.readings if TOKENS not in each.columns]
+        names = [" and ".join(reading.columns) for reading in self.readings if TOKENS not in reading.columns]
         return f"task: {self.task} reads {', or '.join(names)}; map yours with data.columns"
 
     def _is_meant(self, reading: Reading) -> bool:
         """An `answer` may have been made for a metric alone, so of an instruction only the prompt tells."""
-        telling = reading.columns[:1] if reading.is_instruction else reading.columns
-        return any(column in self.made for column in telling)
+        if reading.is_instruction:
+            return reading.columns[0] in self.made
+        return any(column in self.made for column in reading.columns)
 
     def _usual_readings(self) -> list[Reading]:
         """In the trainers' own order, and then the forms that only jobctl reads."""
@@ -131,7 +139,9 @@ class Rules:
             return [*prompts, Reading(("text",), Form("text", ("completion",))), Reading(("chosen",), Form("chosen"))]
         if self.task in PROMPT_TASKS:
             return prompts
-        answered = [reading for form in FORMS for reading in _with_an_answer(form)]
+        answered = []
+        for form in FORMS:
+            answered += _with_an_answer(form)
         if self.task == "seq2seq":
             return answered
         return sorted([tokens, *answered, text], key=lambda reading: reading.is_instruction)

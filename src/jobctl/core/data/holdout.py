@@ -18,5 +18,9 @@ def lot_of(record: Record, purpose: str) -> float:
 
 def threshold_among(lots: list[float], wanted: float) -> float:
     """A record is held out if its lot is below this. `wanted` is a number of rows, or a share below 1."""
-    count = int(wanted) or math.ceil(wanted * len(lots))
-    return math.nextafter(heapq.nsmallest(count, lots)[-1], 1)
+    if wanted < 1:
+        count = math.ceil(wanted * len(lots))
+    else:
+        count = int(wanted)
+    last_held_out = heapq.nsmallest(count, lots)[-1]
+    return math.nextafter(last_held_out, 1)

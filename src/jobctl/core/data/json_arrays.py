@@ -22,8 +22,10 @@ def holds_array(file: IO[str]) -> bool:
     """False for an object on each line, even if the first begins like a wrapped array."""
     opening = _OPENING.match(file.read(1000))
     file.seek(0)
-    if opening is None or not opening["wrapper"]:
-        return opening is not None
+    if opening is None:
+        return False
+    if not opening["wrapper"]:
+        return True
     lines = iter(lambda: file.readline(_LONGEST_LINE_CHARACTERS), "")
     filled = (line for line in lines if line.strip())
     first = next(filled)
@@ -33,7 +35,7 @@ def holds_array(file: IO[str]) -> bool:
 
 
 def items(file: IO[str], label: str, check: Check) -> Iterator[tuple[int, Any]]:
-    """Each with the line that it begins on."""
+    """The array's items, each with the line that it begins on."""
     text = _Text(file, label, check)
     opening = _OPENING.match(text.held)
     assert opening is not None
@@ -42,7 +44,10 @@ def items(file: IO[str], label: str, check: Check) -> Iterator[tuple[int, Any]]:
         line = text.line
         yield line, text.take_item()
     rest = text.take_rest().removeprefix("]")
-    ends_well = _is_json('{"": 0' + rest) if opening["wrapper"] else not rest.strip()
+    if opening["wrapper"]:
+        ends_well = _is_json('{"": 0' + rest)  # more keys may follow the array
+    else:
+        ends_well = not rest.strip()
     if not ends_well:
         raise bad(f"{label}:{text.line}", "there is more after the array's end", _REMEDY)
 
@@ -59,7 +64,9 @@ class _Text:
     """The part of a file that has been read, and the reader's place in it."""
 
     def __init__(self, file: IO[str], label: str, check: Check) -> None:
-        self._file, self._label, self._check = file, label, check
+        self._file = file
+        self._label = label
+        self._check = check
         self._decoder = json.JSONDecoder()
         self.held = ""
         self._place = 0

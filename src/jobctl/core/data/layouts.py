@@ -3,7 +3,9 @@
 from jobctl.core.data import bad
 from jobctl.core.data.turns import Turn, has_no_loss
 
-CHAT, PLAIN, TEXT = "chat", "plain", "text"
+CHAT = "chat"
+PLAIN = "plain"
+TEXT = "text"
 LAYOUTS = (CHAT, PLAIN, TEXT)
 _ANSWER_HEADING = "### Response:\n"
 _HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": _ANSWER_HEADING}

@@ -11,21 +11,26 @@ _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "state.json", "readme.tx
 def files_named(name: str, any_format: bool) -> list[str]:
     if os.path.isdir(name):
         paths = glob.glob(os.path.join(glob.escape(name), "**"), recursive=True)
-        paths = paths if any_format else _data_among(paths)
+        if not any_format:
+            paths = _data_among(paths)
+    elif os.path.exists(name):
+        paths = [name]
     else:
-        paths = [name] if os.path.exists(name) else glob.glob(name, recursive=True)
-    return sorted(filter(os.path.isfile, paths))
+        paths = glob.glob(name, recursive=True)
+    return sorted(path for path in paths if os.path.isfile(path))
 
 
 def _data_among(paths: list[str]) -> list[str]:
     """A folder's files of one format, since notes and caches lie beside the data."""
-    names = {path: os.path.basename(path).lower() for path in paths}
-    usable = [
-        path
-        for path, name in names.items()
-        if name not in _NOT_DATA and not (name.startswith("cache-") and name.endswith(".arrow"))
-    ]
+    usable = [path for path in paths if _may_be_data(path)]
     for kind in ("jsonl", "arrow", "parquet", "csv", "tsv", "json", "text"):
-        if chosen := [path for path in usable if format_of(path) == kind]:
-            return chosen
+        of_this_kind = [path for path in usable if format_of(path) == kind]
+        if of_this_kind:
+            return of_this_kind
     return []
+
+
+def _may_be_data(path: str) -> bool:
+    name = os.path.basename(path).lower()
+    is_cache = name.startswith("cache-") and name.endswith(".arrow")
+    return name not in _NOT_DATA and not is_cache

@@ -7,7 +7,12 @@ from typing import Any
 
 
 def join(*values: Any, sep: str = " ") -> str:
-    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    items = []
+    for value in values:
+        if isinstance(value, list):
+            items += value
+        else:
+            items.append(value)
     return sep.join(str(item) for item in items if item not in (None, ""))
 
 
@@ -16,8 +21,11 @@ def format(template: str, *values: Any, **named: Any) -> str:
 
 
 def clean(text: str) -> str:
-    text = re.sub(r"[\x00-\x08\x0e-\x1f\x7f\u200b\ufeff]", "", text.replace("\r\n", "\n"))
-    return unicodedata.normalize("NFC", re.sub(r" ?\n ?", "\n", re.sub(r"[^\S\n]+", " ", text))).strip()
+    text = text.replace("\r\n", "\n")
+    text = re.sub(r"[\x00-\x08\x0e-\x1f\x7f\u200b\ufeff]", "", text)  # control characters, and those without width
+    text = re.sub(r"[^\S\n]+", " ", text)
+    text = re.sub(r" ?\n ?", "\n", text)
+    return unicodedata.normalize("NFC", text).strip()
 
 
 def strip(text: str) -> str:
@@ -47,5 +55,7 @@ def get(value: Any, *keys: str | int) -> Any:
 
 
 def chat(*texts: str, first: str = "user") -> list[dict[str, str]]:
-    roles = ("user", "assistant") if first == "user" else ("assistant", "user")
+    roles = ["user", "assistant"]
+    if first != "user":
+        roles.reverse()
     return [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]

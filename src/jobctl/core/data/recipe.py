@@ -9,7 +9,7 @@ from jobctl.core.catalog import PREPROCESS, TASKS, references
 from jobctl.core.data import Record, bad, conformed, expressions, is_filled, labels
 from jobctl.core.data.conforming import choose_reading, conform
 from jobctl.core.data.formats import Mark, Reader
-from jobctl.core.data.forms import FORMS, ModelTraits, Rules
+from jobctl.core.data.forms import FORMS, ModelTraits, Reading, Rules
 from jobctl.core.errors import suggest
 
 Step = str | dict[str, str]  # a function of the whole record, or an expression for each column that it sets
@@ -17,6 +17,8 @@ _UNKNOWN_MODEL = ModelTraits()
 
 
 class Recipe:
+    """The way from one source's records to those of its task."""
+
     def __init__(
         self,
         task: str,
@@ -28,21 +30,23 @@ class Recipe:
         model: ModelTraits = _UNKNOWN_MODEL,
     ) -> None:
         """`data` has the options of the whole section, which those of the `source` replace."""
-        options = data | {"preprocess": data.get("eval_preprocess") if evaluating else None}
-        if options["preprocess"] is None:
-            options["preprocess"] = data.get("preprocess")
+        options = dict(data)
+        if evaluating and data.get("eval_preprocess") is not None:
+            options["preprocess"] = data["eval_preprocess"]
         options |= source
+        if task == "seq2seq":
+            model = dataclasses.replace(model, has_encoder=True)
         self._file_options = source
         self.columns: dict[str, str] = options.get("columns") or {}
-        self.steps: list[Step] = options["preprocess"] or []
+        self.steps: list[Step] = options.get("preprocess") or []
         self.rules = Rules(
             task=task,
-            model=dataclasses.replace(model, has_encoder=True) if task == "seq2seq" else model,
+            model=model,
             text_field=text_field or "text",
             layout=options.get("layout"),
             system_prompt=options.get("system_prompt"),
             keeps_extras=evaluating or TASKS[task].rewarded,
-            made=(*self.columns, *(column for step in self.steps if isinstance(step, dict) for column in step)),
+            made=(*self.columns, *_columns_set_by(self.steps)),
         )
         self.labels: Collection[str] | None = None  # those that a record may have
         self.fit_to_template: Callable[[Record, str], Record] | None = None
@@ -52,7 +56,9 @@ class Recipe:
         if self.columns:  # a table without a header then has column1, column2…
             return Reader(path, label, self._file_options, (), start, [tuple(self.columns.values())])
         headers = [reading.columns for reading in self.rules.readings]
-        headers += filter(None, [tuple(self._columns_in_expressions())])
+        read_by_expressions = self._columns_in_expressions()
+        if read_by_expressions:
+            headers.append(tuple(read_by_expressions))
         return Reader(path, label, self._file_options, self.rules.table_forms, start, headers)
 
     @property
@@ -81,27 +87,37 @@ class Recipe:
         return others | {ours: _column(theirs, record, where) for ours, theirs in self.columns.items()}
 
     def note_on_unread_columns(self, record: Record, where: str) -> str | None:
-        """If a known form would give the model more of this record, or give it otherwise."""
+        """A note, if a known form would give the model more of this record, or give it otherwise."""
         reading = choose_reading(self._preprocessed(record, where) or {}, self.rules)
         if reading is None:
             return None
-        if not self.rules.made:
-            others = choose_reading({name: None for name in record if name not in reading.columns}, self.rules)
-            if reading.columns != (self.rules.text_field,) or not (others and others.is_instruction):
-                return None
-            remedy = f"for loss on the answer alone, set data.columns: {{{others.columns[0]}: {others.columns[0]}}}"
-            return f"{where} is read by its column {reading.columns[0]}, with loss on all of it; {remedy}"
+        if self.rules.made:
+            return self._note_on_unmapped_columns(record, reading, where)
+        return self._note_on_text_beside_instruction(record, reading, where)
+
+    def _note_on_text_beside_instruction(self, record: Record, reading: Reading, where: str) -> str | None:
+        if reading.columns != (self.rules.text_field,):
+            return None
+        other_columns = {name: None for name in record if name not in reading.columns}
+        other_reading = choose_reading(other_columns, self.rules)
+        if other_reading is None or not other_reading.is_instruction:
+            return None
+        prompt = other_reading.columns[0]
+        remedy = f"for loss on the answer alone, set data.columns: {{{prompt}: {prompt}}}"
+        return f"{where} is read by its column {reading.columns[0]}, with loss on all of it; {remedy}"
+
+    def _note_on_unmapped_columns(self, record: Record, reading: Reading, where: str) -> str | None:
         sources = (*self.columns.values(), *self._columns_in_expressions())
         read = {name.lower() for name in (*sources, *reading.all_columns)}
-        known = [form for form in FORMS if form.is_instruction and form.prompt in read]
-        unread = {column for form in known for column in form.optional_columns} - read
+        forms = [form for form in FORMS if form.is_instruction and form.prompt in read]
+        unread = set()
+        for form in forms:
+            unread |= set(form.optional_columns) - read
         filled = [name for name, value in record.items() if name.lower() in unread and is_filled(value)]
         if not filled:
             return None
-        remedy = f"keep the name {known[0].prompt}, and jobctl reads it too"
-        return (
-            f"{where} has {' and '.join(filled)}, which your mapping leaves out, so the model will not see it; {remedy}"
-        )
+        cause = f"{where} has {' and '.join(filled)}, which your mapping leaves out, so the model will not see it"
+        return f"{cause}; keep the name {forms[0].prompt}, and jobctl reads it too"
 
     def _preprocessed(self, record: Record, where: str) -> Record | None:
         changed = self.mapped(record, where)
@@ -113,9 +129,11 @@ class Recipe:
         return changed
 
     def _columns_in_expressions(self) -> list[str]:
-        texts = [text for step in self.steps if isinstance(step, dict) for text in step.values()]
-        parts = [part for text in texts for part in expressions.parts(_parsed(text))]
-        return [part.name for part in parts if isinstance(part, expressions.Column)]
+        names = []
+        for step in self.steps:
+            if isinstance(step, dict):
+                names += [part.name for part in _parts_of(step) if isinstance(part, expressions.Column)]
+        return names
 
 
 def _column(name: str, record: Record, where: str) -> Any:
@@ -132,8 +150,18 @@ def functions_in(steps: list[Step]) -> Iterator[str]:
         if isinstance(step, str):
             yield step
         else:
-            trees = (part for text in step.values() for part in expressions.parts(_parsed(text)))
-            yield from (tree.function for tree in trees if isinstance(tree, expressions.Call))
+            yield from (part.function for part in _parts_of(step) if isinstance(part, expressions.Call))
+
+
+def _columns_set_by(steps: list[Step]) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, dict):
+            yield from step
+
+
+def _parts_of(expression_by_column: dict[str, str]) -> Iterator[Any]:
+    for text in expression_by_column.values():
+        yield from expressions.parts(_parsed(text))
 
 
 _parsed = functools.cache(expressions.parse)
@@ -166,9 +194,8 @@ def _guarded(name: str, where: str, function: Any, *args: Any) -> Any:
     try:
         return function(*args)
     except Exception as error:
-        raise bad(
-            where, f"{name} failed: {type(error).__name__}: {error}", "mend the record or the function"
-        ) from error
+        cause = f"{name} failed: {type(error).__name__}: {error}"
+        raise bad(where, cause, "mend the record or the function") from error
 
 
 def _require(column: str, record: Record, where: str) -> None:

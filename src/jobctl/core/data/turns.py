@@ -30,10 +30,12 @@ def has_no_loss(turn: Turn) -> bool:
 
 def read_turns(value: Any, column: str, where: str, *, with_images: bool = False) -> list[Turn]:
     """`with_images` leaves lists of parts as they are, since they say where the images go."""
-    written = [value] if isinstance(value, dict) else value
+    written = value
+    if isinstance(value, dict):  # a lone turn
+        written = [value]
     if not isinstance(written, list) or not written:
         raise bad(where, f"{column} cannot be {excerpt(value)}", _TURN_EXAMPLE)
-    turns = [_read_turn(each, column, where, with_images) for each in written]
+    turns = [_read_turn(turn, column, where, with_images) for turn in written]
     if turns[0]["role"] == "developer":  # OpenAI's newer name for it
         turns[0]["role"] = "system"
     if "from" in written[0]:
@@ -70,7 +72,9 @@ def parsed_if_text(value: Any) -> Any:
         parsed = json.loads(value)
     except (ValueError, RecursionError):
         return value
-    return value if excess.is_too_deep(parsed) else parsed
+    if excess.is_too_deep(parsed):
+        return value
+    return parsed
 
 
 def _is_pair_of_texts(value: Any) -> bool:
@@ -93,7 +97,8 @@ def _read_turn(written: Any, column: str, where: str, with_images: bool) -> Turn
     calls = others.pop("tool_calls", others.pop("function_call", None))
     weight = others.pop("weight", 1)
     if speaker == "function_call":
-        calls, content = content, ""
+        calls = content
+        content = ""
     if content is None and not calls and not others.keys() & REASONING_KEYS:
         raise bad(where, f"a turn of {column} has no content", _remedy_for_no_content(others))
     role = _ROLE_NAMED.get(speaker.lower(), speaker)
@@ -140,7 +145,9 @@ def _read_calls(value: Any, where: str) -> list[Record]:
 
 
 def _read_call(call: Any, where: str) -> Record:
-    function = call.get("function", call) if isinstance(call, dict) else None
+    function = None
+    if isinstance(call, dict):
+        function = call.get("function", call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise bad(where, f"a tool call cannot be {excerpt(call)}", _CALL_EXAMPLE)
     # OpenAI holds them as JSON text, which a template would encode a second time.

@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 from jobctl.core.diagnosis.causes import CAUSES, Kind, diagnose
-from jobctl.core.diagnosis.scan import Clue, scan
+from jobctl.core.diagnosis.scan import Clue, Findings, scan
 from jobctl.core.store import files
 from jobctl.core.store.attempts import Diagnosis
 
@@ -19,16 +19,27 @@ def of_log(path: Path) -> Diagnosis:
     clue = choose(findings.clues)
     if clue is None:
         return diagnose("unknown", evidence=last_lines(path))
-    node = clue.node or (None if clue.rank is None else findings.nodes.get(clue.rank))
-    if node is None and clue.cause == "node_failure":
-        node = next((other.node for other in findings.clues if other.cause == clue.cause and other.node), None)
-    return as_diagnosis(dataclasses.replace(clue, node=node))
+    return as_diagnosis(dataclasses.replace(clue, node=_node_of(clue, findings)))
+
+
+def _node_of(clue: Clue, findings: Findings) -> str | None:
+    if clue.node:
+        return clue.node
+    if clue.rank is not None and clue.rank in findings.nodes:
+        return findings.nodes[clue.rank]
+    if clue.cause == "node_failure":
+        for other in findings.clues:
+            if other.cause == clue.cause and other.node:
+                return other.node
+    return None
 
 
 def in_tail(path: Path) -> Clue | None:
     """For the log of one rank, which ends with its failure. An exception before the last one was handled."""
     clues = scan(io.BytesIO(files.read_tail(path, _TAIL_BYTES))).clues
-    return choose(clues[::-1] if all(clue.cause == "user_code" for clue in clues) else clues)
+    if all(clue.cause == "user_code" for clue in clues):
+        clues.reverse()
+    return choose(clues)
 
 
 def slurms_notices(path: Path) -> list[Clue]:
@@ -38,34 +49,47 @@ def slurms_notices(path: Path) -> list[Clue]:
 
 
 def choose(clues: list[Clue]) -> Clue | None:
-    """`clues` are in the order in which they happened, as far as that is known."""
-
-    def first(kind: Kind, *, but: str = "") -> Clue | None:
-        return next((clue for clue in clues if CAUSES[clue.cause].kind is kind and clue.cause != but), None)
-
-    root, ending = first(Kind.ROOT, but="user_code"), first(Kind.ENDING)
-    exceptions = [clue for clue in clues if clue.cause == "user_code"]
-    if ending:
-        exceptions = [clue for clue in exceptions if not 0 < clue.position - ending.position < _AFTERMATH_BYTES]
-    exception = next(iter(exceptions), None)
+    """The first cause. `clues` are in the order in which they happened, as far as that is known."""
+    root = _first_of_kind(clues, Kind.ROOT, but="user_code")
+    ending = _first_of_kind(clues, Kind.ENDING)
+    exception = _first_exception(clues, ending)
     if root and exception:
         # On one rank, a plain exception is usually a link in the chain that leads to the telling one.
-        elsewhere = None not in (root.rank, exception.rank) and root.rank != exception.rank
-        return exception if elsewhere and clues.index(exception) < clues.index(root) else root
+        is_on_another_rank = None not in (root.rank, exception.rank) and root.rank != exception.rank
+        if is_on_another_rank and clues.index(exception) < clues.index(root):
+            return exception
     if root or exception:
         return root or exception
-    timeout = first(Kind.ECHO, but="network")
+    timeout = _first_of_kind(clues, Kind.ECHO, but="network")
     if ending and ending.cause == "time_limit" and timeout and timeout.position < ending.position:
         return timeout  # the job hung from then until its limit
-    return ending or timeout or first(Kind.ECHO)
+    return ending or timeout or _first_of_kind(clues, Kind.ECHO)
+
+
+def _first_of_kind(clues: list[Clue], kind: Kind, *, but: str = "") -> Clue | None:
+    for clue in clues:
+        if CAUSES[clue.cause].kind is kind and clue.cause != but:
+            return clue
+    return None
+
+
+def _first_exception(clues: list[Clue], ending: Clue | None) -> Clue | None:
+    """The first plain exception that is no effect of SLURM's ending the job."""
+    for clue in clues:
+        is_aftermath = ending is not None and 0 < clue.position - ending.position < _AFTERMATH_BYTES
+        if clue.cause == "user_code" and not is_aftermath:
+            return clue
+    return None
 
 
 def as_diagnosis(clue: Clue) -> Diagnosis:
     summary = clue.stated
     if summary is None and clue.cause in ("user_code", "missing_module"):
         summary = clue.evidence[-1].partition("]: ")[2] or clue.evidence[-1]
+    if summary:
+        summary = summary[:300]
     evidence = [line[:500] for line in clue.evidence]
-    return diagnose(clue.cause, summary and summary[:300], evidence=evidence, rank=clue.rank, node=clue.node)
+    return diagnose(clue.cause, summary, evidence=evidence, rank=clue.rank, node=clue.node)
 
 
 def last_lines(path: Path, count: int = 5) -> list[str]:

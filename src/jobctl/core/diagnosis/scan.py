@@ -37,6 +37,9 @@ _SPEAKERS = (
     (b"D", b"error: Disk quota"),
 )
 _MOST_SHAPES = 50_000
+_MOST_LINES_OF_A_SHAPE = 3  # that are examined in one chunk
+_MOST_CLUES_OF_A_CAUSE = 20
+_HIGHEST_RANK = 99_999
 
 _SIGNS = [(name, re.compile("|".join(cause.signs))) for name, cause in CAUSES.items() if cause.signs]
 _OURS = re.compile(r"jobctl: error \[(\w+)\]: ")
@@ -59,6 +62,8 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
 @dataclass(frozen=True)
 class Clue:
+    """A line of a log that may be the cause."""
+
     cause: str
     position: int
     evidence: list[str]  # ends with the line itself
@@ -69,21 +74,27 @@ class Clue:
 
 @dataclass
 class Findings:
+    """All that a scan has found in one log."""
+
     clues: list[Clue] = field(default_factory=list)
     nodes: dict[int, str] = field(default_factory=dict)  # of the ranks that srun names
 
 
 def scan(log: BinaryIO) -> Findings:
     findings = Findings()
-    dull: set[bytes] = set()
-    context, position = b"", 0
+    seen_shapes: set[bytes] = set()
+    context = b""  # the end of the chunk before
+    position = 0
     chunk = _read_chunk(log)
     while chunk:
         following = _read_chunk(log)
-        if not following or _is_alarming(chunk, context):
-            # At the end, a line that was harmless earlier may be the fatal one.
-            _search(context, chunk, position, dull if following else set(), findings)
-        context, position, chunk = chunk[-_CONTEXT_BYTES:], position + len(chunk), following
+        if not following:  # at the end, a line that was harmless earlier may be the fatal one
+            _search(context, chunk, position, set(), findings)
+        elif _is_alarming(chunk, context):
+            _search(context, chunk, position, seen_shapes, findings)
+        context = chunk[-_CONTEXT_BYTES:]
+        position += len(chunk)
+        chunk = following
     return findings
 
 
@@ -97,22 +108,35 @@ def _is_alarming(chunk: bytes, context: bytes) -> bool:
         return True
     if b"rror:" in chunk and any(letter in chunk and word in chunk for letter, word in _SPEAKERS):
         return True
-    return (b"nan" in chunk and any(word in chunk for word in _NANS)) or (b"X" in chunk and b"NVRM: Xid" in chunk)
+    if b"nan" in chunk and any(word in chunk for word in _NANS):
+        return True
+    return b"X" in chunk and b"NVRM: Xid" in chunk
 
 
-def _search(context: bytes, chunk: bytes, position: int, dull: set[bytes], findings: Findings) -> None:
-    """A line's shape is the line less its digits. `dull` has the shapes that can tell nothing new."""
-    fresh = b"\n".join(set(_without_repeats(_shape(chunk)).split(b"\n")) - dull)
-    shapes = {fresh[start:end] for start, end in _lines_with_words(fresh, 0)}
-    if len(dull) < _MOST_SHAPES:
-        dull.update(shape for shape in shapes if len(shape) < 400)
-    telling = {shape for shape in shapes if _may_matter(_decode(shape[:_LINE_BYTES]))}
-    text, counts = context + chunk, Counter[bytes]()
-    for start, end in _lines_with_words(text, len(context)) if telling else []:
+def _search(context: bytes, chunk: bytes, position: int, seen_shapes: set[bytes], findings: Findings) -> None:
+    """A line's shape is the line less its digits. One among `seen_shapes` can tell nothing new."""
+    telling_shapes = {shape for shape in _new_shapes(chunk, seen_shapes) if _may_matter(_decode(shape[:_LINE_BYTES]))}
+    if not telling_shapes:
+        return
+    text = context + chunk
+    counts = Counter[bytes]()
+    for start, end in _lines_with_words(text, len(context)):
         shape = _shape(text[start:end])
+        if shape not in telling_shapes:
+            continue
         counts[shape] += 1
-        if shape in telling and (counts[shape] <= 3 or shape.startswith(b"srun: ")):
+        if counts[shape] <= _MOST_LINES_OF_A_SHAPE or shape.startswith(b"srun: "):
             _examine(text, start, end, position + start - len(context), findings)
+
+
+def _new_shapes(chunk: bytes, seen_shapes: set[bytes]) -> set[bytes]:
+    """The chunk's shapes that hold one of the words and were not seen before. They are added to `seen_shapes`."""
+    all_shapes = set(_without_repeats(_shape(chunk)).split(b"\n"))
+    unseen = b"\n".join(all_shapes - seen_shapes)
+    shapes = {unseen[start:end] for start, end in _lines_with_words(unseen, 0)}
+    if len(seen_shapes) < _MOST_SHAPES:
+        seen_shapes.update(shape for shape in shapes if len(shape) < 400)
+    return shapes
 
 
 def _shape(text: bytes) -> bytes:
@@ -132,14 +156,17 @@ def _may_matter(shape: str) -> bool:
 
 
 def _lines_with_words(text: bytes, begin: int) -> list[tuple[int, int]]:
+    """The start and end of each line after `begin` that holds one of the words."""
     spans = set()
     for word in (*_WORDS, *_NANS):
-        found = text.find(word, begin)
-        while found != -1:
-            end = text.find(b"\n", found)
-            end = len(text) if end == -1 else end
-            spans.add((text.rfind(b"\n", 0, found) + 1, end))
-            found = text.find(word, end)
+        place = text.find(word, begin)
+        while place != -1:
+            start = text.rfind(b"\n", 0, place) + 1
+            end = text.find(b"\n", place)
+            if end == -1:
+                end = len(text)
+            spans.add((start, end))
+            place = text.find(word, end)
     return sorted(spans)
 
 
@@ -148,29 +175,60 @@ def _decode(text: bytes) -> str:
 
 
 def _examine(text: bytes, start: int, end: int, position: int, findings: Findings) -> None:
+    """Adds what one line tells to the findings."""
     line = _decode(text[start : min(end, start + _LINE_BYTES)])
-    if tasks := _TASKS_ON_NODE.search(line):
-        for first, last in re.findall(r"(\d+)(?:-(\d+))?", tasks[2]):
-            findings.nodes |= dict.fromkeys(range(int(first), min(int(last or first), 99_999) + 1), tasks[1])
+    findings.nodes |= _nodes_by_rank(line)
     ours = _OURS.search(line)
-    cause = ours[1] if ours and ours[1] in CAUSES else _cause_of(line)
-    if cause is None or sum(clue.cause == cause for clue in findings.clues) >= 20:
+    if ours and ours[1] in CAUSES:
+        cause: str | None = ours[1]
+    else:
+        cause = _cause_of(line)
+    if cause is None or sum(clue.cause == cause for clue in findings.clues) >= _MOST_CLUES_OF_A_CAUSE:
         return
     rank = _first_group(_RANK, line)
-    frames = _traceback_before(text[max(0, start - _CONTEXT_BYTES) : start], rank) if _EXCEPTION.search(line) else []
-    if frames is None or (cause == "user_code" and not frames and not ours):
+    frames: list[str] | None = []
+    if _EXCEPTION.search(line):
+        frames = _traceback_before(text[max(0, start - _CONTEXT_BYTES) : start], rank)
+    if frames is None:
         return
-    node = None if " CANCELLED AT " in line else _first_group(_NODE, line)  # that line names a survivor
-    stated = line[ours.end() :] if ours else None
-    findings.clues.append(Clue(cause, position, [*frames, line], int(rank) if rank else None, node, stated))
+    if cause == "user_code" and not frames and not ours:  # it only mentions an exception
+        return
+    stated = None
+    if ours:
+        stated = line[ours.end() :]
+    rank_number = int(rank) if rank else None
+    findings.clues.append(Clue(cause, position, [*frames, line], rank_number, _node_named_in(line), stated))
+
+
+def _nodes_by_rank(line: str) -> dict[int, str]:
+    """Empty unless srun says in this line which tasks a node had."""
+    match = _TASKS_ON_NODE.search(line)
+    if match is None:
+        return {}
+    node, spans = match.groups()
+    nodes = {}
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", spans):
+        for rank in range(int(first), min(int(last or first), _HIGHEST_RANK) + 1):
+            nodes[rank] = node
+    return nodes
+
+
+def _node_named_in(line: str) -> str | None:
+    if " CANCELLED AT " in line:  # that line names a survivor
+        return None
+    return _first_group(_NODE, line)
 
 
 def _cause_of(line: str) -> str | None:
     if _RETRY.search(line) or line.startswith("  sample "):  # the worker shows the data there
         return None
     for name, sign in _SIGNS:
-        if found := sign.search(line):
-            return None if _HARMLESS.search(line[: found.start()]) else name
+        match = sign.search(line)
+        if match is None:
+            continue
+        if _HARMLESS.search(line[: match.start()]):
+            return None
+        return name
     exception = _EXCEPTION.search(line)
     if exception and not _AFTERMATH.search(line) and not _HARMLESS.search(line[: exception.start()]):
         return "user_code"
@@ -183,13 +241,15 @@ def _traceback_before(before: bytes, rank: str | None) -> list[str] | None:
         return []
     lines = [line for line in _decode(before).split("\n")[-400:] if _first_group(_RANK, line) == rank]
     frame: list[str] = []
-    for index in range(len(lines) - 1, -1, -1):
+    for index in reversed(range(len(lines))):
         line = lines[index]
         if not frame and re.search(r'File ".*", line \d+', line):
             frame = lines[index : index + 2]
         elif "Traceback (most recent call last)" in line:
             heading = " ".join(lines[max(0, index - 1) : index + 1])
-            return None if _announces_swallowing(heading) else frame or [line]
+            if _announces_swallowing(heading):
+                return None
+            return frame or [line]
         elif _EXCEPTION.search(line) and not re.search(r"(^|:) {3,}", line):
             break
     return frame
@@ -198,13 +258,15 @@ def _traceback_before(before: bytes, rank: str | None) -> list[str] | None:
 def _announces_swallowing(heading: str) -> bool:
     """An unrelated warning often stands just above a fatal traceback, so it must also lead into it."""
     above = heading.partition("Traceback")[0].rstrip()
-    return (
-        "Exception ignored" in above
-        or "Logging error" in above
-        or (above.endswith(":") and not above.endswith("]:") and bool(_SWALLOWED.search(above)))
-    )
+    if "Exception ignored" in above or "Logging error" in above:
+        return True
+    leads_into_it = above.endswith(":") and not above.endswith("]:")
+    return leads_into_it and _SWALLOWED.search(above) is not None
 
 
 def _first_group(pattern: re.Pattern[str], line: str) -> str | None:
-    found = pattern.search(line)
-    return next(filter(None, found.groups())) if found else None
+    """The text of whichever alternative matched."""
+    match = pattern.search(line)
+    if match is None:
+        return None
+    return next(group for group in match.groups() if group)

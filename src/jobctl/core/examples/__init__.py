@@ -41,7 +41,7 @@ class Tokenizer(Protocol):
 
 
 def shared_length(*sequences: Sequence[Any]) -> int:
-    """Of the start that they all have."""
+    """The length of the start that all the sequences have."""
     for place, items in enumerate(zip(*sequences, strict=False)):
         if len(set(items)) > 1:
             return place

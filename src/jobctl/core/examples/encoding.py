@@ -43,8 +43,9 @@ class Example(NamedTuple):
     def cut(self, max_length: int | None, truncation_mode: str | None) -> "Example":
         if max_length is None:
             return self
-        kept = slice(-max_length, None) if truncation_mode == "keep_end" else slice(max_length)
-        return Example(self.input_ids[kept], self.labels[kept])
+        if truncation_mode == "keep_end":
+            return Example(self.input_ids[-max_length:], self.labels[-max_length:])
+        return Example(self.input_ids[:max_length], self.labels[:max_length])
 
 
 class Pair(NamedTuple):
@@ -59,7 +60,7 @@ class Pair(NamedTuple):
 
 def encode_supervised(record: Record, tokenizer: Tokenizer, rules: LossRules) -> Example:
     if TOKENS in record:
-        return _of_tokens(record, rules)
+        return _example_from_tokens(record, rules)
     masks = []
     if is_chat(record):
         chat = chat_of(record, record.get("messages") or record["prompt"] + record["completion"], {})
@@ -69,9 +70,9 @@ def encode_supervised(record: Record, tokenizer: Tokenizer, rules: LossRules) ->
         if any(map(has_no_loss, chat.turns)):
             masks.append(_weight_mask(chat, tokenizer))
     elif "prompt" in record:
-        ids = tokenizer.encode(record["prompt"] + _ended(record["completion"], tokenizer))
+        ids = tokenizer.encode(record["prompt"] + _with_end_token(record["completion"], tokenizer))
     else:
-        ids = tokenizer.encode(_ended(record[rules.text_field], tokenizer))
+        ids = tokenizer.encode(_with_end_token(record[rules.text_field], tokenizer))
     if "completion" in record and rules.completion_only:
         # Tokens may merge across the two, so the answer begins where they leave the prompt's.
         start = shared_length(encode_prompt(record, tokenizer), ids)
@@ -80,12 +81,13 @@ def encode_supervised(record: Record, tokenizer: Tokenizer, rules: LossRules) ->
 
 
 def encode_pair(record: Record, tokenizer: Tokenizer) -> Pair:
-    record = record if "prompt" in record else _with_prompt_apart(record)
+    if "prompt" not in record:
+        record = _with_prompt_apart(record)
     if is_chat(record):
         chats = [chat_of(record, record["prompt"] + record[column], {}) for column in PREFERENCE]
         chosen, rejected = map(tokenizer.encode_chat, chats)
     else:
-        texts = [record["prompt"] + _ended(record[column], tokenizer) for column in PREFERENCE]
+        texts = [record["prompt"] + _with_end_token(record[column], tokenizer) for column in PREFERENCE]
         chosen, rejected = map(tokenizer.encode, texts)
     prompt = encode_prompt(record, tokenizer)
     start = shared_length(prompt, chosen, rejected)
@@ -102,7 +104,9 @@ def encoder_limit(max_length: int | None, tokenizers_limit: float | None) -> int
     """The most tokens of a classifier's or an encoder's input."""
     if max_length:
         return max_length
-    return int(tokenizers_limit) if tokenizers_limit and tokenizers_limit < _NO_LIMIT else _USUAL_LIMIT
+    if tokenizers_limit and tokenizers_limit < _NO_LIMIT:
+        return int(tokenizers_limit)
+    return _USUAL_LIMIT
 
 
 def require_room(prompt_length: int, positions: int | None, where: str) -> None:
@@ -114,16 +118,21 @@ def require_room(prompt_length: int, positions: int | None, where: str) -> None:
         raise bad(where, cause, "shorten it, or remove the row")
 
 
-def _of_tokens(record: Record, rules: LossRules) -> Example:
+def _example_from_tokens(record: Record, rules: LossRules) -> Example:
     if "labels" in record:
         return Example(record[TOKENS], record["labels"])
-    columns = ["assistant_masks", "completion_mask"] if rules.completion_only else ["assistant_masks"]
+    columns = ["assistant_masks"]
+    if rules.completion_only:
+        columns.append("completion_mask")
     return _masked(record[TOKENS], [record[column] for column in columns if column in record])
 
 
 def _masked(ids: list[int], masks: list[list[bool]]) -> Example:
     """A token carries loss if every mask lets it."""
-    return Example(ids, [token if all(lets) else IGNORED for token, *lets in zip(ids, *masks, strict=True)])
+    labels = list(ids)
+    for mask in masks:
+        labels = [label if carries_loss else IGNORED for label, carries_loss in zip(labels, mask, strict=True)]
+    return Example(ids, labels)
 
 
 def _weight_mask(chat: Chat, tokenizer: Tokenizer) -> list[bool]:
@@ -137,14 +146,17 @@ def _weight_mask(chat: Chat, tokenizer: Tokenizer) -> list[bool]:
     return [not any(start in span for span in spans) for start in tokenizer.token_starts(chat)]
 
 
-def _ended(text: str, tokenizer: Tokenizer) -> str:
+def _with_end_token(text: str, tokenizer: Tokenizer) -> str:
     end = tokenizer.eos_token or ""
-    return text if text.endswith(end) else text + end
+    if text.endswith(end):
+        return text
+    return text + end
 
 
 def _with_prompt_apart(record: Record) -> Record:
     """The prompt is what both answers begin with, less a space, which belongs to the next word."""
-    chosen, rejected = (record[column] for column in PREFERENCE)
+    chosen = record["chosen"]
+    rejected = record["rejected"]
     length = 0
     while length < min(len(chosen), len(rejected)) - 1 and chosen[length] == rejected[length]:
         length += 1

@@ -27,17 +27,23 @@ def of_example(example: Example, tokenizer: Tokenizer) -> str:
         so_far = tokenizer.decode(example.input_ids[:end])  # a piece decoded alone may lose its leading space
         piece = so_far[len(before) :]
         before = so_far
-        pieces.append(bracketed(piece) if carries_loss else piece)
+        if carries_loss:
+            piece = bracketed(piece)
+        pieces.append(piece)
     return "".join(pieces)
 
 
 def of_pair(examples: list[Example], tokenizer: Tokenizer) -> str:
-    return "\n".join(f"{name}: {of_example(each, tokenizer)}" for name, each in zip(PREFERENCE, examples, strict=True))
+    lines = [f"{name}: {of_example(example, tokenizer)}" for name, example in zip(PREFERENCE, examples, strict=True)]
+    return "\n".join(lines)
 
 
 def of_prompt(ids: list[int], tokenizer: Tokenizer, task: str) -> str:
     """`generate` trains nothing, so nothing of its prompt is in brackets."""
-    return tokenizer.decode(ids) + (bracketed(GENERATED[task]) if task in GENERATED else "")
+    prompt = tokenizer.decode(ids)
+    if task not in GENERATED:
+        return prompt
+    return prompt + bracketed(GENERATED[task])
 
 
 def of_target(source: str, target: str) -> str:

@@ -29,8 +29,11 @@ class TemplateCheck:
 
     def adapted(self, record: Record) -> Record:
         """A conversational record as this template wants it."""
-        columns = [column for column in TURN_COLUMNS if column in record]
-        return record | {column: [self._adapted_turn(turn) for turn in record[column]] for column in columns}
+        adapted = dict(record)
+        for column in TURN_COLUMNS:
+            if column in record:
+                adapted[column] = [self._adapted_turn(turn) for turn in record[column]]
+        return adapted
 
     def require_whole(self, record: Record, where: str) -> None:
         """Raises InputError unless the template writes all of a conversational record."""
@@ -39,7 +42,9 @@ class TemplateCheck:
             raise bad(where, cause, "set model.chat_template to a Jinja file, or data.layout to plain")
         for chat in self._chats_in(self.adapted(record)):
             self._check_roles(chat, where)
-            self._check_text(self._as_processors_give_it(chat, where) if "images" in record else chat, where)
+            if "images" in record:
+                chat = self._as_processors_give_it(chat, where)
+            self._check_text(chat, where)
 
     def ignores_tools(self, record: Record) -> bool:
         """Whether the descriptions of the record's tools leave no trace."""
@@ -111,7 +116,9 @@ def _with_arguments_as_text(call: Record) -> Record:
 
 
 def _as_parts(content: str | list[Record]) -> list[Record]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return content
 
 
 def _may_be_dropped(piece: Piece, chat: Chat) -> bool:

@@ -7,7 +7,12 @@ from jobctl.core.data import Record
 from jobctl.core.data.turns import REASONING_KEYS, Turn
 from jobctl.core.examples import Chat, Tokenizer, shared_length
 
-TEXT, REASONING, CALL, ARGUMENTS = "text", "reasoning", "tool call", "tool call's arguments"
+# The kinds of piece, as an error names them.
+TEXT = "text"
+REASONING = "reasoning"
+CALL = "tool call"
+ARGUMENTS = "tool call's arguments"
+
 # No filter of a template changes these characters, whether it escapes, encodes or changes case.
 _MARK = re.compile(r"@~(\d+)~@")
 _THINK_TAG = re.compile(r"(</?think>)")
@@ -27,11 +32,11 @@ class Trace:
         self.chat = chat._replace(turns=[self._marked_turn(index, turn) for index, turn in enumerate(chat.turns)])
 
     def lost_in(self, rendered: str) -> list[Piece]:
-        found = set(map(int, _MARK.findall(rendered)))
-        return [piece for number, piece in enumerate(self._pieces) if number not in found]
+        rendered_marks = {int(number) for number in _MARK.findall(rendered)}
+        return [piece for number, piece in enumerate(self._pieces) if number not in rendered_marks]
 
     def span_of_turn(self, index: int, rendered: str, tokenizer: Tokenizer) -> range:
-        """Of its header, its text and its end token, in the text without marks."""
+        """Where a turn's header, text and end token lie in the text without marks."""
         marks = self._marks_of(index, rendered)
         if not marks:
             return range(0)
@@ -95,7 +100,7 @@ class Trace:
         return call | {"function": {"name": name, "arguments": arguments}}
 
     def _marked_text(self, text: str, piece: Piece) -> str:
-        """Within its margins, which a template may trim."""
+        """The text with marks inside its margins, which a template may trim."""
         return _WITHOUT_MARGINS.sub(lambda core: self._mark(piece) + core[0] + self._mark(piece), text)
 
     def _mark(self, piece: Piece) -> str:

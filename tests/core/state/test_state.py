@@ -25,7 +25,7 @@ def test_a_running_requeued_job_counts_stored_live_and_not_yet_stored_allocation
     stored = Accounting([row("REQUEUED", 0, 900)], restarts=1, final=False)
     job = Job(SUBMISSION, [stay(0, 1, 899), stay(1, 1000, 1900), stay(2, 2000, 2010)], stored)
     seen = QueueAnswer(QueueRow("a.b.train-1", row("RUNNING", 2000, 900, "squeue"), restarts=2))
-    found = job_state.of(job, seen, NOW)
+    found = job_state.derive(job, seen, NOW)
     assert [each.source for each in found.allocations] == ["sacct", "clock", "squeue"]
     assert found.gpu_hours == 3
 
@@ -41,7 +41,7 @@ def test_rows_that_lag_behind_are_not_stored_as_final():
 def test_a_job_cancelled_just_after_a_requeue_is_cancelled():
     job = Job(SUBMISSION, [stay(0, 0, 9)])
     accounting = job_state.accounting_from(job, QueueAnswer(), [row("REQUEUED", 0, 10)], NOW)
-    assert job_state.of(Job(SUBMISSION, job.stays, accounting), None, NOW).was_cancelled
+    assert job_state.derive(Job(SUBMISSION, job.stays, accounting), None, NOW).was_cancelled
 
 
 def test_a_suspended_job_or_one_in_a_new_state_is_not_over():

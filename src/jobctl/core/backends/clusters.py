@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import re
 from collections.abc import Iterator
 
 from jobctl.core.backends import commands
@@ -14,11 +13,11 @@ _PATIENCE_S = 5
 
 
 def default() -> str | None:
-    """The one that a command reaches unless it is told another. None if SLURM does not say."""
+    """The cluster that a command reaches unless it is told another. None if SLURM does not say."""
     if "SLURM_JOB_ID" in os.environ and "SLURM_CLUSTER_NAME" in os.environ:
         return os.environ["SLURM_CLUSTER_NAME"]
     with passing_over(SchedulerError):
-        return _configured(os.environ.get("SLURM_CONF"))
+        return _configured_name(os.environ.get("SLURM_CONF"))
     return None
 
 
@@ -26,10 +25,17 @@ def is_other(name: str | None) -> bool:
     return name is not None and default() not in (None, name)
 
 
+def name_if_other(name: str | None) -> str | None:
+    """What --clusters must be told. None for the default cluster."""
+    if is_other(name):
+        return name
+    return None
+
+
 @contextlib.contextmanager
 def on(name: str | None) -> Iterator[None]:
-    """This thread's commands go to that cluster. They fail if it shares no slurmdbd with this one."""
-    before = commands.target.set(name if is_other(name) else None)
+    """Sends this thread's commands to that cluster. They fail if it shares no slurmdbd with this one."""
+    before = commands.target.set(name_if_other(name))
     try:
         yield
     finally:
@@ -37,11 +43,10 @@ def on(name: str | None) -> Iterator[None]:
 
 
 @functools.cache
-def _configured(_conf: str | None) -> str | None:
+def _configured_name(_conf: str | None) -> str | None:
     before = commands.target.set(None)
     try:
         config = commands.call(["scontrol", "show", "config"], timeout_s=_PATIENCE_S)
     finally:
         commands.target.reset(before)
-    found = re.search(r"^ClusterName\s*= *(\S+)", config, re.M)
-    return found[1] if found else None
+    return commands.setting_in(config, "ClusterName")

@@ -1,6 +1,7 @@
 """Running SLURM's commands, in an environment that cannot change what they do."""
 
 import os
+import re
 import shlex
 import subprocess
 from collections.abc import Iterable, Mapping
@@ -13,6 +14,8 @@ from jobctl.core.store.spec import Options
 PATIENCE_S = 30
 target: ContextVar[str | None] = ContextVar("cluster", default=None)  # see clusters.py
 
+_DEFAULTS_OF_QUERIES = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SCONTROL_")
+_SET_BY_THIS_JOB = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_")
 _CONNECTION = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
@@ -30,7 +33,7 @@ _RIVALS = {
 
 
 class CommandMissing(SchedulerError):
-    pass
+    """SLURM's command is not installed here."""
 
 
 class CommandFailed(SchedulerError):
@@ -40,45 +43,73 @@ class CommandFailed(SchedulerError):
 def call(
     argv: list[str], *, env: Mapping[str, str] | None = None, timeout_s: float = PATIENCE_S, remarks: bool = False
 ) -> str:
-    """Its output; with `remarks`, what it said on stderr instead."""
+    """Runs one of SLURM's commands. Returns its stdout, or with `remarks` its stderr."""
     if env is None:
-        formats = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SCONTROL_")
-        env = {name: value for name, value in os.environ.items() if not name.startswith(formats)}
-        env |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}  # else a list of tasks is cut short
+        env = _query_environment()
     env = {name: value for name, value in env.items() if name != "SLURM_CLUSTERS"}
-    if cluster := target.get():
-        argv = [argv[0], f"--clusters={cluster}", *argv[1:]] if argv[0] != "sacctmgr" else argv
+    command = argv[0]
+    cluster = target.get()
+    if cluster and command != "sacctmgr":
+        argv = [command, f"--clusters={cluster}", *argv[1:]]
     LOG.debug("calling %s", shlex.join(argv))
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=timeout_s
         )
     except FileNotFoundError:
-        raise CommandMissing(f"{argv[0]} was not found on this machine") from None
+        raise CommandMissing(f"{command} was not found on this machine") from None
     except subprocess.TimeoutExpired:
-        LOG.debug("%s timed out", argv[0])
-        raise CommandFailed(f"{argv[0]} timed out after {timeout_s:.0f} s") from None
-    if done.returncode != 0:
-        LOG.debug("%s exited with code %d: %s", argv[0], done.returncode, done.stderr.strip())
-        raise CommandFailed(done.stderr.strip() or f"{argv[0]} exited with code {done.returncode}")
-    return done.stderr if remarks else done.stdout
+        LOG.debug("%s timed out", command)
+        raise CommandFailed(f"{command} timed out after {timeout_s:.0f} s") from None
+    if process.returncode != 0:
+        LOG.debug("%s exited with code %d: %s", command, process.returncode, process.stderr.strip())
+        raise CommandFailed(process.stderr.strip() or f"{command} exited with code {process.returncode}")
+    if remarks:
+        return process.stderr
+    return process.stdout
+
+
+def _query_environment() -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_DEFAULTS_OF_QUERIES)}
+    env["SLURM_TIME_FORMAT"] = "%s"
+    env["SLURM_BITSTR_LEN"] = "0"  # else a list of tasks is cut short
+    return env
+
+
+def setting_in(config: str, name: str) -> str | None:
+    """One value in the output of `scontrol show config`."""
+    match = re.search(rf"^{name}\s*= *(\S+)", config, re.M)
+    if match is None:
+        return None
+    return match[1]
 
 
 def flags(options: Options) -> list[str]:
-    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items() if value]
+    words = []
+    for name, value in options.items():
+        if value is True:
+            words.append(f"--{name}")
+        elif value:
+            words.append(f"--{name}={value}")
+    return words
 
 
 def submission_environment(options: Iterable[str], secrets: Mapping[str, str]) -> dict[str, str]:
     """This process's environment, less what a new job must not inherit."""
-    rivals = {"SBATCH_ARRAY_INX", "SBATCH_WAIT", "SBATCH_ERROR", "SBATCH_CLUSTERS", *_RANK, *_DEVICES}
+    dropped = {"SBATCH_ARRAY_INX", "SBATCH_WAIT", "SBATCH_ERROR", "SBATCH_CLUSTERS", *_RANK, *_DEVICES}
     for option in options:
-        rivals.update(f"SBATCH_{name}" for name in _RIVALS.get(option, (option.upper().replace("-", "_"),)))
+        dropped.update(_rival_variables(option))
     if "SLURM_JOB_ID" in os.environ:
-        rivals.add("TMPDIR")  # often made for one job, and removed with it
-    inherited = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_")
-    kept = {
-        name: value
-        for name, value in os.environ.items()
-        if name in _CONNECTION or not (name in rivals or name.startswith(inherited))
-    }
-    return kept | dict(secrets)
+        dropped.add("TMPDIR")  # often made for one job, and removed with it
+    env = {}
+    for name, value in os.environ.items():
+        is_dropped = name in dropped or name.startswith(_SET_BY_THIS_JOB)
+        if name in _CONNECTION or not is_dropped:
+            env[name] = value
+    env.update(secrets)
+    return env
+
+
+def _rival_variables(option: str) -> list[str]:
+    like_the_option = option.upper().replace("-", "_")
+    return [f"SBATCH_{name}" for name in _RIVALS.get(option, (like_the_option,))]

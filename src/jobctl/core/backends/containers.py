@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from jobctl.core.backends.backend import backend_of
 from jobctl.core.hub import Hub
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
@@ -14,7 +15,7 @@ _CLEANING = {"--cleanenv", "-e", "--containall", "-C", "--compat"}  # drop every
 
 @dataclass(frozen=True)
 class Entry:
-    """What takes a command inside."""
+    """The srun options, command prefix and variables that take a command into a container."""
 
     srun: list[str] = field(default_factory=list)
     prefix: list[str] = field(default_factory=list)
@@ -22,19 +23,23 @@ class Entry:
 
 
 def entry_for(run: Run, spec: JobSpec, shape: Shape, own_folders: list[str | None]) -> Entry:
-    if spec.site.container is None:
+    container = spec.site.container
+    if container is None:
         return Entry()
-    hub = Hub(os.environ | shape.env)
-    folders = [
-        *(str(folder) for folder in (run.home, run.storage, hub.home, hub.downloads, hub.datasets)),
-        *(spec.workdir, spec.code.root, *own_folders, spec.model.get("name"), spec.model.get("tokenizer_path")),
-        *(os.path.dirname(file.path) for file in spec.data_files() if not file.snapshot),
-    ]
+    folders = [*_folders_of_run(run, spec, shape), *own_folders]
     with_gpus = spec.device != "cpu" and shape.gpus > 0
-    found = entry(spec.site.container, folders, shape.env, with_gpus=with_gpus, by_srun=spec.backend != "local")
-    if found.prefix and _CLEANING.intersection(spec.site.container["options"]):
-        return replace(found, prefix=[*_passing_variables(spec.site.container["runtime"], spec.secrets), *found.prefix])
-    return found
+    plain = entry(container, folders, shape.env, with_gpus=with_gpus, by_srun=backend_of(spec).uses_slurm)
+    if plain.prefix and _CLEANING.intersection(container["options"]):
+        return replace(plain, prefix=[*_passing_variables(container["runtime"], spec.secrets), *plain.prefix])
+    return plain
+
+
+def _folders_of_run(run: Run, spec: JobSpec, shape: Shape) -> list[str | None]:
+    hub = Hub(os.environ | shape.env)
+    folders: list[str | None] = [str(run.home), str(run.storage), str(hub.home), str(hub.downloads), str(hub.datasets)]
+    folders += [spec.workdir, spec.code.root, spec.model.get("name"), spec.model.get("tokenizer_path")]
+    folders += [os.path.dirname(file.path) for file in spec.data_files() if not file.snapshot]
+    return folders
 
 
 def _passing_variables(runtime: str, secrets: list[str]) -> list[str]:
@@ -51,22 +56,50 @@ def entry(
     container: Json, folders: list[str | None], env: Mapping[str, str], *, with_gpus: bool, by_srun: bool
 ) -> Entry:
     """`folders` appear inside under their own names. `env` beats the image's variables, which beat the host's."""
-    mounts = [f"{folder}:{folder}" for folder in _outermost(folders)]
-    mounts += [each if ":" in each else f"{each}:{each}" for each in map(os.path.expandvars, container["mounts"])]
+    mounts = _mounts(container, folders)
     env = {"PYTHONNOUSERSITE": "1", **env}  # ~/.local is visible inside, and would shadow the image's packages
-    if container["runtime"] == "pyxis":
-        options: Options = {"image": container["image"], "mounts": ",".join(mounts), "env": ",".join(env)}
-        flags = [f"--container-{name}={value}" for name, value in options.items() if value]
-        return Entry([*flags, *container["options"]], [], env) if by_srun else Entry()
-    binds = [f"--bind={mount}" for mount in mounts]
-    # Without --no-eval, a $(…) in an argument or a variable would be run.
-    prefix = [container["runtime"], "exec", "--no-eval", *(["--nv"] if with_gpus else []), *binds]
-    passed = {f"{container['runtime'].upper()}ENV_{name}": value for name, value in env.items()}
-    return Entry([], [*prefix, *container["options"], container["image"]], passed)
+    if container["runtime"] != "pyxis":
+        return _entry_by_exec(container, mounts, env, with_gpus)
+    if not by_srun:
+        return Entry()
+    options: Options = {"image": container["image"], "mounts": ",".join(mounts), "env": ",".join(env)}
+    flags = [f"--container-{name}={value}" for name, value in options.items() if value]
+    return Entry(srun=[*flags, *container["options"]], env=env)
+
+
+def _entry_by_exec(container: Json, mounts: list[str], env: Mapping[str, str], with_gpus: bool) -> Entry:
+    """For Apptainer and Singularity."""
+    runtime = container["runtime"]
+    prefix = [runtime, "exec", "--no-eval"]  # without it, a $(…) in an argument or a variable would be run
+    if with_gpus:
+        prefix.append("--nv")
+    prefix += [f"--bind={mount}" for mount in mounts]
+    prefix += [*container["options"], container["image"]]
+    return Entry(prefix=prefix, env={f"{runtime.upper()}ENV_{name}": value for name, value in env.items()})
+
+
+def _mounts(container: Json, folders: list[str | None]) -> list[str]:
+    """Each as OUTSIDE:INSIDE."""
+    mounts = [f"{folder}:{folder}" for folder in _outermost(folders)]
+    for written in container["mounts"]:
+        mount = os.path.expandvars(written)
+        if ":" not in mount:
+            mount = f"{mount}:{mount}"
+        mounts.append(mount)
+    return mounts
 
 
 def _outermost(folders: list[str | None]) -> list[str]:
-    """Both runtimes split their lists at , and :, so a name with either is left to the user's own mounts."""
-    usable = {each for each in folders if each and os.path.isabs(each) and os.path.exists(each)}
-    usable = {each for each in usable if each != "/" and not set(each) & set(",:")}
-    return sorted(each for each in usable if not any(each.startswith(f"{other}/") for other in usable))
+    mountable = {folder for folder in folders if folder and _can_mount(folder)}
+    outermost = []
+    for folder in sorted(mountable):
+        if not any(folder.startswith(f"{other}/") for other in mountable):
+            outermost.append(folder)
+    return outermost
+
+
+def _can_mount(folder: str) -> bool:
+    # Both runtimes split their lists at , and :, so a name with either is left to the user's own mounts.
+    if folder == "/" or "," in folder or ":" in folder:
+        return False
+    return os.path.isabs(folder) and os.path.exists(folder)

@@ -37,15 +37,12 @@ def keep_away(job_id: str, nodes: list[str]) -> None:
 
 
 def mail_at_end(job_id: str, address: str | None) -> None:
-    """Whether SLURM mails when this job ends, however it ends."""
-    call(
-        [
-            "scontrol",
-            "update",
-            f"JobId={job_id}",
-            *([f"MailUser={address}", "MailType=END,FAIL"] if address else ["MailType=NONE"]),
-        ]
-    )
+    """Has SLURM mail to this address when the job ends, however it ends. None turns its mail off."""
+    if address:
+        settings = [f"MailUser={address}", "MailType=END,FAIL"]
+    else:
+        settings = ["MailType=NONE"]
+    call(["scontrol", "update", f"JobId={job_id}", *settings])
 
 
 def forbid_requeueing(job_id: str) -> None:
@@ -54,8 +51,8 @@ def forbid_requeueing(job_id: str) -> None:
 
 def counts_preemptions() -> bool:
     """From 24.05, SLURM requeues a job that exits in its grace time, and holds it for good the fifth time."""
-    found = re.search(r"(\d+)\.(\d+)", call(["scontrol", "--version"]))
-    return found is not None and (int(found[1]), int(found[2])) >= (24, 5)
+    version = re.search(r"(\d+)\.(\d+)", call(["scontrol", "--version"]))
+    return version is not None and (int(version[1]), int(version[2])) >= (24, 5)
 
 
 def host_names(node_list: str) -> list[str]:
@@ -70,5 +67,7 @@ def nodes_down(nodes: list[str]) -> list[str]:
 
 
 def usable_nodes(partition: str | None) -> set[str]:
-    selection = [f"--partition={partition}"] if partition else []
-    return set(call(["sinfo", "--noheader", "--Node", *selection, "--format=%N"]).split())
+    argv = ["sinfo", "--noheader", "--Node"]
+    if partition:
+        argv.append(f"--partition={partition}")
+    return set(call([*argv, "--format=%N"]).split())

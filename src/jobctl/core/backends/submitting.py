@@ -3,11 +3,12 @@
 import re
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from jobctl.core.backends import queries
+from jobctl.core.backends import clusters, commands, queries
 from jobctl.core.backends.commands import CommandFailed, CommandMissing, call, flags, submission_environment
+from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import SchedulerError
 from jobctl.core.store.jobs import Submission
 from jobctl.core.store.spec import Options
@@ -40,15 +41,22 @@ def is_silence(words: str) -> bool:
     return bool(_TEMPORARY.search(words))
 
 
+def _remedy_for(words: str) -> str:
+    for sign, remedy in _REMEDIES.items():
+        if sign in words.lower():
+            return remedy
+    return "compare the #SBATCH lines of `jobctl plan` with your site's guide"
+
+
 class Refused(SchedulerError):
-    """No job was queued."""
+    """No job was queued. `words` are SLURM's own."""
 
     def __init__(self, words: str) -> None:
-        fallback = "compare the #SBATCH lines of `jobctl plan` with your site's guide"
-        remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in words.lower()), fallback)
-        super().__init__(f"{words}\n  {remedy}")
+        super().__init__(f"{words}\n  {_remedy_for(words)}")
         self.words = words
         self.is_about_count = bool(_TOO_MANY.search(words))
+        self.is_about_arrays = "job array" in words
+        self.is_about_nodes = "node" in words.lower()
         self.temporary = self.is_about_count or is_silence(words)
 
 
@@ -58,11 +66,14 @@ class Unanswered(SchedulerError):
 
 @dataclass(frozen=True)
 class Request:
+    """A batch script, and all that it is started with."""
+
     script: Path
     args: list[str]
     in_script: Options
     extra: Options  # known only now, so passed on the command line
     env: Mapping[str, str]
+    avoided_nodes: list[str] = field(default_factory=list)  # excluded, unless SLURM then refuses the job
 
 
 Sender = Callable[[Request], str]
@@ -85,7 +96,22 @@ def held_job(options: Options, name: str) -> str:
     return sbatch(Request(Path("--wrap=true"), [], {}, options, env))
 
 
-def submit(request: Request, submission: Submission, send: Sender = sbatch) -> str:
+def queue_job(request: Request, submission: Submission, send: Sender) -> str:
+    """Queues the job on its cluster, and returns its id. Raises Refused or Unanswered."""
+    with clusters.on(submission.cluster):
+        if commands.target.get():  # submitit cannot be told another cluster
+            send = sbatch
+        if request.avoided_nodes:
+            avoiding = replace(request, extra=request.extra | {"exclude": ",".join(request.avoided_nodes)})
+            try:
+                return _send_once(avoiding, submission, send)
+            except Refused as refusal:
+                if not refusal.is_about_nodes:
+                    raise
+        return _send_once(request, submission, send)
+
+
+def _send_once(request: Request, submission: Submission, send: Sender) -> str:
     """Queues the job at most once: sbatch can time out and still have queued it."""
     try:
         return send(request)
@@ -97,18 +123,19 @@ def submit(request: Request, submission: Submission, send: Sender = sbatch) -> s
         raise Refused(words)
     for pause_s in (0, 2, 5):
         time.sleep(pause_s)
-        try:
-            if job_id := queries.find_by_name(submission.name, submission.user, age_s=0):
+        with passing_over(SchedulerError):
+            job_id = queries.find_by_name(submission.name, submission.user, age_s=0)
+            if job_id:
                 return job_id
-        except SchedulerError:
-            continue
     raise Unanswered(words)
 
 
 def output_pattern(path: Path) -> str:
     """A path as --output reads it: a backslash anywhere turns patterns off, else % starts one."""
     text = str(path)
-    return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
+    if "\\" in text:
+        return text.replace("\\", "\\\\")
+    return text.replace("%", "%%")
 
 
 def fits_in_script(value: str | bool) -> bool:

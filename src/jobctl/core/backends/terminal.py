@@ -14,23 +14,22 @@ _BATCH_ONLY = ("requeue", "no-requeue", "open-mode", "time-min")
 
 
 def srun_in_new_job(options: Options) -> list[str]:
-    return ["srun", *_pty(), *flags({name: value for name, value in options.items() if name not in _BATCH_ONLY})]
+    for_srun = {name: value for name, value in options.items() if name not in _BATCH_ONLY}
+    return ["srun", _terminal_flag(), *flags(for_srun)]
 
 
 def srun_beside(job_id: str | None = None, node: str | None = None) -> list[str]:
-    """In a job that is running, sharing its GPUs."""
-    return [
-        "srun",
-        *_pty(),
-        "--overlap",
-        "--nodes=1",
-        "--ntasks=1",
-        *flags({"jobid": job_id or False, "nodelist": node or False}),
-    ]
+    """An srun into a job that is running, which shares its GPUs."""
+    argv = ["srun", _terminal_flag(), "--overlap", "--nodes=1", "--ntasks=1"]
+    if job_id:
+        argv.append(f"--jobid={job_id}")
+    if node:
+        argv.append(f"--nodelist={node}")
+    return argv
 
 
 def attend(command: list[str], env: Mapping[str, str]) -> int:
-    """Its exit code. Ctrl-C is the command's."""
+    """Runs a command at the user's terminal, and returns its exit code. Ctrl-C is the command's."""
     try:
         LOG.debug("starting %s", shlex.join(command))
         process = subprocess.Popen(command, env=env)
@@ -43,5 +42,7 @@ def attend(command: list[str], env: Mapping[str, str]) -> int:
         signal.signal(signal.SIGINT, before)
 
 
-def _pty() -> list[str]:
-    return ["--pty"] if os.isatty(0) else ["--unbuffered"]
+def _terminal_flag() -> str:
+    if os.isatty(0):
+        return "--pty"
+    return "--unbuffered"

@@ -10,12 +10,12 @@ from jobctl.core.store.run import Run
 from jobctl.core.store.spec import JobSpec
 
 PREFIX = ".jobctl-copy-"
-RERUNS_PROJECT = "inputs/code"
-_WRITTEN = "written.json"
 
 
 @dataclass(frozen=True)
 class Copy:
+    """A copy of the project, and what it held when it was made."""
+
     owner: str
     path: str
     project: str  # where what the job writes belongs
@@ -31,7 +31,7 @@ class Copy:
 
 
 def is_signal(name: str, size_bytes: int) -> bool:
-    """An empty file such as STOP, whose coming and going is a word to the running job."""
+    """Whether it is an empty file such as STOP, whose coming and going is a word to the running job."""
     return size_bytes == 0 and not name.endswith(".py")
 
 
@@ -41,8 +41,9 @@ def owner_of_launch(launch: int) -> str:
 
 def project_of(run: Run, spec: JobSpec) -> Path:
     """A rerun has a project of its own, where the checkout has changed or is somebody else's."""
-    own = run.storage / RERUNS_PROJECT
-    return own if own.is_dir() else Path(spec.code.root)
+    if run.own_project_dir.is_dir():
+        return run.own_project_dir
+    return Path(spec.code.root)
 
 
 def write(run: Run, copy: Copy) -> None:
@@ -58,7 +59,7 @@ def forget(run: Run, owner: str) -> None:
 
 
 def owners(run: Run) -> list[str]:
-    return [name.removesuffix(".json") for name in files.names_in(run.dir / "copies")]
+    return [name.removesuffix(".json") for name in files.names_in(run.copies_dir)]
 
 
 def note_written(run: Run, project: str, names: list[str]) -> None:
@@ -66,34 +67,34 @@ def note_written(run: Run, project: str, names: list[str]) -> None:
     if not names:
         return
     with passing_over(OSError):
-        files.write_json(run.dir / _WRITTEN, sorted({*_written_by(run.dir), *names}))
+        files.write_json(run.written_file, sorted({*_written_by(run), *names}))
         for name in names:
             files.write_bytes(_mark(run.home, os.path.join(project, name)), b"")
 
 
 def written_so_far(run: Run) -> set[str]:
-    """By this run, and by the stages before it."""
-    names = set(_written_by(run.dir))
-    for earlier in run.identity.origin.get("after", []):
-        if (run.dir.with_name(earlier) / "run.json").exists():
-            names |= written_so_far(Run.open(run.dir.with_name(earlier)))
+    """The files of the project that this run, or a stage before it, has written."""
+    names = set(_written_by(run))
+    for earlier in run.earlier_stages():
+        names |= written_so_far(earlier)
     return names
 
 
 def is_output(home: Path, path: str) -> bool:
     """Whether a job of any run wrote it, or a folder above it."""
-    return any(os.path.exists(_mark(home, each)) for each in (path, *map(str, Path(path).parents)))
+    folders = [str(folder) for folder in Path(path).parents]
+    return any(os.path.exists(_mark(home, candidate)) for candidate in (path, *folders))
 
 
-def _written_by(run_dir: Path) -> list[str]:
-    return files.read_json(run_dir / _WRITTEN) or []
+def _written_by(run: Run) -> list[str]:
+    return files.read_json(run.written_file) or []
 
 
 def _mark(home: Path, path: str) -> Path:
-    import hashlib
+    import hashlib  # which loads OpenSSL
 
     return home / "cache" / f"outputs-{os.getuid()}" / hashlib.sha256(os.fsencode(path)).hexdigest()[:20]
 
 
 def _record(run: Run, owner: str) -> Path:
-    return run.dir / "copies" / f"{owner}.json"
+    return run.copies_dir / f"{owner}.json"

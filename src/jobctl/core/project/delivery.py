@@ -13,8 +13,6 @@ from jobctl.core.project.linking import CACHE, is_link_to
 from jobctl.core.store import turns
 from jobctl.core.store.run import Run
 
-UNDELIVERED = "undelivered"  # in the run's storage: what the project could not take
-
 
 def deliver(run: Run, owner: str) -> list[str]:
     """Returns what the user should know. Whoever comes next finishes a delivery that was cut short."""
@@ -35,10 +33,13 @@ def deliver(run: Run, owner: str) -> list[str]:
 
 
 class _Delivery:
+    """The emptying of one copy into its project."""
+
     def __init__(self, run: Run, copy: Copy) -> None:
-        self._run, self._copy = run, copy
+        self._run = run
+        self._copy = copy
         self._folders = set(copy.folders)
-        self._own_earlier = copies.written_so_far(run)
+        self._written_earlier = copies.written_so_far(run)
         self.written: list[str] = []
         self.notes: list[str] = []
 
@@ -47,13 +48,14 @@ class _Delivery:
         if not here.is_dir():
             return
         for entry in sorted(os.listdir(here)):
-            self._deal_with(os.path.join(folder, entry))
+            self._deliver_entry(os.path.join(folder, entry))
         self._withdraw_links(folder)
         with passing_over(OSError):  # NFS keeps a file that is still open
             here.rmdir()
 
-    def _deal_with(self, name: str) -> None:
-        source, target = Path(self._copy.path, name), Path(self._copy.project, name)
+    def _deliver_entry(self, name: str) -> None:
+        source = Path(self._copy.path, name)
+        target = Path(self._copy.project, name)
         if is_link_to(source, target) or self._is_as_unpacked(name, source):
             source.unlink()
         elif source.name == CACHE:
@@ -67,8 +69,9 @@ class _Delivery:
         if name not in self._copy.members or _is_real_folder(source):
             return False
         status = source.lstat()
+        size_bytes, _ = self._copy.members[name]
         # A node that died may have left it empty.
-        return status.st_mtime == self._copy.unpacked_date and status.st_size in (0, self._copy.members[name][0])
+        return status.st_mtime == self._copy.unpacked_date and status.st_size in (0, size_bytes)
 
     def _move(self, name: str, source: Path, target: Path) -> None:
         try:
@@ -79,7 +82,7 @@ class _Delivery:
                 shutil.move(source, self._make_room(name, source, target))
             self.written.append(name)
         except OSError as error:
-            kept = self._run.storage / UNDELIVERED / self._copy.owner / name
+            kept = self._run.undelivered_dir / self._copy.owner / name
             kept.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(source, kept)
             self.notes.append(f"{name} is kept as {kept}, since {target} cannot be written: {error.strerror}")
@@ -105,7 +108,7 @@ class _Delivery:
             target = target.resolve()  # the snapshot has a linked file's content
         if not os.path.lexists(target):
             return target
-        is_newer = target.lstat().st_mtime >= self._copy.taken_at and name not in self._own_earlier
+        is_newer = target.lstat().st_mtime >= self._copy.taken_at and name not in self._written_earlier
         are_files = source.is_file() and target.is_file()
         if are_files:
             shutil.copymode(target, source)
@@ -116,7 +119,7 @@ class _Delivery:
         return target
 
     def _withdraw_links(self, folder: str) -> None:
-        """Those to files that the job has removed again."""
+        """Removes the project's links to files that the job has removed again."""
         with passing_over(OSError):
             for entry in list(os.scandir(Path(self._copy.project, folder))):
                 if entry.is_symlink() and is_link_to(entry, Path(self._copy.path, folder, entry.name)):

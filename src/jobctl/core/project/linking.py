@@ -13,11 +13,14 @@ CACHE = "__pycache__"
 
 
 class Linker:
+    """Keeps the links between one copy and its project up to date."""
+
     def __init__(self, run: Run, code: Code, copy: Copy) -> None:
-        self._run, self._copy = run, copy
+        self._run = run
+        self._copy = copy
         self._left_out = {*code.left_out, *copies.written_so_far(run)}
         self._seen_in_copy: set[str] = set()  # so that what the job removes stays removed
-        self._shown: set[str] = set()
+        self._linked_into_project: set[str] = set()
 
     def link(self) -> None:
         for folder in self._copy.folders:
@@ -25,23 +28,23 @@ class Linker:
             in_project = _names_in(self._copy.project, folder)
             self._seen_in_copy |= in_copy
             for name in in_project - self._seen_in_copy:
-                self._let_in(name)
+                self._link_into_copy(name)
             for name in in_copy - in_project:
                 if self._is_withdrawn_signal(name):
                     os.unlink(self._in_copy(name))
                 else:
-                    self._show(name)
-        for name in list(self._shown):
+                    self._link_into_project(name)
+        for name in list(self._linked_into_project):
             self._withdraw_if_gone(name)
 
-    def _let_in(self, name: str) -> None:
+    def _link_into_copy(self, name: str) -> None:
         original = os.path.join(self._copy.project, name)
         with passing_over(OSError):  # it has just gone, or the job has just made its own
-            if not self._was_added(name, os.lstat(original)) and not is_link_to(original, self._in_copy(name)):
+            if not self._was_added_by_user(name, os.lstat(original)) and not is_link_to(original, self._in_copy(name)):
                 os.symlink(original, self._in_copy(name))
 
-    def _was_added(self, name: str, status: os.stat_result) -> bool:
-        """By the user, since the submission."""
+    def _was_added_by_user(self, name: str, status: os.stat_result) -> bool:
+        """Whether the file is an edit since the submission, which the job must not see."""
         is_new = stat.S_ISREG(status.st_mode) and status.st_mtime >= self._copy.taken_at
         is_signal = copies.is_signal(name, status.st_size) or "." not in os.path.basename(name)  # with a word in it
         if not is_new or is_signal or name in self._left_out:
@@ -50,23 +53,26 @@ class Linker:
 
     def _is_withdrawn_signal(self, name: str) -> bool:
         """An empty file of the snapshot, such as PAUSE, that is gone from the project."""
-        if not copies.is_signal(name, self._copy.members.get(name, [1])[0]):
+        if name not in self._copy.members:
+            return False
+        size_bytes, _ = self._copy.members[name]
+        if not copies.is_signal(name, size_bytes):
             return False
         with passing_over(OSError):
             return os.path.isdir(self._copy.project) and os.lstat(self._in_copy(name)).st_size == 0
         return False
 
-    def _show(self, name: str) -> None:
+    def _link_into_project(self, name: str) -> None:
         if name in self._copy.members or name in self._copy.folders or os.path.islink(self._in_copy(name)):
             return
         with passing_over(OSError):  # it still goes there at the end
             os.symlink(self._in_copy(name), os.path.join(self._copy.project, name))
-            self._shown.add(name)
+            self._linked_into_project.add(name)
 
     def _withdraw_if_gone(self, name: str) -> None:
         link = os.path.join(self._copy.project, name)
         if not os.path.lexists(self._in_copy(name)):
-            self._shown.remove(name)
+            self._linked_into_project.remove(name)
             if is_link_to(link, self._in_copy(name)):
                 os.unlink(link)
 

@@ -16,14 +16,12 @@ from jobctl.core.store.spec import JobSpec
 def make(run: Run, spec: JobSpec, owner: str, taken_at: float) -> Copy:
     """It takes its name only once it is whole, so half a file is never taken for one that the job wrote."""
     project = copies.project_of(run, spec)
-    path = _place(run, project, f"{copies.PREFIX}{run.id}-{owner}")
+    path = _place_for_copy(run, project, f"{copies.PREFIX}{run.id}-{owner}")
     rewritten = copies.written_so_far(run)
     with zipfile.ZipFile(run.snapshot(str(spec.code.snapshot))) as archive:
-        entries = [
-            entry
-            for entry in archive.infolist()
-            if not (entry.filename in rewritten and os.path.lexists(project / entry.filename))
-        ]
+        # What the run has rewritten is linked from the project instead.
+        superseded = {name for name in rewritten if os.path.lexists(project / name)}
+        entries = [entry for entry in archive.infolist() if entry.filename not in superseded]
         members = {entry.filename: [entry.file_size, entry.CRC] for entry in entries}
         workdir = paths.name_in_project(spec.workdir, [str(project), spec.code.root])
         copy = Copy(owner, str(path), str(project), taken_at, members, folders_of(archive.namelist(), workdir))
@@ -50,12 +48,15 @@ def draft_of(copy: Copy) -> Path:
     return Path(f"{copy.path}.draft")
 
 
-def _place(run: Run, project: Path, name: str) -> Path:
+def _place_for_copy(run: Run, project: Path, name: str) -> Path:
     """Beside the project. Failing that, inside it or under the run, among links that stand in for its neighbours."""
     project = project.resolve()
     if _is_writable(project.parent) and _is_writable(project) and project.stat().st_dev == project.parent.stat().st_dev:
         return project.with_name(name)
-    frame = (project if _is_writable(project) else run.storage) / name
+    if _is_writable(project):
+        frame = project / name
+    else:
+        frame = run.storage / name
     frame.mkdir(mode=0o700, exist_ok=True)
     with passing_over(OSError):  # they cannot be listed, or were linked before
         for neighbour in set(os.listdir(project.parent)) - {project.name}:

@@ -5,19 +5,20 @@ from jobctl.core.store import checkpoints, model_folder
 
 
 def put_best_in_model_folder(run_state: RunState) -> None:
-    run = run_state.facts.run
-    if run_state.training.state != "completed" or run_state.evaluations.outstanding:
+    if not run_state.is_done:
         return
-    step = _step_wanted(run_state)
-    best = next((each for each in run_state.facts.checkpoints if each.step == step), None)
-    if best and not checkpoints.damage(checkpoints.path(run, best.step), best):
+    run = run_state.facts.run
+    best = run_state.facts.checkpoint_at(_step_wanted(run_state))
+    if best and checkpoints.is_intact(run, best):
         model_folder.fill(run, best)
 
 
 def _step_wanted(run_state: RunState) -> int | None:
     facts = run_state.facts
     if facts.spec.program is None:
-        return run_state.best_step if facts.spec.evaluating and facts.spec.evaluating.best_is_model else None
+        if not facts.spec.best_is_model:
+            return None
+        return run_state.best_step
     choice = model_folder.read_scripts_choice(facts.run, facts.launch)
     if choice is None or model_folder.is_programs_own(facts.run):
         return None

@@ -2,27 +2,40 @@
 
 from jobctl.core.errors import JobctlError, SchedulerError
 from jobctl.core.reconcile import dispatch
-from jobctl.core.reconcile.observe import observe
+from jobctl.core.reconcile.observe import first_outage, observe
 from jobctl.core.state.run_state import RunState
 from jobctl.core.store import requests
 
 
 def cancel(run_states: list[RunState]) -> None:
     """First the request, so that a job submitted from now on ends itself; then a fresh look for the others."""
-    unrecorded = {}
-    for run_state in run_states:
-        try:
-            requests.post(run_state.facts.run, requests.cancel(run_state.facts.launch))
-        except OSError as error:  # a full disk must not keep its jobs in the queue
-            unrecorded[run_state.facts.run.id] = error
-    if not any(run_state.outage for run_state in run_states):
+    write_errors = _post_requests(run_states)
+    if not first_outage(run_states):
         run_states = observe([run_state.facts.run for run_state in run_states])
-    if outage := next(filter(None, (run_state.outage for run_state in run_states)), None):
-        hope = "" if unrecorded else "a job ends itself when it sees the request; "
-        raise SchedulerError(f"{outage}\n  {hope}try again to be sure")
-    dispatch.cancel([job for run_state in run_states for job in run_state.live_jobs])
+    outage = first_outage(run_states)
+    if outage and write_errors:
+        raise SchedulerError(f"{outage}\n  try again to be sure")
+    if outage:
+        raise SchedulerError(f"{outage}\n  a job ends itself when it sees the request; try again to be sure")
+    live_jobs = []
     for run_state in run_states:
-        failure = unrecorded.get(run_state.facts.run.id)
-        if failure and (run_state.training.awaits_first_job or run_state.evaluations.unsubmitted):
-            cause = f"the jobs are cancelled, but {run_state.facts.run.id} may yet get another: {failure.strerror}"
+        live_jobs += run_state.live_jobs
+    dispatch.cancel(live_jobs)
+    for run_state in run_states:
+        run_id = run_state.facts.run.id
+        may_get_a_job = run_state.training.awaits_first_job or run_state.evaluations.unsubmitted
+        if run_id in write_errors and may_get_a_job:
+            cause = f"the jobs are cancelled, but {run_id} may yet get another: {write_errors[run_id].strerror}"
             raise JobctlError(f"{cause}\n  free some space, and cancel it again")
+
+
+def _post_requests(run_states: list[RunState]) -> dict[str, OSError]:
+    """Returns the errors by run id, since a full disk must not keep a run's jobs in the queue."""
+    write_errors = {}
+    for run_state in run_states:
+        run = run_state.facts.run
+        try:
+            requests.post(run, requests.cancel(run_state.facts.launch))
+        except OSError as error:
+            write_errors[run.id] = error
+    return write_errors

@@ -1,25 +1,22 @@
 """Submitting one more job of a run, at most once whoever else is trying."""
 
 import dataclasses
-import os
 import re
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
-from jobctl.core.backends import clusters, commands, control, local, submitting
+from jobctl.core.backends import clusters, control, submitting
+from jobctl.core.backends.backend import BACKENDS, LOCAL, SBATCH, SUBMITIT, Backend, LiveJob, backend_of
 from jobctl.core.backends.submitting import Refused, Request, Sender
 from jobctl.core.debug_log import passing_over
 from jobctl.core.diagnosis.causes import diagnose
 from jobctl.core.errors import SchedulerError
 from jobctl.core.state.job_state import JobState
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import attempts, backlog, bad_nodes, claims, evaluations, jobs, requests, unsettled
 from jobctl.core.store.jobs import Submission
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import JobSpec, Options, Shape
-
-if TYPE_CHECKING:
-    from jobctl.core.state.run_state import RunState
 
 _MOST_RELEASES = 3
 
@@ -37,40 +34,45 @@ def submit(
     options: Options | None = None,
     send: Sender = submitting.sbatch,
 ) -> Submission | None:
-    """None if another process has claimed this job. After Refused, nothing of it is left."""
+    """Sends one job. None if another process has claimed it. After Refused, nothing of it is left."""
     if not claims.take(run, key):
-        if not (run.jobs_dir / f"{key}.json").exists():  # else a second job would get the first one's key
+        if not jobs.has_submission(run, key):  # else a second job would get the first one's key
             claims.release_if_abandoned(run, key)
         return None
     shape = spec.shape(evaluating=step is not None)
-    backend = "local" if spec.backend == "local" else "sbatch" if send is submitting.sbatch else "submitit"
-    submission = dataclasses.replace(
-        jobs.new_submission(run, key, launch, backend, shape.gpus, step), amendment=amendment, cluster=spec.cluster
-    )
-    folder = None if step is None or step == jobs.ANY_STEP else evaluations.job_dir(run, step, key)
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
+    backend = _backend_of_new_job(spec, send)
+    submission = jobs.new_submission(run, key, launch, backend.name, shape.gpus, step)
+    submission = dataclasses.replace(submission, amendment=amendment, cluster=spec.cluster)
+    evaluation_dir = None
+    if step is not None and step != jobs.ANY_STEP:
+        evaluation_dir = evaluations.job_dir(run, step, key)
+        evaluation_dir.mkdir(parents=True, exist_ok=True)
     jobs.write_submission(run, submission)
     unsettled.mark(run)
     request = request_for(run, submission, shape, after or [], secrets or {}, options or {})
     try:
-        if backend == "local":
-            pid = local.submit(request, jobs.log_path(run, key))
-            submission = dataclasses.replace(submission, host=os.uname().nodename, pid=pid)
-        else:
-            submission = dataclasses.replace(submission, job_id=queue(run, request, submission, shape, send))
+        submission = backend.send(run, submission, request, send)
     except Refused:
         jobs.withdraw(run, key)
-        if folder:
-            folder.rmdir()
+        if evaluation_dir:
+            evaluation_dir.rmdir()
         claims.release(run, key)
         raise
     with passing_over(OSError):  # the job is queued, and is found by its name
         jobs.write_submission(run, submission)
-    if requests.cancel(launch) in requests.pending(run):  # `cancel` came too early to see this job
-        with clusters.on(spec.cluster):
-            control.cancel([submission.job_id] if submission.job_id else [])
+    # `cancel` may have come too early to see this job. One that is not queued sees the request as it starts.
+    if submission.job_id and requests.is_cancelled(run, launch):
+        backend.cancel([LiveJob(submission, submission.job_id)])
     return submission
+
+
+def _backend_of_new_job(spec: JobSpec, send: Sender) -> Backend:
+    """Whatever sent a run's first job to SLURM, a later one goes through sbatch unless its caller has a sender."""
+    if not backend_of(spec).uses_slurm:
+        return LOCAL
+    if send is submitting.sbatch:
+        return SBATCH
+    return SUBMITIT
 
 
 def reaches(spec: JobSpec) -> bool:
@@ -78,9 +80,10 @@ def reaches(spec: JobSpec) -> bool:
     return spec.is_sent_to_cluster or not clusters.is_other(spec.cluster)
 
 
-def submit_training(run_state: "RunState") -> None:
+def submit_training(run_state: RunState) -> None:
     """The next job of a run that nobody attends. Raises SchedulerError only where SLURM is silent."""
-    run, launch = run_state.facts.run, run_state.facts.launch
+    run = run_state.facts.run
+    launch = run_state.facts.launch
     try:
         submit(run, launch, run_state.facts.spec, jobs.next_key(run_state.facts.jobs, None))
     except Refused as refusal:
@@ -98,48 +101,66 @@ def fail_as_refused(run: Run, launch: int, refusal: Refused) -> None:
 
 
 def cancel(job_states: list[JobState]) -> None:
-    """Only ids that squeue has just shown under our own names, and never the user's own allocation."""
-    own = [each for each in job_states if each.job.submission.backend != "allocation"]
-    for each in own:
-        local.cancel(each.job.submission)
-    for cluster in {each.job.submission.cluster for each in own if each.row}:
-        rows = [each.row for each in own if each.row and each.job.submission.cluster == cluster]
-        with clusters.on(cluster):
-            control.cancel([row.allocation.job_id for row in rows if row.allocation.job_id])
+    """Cancels only by ids that squeue has just shown under our own names."""
+    for backend in BACKENDS.values():  # the local one first, which SLURM's silence cannot stop
+        backend.cancel([_as_live_job(job_state) for job_state in job_states if job_state.backend is backend])
+
+
+def _as_live_job(job_state: JobState) -> LiveJob:
+    if job_state.row is None:
+        return LiveJob(job_state.job.submission, None)
+    return LiveJob(job_state.job.submission, job_state.row.allocation.job_id)
 
 
 def release_failed_launches(run: Run, job_states: list[JobState]) -> bool:
-    """Only a few times for each job, since a failed launch may drain its node."""
-    released = False
-    for each in job_states:
-        if not (each.row and each.row.failed_to_launch and each.row.allocation.job_id):
+    """Releases the jobs that a node could not start. Returns whether there were any."""
+    has_released = False
+    for job_state in job_states:
+        row = job_state.row
+        if row is None or not row.failed_to_launch or not row.allocation.job_id:
             continue
-        if any(claims.take(run, f"release-{each.job.key}-{turn}") for turn in range(_MOST_RELEASES)):
-            with clusters.on(each.job.submission.cluster):
-                control.release(each.row.allocation.job_id)
-            released = True
-    return released
+        if _claim_release(run, job_state.job.key):
+            with clusters.on(job_state.job.submission.cluster):
+                control.release(row.allocation.job_id)
+            has_released = True
+    return has_released
+
+
+def _claim_release(run: Run, job_key: str) -> bool:
+    """Succeeds only a few times for each job, since a failed launch may drain its node."""
+    for turn in range(_MOST_RELEASES):
+        if claims.take(run, f"release-{job_key}-{turn}"):
+            return True
+    return False
 
 
 def excluded_nodes(run: Run, shape: Shape) -> list[str]:
     """The user's own list and the bad nodes, unless the job could then never start. Empty if none are bad."""
-    bad = {fact.node for fact in bad_nodes.to_avoid(run)}
+    bad = {bad_node.node for bad_node in bad_nodes.to_avoid(run)}
     if not bad:
         return []
+    partition = shape.sbatch.get("partition")
+    if not isinstance(partition, str):
+        partition = None
     try:
-        partition = shape.sbatch.get("partition")
-        usable = control.usable_nodes(partition if isinstance(partition, str) else None)
+        usable = control.usable_nodes(partition)
     except SchedulerError:
         return []
-    if not bad & usable or len(usable - bad) < shape.nodes + shape.service_nodes:
+    excluded = sorted(bad & usable)
+    leaves_enough = len(usable - bad) >= shape.nodes + shape.service_nodes
+    if not excluded or not leaves_enough:
         return []
-    excluded = [*filter(None, [str(shape.sbatch.get("exclude", ""))]), *sorted(bad & usable)]
-    return excluded if _could_start(shape.sbatch | {"exclude": ",".join(excluded)}) else []
+    users_own = str(shape.sbatch.get("exclude", ""))
+    if users_own:
+        excluded.insert(0, users_own)
+    if not _could_start(shape.sbatch | {"exclude": ",".join(excluded)}):
+        return []
+    return excluded
 
 
 def _could_start(options: Options) -> bool:
     """Too few of the other nodes may have its constraint or its GPUs, and it would then wait for ever."""
-    from jobctl.core.backends import layout
+    from jobctl.core.backends import layout  # slow to load, and needed only after a node has failed
 
     try:
         layout.forecast(options)
@@ -160,28 +181,16 @@ def request_for(
     }
     if after:
         extra["dependency"] = f"afterany:{':'.join(after)}"
-    if submission.backend == "local":
-        env = {name: value for name, value in os.environ.items() if name != "SLURM_JOB_ID"} | dict(secrets)
-    else:
-        env = commands.submission_environment([*shape.sbatch, *extra], secrets)
-    folder = run.spec_dir(submission.launch, submission.amendment)
-    script = folder / ("train.sbatch" if submission.step is None else "eval.sbatch")
-    return Request(script, [str(run.dir), submission.key], shape.sbatch, extra, env)
-
-
-def queue(run: Run, request: Request, submission: Submission, shape: Shape, send: Sender) -> str:
-    with clusters.on(submission.cluster):
-        if commands.target.get():  # which submitit cannot be told
-            send = submitting.sbatch
-        return _queue(run, request, submission, shape, send)
-
-
-def _queue(run: Run, request: Request, submission: Submission, shape: Shape, send: Sender) -> str:
-    if excluded := excluded_nodes(run, shape):
-        careful = dataclasses.replace(request, extra=request.extra | {"exclude": ",".join(excluded)})
-        try:
-            return submitting.submit(careful, submission, send)
-        except Refused as refusal:
-            if "node" not in refusal.words.lower():
-                raise
-    return submitting.submit(request, submission, send)
+    backend = backend_of(submission)
+    avoided_nodes = []
+    if backend.uses_slurm:
+        with clusters.on(submission.cluster):
+            avoided_nodes = excluded_nodes(run, shape)
+    return Request(
+        script=run.batch_script(submission.launch, submission.amendment, evaluating=submission.step is not None),
+        args=[str(run.dir), submission.key],
+        in_script=shape.sbatch,
+        extra=extra,
+        env=backend.environment([*shape.sbatch, *extra], secrets),
+        avoided_nodes=avoided_nodes,
+    )

@@ -1,7 +1,6 @@
 """reconcile(run): submits missing evaluations, cancels jobs that have no work left, and prunes checkpoints."""
 
 import math
-from collections import Counter
 from dataclasses import replace
 
 from jobctl.core.backends import submitting
@@ -24,31 +23,40 @@ from jobctl.core.store.spec import JobSpec, Options
 
 
 def reconcile(run: Run, *, in_job: bool = False) -> RunState:
-    """Safe to call at any time, from any number of processes."""
+    """Does what the run still needs. Safe to call at any time, from any number of processes."""
     run_state = observe_one(run)
     if run.identity.user != current_user():
         return run_state
-    changed = held_up = False
     try:
-        if not run_state.facts.damage:
-            leftover_copies.deliver(run_state)
-            _tend_checkpoints(run_state)
-            changed = _cancel_idle_jobs(run_state)
-            changed |= dispatch.release_failed_launches(run, run_state.live_jobs)
-            changed |= _submit_evaluations(run_state, in_job)
-        if (
-            run_state.training.needs_new_job
-            and _may_submit(run_state, in_job)
-            and not run_state.facts.spec.missing_secrets()
-        ):
-            changed = True
-            dispatch.submit_training(run_state)
-        if run.group_id and not (in_job and run_state.training.state == "running") and (group := groups.of(run)):
-            changed = changed or not run_state.facts.jobs
-            advance(group, in_job=in_job)
+        has_changed = _do_outstanding(run_state, in_job)
     except SchedulerError as error:  # the next to come here tries again
-        changed, held_up = True, isinstance(error, Unanswered) or submitting.is_silence(str(error))
-    return replace(observe_one(run) if changed else run_state, held_up=held_up)
+        is_held_up = isinstance(error, Unanswered) or submitting.is_silence(str(error))
+        return replace(observe_one(run), held_up=is_held_up)
+    if has_changed:
+        return observe_one(run)
+    return run_state
+
+
+def _do_outstanding(run_state: RunState, in_job: bool) -> bool:
+    """Returns whether the run's jobs may have changed."""
+    facts = run_state.facts
+    has_changed = False
+    if not facts.damage:
+        leftover_copies.deliver(run_state)
+        _tend_checkpoints(run_state)
+        has_changed |= _cancel_idle_jobs(run_state)
+        has_changed |= dispatch.release_failed_launches(facts.run, run_state.live_jobs)
+        has_changed |= _submit_evaluations(run_state, in_job)
+    if run_state.training.needs_new_job and _may_submit(run_state, in_job) and not facts.spec.missing_secrets():
+        dispatch.submit_training(run_state)
+        has_changed = True
+    if in_job and run_state.training.state == "running":
+        return has_changed  # it has made no room for another run of its group
+    group = groups.of(facts.run)
+    if group:
+        advance(group, in_job=in_job)
+        has_changed |= not facts.jobs  # its turn may have come
+    return has_changed
 
 
 def _tend_checkpoints(run_state: RunState) -> None:
@@ -59,7 +67,9 @@ def _tend_checkpoints(run_state: RunState) -> None:
 
 def _may_submit(run_state: RunState, in_job: bool) -> bool:
     spec = run_state.facts.spec
-    return not run_state.outage and (spec.may_submit or not in_job) and dispatch.reaches(spec)
+    if run_state.outage or (in_job and not spec.may_submit):
+        return False
+    return dispatch.reaches(spec)
 
 
 def advance(group: Campaign, *, in_job: bool) -> None:
@@ -71,111 +81,143 @@ def advance(group: Campaign, *, in_job: bool) -> None:
 
 
 def submit_evaluation(run_state: RunState, step: int, left_gpu_hours: float = math.inf) -> Setback | None:
-    """A refusal is recorded with the evaluation and returned, never raised."""
-    run, key, amendment = run_state.facts.run, next_evaluation_key(run_state, step), _stored(run_state, step).amendment
-    spec = _spec_for(run_state, step)
-    shortened: Options = {}
-    if spec.eval and 0 < budget.at_its_limit_gpu_hours(spec.eval) > left_gpu_hours:
-        shortened["time"] = str(max(0, int(60 * left_gpu_hours / spec.eval.charged_gpus)))  # in minutes
-    if missing := spec.missing_secrets():
-        reason, temporary = f"it needs {', '.join(missing)}, which is not set here", True
-    elif shortened.get("time") == "0":
-        reason, temporary = "the budget has no room for it", False
-    else:
-        try:
-            # Unanswered, it counts as waiting until it shows up or its claim is abandoned.
-            with passing_over(Unanswered):
-                dispatch.submit(
-                    run, run_state.facts.launch, spec, key, step=step, amendment=amendment, options=shortened
-                )
-            return None
-        except Refused as refusal:
-            reason = "refused: " + " ".join(refusal.words.replace("sbatch: error: ", "").split())
-            temporary = refusal.temporary
-    setback = Setback(reason, key, refused=True, temporary=temporary)
-    evaluations.write_setback(run, step, setback)
+    """Queues a job for the step. A refusal is recorded with the evaluation and returned, never raised."""
+    key = next_evaluation_key(run_state, step)
+    setback = _try_to_submit(run_state, step, key, left_gpu_hours)
+    if setback:
+        evaluations.write_setback(run_state.facts.run, step, setback)
     return setback
+
+
+def _try_to_submit(run_state: RunState, step: int, key: str, left_gpu_hours: float) -> Setback | None:
+    facts = run_state.facts
+    spec = _spec_for(run_state, step)
+    missing_secrets = spec.missing_secrets()
+    if missing_secrets:
+        reason = f"it needs {', '.join(missing_secrets)}, which is not set here"
+        return Setback(reason, key, refused=True, temporary=True)
+    options: Options = {}
+    minutes = _minutes_within_budget(spec, left_gpu_hours)
+    if minutes == 0:
+        return Setback("the budget has no room for it", key, refused=True, temporary=False)
+    if minutes is not None:
+        options["time"] = str(minutes)
+    amendment = facts.evaluation_at(step).amendment
+    try:
+        # Unanswered, it counts as waiting until it shows up or its claim is abandoned.
+        with passing_over(Unanswered):
+            dispatch.submit(facts.run, facts.launch, spec, key, step=step, amendment=amendment, options=options)
+    except Refused as refusal:
+        words = refusal.words.replace("sbatch: error: ", "").split()
+        return Setback(f"refused: {' '.join(words)}", key, refused=True, temporary=refusal.temporary)
+    return None
+
+
+def _minutes_within_budget(spec: JobSpec, left_gpu_hours: float) -> int | None:
+    """A shorter time limit for an evaluation job. None if the budget has room for the whole one."""
+    most_gpu_hours = budget.at_its_limit_gpu_hours(spec.eval)
+    if spec.eval is None or most_gpu_hours == 0 or most_gpu_hours <= left_gpu_hours:
+        return None
+    return max(0, int(60 * left_gpu_hours / spec.eval.charged_gpus))
 
 
 def next_evaluation_key(run_state: RunState, step: int) -> str:
     """Only tries that are over count, so that processes which race for one evaluation claim the same key."""
-    over, stored = [each.job for each in run_state.job_states.values() if each.phase == OVER], _stored(run_state, step)
-    taker_has_ended = any(job.key == stored.taken_by for job in over)
+    ended_jobs = [job_state.job for job_state in run_state.job_states.values() if job_state.phase == OVER]
+    stored = run_state.facts.evaluation_at(step)
+    taker_has_ended = any(job.key == stored.taken_by for job in ended_jobs)
     if stored.job_key and (taker_has_ended or stored.has_given_up):
-        return jobs.next_key(over, step, jobs.number_of(stored.job_key) + 1)
-    return jobs.next_key(over, step)
+        return jobs.next_key(ended_jobs, step, at_least=jobs.number_of(stored.job_key) + 1)
+    return jobs.next_key(ended_jobs, step)
 
 
 def take_waiting(run: Run, job: Submission, most: int) -> dict[int, str]:
     """Gives a job that has started some evaluations which have none. Returns the key of each step's try."""
-    run_state, taken = observe_one(run), dict[int, str]()
+    run_state = observe_one(run)
+    key_by_step: dict[int, str] = {}
     for step in run_state.evaluations.unsubmitted:
+        if len(key_by_step) >= most:
+            break
+        if run_state.facts.evaluation_at(step).amendment != job.amendment:
+            continue
         key = next_evaluation_key(run_state, step)
-        if len(taken) < most and _stored(run_state, step).amendment == job.amendment and claims.take(run, key):
+        if claims.take(run, key):
             evaluations.hand_over(run, step, key, job.key)
-            taken[step] = key
-    return taken
-
-
-def _stored(run_state: RunState, step: int) -> evaluations.Evaluation:
-    return next((each for each in run_state.facts.evaluations if each.step == step), evaluations.Evaluation(step))
+            key_by_step[step] = key
+    return key_by_step
 
 
 def _spec_for(run_state: RunState, step: int) -> JobSpec:
-    amendment = _stored(run_state, step).amendment
-    return specs.read(run_state.facts.run, run_state.facts.launch, amendment) if amendment else run_state.facts.spec
+    facts = run_state.facts
+    amendment = facts.evaluation_at(step).amendment
+    if amendment:
+        return specs.read(facts.run, facts.launch, amendment)
+    return facts.spec
 
 
-def _needing_a_job(run_state: RunState) -> list[int]:
-    """Less those that a job which is waiting, or one submitted with them, will take when it starts."""
-    room, steps = Counter[int](), []
-    queued = [each.job.submission for each in run_state.live_jobs if not each.job.stays and not each.job.collects]
+def _steps_needing_a_job(run_state: RunState) -> list[int]:
+    """The unsubmitted steps, less those that a waiting job, or one submitted with them, will take when it starts."""
+    free_places: dict[int, int] = {}  # by amendment
+    steps = []
     for step in run_state.evaluations.unsubmitted:
-        amendment, rule = _stored(run_state, step).amendment, _spec_for(run_state, step).evaluating
-        spare = rule.checkpoints_per_job - 1 if rule else 0
-        if amendment not in room:
-            room[amendment] = spare * sum(job.step is not None and job.amendment == amendment for job in queued)
-        if room[amendment] == 0:
+        amendment = run_state.facts.evaluation_at(step).amendment
+        evaluating = _spec_for(run_state, step).evaluating
+        extra_places_per_job = 0
+        if evaluating:
+            extra_places_per_job = evaluating.checkpoints_per_job - 1
+        if amendment not in free_places:
+            free_places[amendment] = extra_places_per_job * _count_unstarted_jobs(run_state, amendment)
+        if free_places[amendment]:
+            free_places[amendment] -= 1
+        else:
             steps.append(step)
-        room[amendment] = room[amendment] - 1 if room[amendment] else spare
+            free_places[amendment] = extra_places_per_job
     return steps
 
 
+def _count_unstarted_jobs(run_state: RunState, amendment: int) -> int:
+    """Of the jobs that were queued for one step of this amendment."""
+    count = 0
+    for job_state in run_state.live_jobs:
+        job = job_state.job
+        is_for_one_step = not job.is_training and not job.collects
+        if is_for_one_step and not job.stays and job.submission.amendment == amendment:
+            count += 1
+    return count
+
+
 def _submit_evaluations(run_state: RunState, in_job: bool) -> bool:
-    """Raises SchedulerError where SLURM's silence keeps one back."""
-    run, steps = run_state.facts.run, _needing_a_job(run_state)
+    """Returns whether it tried any. Raises SchedulerError where SLURM's silence keeps one back."""
+    run = run_state.facts.run
+    steps = _steps_needing_a_job(run_state)
     if steps and run_state.outage:
         raise SchedulerError(run_state.outage)
     if steps and not _may_submit(run_state, in_job):
         return False
-    if run.identity.origin.get("stage") and any(job.job.collects for job in run_state.live_jobs):
+    if run.identity.origin.get("stage") and any(job_state.job.collects for job_state in run_state.live_jobs):
         return False  # the next stage is queued behind those
-    spec = run_state.facts.spec
-    left = (
-        (spec.budget_gpu_hours or math.inf)
-        - budget.spent_gpu_hours(run_state)
-        - budget.held_by_jobs_gpu_hours(run_state)
-    )
+    left_gpu_hours = budget.left_for_new_jobs_gpu_hours(run_state)
     for step in steps:
-        # What the user has asked for since is theirs to pay.
-        if (
-            setback := submit_evaluation(run_state, step, math.inf if _stored(run_state, step).amendment else left)
-        ) and setback.temporary:
+        if run_state.facts.evaluation_at(step).amendment:  # what the user has asked for since is theirs to pay
+            setback = submit_evaluation(run_state, step)
+        else:
+            setback = submit_evaluation(run_state, step, left_gpu_hours)
+        if setback and setback.temporary:
             backlog.add(run)
             if submitting.is_silence(setback.reason):
                 raise SchedulerError(setback.reason)
             return True  # the rest would meet the same limit
-        left -= budget.at_its_limit_gpu_hours(spec.eval)
+        left_gpu_hours -= budget.at_its_limit_gpu_hours(run_state.facts.spec.eval)
     backlog.remove(run)
     return bool(steps)
 
 
 def _cancel_idle_jobs(run_state: RunState) -> bool:
-    """Evaluations that were replaced, and the rest of a chain once training has ended."""
+    """Cancels replaced evaluations, and the rest of a chain once training has ended. True if there were any."""
     waiting = [job for job in run_state.live_jobs if job.phase == WAITING]
     idle = [job for job in waiting if _was_replaced(run_state, job.job)]
     if run_state.has_ended:
-        idle += [job for job in waiting if job.job.submission.step is None]
+        idle += [job for job in waiting if job.job.is_training]
         idle += [job for job in waiting if job.job.collects and not run_state.evaluations.unsubmitted]
     with passing_over(SchedulerError):  # such a job exits at once if it does start
         dispatch.cancel(idle)
@@ -187,16 +229,19 @@ def _was_replaced(run_state: RunState, job: jobs.Job) -> bool:
     step = job.submission.step
     if step is None or job.collects or not job.stays:
         return False
-    stored = _stored(run_state, step)
-    has_other_steps = any(each.taken_by == job.key and not each.is_done for each in run_state.facts.evaluations)
-    return stored.job_key != job.key and not has_other_steps
+    facts = run_state.facts
+    has_other_steps = any(other.taken_by == job.key and not other.is_done for other in facts.evaluations)
+    return facts.evaluation_at(step).job_key != job.key and not has_other_steps
 
 
 def _point_to_checkpoints(run_state: RunState) -> None:
-    steps = [each.step for each in run_state.facts.checkpoints]
+    steps = [checkpoint.step for checkpoint in run_state.facts.checkpoints]
+    best_step = run_state.best_step
+    if best_step not in steps:
+        best_step = None
     with passing_over(OSError):  # not every file system has links
-        checkpoints.point(run_state.facts.run, "best", run_state.best_step if run_state.best_step in steps else None)
-        checkpoints.point(run_state.facts.run, "latest", max(steps, default=None))
+        checkpoints.point_to_best(run_state.facts.run, best_step)
+        checkpoints.point_to_latest(run_state.facts.run, max(steps, default=None))
 
 
 def _prune(run_state: RunState) -> None:

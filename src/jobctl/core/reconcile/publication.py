@@ -8,12 +8,12 @@ from jobctl.core.store.files import Json
 
 
 def arguments(run_state: RunState, target: Json) -> list[str]:
-    """For the `publish` role."""
+    """The arguments of the worker's `publish` role."""
     run = run_state.facts.run
     assert run_state.model_dir is not None
-    wish = target | {"message": f"{run.identity.name}, jobctl run {run.id}"}
+    push = target | {"message": f"{run.identity.name}, jobctl run {run.id}"}
     return [
         str(checkpoints.openable(run_state.model_dir)),
-        json.dumps(wish),
+        json.dumps(push),
         str(run.publication(run_state.facts.launch)),
     ]

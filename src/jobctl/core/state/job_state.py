@@ -1,17 +1,23 @@
 """Where one job stands, and what it has cost."""
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from jobctl.core.backends.backend import Backend, backend_of
 from jobctl.core.backends.queries import ENDED, QueueRow
 from jobctl.core.store.jobs import Accounting, Allocation, Job, Stay
 
-WAITING, RUNNING, OVER = "waiting", "running", "over"
-_FRESH_FOR_S, _SILENT_FOR_S = 30, 300  # a supervisor writes its stay every 10 s
+WAITING = "waiting"
+RUNNING = "running"
+OVER = "over"
+
+# A supervisor writes its clock every 10 s.
+_ALIVE_IF_SEEN_WITHIN_S = 30
+_LOST_IF_SILENT_FOR_S = 300
+_STATES_OF_ENDED_ALLOCATION = {*ENDED, "REQUEUED", "RESIZING"}
 
 
-@dataclass(frozen=True)
-class QueueAnswer:
+class QueueAnswer(NamedTuple):
     """The scheduler's answer about one job."""
 
     row: QueueRow | None = None
@@ -19,17 +25,26 @@ class QueueAnswer:
 
 
 def job_id_of(job: Job, row: QueueRow | None) -> str | None:
-    """From squeue, if sbatch's answer was lost."""
-    return job.job_id or (row.allocation.job_id if row else None)
+    if job.job_id:
+        return job.job_id
+    if row:  # sbatch's answer was lost
+        return row.allocation.job_id
+    return None
 
 
 @dataclass(frozen=True)
 class JobState:
+    """A job's stored facts, joined with the scheduler's answer about it."""
+
     job: Job
-    phase: str
+    phase: str  # WAITING, RUNNING or OVER
     slurm_state: str | None  # how it ended
     row: QueueRow | None
     allocations: list[Allocation]
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.job.submission)
 
     @property
     def job_id(self) -> str | None:
@@ -41,7 +56,7 @@ class JobState:
 
     @property
     def is_unanswered(self) -> bool:
-        return self.job_id is None and self.job.submission.backend != "local"
+        return self.job_id is None and self.backend.uses_slurm
 
     @property
     def was_never_queued(self) -> bool:
@@ -50,8 +65,8 @@ class JobState:
 
     @property
     def lost_its_supervisor(self) -> bool:
-        was_at_work = bool(self.job.stays) and not self.job.stays[-1].ended
-        was_killed = self.slurm_state == "FAILED" or self.job.submission.backend == "local"
+        was_at_work = bool(self.job.stays) and not self.job.supervisor_has_ended
+        was_killed = self.slurm_state == "FAILED" or not self.backend.uses_slurm
         return self.phase == OVER and was_at_work and was_killed
 
     @property
@@ -60,50 +75,90 @@ class JobState:
         return self.phase == OVER and self.slurm_state in ("CANCELLED", "REQUEUED")
 
 
+def derive(job: Job, queue_answer: QueueAnswer | None, now: float) -> JobState:
+    """`queue_answer` is None where the scheduler was not asked, or did not answer."""
+    phase = phase_of(job, queue_answer, now)
+    row = None
+    running_until = None
+    if queue_answer is not None:
+        row = queue_answer.row
+        if phase == RUNNING:
+            running_until = now
+    return JobState(job, phase, _ending(job, row), row, _allocations(job, row, running_until))
+
+
+def _ending(job: Job, row: QueueRow | None) -> str | None:
+    """SLURM's word for how the job ended. The end of the user's own job says nothing of the run."""
+    if row and row.has_ended and backend_of(job.submission).is_own_job:
+        return row.state
+    if job.accounting:
+        return job.accounting.state
+    return None
+
+
 def phase_of(job: Job, queue_answer: QueueAnswer | None, now: float) -> str:
-    """`sighting` is None where the scheduler was not asked, or did not answer."""
-    stay = job.stays[-1] if job.stays else None
     if job.is_final:
         return OVER
     if queue_answer is None:
-        if stay is None or (stay.ended and stay.interrupted_by and job.submission.backend != "allocation"):
-            return WAITING
-        lost = job.submission.backend == "local" and now - stay.seen_at > _SILENT_FOR_S
-        return OVER if stay.ended or lost else RUNNING
+        return _phase_by_clock(job, now)
     if queue_answer.alive:
-        return RUNNING if stay else WAITING
-    row = queue_answer.row
-    if row is None:
-        # squeue may hide a colleague's jobs, or be another cluster's, while the supervisor is plainly alive.
-        alive = stay is not None and not stay.ended and now - stay.seen_at < _FRESH_FOR_S
-        return RUNNING if alive and job.submission.backend != "local" else OVER
-    if job.submission.backend == "allocation":
-        return _phase_as_guest(job, row, now)
+        return RUNNING if job.stays else WAITING
+    if queue_answer.row is None:
+        return _phase_if_absent(job, now)
+    if backend_of(job.submission).is_own_job:
+        return _phase_by_row(job, queue_answer.row)
+    return _phase_in_users_allocation(job, queue_answer.row, now)
+
+
+def _phase_by_clock(job: Job, now: float) -> str:
+    """Without the scheduler's answer, only the supervisor's clock tells."""
+    backend = backend_of(job.submission)
+    clock = job.last_stay
+    if clock is None:
+        return WAITING
+    if clock.ended:
+        is_requeued = clock.interrupted_by and backend.is_own_job
+        return WAITING if is_requeued else OVER
+    if not backend.uses_slurm and now - clock.seen_at > _LOST_IF_SILENT_FOR_S:
+        return OVER
+    return RUNNING
+
+
+def _phase_if_absent(job: Job, now: float) -> str:
+    """squeue may hide a colleague's jobs, or be another cluster's, while the supervisor is plainly alive."""
+    clock = job.last_stay
+    if clock is None or clock.ended or not backend_of(job.submission).uses_slurm:
+        return OVER
+    if now - clock.seen_at < _ALIVE_IF_SEEN_WITHIN_S:
+        return RUNNING
+    return OVER
+
+
+def _phase_by_row(job: Job, row: QueueRow) -> str:
     if row.has_ended:
         return OVER
-    requeued = row.state == "COMPLETING" and stay is not None and row.restarts > stay.restart
-    return WAITING if row.is_waiting or requeued else RUNNING
-
-
-def _phase_as_guest(job: Job, row: QueueRow, now: float) -> str:
-    """Under `jobctl run`, the user's job may go on long after ours, and each requeue of it is a new job to us."""
-    stay = job.stays[-1] if job.stays else None
-    concluded = stay is not None and stay.ended and not stay.interrupted_by
-    if row.restarts == job.submission.restart + 1 and (row.is_waiting or row.state == "COMPLETING") and not concluded:
+    if row.is_waiting:
         return WAITING
-    seen_at = stay.seen_at if stay else job.submission.submitted_at
-    gone = row.has_ended or row.is_waiting or row.restarts != job.submission.restart
-    return OVER if gone or (stay and stay.ended) or now - seen_at > _SILENT_FOR_S else RUNNING
+    clock = job.last_stay
+    is_being_requeued = row.state == "COMPLETING" and clock is not None and row.restarts > clock.restart
+    if is_being_requeued:
+        return WAITING
+    return RUNNING
 
 
-def of(job: Job, queue_answer: QueueAnswer | None, now: float) -> JobState:
-    phase = phase_of(job, queue_answer, now)
-    row = queue_answer.row if queue_answer else None
-    state = job.accounting.state if job.accounting else None
-    if row and row.has_ended and job.submission.backend != "allocation":
-        state = row.state
-    live = phase == RUNNING and queue_answer is not None
-    return JobState(job, phase, state, row, _allocations(job, row, now if live else None))
+def _phase_in_users_allocation(job: Job, row: QueueRow, now: float) -> str:
+    """Under `jobctl run`, the user's job may go on long after ours, and each requeue of it is a new job to us."""
+    clock = job.last_stay
+    has_nothing_left = clock is not None and clock.ended and not clock.interrupted_by
+    was_just_requeued = row.restarts == job.submission.restart + 1 and (row.is_waiting or row.state == "COMPLETING")
+    if was_just_requeued and not has_nothing_left:
+        return WAITING
+    allocation_is_gone = row.has_ended or row.is_waiting or row.restarts != job.submission.restart
+    if allocation_is_gone or job.supervisor_has_ended:
+        return OVER
+    if now - job.last_seen_at > _LOST_IF_SILENT_FOR_S:
+        return OVER
+    return RUNNING
 
 
 def needs_accounting(job: Job, queue_answer: QueueAnswer, now: float) -> bool:
@@ -112,66 +167,104 @@ def needs_accounting(job: Job, queue_answer: QueueAnswer, now: float) -> bool:
         return False
     if phase_of(job, queue_answer, now) == OVER:
         return True
-    stored = job.accounting.restarts if job.accounting else 0
-    return (
-        job.submission.backend != "allocation" and queue_answer.row is not None and queue_answer.row.restarts > stored
-    )
+    if queue_answer.row is None or not backend_of(job.submission).is_own_job:
+        return False
+    return queue_answer.row.restarts > job.accounted_restarts
 
 
 def accounting_from(job: Job, queue_answer: QueueAnswer, rows: list[Allocation], now: float) -> Accounting | None:
     """What may be stored of sacct's rows. None while they lag behind what is known to have happened."""
-    ended = [row for row in rows if row.ended_at is not None and row.state in (*ENDED, "REQUEUED", "RESIZING")]
-    used = [row for row in ended if row.started_at is not None]
-    seen = queue_answer.row
+    ended = [row for row in rows if row.ended_at is not None and row.state in _STATES_OF_ENDED_ALLOCATION]
+    queue_row = queue_answer.row
     if phase_of(job, queue_answer, now) != OVER:
-        return Accounting(ended, seen.restarts, final=False) if seen and len(ended) >= seen.restarts else None
-    if not rows or len(ended) < len(rows) or len(used) < len(job.stays):
+        if queue_row is None or len(ended) < queue_row.restarts:
+            return None
+        return Accounting(ended, queue_row.restarts, final=False)
+    started = [row for row in ended if row.started_at is not None]
+    if not rows or len(ended) < len(rows) or len(started) < len(job.stays):
         return None
-    state = seen.state if seen and seen.has_ended else rows[-1].state
-    return Accounting(ended, len(ended), True, None if job.submission.backend == "allocation" else state)
-
-
-def _allocations(job: Job, row: QueueRow | None, now: float | None) -> list[Allocation]:
-    """The best source for each allocation: sacct, then squeue, then the supervisor's clock."""
-    stored = job.accounting.rows if job.accounting else []
-    if job.is_final and stored and len(stored) >= len(job.stays):
-        found, stays = list(stored), []
+    if not backend_of(job.submission).is_own_job:
+        state = None
+    elif queue_row and queue_row.has_ended:
+        state = queue_row.state
     else:
-        covered = job.accounting.restarts if job.accounting else 0
-        found, stays = list(stored), [stay for stay in job.stays if stay.restart >= covered]
-        if row and _shows_own_allocation(job, row):
-            ended_at = row.allocation.ended_at if row.has_ended else None
-            found.append(dataclasses.replace(row.allocation, ended_at=ended_at))
-            stays = [stay for stay in stays if stay.restart != row.restarts]
-    had_gpus = job.submission.gpus and not (job.stays and all(stay.interrupted_by == "no_gpus" for stay in job.stays))
-    if had_gpus and not any(allocation.gpus for allocation in found):  # GPUs are not accounted
-        found, stays = [], job.stays
-    found += [_by_clock(job, stay, now if stay is job.stays[-1] else None) for stay in stays]
-    return sorted((each for each in found if each.started_at is not None), key=lambda each: each.started_at or 0)
+        state = rows[-1].state
+    return Accounting(ended, len(ended), final=True, state=state)
+
+
+def accounting_without_records(job: Job, queue_answer: QueueAnswer, *, final: bool) -> Accounting | None:
+    """The supervisor's clock stands in for what sacct lacks, and squeue's last word is kept before it fades."""
+    state = _ending(job, queue_answer.row)
+    if not state and not final:
+        return None
+    so_far = job.accounting or Accounting([], 0, final=False)
+    return replace(so_far, state=state, final=final)
+
+
+def _allocations(job: Job, row: QueueRow | None, running_until: float | None) -> list[Allocation]:
+    """The job's allocations, each from its best source: sacct, then squeue, then the supervisor's clock."""
+    allocations, uncovered_clocks = _known_to_slurm(job, row)
+    slurm_counts_no_gpus = _had_gpus(job) and not any(allocation.gpus for allocation in allocations)
+    if slurm_counts_no_gpus:
+        allocations = []
+        uncovered_clocks = job.stays
+    for clock in uncovered_clocks:
+        if running_until is not None and clock is job.last_stay and not clock.ended:
+            allocations.append(_allocation_by_clock(job, clock, running_until))
+        else:
+            allocations.append(_allocation_by_clock(job, clock))
+    started = [allocation for allocation in allocations if allocation.started_at is not None]
+    return sorted(started, key=lambda allocation: allocation.started_at or 0)
+
+
+def _known_to_slurm(job: Job, row: QueueRow | None) -> tuple[list[Allocation], list[Stay]]:
+    """The allocations that sacct and squeue tell of, and the supervisor's clocks of the others."""
+    allocations = []
+    if job.accounting:
+        allocations += job.accounting.rows
+    if job.is_final and allocations and len(allocations) >= len(job.stays):
+        return allocations, []
+    clocks = [clock for clock in job.stays if clock.restart >= job.accounted_restarts]
+    if row and _shows_own_allocation(job, row):
+        if row.has_ended:
+            allocations.append(row.allocation)
+        else:  # squeue gives the time limit as its end
+            allocations.append(replace(row.allocation, ended_at=None))
+        clocks = [clock for clock in clocks if clock.restart != row.restarts]
+    return allocations, clocks
+
+
+def _had_gpus(job: Job) -> bool:
+    never_got_them = bool(job.stays) and all(clock.interrupted_by == "no_gpus" for clock in job.stays)
+    return bool(job.submission.gpus) and not never_got_them
 
 
 def _shows_own_allocation(job: Job, row: QueueRow) -> bool:
-    if job.submission.backend == "allocation" or row.is_waiting or not row.allocation.nodes:
+    if not backend_of(job.submission).is_own_job or row.is_waiting or not row.allocation.nodes:
         return False
     if row.has_ended:  # it is sacct's now, or else the clock's, lest the figure change when squeue forgets the job
         return not job.stays
-    # A requeued job counts the restart while its old allocation is still completing.
-    return row.state != "COMPLETING" or not row.restarts or any(stay.restart == row.restarts for stay in job.stays)
+    if row.state == "COMPLETING" and row.restarts:
+        # A requeued job counts the restart while its old allocation is still completing.
+        return any(clock.restart == row.restarts for clock in job.stays)
+    return True
 
 
-def _by_clock(job: Job, stay: Stay, now: float | None) -> Allocation:
-    running = now is not None and not stay.ended
-    until = max(now, stay.seen_at) if now and running else stay.seen_at
-    return Allocation(
-        job_id=stay.job_id,
-        state="RUNNING" if running else "ENDED",
-        started_at=stay.started_at,
-        ended_at=None if running else until,
-        elapsed_s=until - stay.started_at,
+def _allocation_by_clock(job: Job, clock: Stay, running_until: float | None = None) -> Allocation:
+    ended = Allocation(
+        job_id=clock.job_id,
+        state="ENDED",
+        started_at=clock.started_at,
+        ended_at=clock.seen_at,
+        elapsed_s=clock.seen_at - clock.started_at,
         gpus=job.submission.gpus,
         source="clock",
         user=job.submission.user,
-        account=stay.account,
-        partition=stay.partition,
-        nodes=",".join(stay.nodes),
+        account=clock.account,
+        partition=clock.partition,
+        nodes=",".join(clock.nodes),
     )
+    if running_until is None:
+        return ended
+    elapsed_s = max(running_until, clock.seen_at) - clock.started_at
+    return replace(ended, state="RUNNING", ended_at=None, elapsed_s=elapsed_s)

@@ -1,11 +1,13 @@
 """Which checkpoints stay: while training rotates them, and when `clean` comes."""
 
+from typing import NamedTuple
+
 from jobctl.core.state.run_state import RunState
 from jobctl.core.store.checkpoints import Checkpoint
 
 
 def irreplaceable_steps(run_state: RunState) -> set[int]:
-    """The best, and every one without a score, which may yet turn out the best."""
+    """The best step, and every step without a score, which may yet turn out the best."""
     steps = set(run_state.evaluations.without_score)
     if run_state.best_step is not None:
         steps.add(run_state.best_step)
@@ -13,43 +15,75 @@ def irreplaceable_steps(run_state: RunState) -> set[int]:
 
 
 def rotated_out(run_state: RunState, latest_resumable: Checkpoint | None) -> list[Checkpoint]:
+    """The checkpoints that rotation removes."""
     saved = run_state.facts.checkpoints
-    needed = irreplaceable_steps(run_state)
+    needed_steps = irreplaceable_steps(run_state)
     if latest_resumable:
-        needed.add(latest_resumable.step)
-    scripts_own_limit = saved[-1].limit if saved else None
-    return surplus(saved, run_state.facts.spec.saving.limit or scripts_own_limit, needed)
+        needed_steps.add(latest_resumable.step)
+    limit = run_state.facts.spec.saving.limit
+    if saved and not limit:
+        limit = saved[-1].limit  # a script's own
+    return surplus(saved, limit, needed_steps)
 
 
-def surplus(checkpoints: list[Checkpoint], limit: int | None, needed: set[int]) -> list[Checkpoint]:
-    """`limit` counts only what the user asked for, so a save for recovery never pushes one of those out."""
-    wanted = [checkpoint.step for checkpoint in checkpoints if checkpoint.wanted]
-    latest = [checkpoint.step for checkpoint in checkpoints[-1:]]
-    kept = {*needed, *latest, *(wanted[-limit:] if limit else wanted)}
-    return [checkpoint for checkpoint in checkpoints if checkpoint.step not in kept]
+def surplus(checkpoints: list[Checkpoint], limit: int | None, needed_steps: set[int]) -> list[Checkpoint]:
+    """The checkpoints that are not needed, not the latest, and not among the last `limit` that the user asked for.
+
+    `limit` counts only what the user asked for, so a save for recovery never pushes one of those out.
+    """
+    if not checkpoints:
+        return []
+    wanted_steps = [checkpoint.step for checkpoint in checkpoints if checkpoint.wanted]
+    if limit:
+        wanted_steps = wanted_steps[-limit:]
+    kept_steps = {*needed_steps, *wanted_steps, checkpoints[-1].step}
+    return [checkpoint for checkpoint in checkpoints if checkpoint.step not in kept_steps]
 
 
 def why_not_to_clean(run_state: RunState) -> str | None:
     state = run_state.training.state
     if run_state.staleness:
         return "SLURM does not answer, so it may be in use"
-    if state in ("pending", "running", "damaged"):
+    if not run_state.has_ended or state == "damaged":
         return f"it is {state}"
     if not run_state.settled:
         return "a job or an evaluation of it has not ended"
-    return "it has no job yet" if run_state.training.awaits_first_job else None
+    if run_state.training.awaits_first_job:
+        return "it has no job yet"
+    return None
 
 
-def cleaned_out(run_state: RunState, intact: set[int], *, best_optimizer: bool) -> tuple[list[int], list[int]]:
-    """The steps to remove, and those to keep without their optimizer. `intact` are those with all their files."""
+class StepsToClean(NamedTuple):
+    removed: list[int]
+    without_optimizer: list[int]  # these keep their weights
+
+
+def cleaned_out(run_state: RunState, intact_steps: set[int], *, best_optimizer: bool) -> StepsToClean:
+    """What `clean` takes. `intact_steps` have all their files, and `best_optimizer` gives up the best's optimizer."""
     saved = run_state.facts.checkpoints
-    whole = set() if best_optimizer else {run_state.best_step}
-    if run_state.training.state != "completed":
-        whole.add(max((each.step for each in saved if each.resumable and each.step in intact), default=None))
-    last = {max(intact, default=None), *(each.step for each in saved[-1:])}
-    milestones = {each.step for each in saved if each.milestone}
-    kept = {*irreplaceable_steps(run_state), *whole, *last, *milestones}
-    return (
-        [each.step for each in saved if each.step not in kept],
-        [each.step for each in saved if each.step in kept - whole and each.resumable],
-    )
+    whole_steps = _steps_to_keep_whole(run_state, intact_steps, best_optimizer)
+    kept_steps = irreplaceable_steps(run_state) | whole_steps
+    kept_steps.update(checkpoint.step for checkpoint in saved if checkpoint.milestone)
+    if saved:
+        kept_steps.add(saved[-1].step)
+    if intact_steps:
+        kept_steps.add(max(intact_steps))
+    steps = StepsToClean([], [])
+    for checkpoint in saved:
+        if checkpoint.step not in kept_steps:
+            steps.removed.append(checkpoint.step)
+        elif checkpoint.resumable and checkpoint.step not in whole_steps:
+            steps.without_optimizer.append(checkpoint.step)
+    return steps
+
+
+def _steps_to_keep_whole(run_state: RunState, intact_steps: set[int], best_optimizer: bool) -> set[int]:
+    """The best step, and the one that an unfinished run would resume from."""
+    steps = set()
+    if run_state.best_step is not None and not best_optimizer:
+        steps.add(run_state.best_step)
+    resumable_steps = {checkpoint.step for checkpoint in run_state.facts.checkpoints if checkpoint.resumable}
+    resumable_steps &= intact_steps
+    if resumable_steps and not run_state.has_completed:
+        steps.add(max(resumable_steps))
+    return steps

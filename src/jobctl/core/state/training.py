@@ -23,6 +23,8 @@ CAUSE_OF_SLURM_STATE = {
 
 @dataclass(frozen=True)
 class Training:
+    """The state of a run's training, and the reason for it."""
+
     state: str
     reason: str | None = None
     diagnosis: Diagnosis | None = None
@@ -31,82 +33,135 @@ class Training:
     needs_new_job: bool = False  # in place of one that was lost
 
 
+def is_ending(state: str) -> bool:
+    """Whether no more training follows this state, unless the user resumes the run."""
+    return state not in ACTIVE
+
+
 def derive(facts: Facts, job_states: dict[str, JobState]) -> Training:
-    jobs = [job_states[job.key] for job in facts.training_jobs if not job_states[job.key].was_never_queued]
-    begun = [job for job in jobs if job.job.stays]
-    last = begun[-1] if begun else next(iter(jobs), None)
+    jobs = [job_states[job.key] for job in facts.training_jobs]
+    jobs = [job for job in jobs if not job.was_never_queued]
+    last = _last_to_start(jobs)
+    recorded = _state_by_record(facts, last)
+    if recorded:
+        return recorded
+    in_queue = _state_by_queue(jobs)
+    if in_queue:
+        return in_queue
+    if last is None:
+        return _state_before_first_job(facts)
+    why = _why_new_job_is_needed(facts, jobs[-1])
+    if why:
+        return Training("pending", f"{why.summary}; {why.advice}", why, last, needs_new_job=True)
+    return _state_without_outcome(last)
+
+
+def _last_to_start(jobs: list[JobState]) -> JobState | None:
+    """The last job whose supervisor has started, or else the first job."""
+    for job in reversed(jobs):
+        if job.job.stays:
+            return job
+    return next(iter(jobs), None)
+
+
+def _state_by_record(facts: Facts, last: JobState | None) -> Training | None:
+    """None unless the run's own files decide it, whatever its jobs do."""
+    if facts.damage and facts.is_private:
+        return Training("unknown", facts.damage, job=last)
     if facts.damage:
-        if facts.is_private:
-            return Training("unknown", facts.damage, job=last)
         return Training("damaged", facts.damage, Diagnosis("damaged", facts.damage, _MENDING), last)
-    if outcome := facts.outcome:
-        return Training(outcome.state, _describe(outcome.diagnosis), outcome.diagnosis, last)
+    if facts.outcome:
+        diagnosis = facts.outcome.diagnosis
+        return Training(facts.outcome.state, _describe_ending(diagnosis), diagnosis, last)
     if facts.cancel_requested:
         return Training("cancelled", job=last)
-    if running := next((job for job in jobs if job.phase == RUNNING), None):
-        return Training("running", job=running)
-    if cancelled := next((job for job in jobs if job.was_cancelled), None):
-        return Training("cancelled", "cancelled in SLURM", job=cancelled)
-    if queued := next((job for job in jobs if job.phase == WAITING), None):
-        diagnosis = waiting.explain(queued.row.reason) if queued.row else None
-        return Training("pending", describe_wait(diagnosis), diagnosis, queued)
-    if not jobs and facts.run.group_id:
-        stages = facts.run.identity.origin.get("after_stages")
-        reason = f"it follows {' and '.join(stages)}" if stages else "it waits its turn in the sweep"
-        return Training(
-            "pending", reason, awaits_first_job=True, needs_new_job=bool(facts.training_jobs) and not stages
-        )
-    if last is None:
+    return None
+
+
+def _state_by_queue(jobs: list[JobState]) -> Training | None:
+    """None unless a job runs, was cancelled or waits. They count in that order."""
+    for job in jobs:
+        if job.phase == RUNNING:
+            return Training("running", job=job)
+    for job in jobs:
+        if job.was_cancelled:
+            return Training("cancelled", "cancelled in SLURM", job=job)
+    for job in jobs:
+        if job.phase == WAITING:
+            diagnosis = why_waiting(job)
+            return Training("pending", describe_wait(diagnosis), diagnosis, job)
+    return None
+
+
+def _state_before_first_job(facts: Facts) -> Training:
+    if not facts.run.group_id:
         return Training("unknown", "no job was recorded for it", awaits_first_job=True)
-    if facts.spec.recovery.replaces_lost_jobs and facts.spec.may_submit and _lacks_successor(jobs[-1]):
-        why = diagnose(
-            "preempted", "no job could be queued to follow its last", advice=f"`jobctl wait {facts.run.id}` queues one"
-        )
-        return Training("pending", f"{why.summary}; {why.advice}", why, last, needs_new_job=True)
-    if _may_replace(facts, jobs):
-        why = diagnose("unknown", "its supervisor was killed", advice=f"`jobctl wait {facts.run.id}` queues a new job")
-        return Training("pending", f"{why.summary}; {why.advice}", why, last, needs_new_job=True)
-    return _without_outcome(last)
+    earlier_stages = facts.run.earlier_stage_names
+    if earlier_stages:
+        return Training("pending", f"it follows {' and '.join(earlier_stages)}", awaits_first_job=True)
+    has_lost_a_job = bool(facts.training_jobs)  # which never reached the queue
+    return Training("pending", "it waits its turn in the sweep", awaits_first_job=True, needs_new_job=has_lost_a_job)
 
 
-def _lacks_successor(last: JobState) -> bool:
-    """It was preempted before its supervisor started, or the queue had no room for the next."""
-    stays = last.job.stays
-    return last.slurm_state == "PREEMPTED" or bool(stays and stays[-1].interrupted_by == "preempted")
+def _why_new_job_is_needed(facts: Facts, newest: JobState) -> Diagnosis | None:
+    """For a run whose jobs are all over. None unless jobctl should replace the newest."""
+    if not facts.spec.recovery.replaces_lost_jobs:
+        return None
+    if facts.spec.may_submit and _lacks_successor(newest):
+        advice = f"`jobctl wait {facts.run.id}` queues one"
+        return diagnose("preempted", "no job could be queued to follow its last", advice=advice)
+    # The next supervisor counts it among the run's faults. One that dies before any attempt would die again.
+    has_attempted = any(attempt.job_key == newest.job.key for attempt in facts.attempts)
+    if newest.lost_its_supervisor and has_attempted:
+        advice = f"`jobctl wait {facts.run.id}` queues a new job"
+        return diagnose("unknown", "its supervisor was killed", advice=advice)
+    return None
 
 
-def _may_replace(facts: Facts, jobs: list[JobState]) -> bool:
-    """The next supervisor counts it among the run's faults. One that dies before any attempt would die again."""
-    has_attempted = any(attempt.job_key == jobs[-1].job.key for attempt in facts.attempts)
-    return facts.spec.recovery.replaces_lost_jobs and jobs[-1].lost_its_supervisor and has_attempted
+def _lacks_successor(job: JobState) -> bool:
+    """Whether the job was preempted before its supervisor started, or the queue had no room for the next."""
+    if job.slurm_state == "PREEMPTED":
+        return True
+    clock = job.job.last_stay
+    return clock is not None and clock.interrupted_by == "preempted"
+
+
+def why_waiting(job: JobState) -> Diagnosis | None:
+    if job.row is None:
+        return None
+    return waiting.explain(job.row.reason)
 
 
 def describe_wait(diagnosis: Diagnosis | None) -> str | None:
-    if diagnosis is None or diagnosis.cause == "None":
-        return diagnosis.summary if diagnosis else None
+    if diagnosis is None:
+        return None
+    if diagnosis.cause == "None":  # SLURM's word for no reason
+        return diagnosis.summary
     return f"{diagnosis.cause}: {diagnosis.summary}"
 
 
-def _describe(diagnosis: Diagnosis | None) -> str | None:
+def _describe_ending(diagnosis: Diagnosis | None) -> str | None:
     if diagnosis is None:
         return None
-    place = "" if diagnosis.rank is None or diagnosis.cause == "hang" else f"rank {diagnosis.rank}: "
-    return place + diagnosis.summary
+    if diagnosis.rank is None or diagnosis.cause == "hang":
+        return diagnosis.summary
+    return f"rank {diagnosis.rank}: {diagnosis.summary}"
 
 
-def _without_outcome(last: JobState) -> Training:
-    """Every job is over, and no supervisor had the last word."""
-    stay = last.job.stays[-1] if last.job.stays else None
-    state = last.slurm_state
-    if stay and stay.interrupted_by and state != "TIMEOUT":
-        diagnosis = diagnose(stay.interrupted_by, advice="`jobctl resume` goes on from the last checkpoint")
+def _state_without_outcome(last: JobState) -> Training:
+    """For a run whose jobs are all over, though no supervisor has written an outcome."""
+    clock = last.job.last_stay
+    slurm_state = last.slurm_state
+    if clock and clock.interrupted_by and slurm_state != "TIMEOUT":
+        diagnosis = diagnose(clock.interrupted_by, advice="`jobctl resume` goes on from the last checkpoint")
         return Training("stopped", f"{diagnosis.summary}, and no job follows it", diagnosis, last)
-    if state in CAUSE_OF_SLURM_STATE:
-        diagnosis = diagnose(CAUSE_OF_SLURM_STATE[state], evidence=[f"SLURM ended job {last.job_id} as {state}"])
-    elif state or last.job.submission.backend == "local":
-        summary = "the supervisor died" if stay else "the job ended before jobctl's supervisor started"
+    if not slurm_state and last.backend.uses_slurm:
+        return Training("unknown", "its job is gone, and SLURM has no record of how it ended", job=last)
+    if slurm_state in CAUSE_OF_SLURM_STATE:
+        evidence = [f"SLURM ended job {last.job_id} as {slurm_state}"]
+        diagnosis = diagnose(CAUSE_OF_SLURM_STATE[slurm_state], evidence=evidence)
+    else:
+        summary = "the supervisor died" if clock else "the job ended before jobctl's supervisor started"
         advice = "read `jobctl logs RUN --job`; check the profile's setup, and that the nodes see the run's folder"
         diagnosis = diagnose("unknown", summary, advice=advice)
-    else:
-        return Training("unknown", "its job is gone, and SLURM has no record of how it ended", job=last)
     return Training("failed", diagnosis.summary, diagnosis, last)

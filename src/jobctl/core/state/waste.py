@@ -1,28 +1,22 @@
 """Which parts of an allocation bought nothing, and why."""
 
-import re
+from collections.abc import Callable
 from typing import NamedTuple
 
-from jobctl.core.debug_log import passing_over
 from jobctl.core.state import hours
-from jobctl.core.state.hours import Trace
+from jobctl.core.state.hours import CLOCK_SKEW_S, Trace
 from jobctl.core.state.job_state import OVER, JobState
 from jobctl.core.state.run_state import RunState
 from jobctl.core.state.training import CAUSE_OF_SLURM_STATE
-from jobctl.core.store import attempts, files, jobs
 from jobctl.core.store.attempts import Attempt
 from jobctl.core.store.jobs import Allocation
 
 KINDS = ("redone", "stalls", "false_starts", "failed_runs", "failed_evaluations")
 _CAUSE_OF_STATE = CAUSE_OF_SLURM_STATE | {"CANCELLED": "cancelled", "REQUEUED": "requeued"}
-_CLOCK_SKEW_S = 2
-_LOG_TAIL_BYTES = 16_000
-
-_Stretch = tuple[float, tuple[str, str] | None]  # seconds, with the kind and cause if they were wasted
 
 
 class Loss(NamedTuple):
-    """`begin` and `end` are shares of the allocation's time. Losses never overlap."""
+    """A wasted part of an allocation. `begin` and `end` are shares of its time. Losses never overlap."""
 
     kind: str
     cause: str
@@ -30,103 +24,141 @@ class Loss(NamedTuple):
     end: float
 
 
-def losses(run_state: RunState) -> dict[str, list[list[Loss]]]:
-    """For each allocation of each job, by the job's key."""
-    run, training = run_state.facts.run, run_state.training
-    traces = [
-        Trace(each, attempts.read_timeline(run, each.number), attempts.read_progress(run, each.number))
-        for each in run_state.facts.attempts
-    ]
-    cause = training.diagnosis.cause if training.diagnosis else "unknown"
-    failed_launches = _since_last_success(run_state) if training.state == "failed" else range(0)
-    found = {}
-    for key, job in run_state.job_states.items():
-        failure = ("failed_runs", cause) if job.job.submission.launch in failed_launches else None
-        found[key] = [
-            _as_shares(
-                _of_training(run_state, job, each, traces)
-                if job.job.submission.step is None
-                else _of_evaluation(run_state, job, each),
-                failure,
-            )
-            for each in job.allocations
-        ]
-    return found
+class Evidence(NamedTuple):
+    """What it takes to tell waste, besides the run's state."""
+
+    traces: list[Trace]
+    failed_launches: range  # those whose work was lost to the run's failure
+    cause_in_log: Callable[[str], str | None]  # by a job's key; asked only where nothing else tells
 
 
-def _since_last_success(run_state: RunState) -> range:
-    """A run that completed, was resumed and then failed has still given its first result."""
-    run, last = run_state.facts.run, run_state.facts.launch
-    outcomes = {launch: attempts.read_outcome(run, launch) for launch in range(1, last)}
-    completed = [launch for launch, outcome in outcomes.items() if outcome and outcome.state == "completed"]
-    return range(max(completed, default=0) + 1, last + 1)
+class _Reason(NamedTuple):
+    kind: str
+    cause: str
 
 
-def _as_shares(stretches: list[_Stretch], failure: tuple[str, str] | None) -> list[Loss]:
+class _Stretch(NamedTuple):
+    length_s: float
+    wasted_for: _Reason | None = None
+
+
+def losses(run_state: RunState, job: JobState, allocation: Allocation, evidence: Evidence) -> list[Loss]:
+    if job.job.is_training:
+        stretches = _training_stretches(job, allocation, evidence)
+    else:
+        stretches = [_evaluation_stretch(run_state, job, allocation, evidence)]
+    failure = None
+    if job.job.submission.launch in evidence.failed_launches:
+        failure = _Reason("failed_runs", _cause_of_failure(run_state))
+    return _as_shares(stretches, failure)
+
+
+def _cause_of_failure(run_state: RunState) -> str:
+    if run_state.training.diagnosis is None:
+        return "unknown"
+    return run_state.training.diagnosis.cause
+
+
+def _as_shares(stretches: list[_Stretch], failure: _Reason | None) -> list[Loss]:
     """In a failed run, what is not wasted otherwise is lost to the failure."""
-    whole_s, done_s, found = sum(length_s for length_s, _ in stretches), 0.0, []
-    for length_s, reason in stretches:
-        if length_s > 0 and (lost := reason or failure):
-            found.append(Loss(*lost, done_s / whole_s, (done_s + length_s) / whole_s))
-        done_s += length_s
-    return found
+    whole_s = sum(stretch.length_s for stretch in stretches)
+    begin_s = 0.0
+    shares = []
+    for stretch in stretches:
+        end_s = begin_s + stretch.length_s
+        reason = stretch.wasted_for or failure
+        if reason and stretch.length_s > 0:
+            shares.append(Loss(reason.kind, reason.cause, begin_s / whole_s, end_s / whole_s))
+        begin_s = end_s
+    return shares
 
 
-def _of_training(run_state: RunState, job: JobState, allocation: Allocation, traces: list[Trace]) -> list[_Stretch]:
-    """Each attempt in turn, as its start-up, what was kept, what was redone and its stall."""
-    own = [each for each in traces if each.attempt.job_key == job.job.key and _host(each.attempt, job) is allocation]
-    if not own:
-        reason = ("false_starts", _cause_of_end(run_state, job, allocation))
-        return [(allocation.elapsed_s, reason if _has_ended(job, allocation) else None)]
+def _training_stretches(job: JobState, allocation: Allocation, evidence: Evidence) -> list[_Stretch]:
+    traces = [trace for trace in evidence.traces if _ran_in(trace.attempt, job, allocation)]
+    if not traces:
+        cause = _cause_of_end(job, allocation, evidence)
+        if _has_ended(job, allocation):
+            return [_Stretch(allocation.elapsed_s, _Reason("false_starts", cause))]
+        return [_Stretch(allocation.elapsed_s)]
     # The batch script's time before the first attempt, and after each, goes with that attempt.
     began_at = allocation.started_at or 0
-    edges = [began_at, *(each.attempt.started_at for each in own[1:]), began_at + allocation.elapsed_s]
-    stretches: list[_Stretch] = []
-    for trace, begin, end in zip(own, edges, edges[1:], strict=False):
-        attempt = trace.attempt
-        parts = hours.split(trace, traces, hours.end_of(attempt, job.allocations))
-        redone_s, stalled_s = parts.pop("redone", 0.0), parts.pop("stalls", 0.0)
-        kept_s = sum(parts.values())
-        cause = _cause_of_attempt(attempt, allocation)
-        is_over = attempt.ended_at is not None or _has_ended(job, allocation)
-        in_vain = is_over and attempt.state != "completed" and not parts.get("training")
-        stretches += [
-            (max(0.0, end - begin - kept_s - redone_s - stalled_s), ("false_starts", cause) if in_vain else None),
-            (kept_s, ("false_starts", cause) if in_vain else None),
-            (redone_s, ("redone", cause)),
-            (stalled_s, ("stalls", cause)),
-        ]
+    handovers = [trace.attempt.started_at for trace in traces[1:]]
+    begins = [began_at, *handovers]
+    ends = [*handovers, began_at + allocation.elapsed_s]
+    stretches = []
+    for trace, begin, end in zip(traces, begins, ends, strict=True):
+        stretches += _attempt_stretches(trace, end - begin, job, allocation, evidence)
     return stretches
 
 
-def _of_evaluation(run_state: RunState, job: JobState, allocation: Allocation) -> list[_Stretch]:
+def _attempt_stretches(
+    trace: Trace, length_s: float, job: JobState, allocation: Allocation, evidence: Evidence
+) -> list[_Stretch]:
+    """An attempt's start-up, the work that was kept, the work that was redone, and its stall."""
+    attempt = trace.attempt
+    seconds = hours.seconds_of_attempt(trace, evidence.traces, hours.end_of(attempt, job.allocations))
+    redone_s = seconds.pop("redone", 0.0)
+    stalled_s = seconds.pop("stalls", 0.0)
+    kept_s = sum(seconds.values())
+    startup_s = max(0.0, length_s - kept_s - redone_s - stalled_s)
+    cause = _cause_of_attempt(attempt, allocation)
+    is_over = attempt.ended_at is not None or _has_ended(job, allocation)
+    false_start = None
+    if is_over and attempt.state != "completed" and not seconds.get("training"):
+        false_start = _Reason("false_starts", cause)
+    return [
+        _Stretch(startup_s, false_start),
+        _Stretch(kept_s, false_start),
+        _Stretch(redone_s, _Reason("redone", cause)),
+        _Stretch(stalled_s, _Reason("stalls", cause)),
+    ]
+
+
+def _evaluation_stretch(run_state: RunState, job: JobState, allocation: Allocation, evidence: Evidence) -> _Stretch:
     if not _has_ended(job, allocation) or _gave_result(run_state, job, allocation):
-        return [(allocation.elapsed_s, None)]
-    return [(allocation.elapsed_s, ("failed_evaluations", _cause_of_end(run_state, job, allocation)))]
+        return _Stretch(allocation.elapsed_s)
+    return _Stretch(allocation.elapsed_s, _Reason("failed_evaluations", _cause_of_end(job, allocation, evidence)))
 
 
 def _gave_result(run_state: RunState, job: JobState, allocation: Allocation) -> bool:
-    own, began_at = job.job.submission, allocation.started_at or 0
-    results = [each.result for each in run_state.facts.evaluations if each.result and each.result.job_id == job.job_id]
-    if job.job_id and any(began_at <= each.at <= (allocation.ended_at or 0) + _CLOCK_SKEW_S for each in results):
+    if _has_stored_result(run_state, job, allocation):
         return True
     # A later `eval` may have replaced its result, or `resume` set it aside, so its absence proves nothing.
     if allocation is not job.allocations[-1]:
         return False
     if job.slurm_state:
         return job.slurm_state == "COMPLETED"
-    later = [each.submission for each in run_state.facts.jobs if each.submission.submitted_at > own.submitted_at]
-    tries = [each for each in later if each.step == own.step]
-    if tries:
-        return (tries[0].launch, tries[0].amendment) != (own.launch, own.amendment)
-    return not any(
-        each.step == own.step and each.state in ("failed", "cancelled") for each in run_state.evaluations.all
-    )
+    this_try = job.job.submission
+    for other in run_state.facts.jobs:
+        next_try = other.submission
+        if next_try.step == this_try.step and next_try.submitted_at > this_try.submitted_at:
+            was_tried_again = next_try.launch == this_try.launch and next_try.amendment == this_try.amendment
+            return not was_tried_again
+    for evaluation in run_state.evaluations.all:
+        if evaluation.step == this_try.step:
+            return evaluation.state not in ("failed", "cancelled")
+    return True
 
 
-def _host(attempt: Attempt, job: JobState) -> Allocation:
-    begun = [each for each in job.allocations if (each.started_at or 0) <= attempt.started_at + _CLOCK_SKEW_S]
-    return begun[-1] if begun else job.allocations[0]
+def _has_stored_result(run_state: RunState, job: JobState, allocation: Allocation) -> bool:
+    if not job.job_id:
+        return False
+    began_at = allocation.started_at or 0
+    ended_at = (allocation.ended_at or 0) + CLOCK_SKEW_S
+    for evaluation in run_state.facts.evaluations:
+        result = evaluation.result
+        if result and result.job_id == job.job_id and began_at <= result.at <= ended_at:
+            return True
+    return False
+
+
+def _ran_in(attempt: Attempt, job: JobState, allocation: Allocation) -> bool:
+    if attempt.job_key != job.job.key:
+        return False
+    begun = hours.allocations_begun_by(attempt, job.allocations)
+    if begun:
+        return allocation is begun[-1]
+    return allocation is job.allocations[0]
 
 
 def _has_ended(job: JobState, allocation: Allocation) -> bool:
@@ -143,14 +175,10 @@ def _cause_of_attempt(attempt: Attempt, allocation: Allocation) -> str:
     return _CAUSE_OF_STATE.get(allocation.state, "unknown")
 
 
-def _cause_of_end(run_state: RunState, job: JobState, allocation: Allocation) -> str:
-    """Of an allocation that has no attempt to say so."""
-    if cause := _CAUSE_OF_STATE.get(allocation.state):
-        return cause
+def _cause_of_end(job: JobState, allocation: Allocation, evidence: Evidence) -> str:
+    """Why an allocation ended that has no attempt to say so."""
+    if allocation.state in _CAUSE_OF_STATE:
+        return _CAUSE_OF_STATE[allocation.state]
     if allocation.state == "COMPLETED":  # a job that was queued ahead, and found the work done
         return "not_needed"
-    with passing_over(PermissionError):
-        tail = files.read_tail(jobs.log_path(run_state.facts.run, job.job.key), _LOG_TAIL_BYTES)
-        if stated := re.findall(r"jobctl: error \[(\w+)\]", tail.decode(errors="replace")):
-            return str(stated[-1])
-    return _CAUSE_OF_STATE.get(job.slurm_state or "", "unknown")
+    return evidence.cause_in_log(job.job.key) or _CAUSE_OF_STATE.get(job.slurm_state or "", "unknown")

@@ -1,24 +1,35 @@
 """attempts/<n>/: one start of the ranks. The supervisor writes attempt.json, and rank 0 its progress."""
 
 import json
+import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from jobctl.core.store import files
 from jobctl.core.store.run import Run
 
-STARTING, TRAINING, SAVING, EVALUATING, FINISHING = ("starting", "training", "saving", "evaluating", "finishing")
+# The phases of an attempt.
+STARTING = "starting"
+TRAINING = "training"
+SAVING = "saving"
+EVALUATING = "evaluating"
+FINISHING = "finishing"
+
+_ATTEMPT = "attempt.json"
 TIMELINE = "timeline.jsonl"  # rank 0's changes of phase: {phase, step, at}
 PROGRESS = "progress.json"
 USAGE = "usage.json"
 SUPERVISOR_LOG = "supervisor.log"
 OUTCOME = "outcome.json"
-_ROOM_FOR_OUTCOME, _ROOM_BYTES = ".outcome", 2000  # so that a full disk can still be told
+_ROOM_FOR_OUTCOME = ".outcome"  # so that a full disk can still be told
+_ROOM_BYTES = 2000
 _DONE = "done.json"
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """Why a run failed, stopped or waits, and what to do about it."""
+
     cause: str
     summary: str
     advice: str
@@ -29,6 +40,8 @@ class Diagnosis:
 
 @dataclass
 class Attempt:
+    """One start of the ranks, as the supervisor saw it."""
+
     number: int
     launch: int
     job_key: str
@@ -51,6 +64,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Progress:
+    """How far rank 0 has come."""
+
     step: int
     at: float
     max_steps: int | None = None
@@ -94,26 +109,41 @@ def rank_log(folder: Path, rank: int) -> Path:
 
 
 def write(run: Run, attempt: Attempt) -> None:
-    files.write_json(run.attempt_dir(attempt.number) / "attempt.json", attempt)
+    files.write_json(run.attempt_dir(attempt.number) / _ATTEMPT, attempt)
 
 
 def read_all(run: Run) -> list[Attempt]:
-    stored = [files.read_json(run.attempt_dir(n) / "attempt.json") for n in files.numbers_in(run.dir / "attempts")]
-    return [files.build(Attempt, _with_diagnosis(data)) for data in stored if data]
+    attempts = []
+    for number in run.attempt_numbers():
+        stored = files.read_json(run.attempt_dir(number) / _ATTEMPT)
+        if stored:
+            attempts.append(files.build(Attempt, _with_diagnosis(stored)))
+    return attempts
 
 
 def next_number(run: Run) -> int:
-    return max(files.numbers_in(run.dir / "attempts"), default=0) + 1
+    return max(run.attempt_numbers(), default=0) + 1
 
 
 def read_progress(run: Run, number: int) -> Progress | None:
     return files.read_as(Progress, run.attempt_dir(number) / PROGRESS)
 
 
+def read_usage(run: Run, number: int) -> Usage | None:
+    return files.read_as(Usage, run.attempt_dir(number) / USAGE)
+
+
 def last_progress(run: Run, launch: int) -> Progress | None:
-    """Within one launch, since another may have run at another speed on other GPUs."""
-    found = (read_progress(run, each.number) for each in reversed(read_all(run)) if each.launch == launch)
-    return next(filter(None, found), None)
+    """The latest progress within one launch, since another may have run at another speed on other GPUs."""
+    return latest_progress_among(run, [attempt for attempt in read_all(run) if attempt.launch == launch])
+
+
+def latest_progress_among(run: Run, attempts: list[Attempt]) -> Progress | None:
+    for attempt in reversed(attempts):
+        progress = read_progress(run, attempt.number)
+        if progress:
+            return progress
+    return None
 
 
 def read_timeline(run: Run, number: int) -> list[files.Json]:
@@ -133,16 +163,27 @@ def set_room_aside(launch_dir: Path) -> None:
     (launch_dir / _ROOM_FOR_OUTCOME).write_bytes(b" " * _ROOM_BYTES)
 
 
+def repeat_launch(run: Run, launch: int) -> None:
+    """Adds the next launch as a copy of this one, less its outcome."""
+    next_dir = run.launch_dir(launch + 1)
+    draft = files.aside(next_dir)
+    shutil.copytree(run.launch_dir(launch), draft, ignore=shutil.ignore_patterns(OUTCOME))
+    set_room_aside(draft)
+    draft.rename(next_dir)
+
+
 def write_outcome(run: Run, launch: int, outcome: Outcome) -> None:
-    path, room = run.launch_dir(launch) / OUTCOME, run.launch_dir(launch) / _ROOM_FOR_OUTCOME
+    path = run.launch_dir(launch) / OUTCOME
+    room = run.launch_dir(launch) / _ROOM_FOR_OUTCOME
     try:
         files.write_json(path, outcome, durable=True)
     except OSError as error:
         if not (files.is_disk_full(error) and room.exists()):
             raise
-        brief = replace(outcome, diagnosis=outcome.diagnosis and replace(outcome.diagnosis, evidence=[]))
+        if outcome.diagnosis:
+            outcome = replace(outcome, diagnosis=replace(outcome.diagnosis, evidence=[]))
         with room.open("r+") as file:  # in place, which takes no new block
-            file.write(json.dumps(brief, default=vars))
+            file.write(json.dumps(outcome, default=vars))
         room.rename(path)
     room.unlink(missing_ok=True)
 
@@ -154,8 +195,17 @@ def has_outcome(run: Run) -> bool:
 
 def read_outcome(run: Run, launch: int) -> Outcome | None:
     path = run.launch_dir(launch) / OUTCOME
-    return files.build(Outcome, _with_diagnosis(files.read_required(path))) if files.exists(path) else None
+    if not files.exists(path):
+        return None
+    return files.build(Outcome, _with_diagnosis(files.read_required(path)))
 
 
-def _with_diagnosis(data: files.Json) -> files.Json:
-    return {**data, "diagnosis": data["diagnosis"] and files.build(Diagnosis, data["diagnosis"])}
+def has_completed(run: Run, launch: int) -> bool:
+    outcome = read_outcome(run, launch)
+    return outcome is not None and outcome.state == "completed"
+
+
+def _with_diagnosis(stored: files.Json) -> files.Json:
+    if not stored["diagnosis"]:
+        return stored
+    return {**stored, "diagnosis": files.build(Diagnosis, stored["diagnosis"])}

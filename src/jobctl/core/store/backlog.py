@@ -20,11 +20,12 @@ def remove(run: Run) -> None:
 
 
 def others(run: Run) -> list[Run]:
-    found = []
+    """The other runs in the backlog of this run's user."""
+    waiting = []
     for run_id in files.names_in(_folder(run)):
         with passing_over(InputError):  # deleted since
-            found.append(Run.open(run.dir.with_name(run_id)))
-    return [other for other in found if other.id != run.id]
+            waiting.append(Run.open(run.dir.with_name(run_id)))
+    return [other for other in waiting if other.id != run.id]
 
 
 def _folder(run: Run) -> Path:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from jobctl.core.store import files
 from jobctl.core.store.run import Run
@@ -11,6 +12,8 @@ _AVOIDED_FOR_S = 86400
 
 @dataclass(frozen=True)
 class BadNode:
+    """A node that failed a run."""
+
     node: str
     cause: str
     run_id: str
@@ -18,18 +21,31 @@ class BadNode:
 
 
 def record(run: Run, node: str, cause: str) -> None:
-    fact = BadNode(node, cause, run.id, time.time())
-    for folder in (run.dir / "bad-nodes", run.home / "bad-nodes" / run.identity.user):
-        files.write_json(folder / f"{node}.json", fact)
+    bad_node = BadNode(node, cause, run.id, time.time())
+    for folder in (_runs_folder(run), _users_folder(run)):
+        files.write_json(folder / f"{node}.json", bad_node)
 
 
 def own(run: Run) -> list[BadNode]:
-    folder = run.dir / "bad-nodes"
-    return [fact for name in files.names_in(folder) if (fact := files.read_as(BadNode, folder / name))]
+    """The nodes that have ever failed this run."""
+    return _read_all(_runs_folder(run))
 
 
 def to_avoid(run: Run) -> list[BadNode]:
-    folder = run.home / "bad-nodes" / run.identity.user
-    shared = [fact for name in files.names_in(folder) if (fact := files.read_as(BadNode, folder / name))]
-    recent = [fact for fact in [*shared, *own(run)] if time.time() - fact.at < _AVOIDED_FOR_S]
-    return list({fact.node: fact for fact in recent}.values())
+    by_node = {}
+    for bad_node in [*_read_all(_users_folder(run)), *own(run)]:
+        if time.time() - bad_node.at < _AVOIDED_FOR_S:
+            by_node[bad_node.node] = bad_node
+    return list(by_node.values())
+
+
+def _read_all(folder: Path) -> list[BadNode]:
+    return files.read_each_as(BadNode, [folder / name for name in files.names_in(folder)])
+
+
+def _runs_folder(run: Run) -> Path:
+    return run.dir / "bad-nodes"
+
+
+def _users_folder(run: Run) -> Path:
+    return run.home / "bad-nodes" / run.identity.user

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,8 @@ NOT_THE_MODEL = (*TRAINING_STATE, MARKER, "trainer_state", "training_args")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's marker, which is written last."""
+
     step: int
     launch: int
     ranks: int
@@ -52,9 +55,10 @@ def read(folder: Path) -> Checkpoint | None:
 
 
 def read_all(run: Run) -> list[Checkpoint]:
+    """The run's checkpoints, by step."""
     names = [name for name in files.names_in(run.checkpoints_dir) if name.startswith(_PREFIX)]
-    found = [checkpoint for name in names if (checkpoint := read(run.checkpoints_dir / name))]
-    return sorted(found, key=lambda checkpoint: checkpoint.step)
+    saved = files.read_each_as(Checkpoint, [run.checkpoints_dir / name / MARKER for name in names])
+    return sorted(saved, key=lambda checkpoint: checkpoint.step)
 
 
 def damage(folder: Path, checkpoint: Checkpoint) -> str | None:
@@ -62,14 +66,26 @@ def damage(folder: Path, checkpoint: Checkpoint) -> str | None:
     for name, size_bytes in checkpoint.sizes.items():
         if not (folder / name).is_file():
             return f"{name} is missing"
-        if (found := (folder / name).stat().st_size) != size_bytes:
-            return f"{name} has {found} of its {size_bytes} bytes"
+        actual_bytes = (folder / name).stat().st_size
+        if actual_bytes != size_bytes:
+            return f"{name} has {actual_bytes} of its {size_bytes} bytes"
     return None
 
 
+def is_intact(run: Run, checkpoint: Checkpoint) -> bool:
+    return damage(path(run, checkpoint.step), checkpoint) is None
+
+
+def is_a_trainers(folder: Path) -> bool:
+    """False for a program's own checkpoint, in which nothing tells the optimizer from the weights."""
+    return (folder / "trainer_state.json").exists()
+
+
 def latest_resumable(run: Run) -> Checkpoint | None:
-    usable = (each for each in reversed(read_all(run)) if each.resumable and not damage(path(run, each.step), each))
-    return next(usable, None)
+    for checkpoint in reversed(read_all(run)):
+        if checkpoint.resumable and is_intact(run, checkpoint):
+            return checkpoint
+    return None
 
 
 def flush(folder: Path) -> None:
@@ -96,7 +112,8 @@ def commit(run: Run, checkpoint: Checkpoint, umask: int) -> None:
         status = file.stat()
         sizes[str(file.relative_to(partial))] = status.st_size
         # safetensors writes 0600 whatever the umask.
-        file.chmod((0o777 if status.st_mode & 0o100 else 0o666) & ~umask)
+        mode = 0o777 if status.st_mode & stat.S_IXUSR else 0o666
+        file.chmod(mode & ~umask)
     files.write_json(partial / MARKER, {**vars(checkpoint), "saved_at": time.time(), "sizes": sizes}, durable=True)
     replace_folder(partial, path(run, checkpoint.step))
 
@@ -121,40 +138,64 @@ def keep_weights_only(run: Run, checkpoint: Checkpoint) -> None:
     folder = path(run, checkpoint.step)
     sizes = {name: size for name, size in checkpoint.sizes.items() if not name.startswith(TRAINING_STATE)}
     files.write_json(folder / MARKER, {**vars(checkpoint), "resumable": False, "sizes": sizes})
-    for name in files.names_in(folder):
-        if name.startswith(TRAINING_STATE):
-            if (folder / name).is_dir():
-                shutil.rmtree(folder / name, ignore_errors=True)
-            else:
-                (folder / name).unlink(missing_ok=True)
+    for part in training_state_in(folder):
+        if part.is_dir():
+            shutil.rmtree(part, ignore_errors=True)
+        else:
+            part.unlink(missing_ok=True)
+
+
+def training_state_in(folder: Path) -> list[Path]:
+    """The files and folders of a checkpoint that only resuming needs."""
+    return [folder / name for name in files.names_in(folder) if name.startswith(TRAINING_STATE)]
+
+
+def is_merged(folder: Path) -> bool:
+    return (folder / MERGED / "config.json").exists()
 
 
 def openable(folder: Path) -> Path:
-    """The whole model, if the checkpoint's adapter has been merged."""
-    return folder / MERGED if (folder / MERGED / "config.json").exists() else folder
+    """The folder to load: the whole model if the checkpoint's adapter has been merged, else the checkpoint."""
+    if is_merged(folder):
+        return folder / MERGED
+    return folder
 
 
 def step_awaiting_merge(run: Run, launch: int, model: files.Json) -> int | None:
     """The launch's last step, if it is saved but still lacks the merged model that the spec's `model` asks for."""
     if not model.get("merge_lora"):
         return None
-    last_steps = [each.step for each in read_all(run) if each.last and each.launch == launch]
-    return next((step for step in last_steps if openable(path(run, step)) == path(run, step)), None)
+    for checkpoint in read_all(run):
+        if checkpoint.last and checkpoint.launch == launch and not is_merged(path(run, checkpoint.step)):
+            return checkpoint.step
+    return None
 
 
 def link_weights(folder: Path, target: Path) -> None:
     link_tree(openable(folder), target, NOT_THE_MODEL)
 
 
-def point(run: Run, name: str, step: int | None) -> None:
-    """Keeps a link in the run's folder, such as best, on a checkpoint."""
-    link, target = run.dir / name, None if step is None else path(run, step)
-    if target is None:
+def point_to_best(run: Run, step: int | None) -> None:
+    _point(run, run.dir / "best", step)
+
+
+def point_to_latest(run: Run, step: int | None) -> None:
+    _point(run, run.dir / "latest", step)
+
+
+def _point(run: Run, link: Path, step: int | None) -> None:
+    """Keeps a link on a checkpoint, or removes it for None."""
+    if step is None:
         link.unlink(missing_ok=True)
-    elif link.resolve() != target.resolve():
-        draft = files.aside(link)
-        draft.symlink_to(target.relative_to(run.dir) if target.is_relative_to(run.dir) else target)
-        draft.replace(link)
+        return
+    target = path(run, step)
+    if link.resolve() == target.resolve():
+        return
+    if target.is_relative_to(run.dir):
+        target = target.relative_to(run.dir)
+    draft = files.aside(link)
+    draft.symlink_to(target)
+    draft.replace(link)
 
 
 def link_tree(source: Path, target: Path, skipped: tuple[str, ...] = ()) -> None:
@@ -167,7 +208,8 @@ def link_tree(source: Path, target: Path, skipped: tuple[str, ...] = ()) -> None
             shutil.copy(existing, new)
 
     draft = files.aside(target)
-    shutil.copytree(source, draft, copy_function=link, ignore=shutil.ignore_patterns(*(f"{s}*" for s in skipped)))
+    patterns = [f"{start}*" for start in skipped]
+    shutil.copytree(source, draft, copy_function=link, ignore=shutil.ignore_patterns(*patterns))
     replace_folder(draft, target)
 
 

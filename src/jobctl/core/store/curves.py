@@ -12,13 +12,15 @@ from jobctl.core.debug_log import passing_over
 
 CURVES = "curves.jsonl"
 _RESOLUTION = 1000  # a line covers a thousandth of the steps so far, so ten million steps take about 11,000 lines
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
+_SAMPLES = 256
+_SAMPLE_BYTES = 4096
 
 
 class Recorder:
     def __init__(self, attempt_dir: Path, step: int) -> None:
         self._path = attempt_dir / CURVES
-        self._step = self._closed_step = step
+        self._step = step
+        self._closed_step = step
         self._window: dict[str, list[float]] = defaultdict(list)
         self._lines: list[str] = []
 
@@ -30,19 +32,28 @@ class Recorder:
             self.close_window()
 
     def close_window(self) -> None:
-        """Makes a line of the means since the last. null stands for NaN or infinity, which JSON lacks."""
-        if self._window:
-            means = {name: sum(values) / len(values) for name, values in self._window.items()}
-            line = {name: float(f"{mean:.6g}") if math.isfinite(mean) else None for name, mean in means.items()}
-            self._lines.append(json.dumps(line | {"step": self._step}) + "\n")
-            self._window.clear()
-            self._closed_step = self._step
+        """Makes a line of the means since the last line."""
+        if not self._window:
+            return
+        line = {name: _rounded_mean(values) for name, values in self._window.items()}
+        self._lines.append(json.dumps(line | {"step": self._step}) + "\n")
+        self._window.clear()
+        self._closed_step = self._step
 
     def flush(self) -> None:
-        lines, self._lines = self._lines, []
+        lines = self._lines
+        self._lines = []
         if lines:
             with passing_over(OSError), self._path.open("a") as file:  # a full disk must not stop training
                 file.write("".join(lines))
+
+
+def _rounded_mean(values: list[float]) -> float | None:
+    """None stands for NaN or infinity, which JSON lacks."""
+    mean = sum(values) / len(values)
+    if not math.isfinite(mean):
+        return None
+    return float(f"{mean:.6g}")
 
 
 def read(path: Path) -> Iterator[dict[str, Any]]:
@@ -61,5 +72,8 @@ def sampled_lines(path: Path) -> Iterator[bytes]:
             yield from file.read(size).split(b"\n")[:-1]
             return
         for index in range(_SAMPLES):
-            block = os.pread(file.fileno(), _SAMPLE_BYTES, index * (size - _SAMPLE_BYTES) // (_SAMPLES - 1))
-            yield from block.split(b"\n")[1 if index else 0 : -1]
+            offset = index * (size - _SAMPLE_BYTES) // (_SAMPLES - 1)
+            lines = os.pread(file.fileno(), _SAMPLE_BYTES, offset).split(b"\n")[:-1]
+            if index > 0:
+                lines = lines[1:]  # the block begins within a line
+            yield from lines

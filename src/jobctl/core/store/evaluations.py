@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jobctl.core.store import files, jobs
 from jobctl.core.store.run import Run
@@ -11,6 +12,8 @@ from jobctl.core.store.spec import Evaluating
 
 @dataclass(frozen=True)
 class Result:
+    """The scores of one checkpoint."""
+
     metrics: dict[str, float | None]  # None stands for NaN or infinity, which JSON lacks
     job_id: str | None
     at: float
@@ -29,6 +32,8 @@ class Setback:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """All that is stored of one checkpoint's evaluation."""
+
     step: int
     job_key: str | None = None  # of the latest try
     result: Result | None = None
@@ -54,15 +59,26 @@ class Ranking:
     higher_is_better: bool
 
     def score_in(self, metrics: dict[str, float | None]) -> float | None:
-        """A benchmark's name alone stands for its first score."""
-        first = next((score for name, score in metrics.items() if name.startswith(f"{self.best}/")), None)
-        return metrics.get(self.best, first)
+        """The score that ranks. A benchmark's name alone stands for its first score."""
+        if self.best in metrics:
+            return metrics[self.best]
+        for name, score in metrics.items():
+            if name.startswith(f"{self.best}/"):
+                return score
+        return None
 
     def waited(self, scores: list[float], min_delta: float = 0.0) -> int:
         """How many scores have come since the last that was better, by more than `min_delta`."""
-        best, count = -math.inf, 0
-        for score in scores if self.higher_is_better else [-score for score in scores]:
-            best, count = (score, 0) if score > best + min_delta else (best, count + 1)
+        if not self.higher_is_better:
+            scores = [-score for score in scores]
+        best = -math.inf
+        count = 0
+        for score in scores:
+            if score > best + min_delta:
+                best = score
+                count = 0
+            else:
+                count += 1
         return count
 
 
@@ -73,11 +89,14 @@ def job_dir(run: Run, step: int, job_key: str) -> Path:
 def write_result(
     run: Run, step: int, metrics: dict[str, float], job_id: str | None, at: float, amendment: int = 0
 ) -> None:
-    """Adds to what the step has."""
-    finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    """Adds the metrics to those that the step has."""
+    all_metrics: dict[str, float | None] = {}
     earlier = read(run, step).result
-    result = Result((earlier.metrics if earlier else {}) | finite, job_id, at, amendment)
-    files.write_json(run.evaluation_dir(step) / "result.json", result)
+    if earlier:
+        all_metrics.update(earlier.metrics)
+    for name, value in metrics.items():
+        all_metrics[name] = value if math.isfinite(value) else None
+    files.write_json(run.evaluation_dir(step) / "result.json", Result(all_metrics, job_id, at, amendment))
 
 
 def ask_again(run: Run, step: int, amendment: int) -> None:
@@ -86,7 +105,7 @@ def ask_again(run: Run, step: int, amendment: int) -> None:
 
 
 def hand_over(run: Run, step: int, key: str, job_key: str) -> None:
-    """The try `key` has no job of its own."""
+    """Records that the try `key` has no job of its own, and is made by the job `job_key`."""
     files.write_json(run.evaluation_dir(step) / "taken.json", {key: job_key})
     job_dir(run, step, key).mkdir(parents=True, exist_ok=True)
 
@@ -98,30 +117,40 @@ def write_setback(run: Run, step: int, setback: Setback) -> None:
 def read(run: Run, step: int) -> Evaluation:
     folder = run.evaluation_dir(step)
     names = files.names_in(folder)
+
+    def read_if_listed(name: str) -> Any:
+        if name not in names:
+            return None
+        return files.read_json(folder / name)
+
     tries = [name for name in names if name.startswith("eval-")]
-    latest = max(tries, key=jobs.number_of, default=None)
-    wanted, taken = (
-        files.read_json(folder / name) if name in names else None for name in ("wanted.json", "taken.json")
-    )
+    latest_try = max(tries, key=jobs.number_of, default=None)
+    wanted = read_if_listed("wanted.json") or {"amendment": 0}
+    takers = read_if_listed("taken.json") or {}
     return Evaluation(
-        step,
-        latest,
-        files.read_as(Result, folder / "result.json") if "result.json" in names else None,
-        files.read_as(Setback, folder / "setback.json") if "setback.json" in names else None,
-        wanted["amendment"] if wanted else 0,
-        taken.get(latest) if taken else None,
+        step=step,
+        job_key=latest_try,
+        result=files.build_if_any(Result, read_if_listed("result.json")),
+        setback=files.build_if_any(Setback, read_if_listed("setback.json")),
+        amendment=wanted["amendment"],
+        taken_by=takers.get(latest_try),
     )
 
 
 def read_all(run: Run) -> list[Evaluation]:
-    return [read(run, step) for step in files.numbers_in(run.dir / "evals")]
+    return [read(run, step) for step in run.evaluated_steps()]
 
 
 def write_ranking(run: Run, launch: int, ranking: Ranking) -> None:
-    """In place of the launch's own."""
+    """Stores a ranking that replaces the one in the launch's spec."""
     files.write_json(run.launch_dir(launch) / "ranking.json", ranking)
 
 
-def read_ranking(run: Run, launch: int, own: Evaluating | None) -> Ranking | None:
+def read_ranking(run: Run, launch: int, evaluating: Evaluating | None) -> Ranking | None:
+    """The ranking that `eval` has chosen, or else the spec's."""
     chosen = files.read_as(Ranking, run.launch_dir(launch) / "ranking.json")
-    return chosen or (Ranking(own.best, own.higher_is_better) if own else None)
+    if chosen:
+        return chosen
+    if evaluating:
+        return Ranking(evaluating.best, evaluating.higher_is_better)
+    return None

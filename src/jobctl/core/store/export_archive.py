@@ -18,7 +18,8 @@ from jobctl.core.errors import Damaged, InputError, refuse
 from jobctl.core.store import facts, files
 from jobctl.core.store.run import Run
 
-MANIFEST, CARD = "export.json", "MODEL_CARD.md"
+MANIFEST = "export.json"
+CARD = "MODEL_CARD.md"
 FORMAT_VERSION = 1
 
 
@@ -45,18 +46,22 @@ def opened(path: Path) -> Iterator[Source]:
         raise _not_an_export(path) from None
     with archive, tempfile.TemporaryDirectory(prefix="jobctl-") as temporary:
         folder = Path(temporary)
-        if stray := next((name for name in archive.namelist() if not stays_inside(name.removesuffix("/"))), None):
-            raise _damaged(archive, f"{stray!r} points outside it")
+        for name in archive.namelist():
+            if name and not stays_inside(name.removesuffix("/")):
+                raise _damaged(archive, f"{name!r} points outside it")
         _extract(archive, (MANIFEST, "runs/", "snapshots/"), folder)
         yield _read(archive, folder)
 
 
 def stays_inside(name: str) -> bool:
-    return not os.path.isabs(name) and not {"", ".", ".."} & set(name.split("/"))
+    if os.path.isabs(name):
+        return False
+    return all(part not in ("", ".", "..") for part in name.split("/"))
 
 
 def _read(archive: zipfile.ZipFile, folder: Path) -> Source:
-    manifest, ids = files.read_json(folder / MANIFEST), files.names_in(folder / "runs")
+    manifest = files.read_json(folder / MANIFEST)
+    ids = files.names_in(folder / "runs")
     if not isinstance(manifest, dict) or len(ids) != 1:
         raise _not_an_export(archive.filename)
     try:

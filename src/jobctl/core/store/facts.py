@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 from jobctl.core.store import attempts, checkpoints, evaluations, files, hub_commits, jobs, requests, spec
 from jobctl.core.store.attempts import Progress
-from jobctl.core.store.evaluations import Ranking
+from jobctl.core.store.checkpoints import Checkpoint
+from jobctl.core.store.evaluations import Evaluation, Ranking
 from jobctl.core.store.jobs import Job
-from jobctl.core.store.run import Run
+from jobctl.core.store.run import IDENTITY_FILE, Run
 
 
 @dataclass(frozen=True)
 class Facts:
+    """All that a run's files say, before SLURM is asked."""
+
     run: Run
     launch: int
     spec: spec.JobSpec
@@ -20,8 +23,8 @@ class Facts:
     requests: set[str]
     attempts: list[attempts.Attempt]
     progress: Progress | None
-    checkpoints: list[checkpoints.Checkpoint]
-    evaluations: list[evaluations.Evaluation]
+    checkpoints: list[Checkpoint]
+    evaluations: list[Evaluation]
     has_model: bool
     ranking: Ranking | None
     launch_record: files.Json
@@ -33,7 +36,7 @@ class Facts:
         return requests.cancel(self.launch) in self.requests
 
     def commit_of(self, repository: hub_commits.Repository) -> str | None:
-        """None for what is not on the hub, or was never found there."""
+        """The commit that the run takes. None for what is not on the hub, or was never found there."""
         if not repository.name or os.path.isabs(repository.name):
             return None
         if not repository.may_move:
@@ -42,42 +45,58 @@ class Facts:
 
     @property
     def training_jobs(self) -> list[Job]:
-        """Those of the current launch."""
-        return [job for job in self.jobs if job.submission.step is None and job.submission.launch == self.launch]
+        """The training jobs of the current launch."""
+        return [job for job in self.jobs if job.is_training and job.submission.launch == self.launch]
+
+    def checkpoint_at(self, step: int | None) -> Checkpoint | None:
+        for checkpoint in self.checkpoints:
+            if checkpoint.step == step:
+                return checkpoint
+        return None
+
+    def evaluation_at(self, step: int) -> Evaluation:
+        """An empty one, if nothing is stored for the step."""
+        for evaluation in self.evaluations:
+            if evaluation.step == step:
+                return evaluation
+        return Evaluation(step)
 
 
 def read(run: Run, known_jobs: list[Job] | None = None) -> Facts:
     """Raises Damaged, or one of files.MISREAD, unless the record is whole."""
     if run.is_guessed:
-        raise files.damaged(f"{run.dir / 'run.json'} is damaged")
+        raise files.damaged(f"{run.dir / IDENTITY_FILE} is damaged")
     launch = run.last_launch()
     # The outcome is read before what it sums up, so a finished run never lacks its last checkpoint.
     outcome = attempts.read_outcome(run, launch)
-    started = attempts.read_all(run)
-    progress = (attempts.read_progress(run, attempt.number) for attempt in reversed(started))
-    own = spec.read(run, launch)
+    all_attempts = attempts.read_all(run)
+    job_spec = spec.read(run, launch)
     try:
-        saved, has_model = checkpoints.read_all(run), bool(files.names_in(run.model_dir))
+        saved = checkpoints.read_all(run)
+        has_model = bool(files.names_in(run.model_dir))
     except PermissionError:  # a colleague's scratch
-        saved, has_model = [], False
+        saved = []
+        has_model = False
+    if known_jobs is None:
+        known_jobs = jobs.read_all(run)
     return Facts(
         run=run,
         launch=launch,
-        spec=own,
-        jobs=jobs.read_all(run) if known_jobs is None else known_jobs,
+        spec=job_spec,
+        jobs=known_jobs,
         outcome=outcome,
         requests=requests.pending(run),
-        attempts=started,
-        progress=next(filter(None, progress), None),
+        attempts=all_attempts,
+        progress=attempts.latest_progress_among(run, all_attempts),
         checkpoints=saved,
         evaluations=evaluations.read_all(run),
         has_model=has_model,
-        ranking=evaluations.read_ranking(run, launch, own.evaluating),
+        ranking=evaluations.read_ranking(run, launch, job_spec.evaluating),
         launch_record=run.read_launch(launch),
     )
 
 
-def of_damaged(run: Run, known_jobs: list[Job], damage: str, *, is_private: bool) -> Facts:
+def for_damaged_run(run: Run, known_jobs: list[Job], damage: str, *, is_private: bool) -> Facts:
     return Facts(
         run=run,
         launch=run.last_launch(),

@@ -5,7 +5,7 @@ import errno
 import json
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,8 +15,9 @@ from jobctl.core.errors import Damaged, Problem
 # What a stored file of the wrong shape raises, wherever it is used.
 MISREAD = (TypeError, LookupError, ValueError, AttributeError, IsADirectoryError)
 
-_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN)
-_PATIENCE_S, _PATIENCE_IN_JOB_S = 3, 60
+_PASSING_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN)
+_PATIENCE_S = 3
+_PATIENCE_IN_JOB_S = 60
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -111,35 +112,47 @@ def is_passing_fault(error: BaseException) -> bool:
     """A shared file system fails for moments. In a job, that may also show as a refusal of the run's own files."""
     if not isinstance(error, OSError):
         return False
-    own = os.environ.get("JOBCTL_RUN_DIR")
-    is_own = own is not None and str(error.filename).startswith(own)
-    return error.errno in _PASSING or (error.errno == errno.EACCES and is_own)
+    if error.errno == errno.EACCES:
+        run_dir = os.environ.get("JOBCTL_RUN_DIR")
+        return run_dir is not None and str(error.filename).startswith(run_dir)
+    return error.errno in _PASSING_FAULTS
 
 
 def _patiently(action: Callable[[Path], T], path: Path) -> T:
+    """Tries the action again while the file system has a passing fault."""
     deadline = None
     while True:
         try:
             return action(path)
         except OSError as error:
-            patience_s = _PATIENCE_IN_JOB_S if "JOBCTL_RUN_DIR" in os.environ else _PATIENCE_S
-            deadline = deadline or time.monotonic() + patience_s
+            if deadline is None:
+                deadline = time.monotonic() + _patience_s()
             if not is_passing_fault(error) or time.monotonic() > deadline:
                 raise
         time.sleep(0.25)
 
 
+def _patience_s() -> float:
+    if "JOBCTL_RUN_DIR" in os.environ:
+        return _PATIENCE_IN_JOB_S
+    return _PATIENCE_S
+
+
 def read_mapping(path: Path) -> Json:
     """Empty if the file is missing or damaged."""
-    found = read_json(path)
-    return found if isinstance(found, dict) else {}
+    stored = read_json(path)
+    if not isinstance(stored, dict):
+        return {}
+    return stored
 
 
 def read_required(path: Path) -> Json:
-    found = read_mapping(path)
-    if not found:
-        raise damaged(f"{path} is {'damaged' if os.path.lexists(path) else 'lost'}")
-    return found
+    stored = read_mapping(path)
+    if stored:
+        return stored
+    if os.path.lexists(path):
+        raise damaged(f"{path} is damaged")
+    raise damaged(f"{path} is lost")
 
 
 def damaged(cause: str) -> Damaged:
@@ -152,9 +165,24 @@ def build(kind: type[T], data: Json) -> T:
     return kind(**{name: value for name, value in data.items() if name in names})
 
 
+def build_if_any(kind: type[T], data: Json | None) -> T | None:
+    if data is None:
+        return None
+    return build(kind, data)
+
+
 def read_as(kind: type[T], path: Path) -> T | None:
-    data = read_json(path)
-    return None if data is None else build(kind, data)
+    return build_if_any(kind, read_json(path))
+
+
+def read_each_as(kind: type[T], paths: Iterable[Path]) -> list[T]:
+    """A dataclass from each of the files that can be read."""
+    records = []
+    for path in paths:
+        record = read_as(kind, path)
+        if record is not None:
+            records.append(record)
+    return records
 
 
 def append_event(path: Path, event: Json) -> None:
@@ -190,7 +218,8 @@ def numbers_in(folder: Path) -> list[int]:
 def read_tail(path: Path, size_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - size_bytes))
+            end = file.seek(0, os.SEEK_END)
+            file.seek(max(0, end - size_bytes))
             return file.read(size_bytes)
     except FileNotFoundError:
         return b""

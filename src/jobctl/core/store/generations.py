@@ -41,4 +41,7 @@ def read_batches(run: Run) -> Iterator[tuple[dict[int, Any], int]]:
 
 
 def rows_done(run: Run) -> set[int]:
-    return {row for by_row, _ in read_batches(run) for row in by_row}
+    rows: set[int] = set()
+    for by_row, _ in read_batches(run):
+        rows.update(by_row)
+    return rows

@@ -1,16 +1,20 @@
 """HOME/groups/ID/: a sweep or a pipeline. Its members are runs like any other."""
 
+import os
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import InputError
-from jobctl.core.store import files, homes
+from jobctl.core.store import files, homes, jobs
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
 
-SWEEP, PIPELINE = "sweep", "pipeline"
+SWEEP = "sweep"
+PIPELINE = "pipeline"
+_ARRAY = "array.json"
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Member:
+    """One run of a group."""
+
     run: str
     key: str  # a stage's name, or a digest of what the run trains
     shape: str = ""  # members of one shape can share a job array
@@ -42,7 +48,7 @@ class Roster:
 
 @dataclass(frozen=True)
 class Array:
-    """Written before sbatch is called, and again with its answer."""
+    """A job array of a sweep. It is written before sbatch is called, and again with its answer."""
 
     key: str
     name: str
@@ -71,17 +77,18 @@ class Campaign:
         return self.dir.parent.parent
 
     def roster(self) -> Roster:
-        """Of all its submissions. A later run takes the place of an earlier one with its key."""
-        members: dict[str, Member] = {}
-        stored: Json = {}
+        """The members of all its submissions. A later run takes the place of an earlier one with its key."""
+        by_key: dict[str, Member] = {}
+        latest: Json = {}
         for number in files.numbers_in(self.dir / "rosters"):
-            stored = files.read_json(self.dir / "rosters" / str(number)) or stored
-            members |= {each["key"]: files.build(Member, each) for each in stored.get("members", [])}
-        return Roster(list(members.values()), stored.get("max_parallel"))
+            latest = files.read_json(self.dir / "rosters" / str(number)) or latest
+            for stored in latest.get("members", []):
+                by_key[stored["key"]] = files.build(Member, stored)
+        return Roster(list(by_key.values()), latest.get("max_parallel"))
 
     def add(self, roster: Roster) -> None:
         number = max(files.numbers_in(self.dir / "rosters"), default=0) + 1
-        stored = {"members": [vars(each) for each in roster.members], "max_parallel": roster.max_parallel}
+        stored = {"members": [vars(member) for member in roster.members], "max_parallel": roster.max_parallel}
         files.write_json(self.dir / "rosters" / str(number), stored)
 
     def run(self, run_id: str) -> Run | None:
@@ -91,33 +98,76 @@ class Campaign:
         return None
 
     def runs(self) -> list[Run]:
-        return [run for run_id in sorted(each.run for each in self.roster().members) if (run := self.run(run_id))]
+        """The members that exist, oldest first."""
+        runs = []
+        for run_id in sorted(member.run for member in self.roster().members):
+            run = self.run(run_id)
+            if run:
+                runs.append(run)
+        return runs
 
     def array_dir(self, key: str) -> Path:
         return self.dir / "arrays" / key.split("-")[1]
 
     def arrays(self) -> list[Array]:
-        folders = (self.dir / "arrays" / str(number) for number in files.numbers_in(self.dir / "arrays"))
-        return [array for folder in folders if (array := files.read_as(Array, folder / "array.json"))]
+        folder = self.dir / "arrays"
+        return files.read_each_as(Array, [folder / str(number) / _ARRAY for number in files.numbers_in(folder)])
+
+    def new_array_key(self) -> str:
+        number = max(files.numbers_in(self.dir / "arrays"), default=0) + 1
+        return f"array-{number}-{os.urandom(3).hex()}"
+
+    def read_array(self, key: str) -> Array | None:
+        """None if the array was given up for lost, even if another has its number now."""
+        array = files.read_as(Array, self.array_dir(key) / _ARRAY)
+        if array is None or array.key != key:
+            return None
+        return array
+
+    def write_array(self, array: Array) -> None:
+        files.write_json(self.array_dir(array.key) / _ARRAY, array)
+
+    def create_array(self, array: Array, runs: list[Run], job_key: str) -> bool:
+        """Makes the array's folder, with a link to each task's log. False if another process has taken its number."""
+        folder = self.array_dir(array.key)
+        draft = files.aside(folder)
+        files.write_json(draft / _ARRAY, array)
+        for task, run in enumerate(runs):
+            run.jobs_dir.mkdir(exist_ok=True)
+            os.symlink(jobs.log_path(run, job_key), f"{draft}/{task}")
+        try:
+            draft.rename(folder)  # which fails if the folder holds files
+        except OSError:
+            shutil.rmtree(draft)
+            return False
+        return True
 
 
 def create(home: Path, identity: Group) -> Campaign:
     homes.make(home)
-    files.write_json(home / "groups" / identity.id / "group.json", identity)
+    files.write_json(home / "groups" / identity.id / homes.GROUP_FILE, identity)
     return Campaign(home / "groups" / identity.id, identity)
 
 
 def at(folder: Path) -> Campaign | None:
     with passing_over(PermissionError, *files.MISREAD):  # a colleague's private one, or a damaged one
-        if identity := files.read_as(Group, folder / "group.json"):
+        identity = files.read_as(Group, folder / homes.GROUP_FILE)
+        if identity:
             return Campaign(folder, identity)
     return None
 
 
 def of(run: Run) -> Campaign | None:
-    return at(run.home / "groups" / run.group_id) if run.group_id else None
+    if not run.group_id:
+        return None
+    return at(run.home / "groups" / run.group_id)
 
 
 def newest_first(searched: list[Path]) -> Iterator[Campaign]:
-    found = [(name, home) for home in searched for name in files.names_in(home / "groups")]
-    return filter(None, (at(home / "groups" / name) for name, home in sorted(found, reverse=True)))
+    ids_and_homes = []
+    for home in searched:
+        ids_and_homes += [(group_id, home) for group_id in files.names_in(home / "groups")]
+    for group_id, home in sorted(ids_and_homes, reverse=True):
+        group = at(home / "groups" / group_id)
+        if group:
+            yield group

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jobctl.core.debug_log import passing_over
-from jobctl.core.errors import InputError, refuse, suggest
+from jobctl.core.errors import InputError, closest_name, refuse
 from jobctl.core.store import files, jobs
-from jobctl.core.store.run import Run, current_user
+from jobctl.core.store.run import IDENTITY_FILE, Run, current_user
 
 FOLDERS = ("runs", "groups", "snapshots", "prefetched", "cache", "bad-nodes", "backlog")
+GROUP_FILE = "group.json"
 
 
 def config_dir() -> Path:
@@ -20,13 +21,15 @@ def config_dir() -> Path:
 
 
 def home_for(profile_home: str | None) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(os.environ.get("JOBCTL_HOME") or profile_home or "~/jobctl")))
+    home = os.environ.get("JOBCTL_HOME") or profile_home or "~/jobctl"
+    return Path(os.path.abspath(os.path.expanduser(home)))
 
 
 def make(home: Path) -> None:
     """In a home that a group shares, its folders get the home's own mode, whatever the first user's umask."""
     home.mkdir(parents=True, exist_ok=True)
-    if (mode := home.stat().st_mode) & stat.S_IWGRP:
+    mode = home.stat().st_mode
+    if mode & stat.S_IWGRP:
         for name in FOLDERS:
             with passing_over(FileExistsError):
                 (home / name).mkdir()
@@ -51,51 +54,104 @@ def known_homes(profile_home: str | None = None) -> list[Path]:
     return list(dict.fromkeys([home_for(profile_home), home_for(None), *remembered]))
 
 
+def run_ids(home: Path) -> list[str]:
+    """Oldest first."""
+    return files.names_in(home / "runs")
+
+
+def run_dir(home: Path, run_id: str) -> Path:
+    return home / "runs" / run_id
+
+
+def identity_files(home: Path) -> Iterator[tuple[str, str]]:
+    """The id of each group and then each run, newest first, with the path of the file that has its name and user."""
+    for folder, file_name in ((home / "groups", GROUP_FILE), (home / "runs", IDENTITY_FILE)):
+        for id_ in reversed(files.names_in(folder)):
+            yield id_, f"{folder}/{id_}/{file_name}"
+
+
 def newest_first(homes: list[Path]) -> Iterator[Run]:
-    return newest_among({home: files.names_in(home / "runs") for home in homes})
+    return newest_among({home: run_ids(home) for home in homes})
 
 
-def newest_among(names: dict[Path, list[str]]) -> Iterator[Run]:
-    """`names` are those of each home's runs, in order."""
-    for name, home in heapq.merge(
-        *(zip(reversed(own), itertools.repeat(home)) for home, own in names.items()), reverse=True
-    ):
+def newest_among(ids_by_home: dict[Path, list[str]]) -> Iterator[Run]:
+    """These runs, newest first. Each home's ids are given oldest first."""
+    per_home = [zip(reversed(ids), itertools.repeat(home)) for home, ids in ids_by_home.items()]
+    for run_id, home in heapq.merge(*per_home, reverse=True):
         # Passed over: a run still being written, a colleague's private one, one from a newer release.
         with passing_over(InputError, PermissionError):
-            yield Run.open(home / "runs" / name)
+            yield Run.open(run_dir(home, run_id))
 
 
 def find(homes: list[Path], reference: str | None) -> Run:
-    """By id, name (the newest), job id, directory or a unique start of an id. None is the user's newest."""
+    """The run with this id, name (the newest), job id, directory or unique start of an id. None: the user's newest."""
     if reference is None:
         return _newest_own(homes)
-    for home in homes if reference.replace("-", "").replace("_", "").isalnum() else ():
-        if os.path.isdir(home / "runs" / reference):
-            return Run.open(home / "runs" / reference)
-    if "/" in reference and os.path.isfile(os.path.join(reference, "run.json")):
+    run = _with_id(homes, reference)
+    if run:
+        return run
+    if "/" in reference and _is_path_of_run(reference):
         return Run.open(Path(reference).resolve())
-    runs, user = [], current_user()
+    user = current_user()
+    runs = []
     for run in newest_first(homes):
-        if (run.identity.name, run.identity.user) == (reference, user):
+        if run.identity.name == reference and run.identity.user == user:
             return run
         runs.append(run)
-    if named := next((run for run in runs if run.identity.name == reference), None):
-        return named
-    if reference[:1].isdecimal():
-        for run in runs:
-            if any(job.job_id == reference for job in jobs.read_all(run)):
-                return run
-    if reference and os.path.isfile(os.path.join(reference, "run.json")):
+    run = _with_name(runs, reference) or _with_job_id(runs, reference)
+    if run:
+        return run
+    if reference and _is_path_of_run(reference):
         return Run.open(Path(reference).resolve())
-    started = [run for run in runs if reference and run.id.startswith(reference)]
-    if len(started) == 1:
-        return started[0]
-    if started:
-        some = ", ".join(run.id for run in started[:5])
-        raise refuse(f"{len(started)} run ids start with {reference}", f"give more of the id: {some}")
-    hint = suggest(reference, {run.identity.name for run in runs})
-    remedy = hint if hint.endswith("?") else "`jobctl status --all` lists the runs"
-    raise refuse(f"there is no run {reference!r} in {_describe(homes)}", remedy)
+    run = _with_start_of_id(runs, reference)
+    if run:
+        return run
+    raise _no_such_run(homes, runs, reference)
+
+
+def _is_path_of_run(reference: str) -> bool:
+    return os.path.isfile(os.path.join(reference, IDENTITY_FILE))
+
+
+def _with_id(homes: list[Path], reference: str) -> Run | None:
+    may_be_id = reference.replace("-", "").replace("_", "").isalnum()
+    if not may_be_id:
+        return None
+    for home in homes:
+        if os.path.isdir(run_dir(home, reference)):
+            return Run.open(run_dir(home, reference))
+    return None
+
+
+def _with_name(runs: list[Run], name: str) -> Run | None:
+    return next((run for run in runs if run.identity.name == name), None)
+
+
+def _with_job_id(runs: list[Run], job_id: str) -> Run | None:
+    if not job_id[:1].isdecimal():
+        return None
+    for run in runs:
+        if any(job.job_id == job_id for job in jobs.read_all(run)):
+            return run
+    return None
+
+
+def _with_start_of_id(runs: list[Run], start: str) -> Run | None:
+    if not start:
+        return None
+    matching = [run for run in runs if run.id.startswith(start)]
+    if len(matching) > 1:
+        some_ids = ", ".join(run.id for run in matching[:5])
+        raise refuse(f"{len(matching)} run ids start with {start}", f"give more of the id: {some_ids}")
+    return next(iter(matching), None)
+
+
+def _no_such_run(homes: list[Path], runs: list[Run], reference: str) -> InputError:
+    cause = f"there is no run {reference!r} in {_describe(homes)}"
+    closest = closest_name(reference, {run.identity.name for run in runs})
+    if closest is None:
+        return refuse(cause, "`jobctl status --all` lists the runs")
+    return refuse(cause, f"did you mean {closest}?")
 
 
 def _newest_own(homes: list[Path]) -> Run:

@@ -26,11 +26,14 @@ class Repository(NamedTuple):
         """On the hub, and not named by a commit."""
         revision = self.revision or ""
         is_commit = len(revision) == 40 and set(revision) <= set("0123456789abcdef")
-        return bool(self.name) and not (os.path.isabs(self.name) or is_commit)
+        is_on_hub = bool(self.name) and not os.path.isabs(self.name)
+        return is_on_hub and not is_commit
 
 
 def of_source(source: DataSource) -> Repository:
-    return Repository("dataset", "" if source.files else source.name, source.revision)
+    if source.files:  # they are local, so it has no name on the hub
+        return Repository("dataset", "", source.revision)
+    return Repository("dataset", source.name, source.revision)
 
 
 def of_model(spec: JobSpec) -> Repository:
@@ -42,12 +45,18 @@ def of_tokenizer(spec: JobSpec) -> Repository:
 
 
 def recorded(run: Run, launch: int, spec: JobSpec, repository: Repository) -> str | None:
+    """The commit that the spec pins, or else the one that the latest job found."""
     return spec.commits.get(repository.key) or found_by_job(run, range(launch, 0, -1), spec, repository)
 
 
 def found_by_job(run: Run, launches: range, spec: JobSpec, repository: Repository) -> str | None:
-    records = (files.read_json(_path(run, launch, spec, repository)) for launch in launches)
-    return next((record["revision"] for record in records if record), None)
+    """The commit that a job recorded, in the first of these launches that has a record."""
+    for launch in launches:
+        record = files.read_json(_path(run, launch, spec, repository))
+        if record:
+            commit: str | None = record["revision"]
+            return commit
+    return None
 
 
 def write_found(run: Run, launch: int, spec: JobSpec, repository: Repository, commit: str | None) -> None:

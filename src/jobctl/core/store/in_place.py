@@ -19,46 +19,64 @@ class EarlierStages:
 
     def __init__(self, run: Run) -> None:
         self._attempts: list[Attempt] = []
-        for folder in map(run.dir.with_name, run.identity.origin.get("after", [])):
-            if (folder / "run.json").exists():
-                earlier = Run.open(folder)
-                self._attempts += [*attempts.read_all(earlier), *EarlierStages(earlier)._attempts]
+        for earlier in run.earlier_stages():
+            self._attempts += attempts.read_all(earlier)
+            self._attempts += EarlierStages(earlier)._attempts
 
     def were_running_at(self, date: float) -> bool:
-        return any(each.started_at <= date <= (each.ended_at or 0) + _CLOCK_SKEW_S for each in self._attempts)
+        for attempt in self._attempts:
+            if attempt.started_at <= date <= (attempt.ended_at or 0) + _CLOCK_SKEW_S:
+                return True
+        return False
 
     def have_written(self, path: str) -> bool:
         return os.path.exists(path) and self.were_running_at(os.path.getmtime(path))
 
 
 def for_training(spec: JobSpec, *, has_checkpoint: bool) -> list[DataFile]:
-    data = [] if spec.merged_step else spec.data_files()
-    return _without_copies([*data, *_model_files(spec, has_checkpoint), *spec.code.read_in_place])
+    inputs = []
+    if not spec.merged_step:
+        inputs += spec.data_files()
+    inputs += _model_files(spec, has_checkpoint)
+    inputs += spec.code.read_in_place
+    return _without_copies(inputs)
 
 
 def for_evaluation(spec: JobSpec) -> list[DataFile]:
-    held_out_of = spec.train_data if spec.data.get("holdout") else []
-    data = [file for source in all_sources(held_out_of, spec.eval_data) for file in source.files]
-    return _without_copies([*data, *_model_files(spec, has_checkpoint=True)])
+    sources = all_sources([], spec.eval_data)
+    if spec.data.get("holdout"):
+        sources = [*spec.train_data, *sources]
+    inputs = []
+    for source in sources:
+        inputs += source.files
+    inputs += _model_files(spec, has_checkpoint=True)
+    return _without_copies(inputs)
 
 
 def first_change(run: Run, launch: int, inputs: list[DataFile]) -> str | None:
-    """A file with a new date but its old hash has not changed."""
-    hashed = files.read_json(run.launch_dir(launch) / HASHES) or {}
-    for file in inputs:
+    """Words for the first input that has changed. A file with a new date but its old hash has not."""
+    hashes_by_job = files.read_json(run.launch_dir(launch) / HASHES) or {}
+    for submitted in inputs:
+        path = submitted.path
         try:
-            now = DataFile.at(file.path)
+            current = DataFile.at(path)
         except FileNotFoundError:
-            return f"{file.path} is gone"
-        if (now.size_bytes, now.modified_at) == (file.size_bytes, file.modified_at):
+            return f"{path} is gone"
+        has_same_size = current.size_bytes == submitted.size_bytes
+        if has_same_size and current.modified_at == submitted.modified_at:
             continue
-        if EarlierStages(run).have_written(file.path):
+        if EarlierStages(run).have_written(path):
             continue
-        in_job = hashed.get(file.path, {})
-        known_hash = in_job.get("sha256") if in_job.get("modified_at") == file.modified_at else file.sha256
-        if now.size_bytes != file.size_bytes or known_hash is None or sha256_of(file.path) != known_hash:
-            return f"{file.path} has changed since it was submitted"
+        old_hash = _hash_as_submitted(submitted, hashes_by_job.get(path, {}))
+        if not has_same_size or old_hash is None or sha256_of(path) != old_hash:
+            return f"{path} has changed since it was submitted"
     return None
+
+
+def _hash_as_submitted(submitted: DataFile, hashed_by_job: files.Json) -> str | None:
+    if hashed_by_job.get("modified_at") == submitted.modified_at:
+        return hashed_by_job.get("sha256")
+    return submitted.sha256
 
 
 def files_of_model(path: str) -> list[DataFile]:
@@ -70,18 +88,20 @@ def files_of_model(path: str) -> list[DataFile]:
 
 
 def sha256_of(path: str) -> str:
-    import hashlib
+    import hashlib  # which loads OpenSSL
 
     digest = hashlib.sha256()
     with open(path, "rb") as data:
-        while block := data.read(1 << 20):
+        for block in iter(lambda: data.read(1 << 20), b""):
             digest.update(block)
     return digest.hexdigest()
 
 
 def _model_files(spec: JobSpec, has_checkpoint: bool) -> list[DataFile]:
     needs_original = spec.model.get("lora") is not None or spec.task in _TASKS_WITH_A_REFERENCE
-    return spec.model_files if needs_original or not has_checkpoint else []
+    if has_checkpoint and not needs_original:
+        return []
+    return spec.model_files
 
 
 def _without_copies(inputs: Iterable[DataFile]) -> list[DataFile]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from jobctl.core.debug_log import passing_over
 from jobctl.core.store import files
 from jobctl.core.store.run import Run, current_user
+from jobctl.core.units import gpu_hours
 
 # In place of a step: a job that is queued ahead, where jobs may not submit, and takes whichever evaluations wait.
 ANY_STEP = -1
@@ -17,12 +18,12 @@ KEY = re.compile(r"(train|collect|eval-\d+)-\d+")
 
 @dataclass(frozen=True)
 class Submission:
-    """Written before the scheduler is called, and again with its answer."""
+    """A job as it was sent. It is written before the scheduler is called, and again with its answer."""
 
     key: str  # train-1, eval-100-1
     name: str  # unique, so that a reused job id is never taken for this job
     launch: int
-    backend: str
+    backend: str  # its name; see core/backends/backend.py
     user: str
     gpus: int
     submitted_at: float
@@ -54,6 +55,8 @@ class Stay:
 
 @dataclass(frozen=True)
 class Allocation:
+    """One stay of a job on nodes, as it is accounted."""
+
     job_id: str | None
     state: str
     started_at: float | None
@@ -71,7 +74,7 @@ class Allocation:
 
     @property
     def gpu_hours(self) -> float:
-        return self.gpus * self.elapsed_s / 3600
+        return gpu_hours(self.gpus, self.elapsed_s)
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,8 @@ class Accounting:
 
 @dataclass(frozen=True)
 class Job:
+    """All that is stored of one job."""
+
     submission: Submission
     stays: list[Stay] = field(default_factory=list)
     accounting: Accounting | None = None
@@ -96,7 +101,38 @@ class Job:
 
     @property
     def job_id(self) -> str | None:
-        return self.submission.job_id or (self.stays[-1].job_id if self.stays else None)
+        if self.submission.job_id:
+            return self.submission.job_id
+        if self.last_stay:
+            return self.last_stay.job_id
+        return None
+
+    @property
+    def last_stay(self) -> Stay | None:
+        if not self.stays:
+            return None
+        return self.stays[-1]
+
+    @property
+    def last_seen_at(self) -> float:
+        """When its supervisor last wrote its clock, or else when it was submitted."""
+        if self.last_stay:
+            return self.last_stay.seen_at
+        return self.submission.submitted_at
+
+    @property
+    def supervisor_has_ended(self) -> bool:
+        return self.last_stay is not None and self.last_stay.ended
+
+    @property
+    def accounted_restarts(self) -> int:
+        if self.accounting is None:
+            return 0
+        return self.accounting.restarts
+
+    @property
+    def is_training(self) -> bool:
+        return self.submission.step is None
 
     @property
     def collects(self) -> bool:
@@ -109,7 +145,14 @@ class Job:
 
 def new_submission(run: Run, key: str, launch: int, backend: str, gpus: int, step: int | None = None) -> Submission:
     return Submission(
-        key, job_name(run.identity.name, run.id, key), launch, backend, current_user(), gpus, time.time(), step
+        key=key,
+        name=job_name(run.identity.name, run.id, key),
+        launch=launch,
+        backend=backend,
+        user=current_user(),
+        gpus=gpus,
+        submitted_at=time.time(),
+        step=step,
     )
 
 
@@ -126,13 +169,21 @@ def step_of(key: str) -> int | None:
     kind, number, *_ = key.split("-")
     if kind == "eval":
         return int(number)
-    return ANY_STEP if kind == "collect" else None
+    if kind == "collect":
+        return ANY_STEP
+    return None
 
 
 def next_key(known: list[Job], step: int | None, at_least: int = 1) -> str:
-    numbers = [number_of(job.key) for job in known if job.submission.step == step]
-    kind = "train" if step is None else "collect" if step == ANY_STEP else f"eval-{step}"
-    return f"{kind}-{max([*numbers, at_least - 1]) + 1}"
+    number = at_least
+    for job in known:
+        if job.submission.step == step:
+            number = max(number, number_of(job.key) + 1)
+    if step is None:
+        return f"train-{number}"
+    if step == ANY_STEP:
+        return f"collect-{number}"
+    return f"eval-{step}-{number}"
 
 
 def log_path(run: Run, key: str) -> Path:
@@ -140,12 +191,20 @@ def log_path(run: Run, key: str) -> Path:
 
 
 def write_submission(run: Run, submission: Submission) -> None:
-    files.write_json(run.jobs_dir / f"{submission.key}.json", submission)
+    files.write_json(_submission_path(run, submission.key), submission)
+
+
+def has_submission(run: Run, key: str) -> bool:
+    return _submission_path(run, key).exists()
+
+
+def _submission_path(run: Run, key: str) -> Path:
+    return run.jobs_dir / f"{key}.json"
 
 
 def withdraw(run: Run, key: str) -> None:
     """Forgets a job that the scheduler never took."""
-    (run.jobs_dir / f"{key}.json").unlink(missing_ok=True)
+    _submission_path(run, key).unlink(missing_ok=True)
 
 
 def write_stay(run: Run, key: str, stay: Stay) -> None:
@@ -154,27 +213,41 @@ def write_stay(run: Run, key: str, stay: Stay) -> None:
 
 def write_accounting(run: Run, key: str, accounting: Accounting) -> None:
     # Two files, so that a slow reader's partial rows cannot replace the final ones.
-    files.write_json(run.jobs_dir / f"{key}.{'final' if accounting.final else 'partial'}.json", accounting)
+    kind = "final" if accounting.final else "partial"
+    files.write_json(run.jobs_dir / f"{key}.{kind}.json", accounting)
+
+
+def has_any(run: Run) -> bool:
+    """Whether the run has ever had a job, from the file names alone."""
+    return bool(files.names_in(run.jobs_dir))
 
 
 def any_open(run: Run) -> bool:
-    """From the file names alone."""
+    """Whether a job lacks its final accounting, from the file names alone."""
     names = set(files.names_in(run.jobs_dir))
-    return any(f"{name.partition('.')[0]}.final.json" not in names for name in names)
+    keys = {name.partition(".")[0] for name in names}
+    return any(f"{key}.final.json" not in names for key in keys)
+
+
+def file_names_by_key(run: Run) -> dict[str, list[str]]:
+    """The names of each job's records."""
+    names_by_key: dict[str, list[str]] = {}
+    for name in files.names_in(run.jobs_dir):
+        if name.endswith(".json"):
+            key = name.partition(".")[0]
+            names_by_key.setdefault(key, []).append(name)
+    return names_by_key
 
 
 def read_all(run: Run, rebuilt: Sequence[Submission] = ()) -> list[Job]:
-    """In the order of submission. `rebuilt` stand in for those whose own file is lost."""
-    parts: dict[str, list[str]] = {}
-    for name in files.names_in(run.jobs_dir):
-        if name.endswith(".json"):
-            parts.setdefault(name.partition(".")[0], []).append(name)
-    submissions = {each.key: each for each in rebuilt}
-    for key in parts:
+    """The run's jobs, in the order of submission. `rebuilt` stand in for submissions whose file is lost."""
+    names_by_key = file_names_by_key(run)
+    submissions = {submission.key: submission for submission in rebuilt}
+    for key in names_by_key:
         with passing_over(*files.MISREAD):
-            submissions[key] = files.build(Submission, files.read_json(run.jobs_dir / f"{key}.json"))
-    found = [_with_history(run, each, parts.get(key, [])) for key, each in submissions.items()]
-    return sorted(found, key=lambda job: job.submission.submitted_at)
+            submissions[key] = files.build(Submission, files.read_json(_submission_path(run, key)))
+    jobs = [_with_history(run, submission, names_by_key.get(key, [])) for key, submission in submissions.items()]
+    return sorted(jobs, key=lambda job: job.submission.submitted_at)
 
 
 def with_history(run: Run, submission: Submission) -> Job:
@@ -184,15 +257,23 @@ def with_history(run: Run, submission: Submission) -> Job:
 
 def _with_history(run: Run, submission: Submission, names: list[str]) -> Job:
     """A file that is damaged is passed over, since sacct and the supervisor's clock stand in for each other."""
+    return Job(submission, _read_stays(run, names), _read_accounting(run, submission.key, names))
+
+
+def _read_stays(run: Run, names: list[str]) -> list[Stay]:
     stays = []
-    for name in filter(lambda name: ".stay-" in name, names):
-        with passing_over(*files.MISREAD):
-            stays.append(files.build(Stay, files.read_json(run.jobs_dir / name)))
-    stays.sort(key=lambda stay: stay.restart)
-    for name in (f"{submission.key}.final.json", f"{submission.key}.partial.json"):
+    for name in names:
+        if ".stay-" in name:
+            with passing_over(*files.MISREAD):
+                stays.append(files.build(Stay, files.read_json(run.jobs_dir / name)))
+    return sorted(stays, key=lambda stay: stay.restart)
+
+
+def _read_accounting(run: Run, key: str, names: list[str]) -> Accounting | None:
+    for name in (f"{key}.final.json", f"{key}.partial.json"):
         if name in names:
             with passing_over(*files.MISREAD):
                 stored = files.read_json(run.jobs_dir / name)
                 rows = [files.build(Allocation, row) for row in stored["rows"]]
-                return Job(submission, stays, files.build(Accounting, {**stored, "rows": rows}))
-    return Job(submission, stays)
+                return files.build(Accounting, {**stored, "rows": rows})
+    return None

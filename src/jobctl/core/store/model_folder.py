@@ -31,14 +31,14 @@ def read_source(run: Run) -> Source | None:
 
 
 def is_programs_own(run: Run) -> bool:
-    """For the run of a script."""
+    """Whether a script has filled model/ itself."""
     return bool(files.names_in(run.model_dir)) and read_source(run) is None
 
 
 def fill(run: Run, checkpoint: Checkpoint) -> None:
-    """Does nothing if model/ holds this checkpoint already."""
+    """Makes model/ from a checkpoint, unless it holds that checkpoint already."""
     folder = checkpoints.path(run, checkpoint.step)
-    source = Source(checkpoint.step, checkpoint.saved_at, checkpoints.openable(folder) != folder)
+    source = Source(checkpoint.step, checkpoint.saved_at, checkpoints.is_merged(folder))
     if read_source(run) == source:
         return
     draft = files.aside(run.model_dir)

@@ -7,7 +7,9 @@ import sys
 def installed(search: list[str] | None = None) -> dict[str, str]:
     """From the names of the dist-info folders: importlib.metadata would open hundreds of files."""
     versions: dict[str, str] = {"python": ".".join(map(str, sys.version_info[:3]))}
-    for folder in filter(os.path.isdir, search or sys.path):
+    for folder in search or sys.path:
+        if not os.path.isdir(folder):
+            continue
         for entry in sorted(os.listdir(folder)):
             stem, _, suffix = entry.rpartition(".")
             if suffix in ("dist-info", "egg-info") and "-" in stem:

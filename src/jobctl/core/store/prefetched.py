@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jobctl.core.store import files
@@ -10,6 +10,8 @@ from jobctl.core.store import files
 
 @dataclass(frozen=True)
 class Wanted:
+    """A model, tokenizer or dataset, as an experiment names it."""
+
     kind: str  # model | tokenizer | dataset
     name: str
     revision: str | None = None
@@ -23,6 +25,8 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Pin:
+    """The commit that was downloaded, and where it lies."""
+
     kind: str
     name: str
     revision: str  # a commit
@@ -34,11 +38,18 @@ def dataset_dir(home: Path, pinned: Wanted) -> Path:
 
 
 def write(home: Path, wanted: Wanted, pin: Pin) -> None:
-    """Also under the commit, by which a run's record asks for it."""
-    for each in (wanted, Wanted(**vars(wanted) | {"revision": pin.revision})):
-        files.write_json(home / "prefetched" / f"{each.key}.json", pin)
+    """Stores the pin under the name that was wanted, and under the commit, by which a run's record asks for it."""
+    files.write_json(_pin_path(home, wanted), pin)
+    files.write_json(_pin_path(home, replace(wanted, revision=pin.revision)), pin)
 
 
 def read(home: Path, wanted: Wanted) -> Pin | None:
-    pin = files.read_as(Pin, home / "prefetched" / f"{wanted.key}.json")
-    return pin if pin and Path(pin.path).exists() else None
+    """None if it was never downloaded, or has been deleted since."""
+    pin = files.read_as(Pin, _pin_path(home, wanted))
+    if pin is None or not Path(pin.path).exists():
+        return None
+    return pin
+
+
+def _pin_path(home: Path, wanted: Wanted) -> Path:
+    return home / "prefetched" / f"{wanted.key}.json"

@@ -1,6 +1,7 @@
 """requests/: empty files that ask something of a job. A signal would also hit the ranks' children."""
 
 import os
+from pathlib import Path
 
 from jobctl.core.store import files
 from jobctl.core.store.attempts import Diagnosis
@@ -28,11 +29,11 @@ def is_stopping(launch: int, pending: set[str]) -> bool:
 
 
 def post_halt(run: Run, launch: int, why: Diagnosis) -> None:
-    files.write_json(run.dir / "requests" / halt(launch), why)
+    files.write_json(_folder(run) / halt(launch), why)
 
 
 def reason_to_halt(run: Run, launch: int) -> Diagnosis | None:
-    return files.read_as(Diagnosis, run.dir / "requests" / halt(launch))
+    return files.read_as(Diagnosis, _folder(run) / halt(launch))
 
 
 def enough(launch: int) -> str:
@@ -54,13 +55,21 @@ def saves(pending: set[str]) -> set[str]:
 
 
 def post(run: Run, name: str) -> None:
-    (run.dir / "requests").mkdir(exist_ok=True)
-    (run.dir / "requests" / name).touch()
+    _folder(run).mkdir(exist_ok=True)
+    (_folder(run) / name).touch()
 
 
 def remove(run: Run, name: str) -> None:
-    (run.dir / "requests" / name).unlink(missing_ok=True)
+    (_folder(run) / name).unlink(missing_ok=True)
 
 
 def pending(run: Run) -> set[str]:
-    return set(files.names_in(run.dir / "requests"))
+    return set(files.names_in(_folder(run)))
+
+
+def is_cancelled(run: Run, launch: int) -> bool:
+    return cancel(launch) in pending(run)
+
+
+def _folder(run: Run) -> Path:
+    return run.dir / "requests"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jobctl.core.store import files, placeholders
-from jobctl.core.store.files import Json
+from jobctl.core.store.files import Json, T
 from jobctl.core.store.run import Run
 
 Options = dict[str, str | bool]
@@ -48,7 +48,9 @@ class Shape:
 
     @property
     def tasks_per_node(self) -> int:
-        return 1 if self.launchers else self.ranks_per_node
+        if self.launchers:
+            return 1
+        return self.ranks_per_node
 
     @property
     def gpus(self) -> int:
@@ -74,6 +76,8 @@ class Program:
 
 @dataclass(frozen=True)
 class DataFile:
+    """An input file, as it was when the run was submitted."""
+
     path: str
     size_bytes: int
     modified_at: float
@@ -91,11 +95,16 @@ class DataFile:
         return f"{(self.sha256 or '')[:16]}/{os.path.basename(self.path)}"
 
     def found_in(self, node_dir: Path) -> Path:
-        return node_dir / "data" / self.member if self.snapshot else Path(self.path)
+        """The path at which a rank reads it."""
+        if self.snapshot:
+            return node_dir / "data" / self.member
+        return Path(self.path)
 
 
 @dataclass(frozen=True)
 class Code:
+    """The user's project, and its snapshot."""
+
     root: str
     snapshot: str | None
     import_paths: list[str]  # within the snapshot
@@ -132,6 +141,8 @@ class Interval:
 
 @dataclass(frozen=True)
 class Saving:
+    """When checkpoints are saved, and how many stay."""
+
     every: Interval
     limit: int | None
     weights_only: bool
@@ -140,6 +151,8 @@ class Saving:
 
 @dataclass(frozen=True)
 class Evaluating:
+    """When and how checkpoints are evaluated, and which is the best."""
+
     in_own_job: bool
     every: Interval | None  # None: at each checkpoint that the user asked for
     metrics: list[str]
@@ -176,6 +189,8 @@ class Generating:
 
 @dataclass(frozen=True)
 class Recovery:
+    """What a job does about failures and time limits."""
+
     max_restarts: int
     restart_unjoined: bool  # whether a script that saved nothing starts again after a time limit
     timeouts_s: dict[str, float | None]  # by phase; None is never
@@ -199,9 +214,11 @@ class Site:
 
 @dataclass(frozen=True)
 class JobSpec:
+    """All that a job needs to know of its run."""
+
     name: str
     task: str
-    backend: str  # sbatch | submitit | local | allocation (under `jobctl run`)
+    backend: str  # its name; see core/backends/backend.py
     python: str
     runtime: str  # the snapshot of jobctl
     workdir: str
@@ -253,12 +270,22 @@ class JobSpec:
         only_evaluates = self.evaluating is not None and self.evaluating.only
         return not (self.program or self.generating or self.merged_step or only_evaluates)
 
+    @property
+    def best_is_model(self) -> bool:
+        return self.evaluating is not None and self.evaluating.best_is_model
+
     def shape(self, *, evaluating: bool) -> Shape:
-        return self.eval if evaluating and self.eval else self.train
+        if evaluating and self.eval:
+            return self.eval
+        return self.train
 
     def data_files(self) -> list[DataFile]:
-        sources = all_sources(self.train_data, self.eval_data)
-        return list({file.path: file for source in sources for file in source.files}.values())
+        """The files of all sources, each once."""
+        by_path = {}
+        for source in all_sources(self.train_data, self.eval_data):
+            for file in source.files:
+                by_path[file.path] = file
+        return list(by_path.values())
 
     def python_for(self, shape: Shape) -> str:
         return shape.python or self.python
@@ -281,63 +308,98 @@ def blank(name: str) -> JobSpec:
         device="auto",
         may_submit=False,
         secrets=[],
-        code=Code("", None, []),
+        code=Code(root="", snapshot=None, import_paths=[]),
         train=shape,
-        recovery=Recovery(0, False, {}, None, None, 1),
-        saving=Saving(Interval(), None, False, None),
+        recovery=Recovery(
+            max_restarts=0,
+            restart_unjoined=False,
+            timeouts_s={},
+            save_before_limit_s=None,
+            save_every_s=None,
+            jobs_ahead=1,
+        ),
+        saving=Saving(every=Interval(), limit=None, weights_only=False, milestone_steps=None),
     )
 
 
 def all_sources(train: list[DataSource], sets: dict[str, list[DataSource]]) -> list[DataSource]:
-    return [source for each in (train, *sets.values()) for source in each]
+    sources = list(train)
+    for evaluation_set in sets.values():
+        sources += evaluation_set
+    return sources
 
 
 def as_text(spec: JobSpec) -> str:
     text = json.dumps(spec, default=vars)
     has_placeholders = "$" in text or "\\u0000" in text
-    return json.dumps(placeholders.to_stored(json.loads(text))) if has_placeholders else text
+    if not has_placeholders:
+        return text
+    return json.dumps(placeholders.to_stored(json.loads(text)))
 
 
 def read(run: Run, launch: int, amendment: int = 0, *, with_secrets: bool = False) -> JobSpec:
     stored = files.read_required(run.spec_dir(launch, amendment) / "spec.json")
-    known = placeholders.run_values(run)
+    values = placeholders.run_values(run)
     if with_secrets:
-        known |= {f"env:{name}": os.environ[name] for name in stored["secrets"] if name in os.environ}
-        shadowed = (name for name in stored["secrets"] if placeholders.shadowed(name) in os.environ)
-        known |= {f"env:{name}": os.environ[placeholders.shadowed(name)] for name in shadowed}
-        known |= placeholders.service_values(stored.get("services", {}), os.environ)
-    spec = _from_data(placeholders.from_stored(stored, known))
-    late = files.read_mapping(run.dir / LATE_DATA) if run.identity.origin.get("after") else {}
-    for source in all_sources(spec.train_data, spec.eval_data):
-        source.files[:] = [files.build(DataFile, each) for each in late.get(source.name, [])] or source.files
+        values |= _secret_values(stored["secrets"])
+        values |= placeholders.service_values(stored.get("services", {}), os.environ)
+    spec = _build_spec(placeholders.from_stored(stored, values))
+    if run.earlier_stage_ids:
+        _add_late_data(run, spec)
     return spec
 
 
-def _from_data(data: Json) -> JobSpec:
-    def part(kind: type, value: Json | None) -> Any:
-        if value is None:
-            return None
-        return files.build(kind, {**value, "every": part(Interval, value.get("every"))})
+def _secret_values(names: list[str]) -> dict[str, str]:
+    """The value of each secret's placeholder, if it is set here."""
+    values = {}
+    for name in names:
+        value = os.environ.get(placeholders.shadowed(name), os.environ.get(name))
+        if value is not None:
+            values[f"env:{name}"] = value
+    return values
 
-    def stamps(listed: list[Json]) -> list[DataFile]:
-        return [part(DataFile, each) for each in listed]
 
-    def sources(listed: list[Json]) -> list[DataSource]:
-        return [part(DataSource, {**each, "files": stamps(each["files"])}) for each in listed]
+def write_late_data(run: Run, files_by_source: dict[str, list[DataFile]]) -> None:
+    files.write_json(run.dir / LATE_DATA, files_by_source)
 
-    kinds = {
-        "train": Shape,
-        "eval": Shape,
-        "recovery": Recovery,
-        "saving": Saving,
-        "evaluating": Evaluating,
-        "program": Program,
+
+def _add_late_data(run: Run, spec: JobSpec) -> None:
+    files_by_source = files.read_mapping(run.dir / LATE_DATA)
+    for source in all_sources(spec.train_data, spec.eval_data):
+        late_files = _build_files(files_by_source.get(source.name, []))
+        if late_files:
+            source.files[:] = late_files
+
+
+def _build_spec(stored: Json) -> JobSpec:
+    code = stored["code"] | {"read_in_place": _build_files(stored["code"].get("read_in_place", []))}
+    parts = {
+        "train": files.build_if_any(Shape, stored["train"]),
+        "eval": files.build_if_any(Shape, stored["eval"]),
+        "recovery": files.build_if_any(Recovery, stored["recovery"]),
+        "saving": _build_with_interval(Saving, stored["saving"]),
+        "evaluating": _build_with_interval(Evaluating, stored["evaluating"]),
+        "program": files.build_if_any(Program, stored["program"]),
+        "code": files.build(Code, code),
+        "model_files": _build_files(stored.get("model_files", [])),
+        "generating": files.build_if_any(Generating, stored.get("generating")),
+        "site": files.build_if_any(Site, stored.get("site", {})),
+        "train_data": _build_sources(stored["train_data"]),
+        "eval_data": {name: _build_sources(sources) for name, sources in stored["eval_data"].items()},
     }
-    parts = {name: part(kind, data[name]) for name, kind in kinds.items()}
-    parts["code"] = part(Code, data["code"] | {"read_in_place": stamps(data["code"].get("read_in_place", []))})
-    parts["model_files"] = stamps(data.get("model_files", []))
-    parts["generating"] = part(Generating, data.get("generating"))
-    parts["site"] = part(Site, data.get("site", {}))
-    parts["train_data"] = sources(data["train_data"])
-    parts["eval_data"] = {name: sources(listed) for name, listed in data["eval_data"].items()}
-    return files.build(JobSpec, data | parts)
+    return files.build(JobSpec, stored | parts)
+
+
+def _build_with_interval(kind: type[T], stored: Json | None) -> T | None:
+    if stored is None:
+        return None
+    every = files.build_if_any(Interval, stored.get("every"))
+    return files.build(kind, {**stored, "every": every})
+
+
+def _build_files(stored: list[Json]) -> list[DataFile]:
+    return [files.build(DataFile, file) for file in stored]
+
+
+def _build_sources(stored: list[Json]) -> list[DataSource]:
+    return [files.build(DataSource, {**source, "files": _build_files(source["files"])}) for source in stored]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jobctl.core.store import checkpoints, files
+from jobctl.core.store import checkpoints
 from jobctl.core.store.run import Run
 
 
@@ -17,12 +17,22 @@ def set_aside(run: Run, label: str, is_outdated: Callable[[int], bool], results:
     """Moves the checkpoints and evaluations of the outdated steps, and `results`. Nothing is deleted."""
     in_storage = folder(run, label)
     in_record = run.dir / "superseded" / label
-    saved = [checkpoints.path(run, each.step) for each in checkpoints.read_all(run) if is_outdated(each.step)]
-    scored = [run.evaluation_dir(step) for step in files.numbers_in(run.dir / "evals") if is_outdated(step)]
-    moves = [Move(path, in_storage / path.name) for path in saved]
-    moves += [Move(path, in_record / "evals" / path.name) for path in scored]
-    for path in filter(Path.exists, results):
-        moves.append(Move(path, (in_storage if path.is_relative_to(run.storage) else in_record) / path.name))
+    moves = []
+    for checkpoint in checkpoints.read_all(run):
+        if is_outdated(checkpoint.step):
+            path = checkpoints.path(run, checkpoint.step)
+            moves.append(Move(path, in_storage / path.name))
+    for step in run.evaluated_steps():
+        if is_outdated(step):
+            path = run.evaluation_dir(step)
+            moves.append(Move(path, in_record / "evals" / path.name))
+    for path in results:
+        if not path.exists():
+            continue
+        if path.is_relative_to(run.storage):
+            moves.append(Move(path, in_storage / path.name))
+        else:
+            moves.append(Move(path, in_record / path.name))
     for move in moves:
         move.kept.parent.mkdir(parents=True, exist_ok=True)
         move.original.rename(move.kept)
@@ -36,3 +46,11 @@ def put_back(moves: list[Move]) -> None:
 
 def folder(run: Run, label: str) -> Path:
     return run.storage / "superseded" / label
+
+
+def superseded_checkpoints(run: Run) -> list[Path]:
+    return sorted(run.storage.glob("superseded/*/checkpoint-*"))
+
+
+def half_deleted_checkpoints(run: Run) -> list[Path]:
+    return sorted(run.storage.glob("superseded/*/.checkpoint-*"))

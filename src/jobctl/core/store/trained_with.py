@@ -10,6 +10,8 @@ FILE = "jobctl-training.json"
 
 @dataclass(frozen=True)
 class TrainedWith:
+    """The settings that a saved model must be used with."""
+
     layout: str | None = None  # of its prompts; None if its data had none
     system_prompt: str | None = None
     max_length: int | None = None  # of an encoder's input
@@ -21,5 +23,7 @@ class TrainedWith:
 
     def prompt_options(self, *, has_chat_template: bool) -> Json:
         """The keys of `data` that give the model new prompts as it knows them."""
-        usual = layouts.CHAT if has_chat_template else None
-        return {"layout": self.layout or usual, "system_prompt": self.system_prompt}
+        layout = self.layout
+        if not layout and has_chat_template:
+            layout = layouts.CHAT
+        return {"layout": layout, "system_prompt": self.system_prompt}

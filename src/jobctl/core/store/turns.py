@@ -23,35 +23,35 @@ _PATIENCE_S = 600
 def at_group(home: Path, file: str) -> AbstractContextManager[None]:
     """For submitting or cancelling the sweep or pipeline of one experiment file."""
     name = hashlib.sha256(os.fsencode(f"{current_user()}:{file}")).hexdigest()[:16]
-    return _taken(home / "groups" / f".turn-{name}", f"another submission of {file}")
+    return _taking_turn(home / "groups" / f".turn-{name}", f"another submission of {file}")
 
 
 def at_checkpoints(run: Run) -> AbstractContextManager[None]:
     """For `clean`, and for the commands that pick a checkpoint and then queue a job for it."""
-    return _taken(run.dir / ".turn", f"another `resume`, `eval` or `clean` of {run.id}")
+    return _taking_turn(run.dir / ".turn", f"another `resume`, `eval` or `clean` of {run.id}")
 
 
 def at_copy(run: Run, owner: str) -> AbstractContextManager[None]:
-    return _taken(run.dir / f".turn-{owner}", f"another delivery of what {run.id} has written")
+    return _taking_turn(run.dir / f".turn-{owner}", f"another delivery of what {run.id} has written")
 
 
 @contextlib.contextmanager
-def _taken(folder: Path, rival: str) -> Iterator[None]:
+def _taking_turn(folder: Path, rival: str) -> Iterator[None]:
     """Waits for whoever holds the turn, unless they have died. `rival` says what that may be."""
-    own = f"{os.getpid()}@{os.uname().nodename}@{os.urandom(4).hex()}"
+    holder = f"{os.getpid()}@{os.uname().nodename}@{os.urandom(4).hex()}"
     deadline = time.monotonic() + _PATIENCE_S
-    while not _take_or_go_without(folder, own):
+    while not _take_or_go_without(folder, holder):
         if time.monotonic() > deadline:
             raise JobctlError(f"{rival} is still at work\n  try again when it has ended")
         _drop_if_abandoned(folder)
         time.sleep(0.1)
     done = threading.Event()
-    threading.Thread(target=_keep_renewing, args=(folder / own, done), daemon=True).start()
+    threading.Thread(target=_keep_renewing, args=(folder / holder, done), daemon=True).start()
     try:
         yield
     finally:
         done.set()
-        _drop(folder / own)
+        _drop(folder / holder)
 
 
 def _take_or_go_without(folder: Path, holder: str) -> bool:

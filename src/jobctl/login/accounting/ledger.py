@@ -1,15 +1,22 @@
 """One run, reduced to what accounting needs of it. These are tuples, since an index holds many thousands."""
 
+import functools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jobctl.core.state import waste
+from jobctl.core.debug_log import passing_over
+from jobctl.core.state import training, waste
+from jobctl.core.state.hours import Trace
+from jobctl.core.state.job_state import JobState
 from jobctl.core.state.run_state import RunState
 from jobctl.core.state.waste import Loss
-from jobctl.core.store import spec
+from jobctl.core.store import attempts, files, jobs, spec
 from jobctl.core.store.files import Json
 from jobctl.core.store.jobs import Allocation, Job
+from jobctl.core.store.run import Run
 from jobctl.core.store.spec import Shape
+
+_LOG_TAIL_BYTES = 16_000
 
 
 class Price(NamedTuple):
@@ -27,7 +34,7 @@ class Charge(NamedTuple):
     gpus: int
     billing_units: float | None
     is_training: bool
-    is_local: bool
+    is_charged: bool
     by_clock: bool
     account: str
     partition: str
@@ -38,6 +45,8 @@ class Charge(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """One run."""
+
     id: str
     name: str
     user: str
@@ -46,30 +55,90 @@ class Entry(NamedTuple):
     outcome: str
     charges: list[Charge]
 
+    @property
+    def has_ended(self) -> bool:
+        return training.is_ending(self.outcome)
+
+    @property
+    def elapsed_s(self) -> float:
+        return sum(charge.elapsed_s for charge in self.charges)
+
+
+def entry_from_json(stored: list[Any]) -> Entry:
+    *about_run, charges = stored
+    return Entry._make([*about_run, [_charge_from_json(charge) for charge in charges]])
+
+
+def _charge_from_json(stored: list[Any]) -> Charge:
+    *about_allocation, price, losses = stored
+    if price is not None:
+        price = Price._make(price)
+    return Charge._make([*about_allocation, price, [Loss._make(loss) for loss in losses]])
+
 
 def price_from(stated: Json | None) -> Price | None:
-    price = stated and Price(stated.get("per_gpu_hour"), stated.get("per_billing_hour"), stated.get("currency") or "")
-    return price if price and (price.per_gpu_hour is not None or price.per_billing_hour is not None) else None
+    """None unless a profile's `price` states an amount."""
+    if not stated:
+        return None
+    price = Price(stated.get("per_gpu_hour"), stated.get("per_billing_hour"), stated.get("currency") or "")
+    if price.per_gpu_hour is None and price.per_billing_hour is None:
+        return None
+    return price
 
 
 def entry_of(run_state: RunState) -> Entry:
-    run, losses = run_state.require_whole().facts.run, waste.losses(run_state)
-    specs = {(run_state.facts.launch, 0): run_state.facts.spec}
+    facts = run_state.require_whole().facts
+    run = facts.run
+    evidence = _read_evidence(run_state)
+    specs = {(facts.launch, 0): facts.spec}  # by launch and amendment
     charges = []
-    for key, job in run_state.job_states.items():
-        own = job.job.submission
-        if (own.launch, own.amendment) not in specs:
-            specs[own.launch, own.amendment] = spec.read(run, own.launch, own.amendment)
-        shape = specs[own.launch, own.amendment].shape(evaluating=own.step is not None)
-        charges += [
-            _charge(job.job, shape, each, lost) for each, lost in zip(job.allocations, losses[key], strict=True)
-        ]
-    identity, origin = run.identity, run.identity.origin
-    group, outcome = origin.get("group") or "", run_state.training.state
-    return Entry(identity.id, identity.name, identity.user, group, origin.get("group_name"), outcome, charges)
+    for job in run_state.job_states.values():
+        launch = job.job.submission.launch
+        amendment = job.job.submission.amendment
+        if (launch, amendment) not in specs:
+            specs[launch, amendment] = spec.read(run, launch, amendment)
+        shape = specs[launch, amendment].shape(evaluating=not job.job.is_training)
+        for allocation in job.allocations:
+            charges.append(_charge(job, shape, allocation, waste.losses(run_state, job, allocation, evidence)))
+    return Entry(
+        id=run.id,
+        name=run.identity.name,
+        user=run.identity.user,
+        group=run.group_id or "",
+        group_name=run.identity.origin.get("group_name"),
+        outcome=run_state.training.state,
+        charges=charges,
+    )
 
 
-def _charge(job: Job, shape: Shape, allocation: Allocation, losses: list[Loss]) -> Charge:
+def _read_evidence(run_state: RunState) -> waste.Evidence:
+    run = run_state.facts.run
+    traces = []
+    for attempt in run_state.facts.attempts:
+        timeline = attempts.read_timeline(run, attempt.number)
+        traces.append(Trace(attempt, timeline, attempts.read_progress(run, attempt.number)))
+    return waste.Evidence(traces, _failed_launches(run_state), functools.partial(_cause_in_log, run))
+
+
+def _failed_launches(run_state: RunState) -> range:
+    """A run that completed, was resumed and then failed has still given its first result."""
+    if run_state.training.state != "failed":
+        return range(0)
+    facts = run_state.facts
+    completed = [launch for launch in range(1, facts.launch) if attempts.has_completed(facts.run, launch)]
+    return range(max(completed, default=0) + 1, facts.launch + 1)
+
+
+def _cause_in_log(run: Run, job_key: str) -> str | None:
+    with passing_over(PermissionError):
+        tail = files.read_tail(jobs.log_path(run, job_key), _LOG_TAIL_BYTES).decode(errors="replace")
+        causes: list[str] = re.findall(r"jobctl: error \[(\w+)\]", tail)
+        if causes:
+            return causes[-1]
+    return None
+
+
+def _charge(job: JobState, shape: Shape, allocation: Allocation, losses: list[Loss]) -> Charge:
     started_at = allocation.started_at or 0
     types = sorted(re.findall(r"(?:^|,)gres/gpu:([^=,]+)=", allocation.tres))
     return Charge(
@@ -77,9 +146,9 @@ def _charge(job: Job, shape: Shape, allocation: Allocation, losses: list[Loss]) 
         ended_at=max(started_at + allocation.elapsed_s, allocation.ended_at or 0),
         elapsed_s=allocation.elapsed_s,
         gpus=allocation.gpus,
-        billing_units=_billing_units(job, allocation),
-        is_training=job.submission.step is None,
-        is_local=job.submission.backend == "local",
+        billing_units=_billing_units(job.job, allocation),
+        is_training=job.job.is_training,
+        is_charged=job.backend.is_charged,
         by_clock=allocation.source == "clock",
         account=allocation.account,
         partition=allocation.partition,
@@ -92,11 +161,22 @@ def _charge(job: Job, shape: Shape, allocation: Allocation, losses: list[Loss]) 
 
 def _billing_units(job: Job, allocation: Allocation) -> float | None:
     """Where SLURM does not account GPUs, the clock counts those, but SLURM's row still has the billing."""
-    row, scale = allocation, 1.0
-    if allocation.source == "clock" and allocation.elapsed_s and job.accounting:
-        middle = (allocation.started_at or 0) + allocation.elapsed_s / 2
-        rows = [each for each in job.accounting.rows if each.started_at is not None]
-        row = next((each for each in rows if (each.started_at or 0) <= middle <= (each.ended_at or 0)), row)
+    row = allocation
+    scale = 1.0
+    if allocation.source == "clock" and allocation.elapsed_s:
+        row = _slurms_row_for(job, allocation) or allocation
         scale = row.elapsed_s / allocation.elapsed_s
     stated = re.search(r"(?:^|,)billing=(\d+)(?:,|$)", row.tres)
-    return int(stated[1]) * scale if stated else None
+    if stated is None:
+        return None
+    return int(stated[1]) * scale
+
+
+def _slurms_row_for(job: Job, by_clock: Allocation) -> Allocation | None:
+    if job.accounting is None:
+        return None
+    middle = (by_clock.started_at or 0) + by_clock.elapsed_s / 2
+    for row in job.accounting.rows:
+        if row.started_at is not None and row.started_at <= middle <= (row.ended_at or 0):
+            return row
+    return None

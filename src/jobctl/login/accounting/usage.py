@@ -5,7 +5,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from jobctl.core import units
 from jobctl.core.state import waste
 from jobctl.core.units import iso_time
 from jobctl.login.accounting.ledger import Charge, Entry, Price
@@ -41,6 +43,8 @@ class Waste:
 
 @dataclass(frozen=True)
 class WasteCause:
+    """The GPU-hours that one cause wasted."""
+
     kind: str
     cause: str
     gpu_hours: float
@@ -48,6 +52,8 @@ class WasteCause:
 
 @dataclass(frozen=True)
 class Totals:
+    """The sums over some allocations."""
+
     runs: int
     gpu_hours: GpuHours
     source: str
@@ -60,12 +66,16 @@ class Totals:
 
 @dataclass(frozen=True)
 class UsageRow(Totals):
+    """The sums for one run, user, month or other key."""
+
     key: str  # the run's id, the user's name and so on
     name: str | None  # of the run or the sweep, when grouped by those
 
 
 @dataclass(frozen=True)
 class Usage(Totals):
+    """The sums over a period, in all and by row."""
+
     by: str
     since: str | None
     until: str | None
@@ -81,26 +91,38 @@ class PriceList:
     default: Price | None = None
     by_gpu_type: dict[str, Price | None] = field(default_factory=dict)
 
-    def of(self, charge: Charge) -> Price | None:
-        if charge.is_local:  # no centre bills for it
+    def price_of(self, charge: Charge) -> Price | None:
+        if not charge.is_charged:
             return None
-        listed = self.by_gpu_type
-        return charge.price or listed.get(charge.gpu_type_asked) or listed.get(charge.gpu_type) or self.default
+        listed = self.by_gpu_type.get(charge.gpu_type_asked) or self.by_gpu_type.get(charge.gpu_type)
+        return charge.price or listed or self.default
+
+
+class _Piece(NamedTuple):
+    """A part of an allocation. `begin` and `end` are shares of its time."""
+
+    begins_at: float
+    begin: float
+    end: float
+
+    def elapsed_s(self, charge: Charge) -> float:
+        return charge.elapsed_s * (self.end - self.begin)
 
 
 def of(ledger: Ledger, by: str, since: float | None, until: float | None, prices: PriceList) -> Usage:
     """The period includes `since`, and ends just before `until`."""
-    whole, row_of = _Tally(), GROUPINGS[by]
+    whole = _Tally()
+    row_of = GROUPINGS[by]
     tallies: dict[str, _Tally] = defaultdict(_Tally)
     names = {}
     for _, entry in sorted(ledger.entries.items()):  # so that the index cannot change a sum's last digit
         for charge in entry.charges:
-            price = prices.of(charge)
-            for moment, begin, end in _pieces(charge, since, until, monthly=by == "month"):
-                key, name = row_of(entry, charge, moment)
+            price = prices.price_of(charge)
+            for piece in _pieces(charge, since, until, monthly=by == "month"):
+                key, name = row_of(entry, charge, piece.begins_at)
                 names[key] = name
-                tallies[key].add(entry, charge, price, begin, end)
-                whole.add(entry, charge, price, begin, end)
+                tallies[key].add(entry, charge, price, piece)
+                whole.add(entry, charge, price, piece)
     rows = [UsageRow(**vars(tallies.pop(key).totals()), key=key, name=names[key]) for key in sorted(tallies)]
     return Usage(
         **vars(whole.totals()),
@@ -114,85 +136,131 @@ def of(ledger: Ledger, by: str, since: float | None, until: float | None, prices
 
 
 def spent(ledger: Ledger, *, account: str | None, since: float | None) -> float:
-    """The GPU-hours of everyone's SLURM jobs, running ones included. SLURM ignores the case of an account."""
-    return sum(
-        charge.gpus * charge.elapsed_s * (end - begin) / 3600
-        for entry in ledger.entries.values()
-        for charge in entry.charges
-        if not charge.is_local and (account is None or charge.account.lower() == account.lower())
-        for _, begin, end in _pieces(charge, since, None, monthly=False)
-    )
+    """The GPU-hours of everyone's SLURM jobs, running ones included."""
+    gpu_hours = 0.0
+    for entry in ledger.entries.values():
+        for charge in entry.charges:
+            if _is_charged_to(account, charge):
+                pieces = _pieces(charge, since, None, monthly=False)
+                gpu_hours += sum(units.gpu_hours(charge.gpus, piece.elapsed_s(charge)) for piece in pieces)
+    return gpu_hours
 
 
-def _pieces(
-    charge: Charge, since: float | None, until: float | None, *, monthly: bool
-) -> Iterator[tuple[float, float, float]]:
-    """What lies in the period: the moment at which each piece begins, and its edges as shares of the allocation."""
-    started_at, span_s = charge.started_at, charge.ended_at - charge.started_at
-    since, until = -math.inf if since is None else since, math.inf if until is None else until
+def _is_charged_to(account: str | None, charge: Charge) -> bool:
+    """None stands for any account. SLURM ignores the case of an account."""
+    if not charge.is_charged:
+        return False
+    return account is None or charge.account.lower() == account.lower()
+
+
+def _pieces(charge: Charge, since: float | None, until: float | None, *, monthly: bool) -> Iterator[_Piece]:
+    """The part of the allocation that lies in the period. `monthly` cuts it at the end of each month."""
+    if since is None:
+        since = -math.inf
+    if until is None:
+        until = math.inf
+    started_at = charge.started_at
+    span_s = charge.ended_at - started_at
     if not span_s and since <= started_at < until:
-        yield started_at, 0.0, 1.0
-    begin, last = max(started_at, since), min(charge.ended_at, until)
-    while begin < last:
-        end = min(last, _end_of_month(*time.localtime(begin)[:2])) if monthly else last
-        yield begin, (begin - started_at) / span_s, (end - started_at) / span_s
-        begin = end
+        yield _Piece(started_at, 0.0, 1.0)
+    begins_at = max(started_at, since)
+    last_moment = min(charge.ended_at, until)
+    while begins_at < last_moment:
+        ends_at = last_moment
+        if monthly:
+            ends_at = min(last_moment, _end_of_month(begins_at))
+        yield _Piece(begins_at, (begins_at - started_at) / span_s, (ends_at - started_at) / span_s)
+        begins_at = ends_at
 
 
-def _end_of_month(year: int, month: int) -> float:
+def _end_of_month(moment: float) -> float:
     """In local time, as sreport has it."""
-    return time.mktime((year + month // 12, month % 12 + 1, 1, 0, 0, 0, 0, 0, -1))
+    date = time.localtime(moment)
+    next_month = date.tm_mon % 12 + 1
+    year = date.tm_year + date.tm_mon // 12
+    return time.mktime((year, next_month, 1, 0, 0, 0, 0, 0, -1))
 
 
 class _Tally:
+    """Totals while they are summed."""
+
     def __init__(self) -> None:
         self.runs = 0
         self.last_entry: Entry | None = None  # a run's allocations come together
-        self.train = self.eval = self.without_billing = self.without_price = 0.0
+        self.train_gpu_hours = 0.0
+        self.eval_gpu_hours = 0.0
+        self.gpu_hours_without_billing = 0.0
+        self.gpu_hours_without_price = 0.0
         self.billing_hours: float | None = None
-        self.by_clock = self.by_slurm = False
+        self.has_clock_rows = False
+        self.has_slurm_rows = False
         self.cost: dict[str, float] = {}
-        self.wasted: dict[tuple[str, str], float] = {}
+        self.wasted_gpu_hours: dict[tuple[str, str], float] = {}  # by kind and cause
 
-    def add(self, entry: Entry, charge: Charge, price: Price | None, begin: float, end: float) -> None:
-        elapsed_s = charge.elapsed_s * (end - begin)
-        gpu_hours = charge.gpus * elapsed_s / 3600
-        billing_hours = None if charge.billing_units is None else charge.billing_units * elapsed_s / 3600
-        self.runs += entry is not self.last_entry
-        self.last_entry = entry
-        self.by_clock |= charge.by_clock
-        self.by_slurm |= not charge.by_clock
+    def add(self, entry: Entry, charge: Charge, price: Price | None, piece: _Piece) -> None:
+        if entry is not self.last_entry:
+            self.runs += 1
+            self.last_entry = entry
+        if charge.by_clock:
+            self.has_clock_rows = True
+        else:
+            self.has_slurm_rows = True
+        elapsed_s = piece.elapsed_s(charge)
+        gpu_hours = units.gpu_hours(charge.gpus, elapsed_s)
         if charge.is_training:
-            self.train += gpu_hours
+            self.train_gpu_hours += gpu_hours
         else:
-            self.eval += gpu_hours
-        if billing_hours is None:
-            self.without_billing += gpu_hours
+            self.eval_gpu_hours += gpu_hours
+        if charge.billing_units is None:
+            billing_hours = None
+            self.gpu_hours_without_billing += gpu_hours
         else:
+            billing_hours = charge.billing_units * elapsed_s / 3600
             self.billing_hours = (self.billing_hours or 0.0) + billing_hours
+        self._add_cost(price, gpu_hours, billing_hours)
+        if gpu_hours:
+            self._add_waste(charge, piece)
+
+    def _add_cost(self, price: Price | None, gpu_hours: float, billing_hours: float | None) -> None:
         if price is None or (price.per_billing_hour and billing_hours is None):
-            self.without_price += gpu_hours
-        else:
-            amount = gpu_hours * (price.per_gpu_hour or 0) + (billing_hours or 0) * (price.per_billing_hour or 0)
-            self.cost[price.currency] = self.cost.get(price.currency, 0.0) + amount
+            self.gpu_hours_without_price += gpu_hours
+            return
+        for_gpus = gpu_hours * (price.per_gpu_hour or 0)
+        for_billing = (billing_hours or 0) * (price.per_billing_hour or 0)
+        self.cost[price.currency] = self.cost.get(price.currency, 0.0) + (for_gpus + for_billing)
+
+    def _add_waste(self, charge: Charge, piece: _Piece) -> None:
         for loss in charge.losses:
-            share = min(end, loss.end) - max(begin, loss.begin)
-            if share > 0 and gpu_hours:
-                reason = loss.kind, loss.cause
-                self.wasted[reason] = self.wasted.get(reason, 0.0) + charge.gpus * charge.elapsed_s * share / 3600
+            share = min(piece.end, loss.end) - max(piece.begin, loss.begin)
+            if share > 0:
+                so_far = self.wasted_gpu_hours.get((loss.kind, loss.cause), 0.0)
+                lost = units.gpu_hours(charge.gpus, charge.elapsed_s * share)
+                self.wasted_gpu_hours[loss.kind, loss.cause] = so_far + lost
 
     def totals(self) -> Totals:
-        kinds = dict.fromkeys(waste.KINDS, 0.0)
-        for (kind, _), gpu_hours in self.wasted.items():
-            kinds[kind] += gpu_hours
-        causes = [WasteCause(*reason, gpu_hours) for reason, gpu_hours in self.wasted.items()]
         return Totals(
             runs=self.runs,
-            gpu_hours=GpuHours(self.train + self.eval, self.train, self.eval),
-            source="slurm" if not self.by_clock else "mixed" if self.by_slurm else "clock",
+            gpu_hours=GpuHours(self.train_gpu_hours + self.eval_gpu_hours, self.train_gpu_hours, self.eval_gpu_hours),
+            source=self._source(),
             billing_hours=self.billing_hours,
             cost=self.cost,
-            gpu_hours_without_billing=self.without_billing,
-            gpu_hours_without_price=self.without_price,
-            wasted=Waste(sum(kinds.values()), **kinds, causes=sorted(causes, key=lambda each: -each.gpu_hours)),
+            gpu_hours_without_billing=self.gpu_hours_without_billing,
+            gpu_hours_without_price=self.gpu_hours_without_price,
+            wasted=self._waste(),
         )
+
+    def _source(self) -> str:
+        if not self.has_clock_rows:
+            return "slurm"
+        if self.has_slurm_rows:
+            return "mixed"
+        return "clock"
+
+    def _waste(self) -> Waste:
+        by_kind = dict.fromkeys(waste.KINDS, 0.0)
+        causes = []
+        for (kind, cause), gpu_hours in self.wasted_gpu_hours.items():
+            by_kind[kind] += gpu_hours
+            causes.append(WasteCause(kind, cause, gpu_hours))
+        causes.sort(key=lambda cause: cause.gpu_hours, reverse=True)
+        return Waste(sum(by_kind.values()), **by_kind, causes=causes)

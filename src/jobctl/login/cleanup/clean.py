@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from jobctl.core.debug_log import passing_over
 from jobctl.core.state import retention
 from jobctl.core.state.run_state import RunState
-from jobctl.core.store import checkpoints, evaluations, files, jobs
+from jobctl.core.store import checkpoints, evaluations, files, jobs, superseding
 from jobctl.core.store.facts import Facts
 from jobctl.core.store.run import Run
 from jobctl.login.cleanup.clean_uses import Uses
@@ -24,6 +25,8 @@ _IN_FLIGHT_S = 86400  # a younger file may belong to a submission that is under 
 
 @dataclass(frozen=True)
 class Waste:
+    """A file or folder that `clean` may remove."""
+
     kind: str  # optimizer | checkpoint | data | superseded | leftover | snapshot
     path: Path
     run: Run | None = None
@@ -32,61 +35,84 @@ class Waste:
     def parts(self) -> list[Path]:
         if self.kind != OPTIMIZER:
             return [self.path]
-        return [self.path / name for name in files.names_in(self.path) if name.startswith(checkpoints.TRAINING_STATE)]
+        return checkpoints.training_state_in(self.path)
+
+
+class Spared(NamedTuple):
+    run_id: str | None
+    path: Path
+    reason: str
 
 
 @dataclass
 class Survey:
+    """What can be removed, and what is spared although a user might expect it to go."""
+
     waste: list[Waste] = field(default_factory=list)
-    kept: list[tuple[str | None, Path, str]] = field(default_factory=list)  # a run's id, a path, and why
-    seen: dict[Path, Facts] = field(default_factory=dict)  # by the run's folder
+    kept: list[Spared] = field(default_factory=list)
+    facts_by_folder: dict[Path, Facts] = field(default_factory=dict)
 
     def has_moved_on(self, run: Run) -> bool:
-        """Whether it was resumed or given an evaluation since it was surveyed."""
-        then = self.seen[run.dir]
-        has_new_job = {job.key for job in jobs.read_all(run)} - {job.key for job in then.jobs}
-        return bool(has_new_job) or run.last_launch() != then.launch or evaluations.read_all(run) != then.evaluations
+        """Whether the run was resumed or given an evaluation since it was surveyed."""
+        surveyed = self.facts_by_folder[run.dir]
+        surveyed_keys = {job.key for job in surveyed.jobs}
+        if any(job.key not in surveyed_keys for job in jobs.read_all(run)):
+            return True
+        return run.last_launch() != surveyed.launch or evaluations.read_all(run) != surveyed.evaluations
 
     def add_run(self, run_state: RunState, uses: Uses, *, best_optimizer: bool) -> None:
         run = run_state.facts.run
-        self.seen[run.dir] = run_state.facts
-        stage = uses.awaited.get(run.id)
-        if reason := retention.why_not_to_clean(run_state) or (stage and f"the later stage {stage} needs it"):
-            self.kept.append((run.id, run.storage, reason))
+        self.facts_by_folder[run.dir] = run_state.facts
+        reason = retention.why_not_to_clean(run_state)
+        if reason is None and run.id in uses.later_stage_of:
+            reason = f"the later stage {uses.later_stage_of[run.id]} needs it"
+        if reason:
+            self.kept.append(Spared(run.id, run.storage, reason))
             return
-        for each in _of_run(run_state, best_optimizer):
-            if user := uses.user_of(each.path, run):
-                self.kept.append((run.id, each.path, f"run {user} names it"))
-            elif each.parts and not each.path.is_symlink():
-                self.waste.append(each)
-        best = next((each for each in run_state.facts.checkpoints if each.step == run_state.best_step), None)
-        if best and best.resumable and not best_optimizer and run_state.training.state == "completed":
-            folder = checkpoints.path(run, best.step)
-            if _is_a_trainers(folder):
-                self.kept.append((run.id, folder, "the best; --best-optimizer takes its optimizer state"))
+        for waste in _waste_of_run(run_state, best_optimizer):
+            other_id = uses.run_naming(waste.path, run)
+            if other_id:
+                self.kept.append(Spared(run.id, waste.path, f"run {other_id} names it"))
+            elif waste.parts and not waste.path.is_symlink():
+                self.waste.append(waste)
+        if run_state.has_completed and not best_optimizer:
+            self._mention_best_optimizer(run_state)
+
+    def _mention_best_optimizer(self, run_state: RunState) -> None:
+        run = run_state.facts.run
+        best = run_state.facts.checkpoint_at(run_state.best_step)
+        if best is None or not best.resumable:
+            return
+        folder = checkpoints.path(run, best.step)
+        if checkpoints.is_a_trainers(folder):
+            self.kept.append(Spared(run.id, folder, "the best; --best-optimizer takes its optimizer state"))
 
     def add_home(self, home: Path, uses: Uses, scratches: set[Path]) -> None:
         for folder in (home / "runs", *scratches):  # what a rerun that was killed had unpacked
             self.waste += [Waste("leftover", path) for path in folder.glob(".rerun.*") if _is_old_and_ours(path)]
-        if unreadable := uses.unreadable.get(home):
-            self.kept.append((None, home / "snapshots", f"{unreadable} cannot be read, and may name any of them"))
+        if home in uses.unreadable:
+            reason = f"{uses.unreadable[home]} cannot be read, and may name any of them"
+            self.kept.append(Spared(None, home / "snapshots", reason))
             return
-        named = {*uses.snapshots, runtime.snapshot().name}
+        names_in_use = {*uses.snapshots, runtime.snapshot().name}
         for path in sorted((home / "snapshots").glob("*.zip*")):
-            if path.name not in named and _is_old_and_ours(path):
+            if path.name not in names_in_use and _is_old_and_ours(path):
                 self.waste.append(Waste("snapshot", path))
 
 
-def freed_bytes(waste: list[Waste]) -> list[int]:
-    """By each. A file with hard links frees its room only with the last of them."""
-    links, freed = Counter[tuple[int, int]](), []
-    for each in waste:
-        freed.append(0)
-        for path in (inner for part in each.parts for inner in _files_in(part)):
+def freed_bytes(all_waste: list[Waste]) -> list[int]:
+    """The room that each removal frees. A file with hard links frees its room only with the last of them."""
+    removed_links = Counter[tuple[int, int]]()  # by device and inode
+    sizes_bytes = []
+    for waste in all_waste:
+        size_bytes = 0
+        for path in _files_of(waste):
             status = path.lstat()
-            links[status.st_dev, status.st_ino] += 1
-            freed[-1] += status.st_blocks * 512 * (links[status.st_dev, status.st_ino] == status.st_nlink)
-    return freed
+            removed_links[status.st_dev, status.st_ino] += 1
+            if removed_links[status.st_dev, status.st_ino] == status.st_nlink:
+                size_bytes += status.st_blocks * 512
+        sizes_bytes.append(size_bytes)
+    return sizes_bytes
 
 
 def remove(waste: Waste) -> bool:
@@ -116,34 +142,37 @@ def _remove_snapshot(path: Path) -> bool:
     return True
 
 
-def _of_run(run_state: RunState, best_optimizer: bool) -> Iterator[Waste]:
-    run, spec, saved = run_state.facts.run, run_state.facts.spec, run_state.facts.checkpoints
-    intact = {each.step for each in saved if not checkpoints.damage(checkpoints.path(run, each.step), each)}
-    removed, stripped = retention.cleaned_out(run_state, intact, best_optimizer=best_optimizer)
-    yield from (Waste("checkpoint", checkpoints.path(run, step), run) for step in removed)
-    folders = (checkpoints.path(run, step) for step in stripped)
-    yield from (Waste(OPTIMIZER, folder, run) for folder in folders if _is_a_trainers(folder))
-    if not spec.program and (run.storage / "data").is_dir():  # a program's own data/ is no cache of ours
-        yield Waste("data", run.storage / "data", run)
-    # The evaluations beside them are part of the record.
-    yield from (Waste("superseded", path, run) for path in sorted(run.storage.glob("superseded/*/checkpoint-*")))
-    yield from (Waste("leftover", path, run) for path in _leftovers(run))
-
-
-def _is_a_trainers(folder: Path) -> bool:
-    """In a program's own checkpoint, nothing tells the optimizer from the weights."""
-    return (folder / "trainer_state.json").exists()
+def _waste_of_run(run_state: RunState, best_optimizer: bool) -> Iterator[Waste]:
+    facts = run_state.facts
+    run = facts.run
+    intact_steps = {checkpoint.step for checkpoint in facts.checkpoints if checkpoints.is_intact(run, checkpoint)}
+    steps = retention.cleaned_out(run_state, intact_steps, best_optimizer=best_optimizer)
+    for step in steps.removed:
+        yield Waste("checkpoint", checkpoints.path(run, step), run)
+    for step in steps.without_optimizer:
+        folder = checkpoints.path(run, step)
+        if checkpoints.is_a_trainers(folder):
+            yield Waste(OPTIMIZER, folder, run)
+    if not facts.spec.program and run.data_dir.is_dir():  # a program's own data/ is no cache of ours
+        yield Waste("data", run.data_dir, run)
+    for path in superseding.superseded_checkpoints(run):  # the evaluations beside them are part of the record
+        yield Waste("superseded", path, run)
+    for path in _leftovers(run):
+        yield Waste("leftover", path, run)
 
 
 def _leftovers(run: Run) -> Iterator[Path]:
     if files.names_in(checkpoints.partial_root(run)):
         yield checkpoints.partial_root(run)
     yield from sorted(path for path in run.checkpoints_dir.glob(".*") if _ASIDE.fullmatch(path.name))
-    yield from sorted(run.storage.glob("superseded/*/.checkpoint-*"))
+    yield from superseding.half_deleted_checkpoints(run)
     for path in sorted(run.storage.glob(".*")):
-        found = _ASIDE.fullmatch(path.name)
+        aside = _ASIDE.fullmatch(path.name)
+        if aside is None or not path.is_dir():
+            continue
+        original = run.storage / aside[1]
         # A model that was set aside and never replaced is the only copy.
-        if found and path.is_dir() and (found[1] == "data" or (run.storage / found[1]).is_dir()):
+        if original == run.data_dir or original.is_dir():
             yield path
 
 
@@ -152,9 +181,11 @@ def _is_old_and_ours(path: Path) -> bool:
     return status.st_uid == os.getuid() and time.time() - status.st_mtime > _IN_FLIGHT_S
 
 
-def _files_in(path: Path) -> Iterator[Path]:
-    if not path.is_dir() or path.is_symlink():
-        yield path
-        return
-    for folder, _, names in os.walk(path):
-        yield from (Path(folder, name) for name in names)
+def _files_of(waste: Waste) -> Iterator[Path]:
+    for part in waste.parts:
+        if not part.is_dir() or part.is_symlink():
+            yield part
+            continue
+        for folder, _, names in os.walk(part):
+            for name in names:
+                yield Path(folder, name)

@@ -3,8 +3,11 @@
 import json
 from typing import NamedTuple
 
-STORY, QUESTION, ANSWER = "The tailor has a red boat.", "What colour is the boat?", "It is red."
-SYSTEM, WRONG = "Answer briefly.", "A wrong guess."
+STORY = "The tailor has a red boat."
+QUESTION = "What colour is the boat?"
+ANSWER = "It is red."
+SYSTEM = "Answer briefly."
+WRONG = "A wrong guess."
 TOOL = {
     "name": "colour_of",
     "description": "Looks up a colour",

@@ -32,10 +32,12 @@ def test_a_private_model_is_checked_with_the_token_that_the_job_will_have(projec
     hub.tokens["org/model"] = "the-right-one"
     project.sft()
     assert "org/model" in project.problems(local=True)[0]
-    overrides = [f"{way}=the-right-one"] if "." in way else []
-    if way.isupper():
+    overrides = []
+    if way == "training.hub_token":
+        overrides.append(f"{way}=the-right-one")
+    elif way.isupper():
         monkeypatch.setenv(way, "the-right-one")
-    elif not overrides:
+    else:
         (tmp_path / "hf").mkdir(exist_ok=True)
         (tmp_path / "hf/token").write_text("the-right-one\n")
     assert not any("not checked" in note for note in project.plan(*overrides, local=True).notes)
@@ -43,7 +45,8 @@ def test_a_private_model_is_checked_with_the_token_that_the_job_will_have(projec
 
 def test_a_renamed_model_is_followed_with_the_token(hub, monkeypatch):
     hub.add("org/new", {"config.json": "{}"})
-    hub.tokens["org/new"], hub.renamed["org/old"] = "the-right-one", "org/new"
+    hub.tokens["org/new"] = "the-right-one"
+    hub.renamed["org/old"] = "org/new"
     with pytest.raises(Denied):
         Hub({"HF_ENDPOINT": hub.url}).read("org/old", None, "config.json")
     assert Hub({"HF_ENDPOINT": hub.url, "HF_TOKEN": "the-right-one"}).read("org/old", None, "config.json") == b"{}"

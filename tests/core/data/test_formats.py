@@ -22,9 +22,10 @@ FORMS = [("prompt", "completion")]
 
 def table(rows, delimiter, ending="\n", header=True):
     text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator=ending).writerows(
-        [*([rows[0]] if header else []), *(row.values() for row in rows)]
-    )
+    writer = csv.writer(text, delimiter=delimiter, lineterminator=ending)
+    if header:
+        writer.writerow(rows[0].keys())
+    writer.writerows(row.values() for row in rows)
     return text.getvalue()
 
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import yaml
 from data_forms import ANSWER, CALL, FORMS, QUESTION, STORY, SYSTEM, TOOL, WRONG, said, turn
 
 from jobctl import InputError
@@ -11,13 +12,17 @@ from jobctl.core.data.forms import ModelTraits
 from jobctl.core.data.labels import LabelSet
 from jobctl.core.data.recipe import Recipe
 
-CHAT_MODEL, BASE_MODEL = ModelTraits("a template"), ModelTraits()
-ASKED, ANSWERED = turn("user", f"{QUESTION}\n\n{STORY}"), turn("assistant", ANSWER)
+CHAT_MODEL = ModelTraits("a template")
+BASE_MODEL = ModelTraits()
+ASKED = turn("user", f"{QUESTION}\n\n{STORY}")
+ANSWERED = turn("assistant", ANSWER)
 PLAIN = f"### Instruction:\n{QUESTION}\n\n{STORY}\n\n### Response:\n"
 
 
-def made(record, task="sft", model=CHAT_MODEL, **data):
-    record = FORMS[record].record if isinstance(record, str) else record
+def conform(record, task="sft", model=CHAT_MODEL, **data):
+    """`record` may be the name of one of FORMS."""
+    if isinstance(record, str):
+        record = FORMS[record].record
     found = Recipe(task, None, data, {}, evaluating=False, model=model).apply(record, "a.jsonl:1")
     return {column: value for column, value in found.items() if value not in ("null", {})}
 
@@ -32,28 +37,29 @@ def made(record, task="sft", model=CHAT_MODEL, **data):
     ],
 )
 def test_an_instruction_is_a_chat_if_the_model_has_a_template_and_else_plain(record):
-    assert made(record) == {"prompt": [ASKED], "completion": [ANSWERED]}
+    assert conform(record) == {"prompt": [ASKED], "completion": [ANSWERED]}
     for task, model in (("sft", BASE_MODEL), ("seq2seq", CHAT_MODEL)):
-        assert made(record, task, model) == {"prompt": PLAIN, "completion": ANSWER}
+        assert conform(record, task, model) == {"prompt": PLAIN, "completion": ANSWER}
     for task in ("grpo", "iterative_sft"):
-        assert (made(record, task)["prompt"], conformed.reference_of(made(record, task))) == ([ASKED], ANSWER)
-    assert made(record, "generate") == {"prompt": [ASKED]}
+        assert (conform(record, task)["prompt"], conformed.reference_of(conform(record, task))) == ([ASKED], ANSWER)
+    assert conform(record, "generate") == {"prompt": [ASKED]}
 
 
 def test_the_plain_layout_holds_a_system_prompt_and_earlier_rounds():
     rounds = f"### Instruction:\n{STORY}\n\n### Response:\nNoted.\n\n### Instruction:\n{QUESTION}\n\n### Response:\n"
-    assert made("alpaca with history", model=BASE_MODEL)["prompt"] == f"{SYSTEM}\n\n{rounds}"
+    assert conform("alpaca with history", model=BASE_MODEL)["prompt"] == f"{SYSTEM}\n\n{rounds}"
 
 
 def test_the_layout_can_be_chosen():
     texts = {"prompt": f"{QUESTION}\n\n{STORY}", "completion": ANSWER}
-    assert made(texts) == made("alpaca", layout="text") == texts
-    assert made(texts, layout="chat") == made("alpaca")
-    assert made({"messages": [ASKED, ANSWERED]}, layout="plain") == {"prompt": PLAIN, "completion": ANSWER}
+    assert conform(texts) == conform("alpaca", layout="text") == texts
+    assert conform(texts, layout="chat") == conform("alpaca")
+    assert conform({"messages": [ASKED, ANSWERED]}, layout="plain") == {"prompt": PLAIN, "completion": ANSWER}
 
 
 def test_sharegpt_and_openai_give_the_same_turns():
-    sharegpt, openai = made("sharegpt with tools"), made("openai tools")
+    sharegpt = conform("sharegpt with tools")
+    openai = conform("openai tools")
     assert json.loads(sharegpt["tools"]) == json.loads(openai["tools"]) == [{"type": "function", "function": TOOL}]
     for record in (sharegpt, openai):
         _, call, result, _ = record["messages"]
@@ -64,36 +70,36 @@ def test_sharegpt_and_openai_give_the_same_turns():
 
 def test_a_conversation_serves_the_tasks_that_generate():
     for task in ("grpo", "generate"):
-        assert made("sharegpt", task)["prompt"] == [turn("user", QUESTION)]
-    assert made("sharegpt", "seq2seq")["completion"] == conformed.reference_of(made("sharegpt", "grpo")) == ANSWER
-    assert made("sharegpt preference", "generate") == made({"messages": [turn("user", QUESTION)]}, "generate")
+        assert conform("sharegpt", task)["prompt"] == [turn("user", QUESTION)]
+    assert conform("sharegpt", "seq2seq")["completion"] == conformed.reference_of(conform("sharegpt", "grpo")) == ANSWER
+    assert conform("sharegpt preference", "generate") == conform({"messages": [turn("user", QUESTION)]}, "generate")
 
 
 def test_a_system_column_counts_over_the_system_prompt_and_a_turn_over_both():
-    assert made("openai system column", system_prompt="Other.")["messages"][0] == turn("system", SYSTEM)
+    assert conform("openai system column", system_prompt="Other.")["messages"][0] == turn("system", SYSTEM)
     own = [turn("developer", "Own."), ASKED, ANSWERED]
-    assert made({"system": SYSTEM, "messages": own})["messages"] == [turn("system", "Own."), ASKED, ANSWERED]
-    assert made({"system": "mt-3", "text": "a", "label": 1}, "classification")["text"] == "a"
+    assert conform({"system": SYSTEM, "messages": own})["messages"] == [turn("system", "Own."), ASKED, ANSWERED]
+    assert conform({"system": "mt-3", "text": "a", "label": 1}, "classification")["text"] == "a"
 
 
 @pytest.mark.parametrize("name", ["preference with a text prompt", "sharegpt preference"])
 def test_a_preference_keeps_its_prompt(name):
     rejected = turn("assistant", WRONG)
-    assert made(name, "dpo") == {"prompt": [turn("user", QUESTION)], "chosen": [ANSWERED], "rejected": [rejected]}
+    assert conform(name, "dpo") == {"prompt": [turn("user", QUESTION)], "chosen": [ANSWERED], "rejected": [rejected]}
 
 
 def test_a_prompt_that_both_conversations_repeat_is_taken_once():
     pair = {"chosen": [ASKED, ANSWERED], "rejected": [ASKED, turn("assistant", WRONG)]}
     for column in ({"prompt": ASKED["content"]}, {"prompt": [ASKED]}, {"messages": pair["chosen"]}):
-        assert made(pair | column, "dpo") == pair
+        assert conform(pair | column, "dpo") == pair
 
 
 def test_text_that_begins_with_bos_does_not_get_another():
     adding = ModelTraits(bos_token="<s>", adds_bos=True)
-    assert made({"text": "<s>a"}, model=adding) == made({"text": "<s>a"}, "pretrain", adding) == {"text": "a"}
-    assert made({"prompt": "<s>a"}, "grpo", adding)["prompt"] == "a"
-    assert made({"chosen": "<s>ab", "rejected": "<s>ac"}, "dpo", adding) == {"chosen": "ab", "rejected": "ac"}
-    assert made({"text": "<s>a"}, model=ModelTraits(bos_token="<s>")) == {"text": "<s>a"}
+    assert conform({"text": "<s>a"}, model=adding) == conform({"text": "<s>a"}, "pretrain", adding) == {"text": "a"}
+    assert conform({"prompt": "<s>a"}, "grpo", adding)["prompt"] == "a"
+    assert conform({"chosen": "<s>ab", "rejected": "<s>ac"}, "dpo", adding) == {"chosen": "ab", "rejected": "ac"}
+    assert conform({"text": "<s>a"}, model=ModelTraits(bos_token="<s>")) == {"text": "<s>a"}
 
 
 @pytest.mark.parametrize(
@@ -105,12 +111,12 @@ def test_text_that_begins_with_bos_does_not_get_another():
     ],
 )
 def test_a_remedy_works_when_it_is_followed_to_the_letter(task, record, remedy, prompt):
-    import yaml
-
     with pytest.raises(InputError) as caught:
-        made(record, task)
+        conform(record, task)
     setting = yaml.safe_load(caught.value.problems[0].remedy.partition(f"data.{remedy}: ")[2])
-    assert made(record, task, **{remedy: [setting] if remedy == "preprocess" else setting})["prompt"] == prompt
+    if remedy == "preprocess":
+        setting = [setting]
+    assert conform(record, task, **{remedy: setting})["prompt"] == prompt
 
 
 @pytest.mark.parametrize(
@@ -128,14 +134,14 @@ def test_a_remedy_works_when_it_is_followed_to_the_letter(task, record, remedy, 
 )
 def test_a_record_that_cannot_be_read_whole_is_refused(record, words):
     with pytest.raises(InputError, match=rf"(?s)a\.jsonl:1: .*{words}"):
-        made(record)
+        conform(record)
 
 
 def test_only_sft_shows_a_vision_model_its_images():
     record = {"prompt": "a", "image": "a.png"}
     with pytest.raises(InputError, match="would not show the model this record's image"):
-        made(record, "grpo", ModelTraits(takes_images=True))
-    assert made(record, "grpo", ModelTraits(takes_images=True), columns={"unused": "image"})["prompt"] == "a"
+        conform(record, "grpo", ModelTraits(takes_images=True))
+    assert conform(record, "grpo", ModelTraits(takes_images=True), columns={"unused": "image"})["prompt"] == "a"
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,8 @@ def planned(project, form, model, name, *overrides):
 @pytest.mark.parametrize("name", [*REFUSED, *(pytest.param(name, marks=pytest.mark.full) for name in OTHERS)])
 def test_each_form_trains_on_the_right_text_or_is_refused_at_submit(project, tiny_model, name):
     project.home.mkdir()
-    template, refused = (SHIPPED / f"{name}.jinja").read_text(), set()
+    template = (SHIPPED / f"{name}.jinja").read_text()
+    refused = set()
     for title, form in FORMS.items():
         try:
             shown = planned(project, form, tiny_model, name)
@@ -106,12 +107,15 @@ def test_a_turn_of_weight_0_loses_its_end_token_too_and_the_next_turn_keeps_all(
     ends = {"qwen3": "<|im_end|>\n", "llama3_1": "<|eot_id|>", "gptoss": "<|"}
     sample = planned(project, FORMS["openai weights"], tiny_model, name)
     silent = re.search("⟧(.*)⟦", sample, re.S)[1]
-    assert silent.endswith(WRONG + ends[name]) and "assistant" in silent and QUESTION not in silent
+    assert silent.endswith(WRONG + ends[name])
+    assert "assistant" in silent
+    assert QUESTION not in silent
 
 
 @pytest.mark.parametrize("name", ["qwen3", "smollm2", "llama3"])
 def test_assistant_only_loss_is_planned_with_the_template_that_trl_trains_with(project, tiny_model, name):
-    form, template = FORMS["openai weights"], (SHIPPED / f"{name}.jinja").read_text()
+    form = FORMS["openai weights"]
+    template = (SHIPPED / f"{name}.jinja").read_text()
     shown = planned(project, form, tiny_model, name, "training.assistant_only_loss=true")
     assert shown == as_the_job_makes_it(form, tiny_model, template, assistant_only_loss=True)
     with_loss, _ = split_by_loss(shown)
@@ -127,9 +131,12 @@ def test_the_tokens_and_labels_of_the_forms_that_trl_reads_are_trls(project, tin
     from jobctl.ranks.worker.tokenizing import JobTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(tiny_model, chat_template=(SHIPPED / "qwen3.jinja").read_text())
-    turns = [{"role": role, "content": f"{role} {n}"} for n in range(2) for role in ("user", "assistant")]
+    turns = []
+    for number in range(2):
+        turns += [{"role": role, "content": f"{role} {number}"} for role in ("user", "assistant")]
     records = [{"messages": turns}, {"prompt": turns[:3], "completion": turns[3:]}]
-    records += [] if assistant_only else [{"text": ANSWER}, {"prompt": "The bo", "completion": "at"}]
+    if not assistant_only:
+        records += [{"text": ANSWER}, {"prompt": "The bo", "completion": "at"}]
     options = {"use_cpu": True, "bf16": False, "report_to": "none"}
     for record in records:
         config = trl.SFTConfig("out", assistant_only_loss=assistant_only, **options)
@@ -137,8 +144,10 @@ def test_the_tokens_and_labels_of_the_forms_that_trl_reads_are_trls(project, tin
         rules = encoding.LossRules(assistant_only=assistant_only)
         ours = encoding.encode_supervised(record, JobTokenizer(tokenizer, theirs.chat_template), rules)
         assert ours._asdict().items() <= theirs.train_dataset[0].items()
+    if assistant_only:  # DPO has no such option
+        return
     pairs = [{"chosen": "It is red.", "rejected": "It is blue."}, {"chosen": turns, "rejected": [*turns[:3], turns[1]]}]
-    for pair in [] if assistant_only else pairs:
+    for pair in pairs:
         rows = datasets.Dataset.from_list([pair])
         theirs = trl.DPOTrainer(
             str(tiny_model), args=trl.DPOConfig("out", **options), train_dataset=rows, processing_class=tokenizer

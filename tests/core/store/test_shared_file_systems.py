@@ -20,9 +20,9 @@ def test_wait_sees_an_outcome_that_it_had_found_missing(project, monkeypatch):
     nfs.remember_missing_names(monkeypatch, project.home)
     until(lambda: jobctl.show("exp-a").state == "running")
     (project.dir / "go").touch()
-    assert [(each.state, len(jobctl.show(each.id).allocations)) for each in jobctl.wait_all("exp", timeout_s=30)] == [
-        ("completed", 1)
-    ] * 2
+    stages = jobctl.wait_all("exp", timeout_s=30)
+    assert [stage.state for stage in stages] == ["completed", "completed"]
+    assert [len(jobctl.show(stage.id).allocations) for stage in stages] == [1, 1]
 
 
 @pytest.mark.parametrize("code", [errno.ESTALE, errno.EIO, errno.EACCES])
@@ -31,7 +31,8 @@ def test_a_job_waits_for_a_folder_that_cannot_be_read_for_a_moment(tmp_path, mon
     folder.mkdir()
     (folder / "cancel-1").touch()
     monkeypatch.setenv("JOBCTL_RUN_DIR", str(tmp_path))
-    real, failures = os.listdir, [OSError(code, os.strerror(code), str(tmp_path))] * 3
+    real = os.listdir
+    failures = [OSError(code, os.strerror(code), str(tmp_path))] * 3
 
     def failing_at_first(folder):
         if failures:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from project import REPOSITORY, until
 
 import jobctl
-from jobctl.core.store import files
+from jobctl.core.store import files, jobs
 from jobctl.login.accounting import ledger_reading
 from jobctl.login.accounting import usage as usages
 
@@ -31,7 +31,8 @@ class Record:
     """A finished run with the launch of a real one, and whatever jobs a test gives it. Times are hours from `zero`."""
 
     def __init__(self, home, id_, zero="2026-01-10T00:00", state="completed", cause=None, **identity):
-        self.dir, self.zero = home / "runs" / id_, at(zero)
+        self.dir = home / "runs" / id_
+        self.zero = at(zero)
         self.write("run.json", "run.json", id=id_, **identity)
         self.launch(1, state, cause)
 
@@ -48,7 +49,7 @@ class Record:
 
     def job(self, key, *stays, launch=1, **row):
         """Each stay is (start, end, state), on two GPUs."""
-        step = int(key.split("-")[1]) if key.startswith("eval") else None
+        step = jobs.step_of(key)
         own = {"key": key, "name": f"{self.dir.name}.{key}", "job_id": f"25_{key}", "step": step, "launch": launch}
         self.write(f"jobs/{key}.json", "jobs/train-1.json", **own, submitted_at=self.zero + stays[0][0] * HOUR)
         (real,) = files.read_json(STORED / "jobs/train-1.final.json")["rows"]
@@ -81,7 +82,9 @@ class Record:
 
 
 def why(cause):
-    return cause and {"cause": cause, "summary": cause, "advice": ""}
+    if cause is None:
+        return None
+    return {"cause": cause, "summary": cause, "advice": ""}
 
 
 def totals(**options):
@@ -169,7 +172,8 @@ def test_waste_is_told_by_kind_and_cause_and_agrees_with_show(troubled):
         ("false_starts", "port_in_use"): 1,
         ("failed_evaluations", "gpu_oom"): 0.5,
     }
-    wasted, shown = jobctl.usage().wasted, jobctl.show().gpu_hours_breakdown
+    wasted = jobctl.usage().wasted
+    shown = jobctl.show().gpu_hours_breakdown
     assert (wasted.total, wasted.false_starts) == pytest.approx((10.5, 3))
     assert (wasted.redone, wasted.stalls) == pytest.approx((shown.redone, shown.stalls))
 
@@ -257,7 +261,8 @@ def test_the_table_fits_80_columns_and_loses_no_letter_or_digit(project, trouble
     lines = project.cli("usage").stdout.splitlines()
     assert max(len(line) + sum(ord(each) > 255 for each in line) for line in lines) <= 80
     assert lines[1].split()[2:] == ["1,200,000.0", "0.0000", "3,600,000.0", "1,800,000.00"]
-    assert "".join(each for line in lines for each in line if ord(each) > 255) == name.replace("-", "")
+    wide_letters = [letter for letter in "".join(lines) if ord(letter) > 255]
+    assert "".join(wide_letters) == name.replace("-", "")
     assert ["stalls", "hang", "5.00", "0.0%"] in [line.split() for line in lines]
 
 
@@ -356,7 +361,8 @@ class TestIndex:
             monkeypatch.setattr(time, "time", lambda: run.zero + after_s)
             return jobctl.usage(by="outcome").rows[0].key
 
-        marker, hidden = run.dir / "launches/1/outcome.json", run.dir / "hidden"
+        marker = run.dir / "launches/1/outcome.json"
+        hidden = run.dir / "hidden"
         marker.rename(hidden)
         assert (outcome(0), (home / "cache").exists()) == ("failed", False)
         assert (outcome(10), (home / "cache").exists()) == ("failed", True)

@@ -66,21 +66,26 @@ def test_a_completed_run_keeps_its_record_its_best_and_its_model(trained):
     fill(run.dir / "superseded/before-launch-2/checkpoint-9/a")
     old_result = fill(run.dir / "superseded/before-launch-2/evals/9/result.json")
     os.link(checkpoints.path(run, 2) / "model.safetensors", run.home / "linked-elsewhere")
-    before, used_bytes = jobctl.show(run.id), disk_bytes(run.home)
+    before = jobctl.show(run.id)
+    used_bytes = disk_bytes(run.home)
 
     planned = clean()
-    assert not planned.removed and disk_bytes(run.home) == used_bytes
+    assert not planned.removed
+    assert disk_bytes(run.home) == used_bytes
     done = clean(yes=True)
-    assert done.items == planned.items and done.freed_bytes == used_bytes - disk_bytes(run.home)
+    assert done.items == planned.items
+    assert done.freed_bytes == used_bytes - disk_bytes(run.home)
     assert {each.kind for each in done.items} == {"checkpoint", "optimizer", "data", "superseded", "leftover"}
     after = jobctl.show(run.id)
-    assert saved(run) == {4: True, 12: False} and old_result.exists()
+    assert saved(run) == {4: True, 12: False}
+    assert old_result.exists()
     assert (after.state, after.best, after.evaluations) == (before.state, before.best, before.evaluations)
     assert Path(after.model, "model.safetensors").stat().st_size == 40960
     assert clean(yes=True).items == []
 
     clean(yes=True, best_optimizer=True)
-    assert saved(run) == {4: False, 12: False} and Path(after.best.path, "model.safetensors").exists()
+    assert saved(run) == {4: False, 12: False}
+    assert Path(after.best.path, "model.safetensors").exists()
 
 
 def test_an_unfinished_run_keeps_the_last_whole_checkpoint_and_one_never_scored(trained):
@@ -93,26 +98,30 @@ def test_an_unfinished_run_keeps_the_last_whole_checkpoint_and_one_never_scored(
 
 
 def test_a_waiting_evaluation_or_a_silent_slurm_keeps_a_run_whole(trained, project, monkeypatch):
-    waiting, unanswered = trained("waiting"), trained("unanswered")
+    waiting = trained("waiting")
+    unanswered = trained("unanswered")
     (waiting.evaluation_dir(2) / "result.json").unlink()
     (unanswered.jobs_dir / "train-1.final.json").unlink()
     project.wrap(monkeypatch, "squeue", "echo 'Unable to contact slurm controller' >&2; exit 1")
     done = clean(yes=True)
     assert done.items == []
     reasons = {each.run: each.reason for each in done.kept}
-    assert "evaluation" in reasons["waiting"] and "SLURM does not answer" in reasons["unanswered"]
+    assert "evaluation" in reasons["waiting"]
+    assert "SLURM does not answer" in reasons["unanswered"]
     shutil.rmtree(project.home)  # which leaves nothing to cancel
 
 
 def test_what_another_run_names_or_waits_for_is_kept_and_a_colleagues_is_untouched(trained):
-    named, awaited = trained("named"), trained("awaited")
+    named = trained("named")
+    awaited = trained("awaited")
     theirs = trained("theirs", "cancelled", user="ada", origin={"after": ["awaited"]})
     (named.dir / "shortcut").symlink_to("checkpoints/checkpoint-2")
     spec = theirs.launch_dir(1) / "spec.json"
     text = spec.read_text().replace("/models/tiny", f"{named.dir}/shortcut")
     spec.write_text(text.replace("/project/data/train.jsonl", f"{named.dir}/data/rows.arrow"))
     clean(yes=True)
-    assert saved(named) == {2: True, 4: True, 12: False} and (named.dir / "data/rows.arrow").exists()
+    assert saved(named) == {2: True, 4: True, 12: False}
+    assert (named.dir / "data/rows.arrow").exists()
     assert saved(awaited) == saved(theirs) == dict.fromkeys(LOSSES, True)
     with pytest.raises(jobctl.InputError, match="belongs to ada"):
         clean("theirs", yes=True)
@@ -140,17 +149,21 @@ def test_a_program_keeps_its_own_data_folder_and_a_run_resumed_meanwhile_is_spar
     own = fill(Path(run.dir, "data/mine"))
     assert [Path(each.path).name for each in clean().items] == ["checkpoint-100", "checkpoint-200"]
     done = clean(confirm=lambda _: jobctl.resume(run.id, ["args.steps=9999", "args.step-seconds=0.1"]))
-    assert done.items == [] and len(saved(run)) == 3 and own.exists()
+    assert done.items == []
+    assert len(saved(run)) == 3
+    assert own.exists()
 
 
 def test_the_command_shows_first_and_removes_only_after_a_yes(trained):
     run = trained()
     for arguments, answer in (([], ""), ([], "n\n"), (["--json"], "y\n"), (["--dry-run", "--yes"], "y\n")):
         printed = CliRunner().invoke(command, arguments, input=answer, catch_exceptions=False).output
-        assert "checkpoint-2" in printed and len(saved(run)) == 4
+        assert "checkpoint-2" in printed
+        assert len(saved(run)) == 4
     printed = CliRunner().invoke(command, [], input="y\n", catch_exceptions=False).output
     assert printed.index("checkpoint-2") < printed.index("Remove them?") < printed.index("Freed")
-    assert len(saved(run)) == 2 and max(map(len, printed.splitlines())) <= 80
+    assert len(saved(run)) == 2
+    assert max(map(len, printed.splitlines())) <= 80
 
 
 def test_a_stage_is_kept_whole_until_the_last_one_after_it_has_completed(project):
@@ -160,4 +173,6 @@ def test_a_stage_is_kept_whole_until_the_last_one_after_it_has_completed(project
     until(lambda: jobctl.show(a.id).settled)
     done = clean(submitted.group.id, yes=True)
     reasons = {each.run: each.reason for each in done.kept}
-    assert done.items == [] and "later stage" in reasons[a.id] and reasons[c.id] == "it is pending"
+    assert done.items == []
+    assert "later stage" in reasons[a.id]
+    assert reasons[c.id] == "it is pending"

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo lint test-quick test test-full test-gpu benchmark
+.PHONY: install demo docs lint test-quick test test-full test-gpu benchmark
 
 install: $(INSTALLED)
 
@@ -20,6 +20,9 @@ jobs/tiny-model/config.json: jobs/make_tiny_model.py | $(INSTALLED)
 demo: $(INSTALLED) jobs/tiny-model/config.json
 	$(BIN)/jobctl submit jobs/demo.yaml --local --cluster cpu --wait >/dev/null
 	$(BIN)/jobctl show demo
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -49,8 +49,10 @@ a sweep or pipeline, and `resume` takes that of a pipeline.
 `--cluster NAME|PATH` [chooses the profile](../topics/clusters.md#choosing-a-profile).
 
 **Exit codes.** Bad input exits with 2, and a failure of SLURM exits with 1. `wait`, `run` and any command with \
-`--wait` also exit with 1 if the run did not complete. `doctor` and `smoke` exit with 1 if a check failed. Ctrl-C \
-during `wait` or `watch` stops only the watching, and not the run.
+`--wait` also exit with 1 if the run did not complete. `doctor` and `smoke` exit with 1 if a check failed.
+
+**Waiting.** `wait` and `--wait` wait for the training and for its evaluations. Ctrl-C stops only the waiting, and \
+not the run.
 
 **Seeing more.** `jobctl --verbose COMMAND` also prints each call of SLURM, and each error that jobctl passes over."""
 

@@ -54,7 +54,7 @@ PROMISES = {
         r"^generate-questions \(run \w+\): completed$",
         r"^  rows +4 of 4$",
     ],
-    "cat answers.jsonl": [r'\A(\{"text": "[^"]+", "generation": "Ask the \w+ team at desk \d+\."\}\n){4}\Z'],
+    "cat answers.jsonl": [r'\A(\{"text": "[^"]+", "generation": ".*"\}\n){4}\Z'],
     "jobctl usage": [
         r"^RUN +NAME +TRAINING +EVALUATION +GPU-HOURS +WASTED +BILLING$",
         r"^\w+ +helpdesk ",
@@ -104,6 +104,11 @@ def follow_page(monkeypatch):
         assert broken_promises(command, done.stdout) == [], done.stdout
 
 
+def answers(project):
+    with open(project.dir / "answers.jsonl") as lines:
+        return [json.loads(line) for line in lines]
+
+
 def test_the_page_shows_what_is_checked_for_each_of_its_commands():
     steps = steps_on_page()
     assert [step.command for step in steps] == list(PROMISES)
@@ -112,18 +117,18 @@ def test_the_page_shows_what_is_checked_for_each_of_its_commands():
 
 
 def test_the_tutorial_works_with_a_tiny_model_under_the_real_ones_name(slurm, project, hub, tiny_model, monkeypatch):
+    """Its random weights cannot learn the right answers in 30 steps, so only the real model's test checks those."""
     model_files = {path.name: path.read_bytes() for path in tiny_model.iterdir()}
     hub.add(MODEL, model_files | {"chat_template.jinja": CHAT_TEMPLATE})
     write_files_of_page(project)
-    # Random weights need a far higher rate to learn the shape of the answers in 30 steps.
-    experiment = project.dir / "helpdesk.yaml"
-    experiment.write_text(re.sub(r"learning_rate: .*", "learning_rate: 2e-2", experiment.read_text()))
 
     follow_page(monkeypatch)
 
     run = jobctl.show("helpdesk")
     assert os.path.samefile(f"{run.dir}/best", run.best.path)
     assert len({evaluation.job_id for evaluation in run.evaluations} - {run.job_id}) == 3
+    assert run.evaluations[-1].metrics["loss"] < run.evaluations[0].metrics["loss"]
+    assert [row["text"] for row in answers(project)] == (project.dir / "questions.txt").read_text().splitlines()
 
 
 @pytest.mark.full
@@ -137,5 +142,4 @@ def test_the_tutorial_gives_the_answers_on_the_page_with_the_real_model(slurm, p
     assert run.best.step == 10
     assert "the model overfits" in " ".join(run.warnings)
     answers_on_page = dict(steps_on_page())["cat answers.jsonl"].splitlines()
-    answers = (project.dir / "answers.jsonl").read_text().splitlines()
-    assert [json.loads(line) for line in answers] == [json.loads(line) for line in answers_on_page]
+    assert answers(project) == [json.loads(line) for line in answers_on_page]

@@ -203,6 +203,8 @@ class KeyTables:
                 continue
             if branch.get("items") in branches:  # the choices for one item have just been named
                 choices.append("a list of these")
+            elif not branch.keys() & {"type", "enum", "anyOf", "$ref"}:  # which takes anything
+                choices.append("another value")
             else:
                 choices += self._choices(path, branch)
         return choices

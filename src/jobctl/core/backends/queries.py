@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from jobctl.core.backends.commands import PATIENCE_S, CommandFailed, call
@@ -35,8 +34,7 @@ class NoAccounting(CommandFailed):
     """This cluster keeps no records, so asking again will not help."""
 
 
-@dataclass(frozen=True)
-class QueueRow:
+class QueueRow(NamedTuple):
     """One job, as squeue shows it."""
 
     name: str

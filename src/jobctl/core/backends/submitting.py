@@ -2,9 +2,9 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from jobctl.core.backends import clusters, commands, queries
 from jobctl.core.backends.commands import CommandFailed, CommandMissing, call, flags, submission_environment
@@ -64,8 +64,7 @@ class Unanswered(SchedulerError):
     """The job may or may not be queued."""
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """A batch script, and all that it is started with."""
 
     script: Path
@@ -73,7 +72,7 @@ class Request:
     in_script: Options
     extra: Options  # known only now, so passed on the command line
     env: Mapping[str, str]
-    avoided_nodes: list[str] = field(default_factory=list)  # excluded, unless SLURM then refuses the job
+    avoided_nodes: Sequence[str] = ()  # excluded, unless SLURM then refuses the job
 
 
 Sender = Callable[[Request], str]
@@ -102,7 +101,7 @@ def queue_job(request: Request, submission: Submission, send: Sender) -> str:
         if commands.target.get():  # submitit cannot be told another cluster
             send = sbatch
         if request.avoided_nodes:
-            avoiding = replace(request, extra=request.extra | {"exclude": ",".join(request.avoided_nodes)})
+            avoiding = request._replace(extra=request.extra | {"exclude": ",".join(request.avoided_nodes)})
             try:
                 return _send_once(avoiding, submission, send)
             except Refused as refusal:

@@ -203,7 +203,7 @@ def _submit(
 
 def _for_array(request: Request, group: Campaign, array: Array) -> Request:
     """A task is told its group and its array, and finds its run from those."""
-    return replace(request, args=[str(group.dir), array.key])
+    return request._replace(args=[str(group.dir), array.key])
 
 
 def _array_options(group: Campaign, array: Array, shape: Shape, max_parallel: int | None) -> Options:

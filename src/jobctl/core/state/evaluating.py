@@ -20,8 +20,7 @@ class Evaluation:
     reason: str | None = None
 
 
-@dataclass(frozen=True)
-class Evaluations:
+class Evaluations(NamedTuple):
     """The state of all of a run's evaluations."""
 
     all: list[Evaluation]

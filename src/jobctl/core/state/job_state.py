@@ -1,6 +1,6 @@
 """Where one job stands, and what it has cost."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from jobctl.core.backends.backend import Backend, backend_of
@@ -32,8 +32,7 @@ def job_id_of(job: Job, row: QueueRow | None) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
-class JobState:
+class JobState(NamedTuple):
     """A job's stored facts, joined with the scheduler's answer about it."""
 
     job: Job

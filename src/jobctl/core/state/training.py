@@ -1,6 +1,6 @@
 """The state of training. Only a marker makes a run `completed`; exit codes prove nothing."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from jobctl.core.diagnosis import waiting
 from jobctl.core.diagnosis.causes import diagnose
@@ -21,8 +21,7 @@ CAUSE_OF_SLURM_STATE = {
 }
 
 
-@dataclass(frozen=True)
-class Training:
+class Training(NamedTuple):
     """The state of a run's training, and the reason for it."""
 
     state: str

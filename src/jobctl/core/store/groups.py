@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import InputError
@@ -38,8 +39,7 @@ class Member:
     shape: str = ""  # members of one shape can share a job array
 
 
-@dataclass(frozen=True)
-class Roster:
+class Roster(NamedTuple):
     """One submission of the group. It is written before its runs, so that none can be lost."""
 
     members: list[Member]  # in the order in which they start
@@ -61,8 +61,7 @@ class Array:
     cluster: str | None = None
 
 
-@dataclass(frozen=True)
-class Campaign:
+class Campaign(NamedTuple):
     """A group in its folder."""
 
     dir: Path

@@ -105,12 +105,15 @@ def test_a_colleague_shows_totals_and_builds_on_runs_that_they_cannot_write(slur
     expected = {"nobody": second.gpu_hours.total, "root": first.gpu_hours.total}
     assert {row["key"]: row["gpu_hours"]["total"] for row in usage["rows"]} == pytest.approx(expected)
     assert project.json("usage", "--by", "user") == usage
-    assert sorted(path.name for path in project.home.glob("cache/usage-*")) == ["usage-nobody.json", "usage-root.json"]
+    assert sorted(path.name for path in project.home.glob("cache/usage-*")) == [
+        "usage-nobody.jsonl",
+        "usage-root.jsonl",
+    ]
 
     # Root has stored its rows since, and indexes its run once that has been quiet.
     os.utime(Path(first.dir, "jobs"), (0, 0))
     jobctl.usage()
-    (project.home / "cache/usage-nobody.json").unlink()
+    (project.home / "cache/usage-nobody.jsonl").unlink()
     for folder in (project.home, project.home / "cache"):
         folder.chmod(0o755)
     Path(first.dir, "run.json").chmod(0o600)  # so only root's index can tell of it

@@ -81,7 +81,8 @@ def test_only_the_newest_runs_are_read_and_the_cache_remembers_them(estimate, fi
     for number in range(100):
         (run.dir.parent / f"z{number}").mkdir()
     assert estimate(ZERO3)["corrected_from_runs"] == 1
-    (project.home / "cache/estimates.json").write_text('{"torn": [1]}')
+    (index,) = project.home.glob("cache/estimates-*")
+    index.write_text('{"torn": [1]}')
     assert estimate(ZERO3)["corrected_from_runs"] == 0
 
 

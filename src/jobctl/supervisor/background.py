@@ -56,7 +56,7 @@ def reconcile_safely(context: JobContext, run: Run | None = None) -> "RunState |
 
 def _keep_clock(context: JobContext, done: threading.Event) -> None:
     while not done.wait(_CLOCK_EVERY_S):
-        context.clock()
+        context.write_clock()
 
 
 def _follow_checkpoints(context: JobContext, done: threading.Event) -> None:
@@ -69,7 +69,7 @@ def _follow_checkpoints(context: JobContext, done: threading.Event) -> None:
         if found - known or time.monotonic() >= retry_at:
             run_state = reconcile_safely(context)
             if run_state:
-                budgeting.reckon(context, run_state)
+                budgeting.update_deadline(context, run_state)
             if run_state is None or (run_state.evaluations.unsubmitted and context.spec.may_submit):
                 retry_at, pause_s = time.monotonic() + pause_s, min(2 * pause_s, _LONGEST_RETRY_S)
             else:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from jobctl.core.state.run_state import RunState
 
 
-def reckon(context: JobContext, run_state: "RunState") -> None:
+def update_deadline(context: JobContext, run_state: "RunState") -> None:
     """Works out when this job will have used what is left."""
     from jobctl.core.state import budget
 
@@ -31,7 +31,7 @@ def halt_if_spent(context: JobContext) -> bool:
     from jobctl.core.state import budget
 
     run_state = observe_one(context.run)
-    reckon(context, run_state)
+    update_deadline(context, run_state)
     if context.budget_ends_at > time.time():
         return False
     held = budget.reserved_gpu_hours(run_state)

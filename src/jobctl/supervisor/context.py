@@ -14,11 +14,11 @@ from jobctl.core.errors import SchedulerError
 from jobctl.core.store import attempts, jobs, requests
 from jobctl.core.store import spec as specs
 from jobctl.core.store.run import Run
-from jobctl.supervisor.own_copy import OwnCopy
+from jobctl.supervisor.project_copy import ProjectCopy
 
 _LONGEST_OUTAGE_S, _LONGEST_PAUSE_S = 3600, 15
-_LOOK_S = 15
-GLANCE_S = 2  # where a save or a requeue waits for the answer
+_ANSWER_S = 15
+QUICK_ANSWER_S = 2  # where a save or a requeue waits for the answer
 
 
 class JobContext:
@@ -40,7 +40,7 @@ class JobContext:
         self.last_row: QueueRow | None = None
         self.log_dir: Path | None = None
         self.budget_ends_at = math.inf
-        self.copy = OwnCopy(run, self.spec, self.submission, self.say)
+        self.copy = ProjectCopy(run, self.spec, self.submission, self.say)
         os.umask(self.spec.umask)
         self.stay = jobs.Stay(
             restart=self.here.restart if self.here and not self.in_users_allocation else 0,
@@ -61,20 +61,20 @@ class JobContext:
         superseded = self.submission.step is None and self.run.last_launch() != self.launch
         return superseded or requests.cancel(self.run.last_launch()) in requests.pending(self.run)
 
-    def clock(self) -> None:
+    def write_clock(self) -> None:
         self.stay.seen_at = time.time()
         self.stay.started_at = self.stay.started_at or self.stay.seen_at
         with passing_over(OSError):
             jobs.write_stay(self.run, self.submission.key, self.stay)
 
-    def look(self, timeout_s: float = _LOOK_S) -> QueueRow | None:
+    def ask_queue(self, timeout_s: float = _ANSWER_S) -> QueueRow | None:
         """SLURM's view of this job. None on the local backend, or if the controller does not answer."""
         was_terminated = self.terminated_by
         try:
             row = queries.queue_row(self.here.job_id, timeout_s) if self.here else None
         except SchedulerError as error:
             if self.terminated_by != was_terminated:  # the same signal killed squeue
-                return self.look(timeout_s)
+                return self.ask_queue(timeout_s)
             self.say(f"squeue failed: {error}")
             return None
         self.last_row = row or self.last_row

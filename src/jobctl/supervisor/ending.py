@@ -11,8 +11,8 @@ from jobctl.core.diagnosis.causes import CAUSES, diagnose
 from jobctl.core.errors import SchedulerError
 from jobctl.core.store import attempts, checkpoints, generations, requests
 from jobctl.core.store.attempts import Attempt
-from jobctl.supervisor import decision, own_checkpoints, requeueing
-from jobctl.supervisor.context import GLANCE_S, JobContext
+from jobctl.supervisor import decision, requeueing, script_checkpoints
+from jobctl.supervisor.context import QUICK_ANSWER_S, JobContext
 from jobctl.supervisor.decision import Ending
 from jobctl.supervisor.rank_reports import RankReports
 from jobctl.supervisor.watch import TrainingWatch
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 _LOOK_LIKE_A_DEAD_NODE = ("hang", "network", "nccl_timeout", "unknown")
 
 
-def of(context: JobContext, watch: TrainingWatch, attempt: Attempt) -> tuple[Ending, QueueRow | None]:
+def find_ending(context: JobContext, watch: TrainingWatch, attempt: Attempt) -> tuple[Ending, QueueRow | None]:
     """Also gives SLURM's latest word on the job, and records the nodes that are to blame."""
     if _finished(context, watch.reports):
         return Ending(finished=True), None
-    row = context.look(GLANCE_S) if watch.interruption else context.look()
+    row = context.ask_queue(QUICK_ANSWER_S) if watch.interruption else context.ask_queue()
     if imposed := from_outside(context, row, attempt):
         return imposed, row
     diagnosis = watch.hang or (diagnose("preempted") if row and row.preempted else watch.interruption)
@@ -42,7 +42,7 @@ def of(context: JobContext, watch: TrainingWatch, attempt: Attempt) -> tuple[End
     if diagnosis.cause in _LOOK_LIKE_A_DEAD_NODE and (down := _nodes_down(context, attempt)):
         diagnosis = decision.node_failure(down)
     if context.here and diagnosis.cause in ("node_failure", "gpu_hardware") and diagnosis.node:
-        requeueing.avoid(context, [diagnosis.node], diagnosis.cause)
+        requeueing.record_bad_nodes(context, [diagnosis.node], diagnosis.cause)
     return Ending(diagnosis=diagnosis), row
 
 
@@ -63,7 +63,7 @@ def from_outside(context: JobContext, row: QueueRow | None, attempt: Attempt) ->
 def close_orphan(context: JobContext, attempt: Attempt) -> None:
     """For an earlier attempt whose supervisor died with it."""
     down = _nodes_down(context, attempt)
-    requeueing.avoid(context, down, "node_failure")
+    requeueing.record_bad_nodes(context, down, "node_failure")
     attempt.state, attempt.progressed = "interrupted", progressed(context, attempt)
     attempt.reports_progress |= attempts.read_progress(context.run, attempt.number) is not None
     attempt.diagnosis = decision.node_failure(down) if down else diagnose("unknown", "the job ended without warning")
@@ -88,7 +88,7 @@ def progressed(context: JobContext, attempt: Attempt) -> bool:
         return checkpoint.step > (attempt.resumed_from_step or 0)
     if context.spec.program is None:
         return False
-    dates_ns = (date_ns for _, date_ns in own_checkpoints.stamps_in(context.run.checkpoints_dir).values())
+    dates_ns = (date_ns for _, date_ns in script_checkpoints.stamps_in(context.run.checkpoints_dir).values())
     return any(date_ns / 1e9 >= attempt.started_at for date_ns in dates_ns)
 
 
@@ -103,7 +103,7 @@ def started_over(context: JobContext, attempt: Attempt, watch: TrainingWatch) ->
             and progress.first_step is not None
             and 2 * progress.first_step < attempt.resumed_from_step
         )
-    found = watch.own_checkpoints
+    found = watch.script_checkpoints
     return found is not None and not watch.reports.has_read_checkpoints and found.shows_new_start()
 
 
@@ -125,7 +125,7 @@ def _eviction(context: JobContext, row: QueueRow | None, attempt: Attempt) -> En
     if diagnosis is None:
         return Ending(cancelled=True)
     if diagnosis.cause == "node_failure":
-        requeueing.avoid(context, down, diagnosis.cause)
+        requeueing.record_bad_nodes(context, down, diagnosis.cause)
     return Ending(evicted=True, diagnosis=diagnosis)
 
 

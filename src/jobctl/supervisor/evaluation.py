@@ -12,8 +12,7 @@ from jobctl.core.store import attempts, checkpoints, evaluations, files, jobs
 from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.store.checkpoints import Checkpoint
 from jobctl.core.store.evaluations import Setback
-from jobctl.supervisor import decision, fault, inputs, requeueing
-from jobctl.supervisor import rank_reports as crews
+from jobctl.supervisor import decision, fault, inputs, rank_reports, requeueing
 from jobctl.supervisor.context import JobContext
 from jobctl.supervisor.decision import Decision, Next
 from jobctl.supervisor.watch import Watch
@@ -29,7 +28,7 @@ def await_turn(context: JobContext) -> None:
         time.sleep(0.25)
 
 
-def take_on(context: JobContext, step: int) -> dict[int, str]:
+def claim_steps(context: JobContext, step: int) -> dict[int, str]:
     """The steps of this job, with the key of each one's try."""
     own_key, rule = context.submission.key, context.spec.evaluating
     # Those that it took before it was requeued, or its supervisor was killed.
@@ -75,7 +74,7 @@ def in_place_of_training(context: JobContext) -> Decision:
 
 def _collect(context: JobContext) -> bool:
     """Takes one at a time, and leaves to the next job what would not end within the limit."""
-    row, longest_s, succeeded = context.look(), 0.0, True
+    row, longest_s, succeeded = context.ask_queue(), 0.0, True
     ends_at = (row and row.allocation.ended_at) or math.inf
     while ends_at - time.time() > _MARGIN * longest_s:
         if context.terminated_by or context.cancel_requested or context.stay.interrupted_by:
@@ -109,7 +108,7 @@ def _evaluate(context: JobContext, step: int, key: str) -> bool:
         if goes_on:
             context.stay.interrupted_by = why.cause
             if why.node and why.cause != "preempted":
-                requeueing.avoid(context, [why.node], why.cause)
+                requeueing.record_bad_nodes(context, [why.node], why.cause)
         evaluations.write_setback(run, step, Setback(why.summary, key, temporary=goes_on))
         break
     return evaluations.read(run, step).is_done
@@ -127,13 +126,13 @@ def _try(context: JobContext, step: int, key: str) -> Diagnosis | None:
     if changed := inputs.why_not_to_evaluate(context):
         return changed
     variables = {"JOBCTL_EVAL_STEP": str(step), "JOBCTL_AMENDMENT": str(context.submission.amendment)}
-    with crews.started(context, log_dir, variables) as reports:
+    with rank_reports.started(context, log_dir, variables) as reports:
         context.say(f"evaluating step {step} on {', '.join(context.stay.nodes)}")
         watch = Watch(context, reports, log_dir)
         watch.until_end()
     if not _is_wanted(context, step, key):
         return None
-    row = context.look()
+    row = context.ask_queue()
     if context.terminated_by or (row and (row.preempted or row.state != "RUNNING")):
         return _interruption(context, log_dir)
     return watch.hang or fault.explain(reports, log_dir, context.stay.nodes, context.run.dir)
@@ -141,7 +140,7 @@ def _try(context: JobContext, step: int, key: str) -> Diagnosis | None:
 
 def _interruption(context: JobContext, log_dir: Path) -> Diagnosis | None:
     """Why this job cannot go on. None if it was cancelled, or if SLURM has requeued it."""
-    row = context.look()
+    row = context.ask_queue()
     if context.here is None or (row and row.restarts > context.here.restart):
         return None
     if row and row.state == "RUNNING" and not context.terminated_by:

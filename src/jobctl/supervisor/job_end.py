@@ -16,7 +16,7 @@ _MOST_OTHER_RUNS = 5  # the GPUs are idle meanwhile
 
 def wind_up(context: JobContext) -> None:
     context.stay.ended = True
-    context.clock()
+    context.write_clock()
     run_state = _reconcile_through_outage(context)
     is_orderly = not (context.stay.interrupted_by or context.terminated_by)
     if run_state and is_orderly:
@@ -25,7 +25,7 @@ def wind_up(context: JobContext) -> None:
         notifying.tell_if_due(context, run_state)
     if is_orderly:
         _pass_on_room(context, run_state)
-    context.clock()
+    context.write_clock()
 
 
 def _reconcile_through_outage(context: JobContext) -> RunState | None:

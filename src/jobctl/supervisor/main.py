@@ -34,8 +34,8 @@ def main(run_dir: str, key: str) -> int:
 
     if context.here is None:
         evaluation.await_turn(context)
-    tries = evaluation.take_on(context, step)  # before the clock, which tells others that this job takes no more
-    context.clock()
+    tries = evaluation.claim_steps(context, step)  # before the clock, which tells others that this job takes no more
+    context.write_clock()
     with background.in_background(context):
         succeeded = evaluation.supervise(context, tries)
         context.copy.deliver()
@@ -52,7 +52,7 @@ def _member(group_dir: Path, key: str) -> tuple[Run, str] | None:
 
 
 def _train(context: JobContext) -> int:
-    context.clock()
+    context.write_clock()
     with background.in_background(context):
         try:
             verdict = training.supervise(context)
@@ -78,8 +78,8 @@ def _train(context: JobContext) -> int:
 def _hand_over(context: JobContext, why: Diagnosis, *, is_evicted: bool) -> None:
     """Before all else, since a slow sacct or sbatch could use up the job's last seconds."""
     context.stay.ended = True
-    context.clock()
-    context.outlast_outage(lambda: not requeueing.go_on(context, why, is_evicted=is_evicted))
+    context.write_clock()
+    context.outlast_outage(lambda: not requeueing.secure_next_allocation(context, why, is_evicted=is_evicted))
     requeueing.pass_on_exclusions(context, requeued=is_evicted)
 
 

@@ -14,7 +14,7 @@ def tell_if_due(context: JobContext, run_state: RunState) -> None:
         return
     found = news.take(run_state)
     if "mail" in wishes and context.here and not context.in_users_allocation and not context.submission.array:
-        row = context.look()
+        row = context.ask_queue()
         requeues = bool(context.stay.interrupted_by and row and row.requeueable)  # SLURM sends nothing for that
         try:
             if found or not requeues:

@@ -19,7 +19,7 @@ def push_if_due(context: JobContext, run_state: RunState) -> None:
         return
     if not claims.take(context.run, f"publish-{run_state.facts.launch}"):
         return
-    stage = staging.of(context, with_project=False)
+    stage = staging.stage_for(context, with_project=False)
     command = stage.command("publish", *publication.arguments(run_state, target))
     env = {name: value for name, value in stage.env.items() if not name.endswith("HF_HUB_OFFLINE")}
     context.say(f"pushing the model to {target['repository']}")

@@ -74,7 +74,7 @@ class RankReports:
         while self.running and not or_until() and time.monotonic() < deadline:
             self.listen(0.1)
 
-    def dismiss(self) -> None:
+    def end_ranks(self) -> None:
         """Asking first lets the rank starters clean up. TERM to srun kills every task at once."""
         if self.running:
             self.order(protocol.KILL)
@@ -134,4 +134,4 @@ def started(context: JobContext, log_dir: Path, variables: dict[str, str]) -> It
         try:
             yield reports
         finally:
-            reports.dismiss()
+            reports.end_ranks()

@@ -10,20 +10,20 @@ from jobctl.core.state.job_state import OVER, JobState
 from jobctl.core.store import backlog, bad_nodes, claims, jobs
 from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.units import parse_duration_s
-from jobctl.supervisor.context import GLANCE_S, JobContext
+from jobctl.supervisor.context import QUICK_ANSWER_S, JobContext
 
 
-def prepare(context: JobContext, row: QueueRow | None) -> None:
+def queue_successor_early(context: JobContext, row: QueueRow | None) -> None:
     """Without requeueing, only a job that is already queued can take over when this node dies."""
     if row and not row.requeueable and not context.in_users_allocation and not context.spec.mode:
         _ensure_successor(context)
 
 
-def go_on(context: JobContext, why: Diagnosis, *, is_evicted: bool) -> bool:
+def secure_next_allocation(context: JobContext, why: Diagnosis, *, is_evicted: bool) -> bool:
     """Secures the next allocation, without asking sacct. False while SLURM's silence prevents that."""
     if context.here is None or context.in_users_allocation:
         return True
-    row = context.look(GLANCE_S)
+    row = context.ask_queue(QUICK_ANSWER_S)
     if row and row.restarts > context.here.restart:  # SLURM has requeued it
         return True
     if is_evicted or context.terminated_by or (row and row.state != "RUNNING"):
@@ -37,9 +37,9 @@ def go_on(context: JobContext, why: Diagnosis, *, is_evicted: bool) -> bool:
         context.say(f"could not requeue: {error}")
         if submitting.is_silence(str(error)):
             return False
-        row = context.look(GLANCE_S)
+        row = context.ask_queue(QUICK_ANSWER_S)
         if context.terminated_by or (row and row.state != "RUNNING"):
-            return go_on(context, why, is_evicted=True)
+            return secure_next_allocation(context, why, is_evicted=True)
     return _ensure_successor(context)
 
 
@@ -56,7 +56,7 @@ def _requeue(context: JobContext, why: Diagnosis, row: QueueRow | None) -> bool:
     return True
 
 
-def avoid(context: JobContext, nodes: list[str], cause: str) -> None:
+def record_bad_nodes(context: JobContext, nodes: list[str], cause: str) -> None:
     for node in nodes:
         context.say(f"later jobs will keep off {node}")
         bad_nodes.record(context.run, node, cause)

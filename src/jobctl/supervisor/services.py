@@ -98,8 +98,8 @@ def started(context: JobContext, log_dir: Path) -> Iterator[Services]:
 
 
 def _start(context: JobContext, name: str, settings: Json, nodes: list[str], log: Path) -> _Server:
-    stage = staging.of(context)
-    with ports.reserved_on(nodes[0], staging.own_runtime(context)) if nodes else ports.reserved_here() as free:
+    stage = staging.stage_for(context)
+    with ports.reserved_on(nodes[0], staging.supervisor_runtime(context)) if nodes else ports.reserved_here() as free:
         host = staging.on_fast_network(context, free.host) if nodes else "127.0.0.1"
     command = stage.command("serve", name, host, str(free.torch_port))
     env = stage.env | {"JOBCTL_START_ID": f"{context.run.id}-{name}-{time.time_ns()}"}

@@ -37,7 +37,7 @@ class Stage:
         return [*self.runtime, role, *args]
 
 
-def of(context: JobContext, *, with_project: bool = True) -> Stage:
+def stage_for(context: JobContext, *, with_project: bool = True) -> Stage:
     run, spec, local_dir = context.run, context.spec, _local_dir(context)
     copy = context.copy.path() if with_project else None
     entry = containers.entry_for(run, spec, context.shape, [local_dir, copy])
@@ -66,9 +66,9 @@ def staged(context: JobContext, log_dir: Path, variables: dict[str, str]) -> Ite
     """With a place for the ranks to meet, which is held until the block ends."""
     log_dir.mkdir(parents=True, exist_ok=True)
     context.log_dir = log_dir
-    stage, nodes = of(context), context.stay.nodes
+    stage, nodes = stage_for(context), context.stay.nodes
     elsewhere = context.here is not None and not context.here.on_first_node
-    with ports.reserved_on(nodes[0], own_runtime(context)) if elsewhere else ports.reserved_here() as meeting:
+    with ports.reserved_on(nodes[0], supervisor_runtime(context)) if elsewhere else ports.reserved_here() as meeting:
         host = context.shape.env.get("MASTER_ADDR") or (
             "127.0.0.1" if len(nodes) == 1 else on_fast_network(context, meeting.host)
         )
@@ -87,7 +87,7 @@ def staged(context: JobContext, log_dir: Path, variables: dict[str, str]) -> Ite
         yield Stage(stage.runtime, env, stage.needs_srun)
 
 
-def own_runtime(context: JobContext) -> list[str]:
+def supervisor_runtime(context: JobContext) -> list[str]:
     """The supervisor's, which starts on a node without the job's environment."""
     return [sys.executable, "-I", "-S", str(context.run.snapshot(context.spec.runtime))]
 

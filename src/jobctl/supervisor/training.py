@@ -12,11 +12,20 @@ from jobctl.core.errors import SchedulerError
 from jobctl.core.store import attempts, checkpoints, generations, model_folder, requests, superseding
 from jobctl.core.store.attempts import Attempt, Diagnosis, Outcome
 from jobctl.core.units import counted
-from jobctl.supervisor import budgeting, decision, ending, inputs, lead_time, requeueing, services, staging
-from jobctl.supervisor import rank_reports as crews
+from jobctl.supervisor import (
+    budgeting,
+    decision,
+    ending,
+    inputs,
+    lead_time,
+    rank_reports,
+    requeueing,
+    services,
+    staging,
+)
 from jobctl.supervisor.context import JobContext
 from jobctl.supervisor.decision import Decision, Ending, Next
-from jobctl.supervisor.own_checkpoints import OwnCheckpoints
+from jobctl.supervisor.script_checkpoints import ScriptCheckpoints
 from jobctl.supervisor.watch import TrainingWatch
 
 _WORTH_A_START_S = 3 * lead_time.LAST_CALL_S
@@ -24,21 +33,21 @@ _WORTH_A_START_S = 3 * lead_time.LAST_CALL_S
 
 def supervise(context: JobContext) -> Decision:
     """What should happen next. If that is the end, the outcome is recorded already."""
-    row = context.look()
+    row = context.ask_queue()
     verdict = _before_first_attempt(context)
     if verdict is None and (why := requeueing.landed_on_bad_node(context, row)):
         verdict = Decision(Next.MOVE, "interrupted", why)
     if verdict is None:
-        requeueing.prepare(context, row)
+        requeueing.queue_successor_early(context, row)
     while verdict is None or verdict.next is Next.RESTART_HERE:
         if verdict and (
             pause_s := decision.pause_s(verdict.diagnosis, decision.setbacks_since_progress(_history(context)))
         ):
             context.pause(pause_s)
-            row = context.look()
+            row = context.ask_queue()
         if row is None:  # srun needs the controller too
             context.await_controller()
-            row = context.look()
+            row = context.ask_queue()
         if verdict := _allocation_is_ending(context, row):
             break
         if budgeting.halt_if_spent(context):
@@ -108,14 +117,14 @@ def _run_attempt(context: JobContext, row: QueueRow | None) -> tuple[Decision, Q
         watch = None if unhealthy else _run_ranks(context, attempt, variables | served.variables, row, served)
     attempt.ended_at = time.time()
     if watch:
-        ended, row = ending.of(context, watch, attempt)
+        ended, row = ending.find_ending(context, watch, attempt)
         attempt.reports_progress |= any(rank.beat and rank.beat.can_save for rank in watch.reports.ranks)
         attempt.silent_s = watch.watchdog.silent_s if watch.hang else 0.0
         attempt.started_over = not ended.finished and ending.started_over(context, attempt, watch)
         attempt.warning = None
-        _settle_backup(context, attempt, watch.own_checkpoints)
+        _settle_backup(context, attempt, watch.script_checkpoints)
     else:
-        row = context.look()
+        row = context.ask_queue()
         why = diagnose("preempted") if row and row.preempted else unhealthy
         ended = ending.from_outside(context, row, attempt) or Ending(diagnosis=why)
     checkpoints.sweep_leftovers(run)  # first, since the disk may be full of them
@@ -140,10 +149,10 @@ def _run_ranks(
 ) -> TrainingWatch:
     log_dir, own = context.run.attempt_dir(attempt.number), None
     if context.spec.program and attempt.resumed_from_step is None:
-        own = OwnCheckpoints(context.run, attempt.number)
+        own = ScriptCheckpoints(context.run, attempt.number)
         if own.were_there and not _has_resumed_before(context):
             own.back_up()
-    with crews.started(context, log_dir, variables) as reports:
+    with rank_reports.started(context, log_dir, variables) as reports:
         origin = f"from step {attempt.resumed_from_step}" if attempt.resumed_from_step else "from the beginning"
         context.say(
             f"attempt {attempt.number}: {counted(context.shape.ranks, 'rank')} on {', '.join(attempt.nodes)}, {origin}"
@@ -163,7 +172,7 @@ def _has_resumed_before(context: JobContext) -> bool:
     return sum(attempt.progressed for attempt in _history(context)) > 1
 
 
-def _settle_backup(context: JobContext, attempt: Attempt, own: OwnCheckpoints | None) -> None:
+def _settle_backup(context: JobContext, attempt: Attempt, own: ScriptCheckpoints | None) -> None:
     if own and attempt.started_over and own.backup.exists():
         context.say(f"the script started over; what it had saved before is kept in {own.backup}")
     elif own:

@@ -11,9 +11,9 @@ from jobctl.core.store import attempts, protocol, requests
 from jobctl.core.store.attempts import Attempt, Diagnosis
 from jobctl.core.units import short_duration
 from jobctl.supervisor import budgeting, lead_time, watchdog
-from jobctl.supervisor.context import GLANCE_S, JobContext
-from jobctl.supervisor.own_checkpoints import OwnCheckpoints, stamps_in
+from jobctl.supervisor.context import QUICK_ANSWER_S, JobContext
 from jobctl.supervisor.rank_reports import RankReports
+from jobctl.supervisor.script_checkpoints import ScriptCheckpoints, stamps_in
 from jobctl.supervisor.services import Services
 
 _TICK_S = 0.25
@@ -91,10 +91,10 @@ class TrainingWatch(Watch):
         attempt: Attempt,
         row: QueueRow | None,
         services: Services,
-        own_checkpoints: OwnCheckpoints | None,
+        script_checkpoints: ScriptCheckpoints | None,
     ) -> None:
         super().__init__(context, reports, context.run.attempt_dir(attempt.number))
-        self.own_checkpoints = own_checkpoints
+        self.script_checkpoints = script_checkpoints
         self._record = attempt
         self._services = services
         self.lost_service: Diagnosis | None = None
@@ -149,8 +149,8 @@ class TrainingWatch(Watch):
             self.user_stops = True
             self.context.say("asked to save and stop")
             self._end_if_it_cannot_save(self.context.spec.recovery.timeouts_s[attempts.SAVING] or float("inf"))
-        if self.own_checkpoints and self.reports.has_read_checkpoints and self.own_checkpoints.backup.exists():
-            self.own_checkpoints.drop_backup()
+        if self.script_checkpoints and self.reports.has_read_checkpoints and self.script_checkpoints.backup.exists():
+            self.script_checkpoints.drop_backup()
 
     def _must_end(self) -> bool:
         now = time.monotonic()
@@ -160,7 +160,7 @@ class TrainingWatch(Watch):
         if newly_signalled or now >= self._recheck_at:
             if newly_signalled and not self.reports.ordered_to_end:
                 self._ask_to_save()  # whatever it turns out to be, since squeue may be slow to tell
-            row = self.context.look(GLANCE_S)
+            row = self.context.ask_queue(QUICK_ANSWER_S)
             self._signal_seen, self._row = self.reports.signalled, row or self._row
             self._recheck_at = now + (_RECHECK_S if self._row else _RETRY_S)
             is_unexplained = newly_signalled and row is None and self.context.here and not self.reports.failures
@@ -184,7 +184,9 @@ class TrainingWatch(Watch):
     def _out_of_time(self) -> bool:
         left_s, lead_s = self._time_left()
         if left_s <= lead_s and not self.interruption:
-            self._row = self.context.look(GLANCE_S) or self._row  # an administrator may have extended the job
+            self._row = (
+                self.context.ask_queue(QUICK_ANSWER_S) or self._row
+            )  # an administrator may have extended the job
             left_s, lead_s = self._time_left()
             if left_s <= lead_s:
                 self._make_way(diagnose("time_limit"), f"; {short_duration(max(0, left_s))} left")

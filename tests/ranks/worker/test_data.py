@@ -19,7 +19,7 @@ from jobctl.core.store.spec import DataFile, DataSource
 def store(tmp_path):
     """Makes the store of one rank, for sources of numbered lines."""
     from jobctl.ranks.worker import ranks
-    from jobctl.ranks.worker.data.store import Store
+    from jobctl.ranks.worker.data.store import DataStore
 
     def source(name, rows, weight=None):
         paths = [tmp_path / f"{name}{part}.txt" for part in range(2)]
@@ -40,7 +40,7 @@ def store(tmp_path):
         )
         journal, run = SimpleNamespace(pulse=lambda: None), SimpleNamespace(storage=tmp_path)
         fitting = SimpleNamespace(traits=ModelTraits(), fit=None)
-        return Store(SimpleNamespace(run=run, node_dir=tmp_path, journal=journal), spec, fitting)
+        return DataStore(SimpleNamespace(run=run, node_dir=tmp_path, journal=journal), spec, fitting)
 
     with ranks.alone():
         yield make

@@ -184,7 +184,7 @@ def test_a_patch_whose_target_is_gone_fails(monkeypatch):
 
     from jobctl.ranks.worker.failure import Failure
     from jobctl.ranks.worker.tasks.grpo import Grpo
-    from jobctl.ranks.worker.trainer import Supervised, with_mixins
+    from jobctl.ranks.worker.trainer import TrainerHooks, with_mixins
 
     task = SimpleNamespace(args=SimpleNamespace(beta=0.1), settings={"lora": None})
     with pytest.raises(Failure, match="loads its reference model in another way"), Grpo._own_reference(task):
@@ -193,7 +193,7 @@ def test_a_patch_whose_target_is_gone_fails(monkeypatch):
     with pytest.raises(Failure, match="has no create_model_from_path"), Grpo._own_reference(task):
         pass
     with pytest.raises(Failure, match="has no _get_output_dir"):
-        with_mixins(type("Trainer", (), {}), Supervised)
+        with_mixins(type("Trainer", (), {}), TrainerHooks)
 
 
 def test_model_config_reaches_the_model_under_an_older_name_too(tiny_model, tmp_path):

@@ -40,12 +40,12 @@ def history(losses):
 def test_a_loss_that_does_not_fall_is_told_from_one_that_does():
     draw = random.Random(0)
     for count in (5, 12, 40):
-        assert health.of_loss(history([2 + 1 / (n + 1) + draw.gauss(0, 0.03) for n in range(count)]), 0) is None
-        assert "flat" in health.of_loss(history([3 + draw.gauss(0, 0.02) for _ in range(count)]), 0)
-    assert "too high" in health.of_loss(history([2, 2, 3, 9, 9, 9]), 0)
-    assert health.of_loss(history([3] * 6), warmup_steps=100) is None
-    assert health.of_loss([{"step": 10, "loss": 0, "reward": 0.5, "reward_std": 0.1}] * 9, 0) is None
-    assert "same reward" in health.of_loss([{"step": 10, "loss": 0, "reward": 0, "reward_std": 0}] * 9, 0)
+        assert health.loss_warning(history([2 + 1 / (n + 1) + draw.gauss(0, 0.03) for n in range(count)]), 0) is None
+        assert "flat" in health.loss_warning(history([3 + draw.gauss(0, 0.02) for _ in range(count)]), 0)
+    assert "too high" in health.loss_warning(history([2, 2, 3, 9, 9, 9]), 0)
+    assert health.loss_warning(history([3] * 6), warmup_steps=100) is None
+    assert health.loss_warning([{"step": 10, "loss": 0, "reward": 0.5, "reward_std": 0.1}] * 9, 0) is None
+    assert "same reward" in health.loss_warning([{"step": 10, "loss": 0, "reward": 0, "reward_std": 0}] * 9, 0)
 
 
 @pytest.mark.full

@@ -15,18 +15,18 @@ def columns_of(extras: list[str]) -> dict[str, list[Any]]:
     return {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
 
 
-def call_with(function: Callable[..., Any], offered: Record) -> Any:
+def call_with_accepted(function: Callable[..., Any], offered: Record) -> Any:
     """A function need not take the arguments that it has no use for."""
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return function(**{name: value for name, value in offered.items() if takes_all or name in parameters})
 
 
-def bound(reward: Record) -> Callable[..., list[float | None]]:
+def bind_reward(reward: Record) -> Callable[..., list[float | None]]:
     function = references.load(reward["name"], "rewards", REWARDS)
 
     def score(extras: list[str], **given: Any) -> list[float | None]:
-        scores = call_with(function, columns_of(extras) | given | reward["args"])
+        scores = call_with_accepted(function, columns_of(extras) | given | reward["args"])
         if inspect.iscoroutine(scores):
             import asyncio
 
@@ -52,7 +52,7 @@ def totals(rewards: list[Record], rows: list[Record], texts: list[str], ids: lis
         "log_extra": lambda *_: None,
         "log_metric": lambda *_: None,
     }
-    weighted = [[reward["weight"] * float(score or 0) for score in bound(reward)(**given)] for reward in rewards]
+    weighted = [[reward["weight"] * float(score or 0) for score in bind_reward(reward)(**given)] for reward in rewards]
     return [sum(score for score in scores if not math.isnan(score)) for scores in zip(*weighted, strict=True)]
 
 

@@ -68,7 +68,7 @@ class RankContext:
         self.agreement = Agreement(rank, world_size)
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
 
-    def confer(self, step: int, *, diverged: bool = False, enough: bool = False) -> Verdict:
+    def agree_after_step(self, step: int, *, diverged: bool = False, enough: bool = False) -> Verdict:
         """Reports a finished step, and settles with the other ranks what happens after it."""
         self.journal.beat.can_save = True
         self.journal.reach(step)
@@ -133,6 +133,6 @@ class RankContext:
 
 
 @functools.cache
-def own_participant() -> RankContext:
+def this_rank() -> RankContext:
     """A script may both join and attach."""
     return RankContext()

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jobctl.core.store.checkpoints import Checkpoint
-from jobctl.ranks.session.context import Verdict, own_participant
+from jobctl.ranks.session.context import Verdict, this_rank
 
 
 class Session:
     def __init__(self) -> None:
-        self._context = context = own_participant()
+        self._context = context = this_rank()
         self._verdict = Verdict()
         self.rank: int = context.rank
         self.world_size: int = context.world_size
@@ -32,7 +32,7 @@ class Session:
         if loss is not None:
             journal.log(step, {"loss": float(loss)})
         journal.max_steps = max_steps or journal.max_steps
-        self._verdict = self._context.confer(step)
+        self._verdict = self._context.agree_after_step(step)
         return self._verdict.save or self._verdict.enough
 
     @contextlib.contextmanager

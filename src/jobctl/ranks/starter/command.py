@@ -12,7 +12,7 @@ from jobctl.ranks.starter.place import Place
 _CHOSEN_BY_CONFIG = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
 
 
-def of(spec: JobSpec, shape: Shape, place: Place, local_dir: Path) -> list[str]:
+def rank_command(spec: JobSpec, shape: Shape, place: Place, local_dir: Path) -> list[str]:
     runtime = [sys.executable, str(local_dir / "jobctl.zip")]
     benchmarks = "JOBCTL_EVAL_STEP" in os.environ and spec.evaluating and spec.evaluating.has_benchmarks
     if spec.program is None or benchmarks:

@@ -15,8 +15,8 @@ from jobctl.core.store import attempts, files, packages, protocol
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import JobSpec, Shape
 from jobctl.ranks.starter import command, node_dir, processes
+from jobctl.ranks.starter.checkpoint_reads import CheckpointReads
 from jobctl.ranks.starter.place import Place, environment
-from jobctl.ranks.starter.reading import Reading
 
 _POLL_S = 0.2
 _WRITES_EVERY_S = 1.0
@@ -43,10 +43,10 @@ def main() -> int:
         node_dir.unpacked(run, spec, place) as local_dir,
         open(attempts.rank_log(folder, place.rank), "ab", buffering=0, opener=files.with_mode(spec.data_mode)) as log,
     ):
-        script_signs = _ScriptSigns(run, place, shape) if spec.program else None
+        script_activity = _ScriptActivity(run, place, shape) if spec.program else None
         program = _start(
             spec,
-            command.of(spec, shape, place, local_dir),
+            command.rank_command(spec, shape, place, local_dir),
             environment(run, spec, shape, place, local_dir),
             paths.Paths(run, spec).folder(spec.workdir) or str(local_dir),
             log,
@@ -54,18 +54,18 @@ def main() -> int:
         if place.rank == 0:
             with passing_over(OSError):
                 files.write_json(folder / "packages.json", packages.installed())
-        minder = _Minder(place, shape, program, log, local_dir)
-        minder.mind(wake_read, script_signs)
+        monitor = _Monitor(place, shape, program, log, local_dir)
+        monitor.run_until_exit(wake_read, script_activity)
         processes.send(list(processes.descendants()), signal.SIGKILL)
     _report(place, protocol.ENDED, code=program.returncode)
     # A failure of ours would make srun kill ranks that are still saving or printing their stacks.
-    return 0 if minder.was_told or program.returncode == 0 else 1
+    return 0 if monitor.was_told or program.returncode == 0 else 1
 
 
 def _at_terminal(run: Run, spec: JobSpec, shape: Shape, place: Place) -> int:
     signal.signal(signal.SIGINT, lambda *_: None)
     with node_dir.unpacked(run, spec, place) as local_dir:
-        argv, env = command.of(spec, shape, place, local_dir), environment(run, spec, shape, place, local_dir)
+        argv, env = command.rank_command(spec, shape, place, local_dir), environment(run, spec, shape, place, local_dir)
         return subprocess.call(argv, env=env, cwd=spec.workdir, preexec_fn=processes.die_with_parent)
 
 
@@ -91,13 +91,15 @@ def _report(place: Place, sign: str, **details: Any) -> None:
         os.write(1, (protocol.PREFIX + json.dumps({"rank": place.rank, "sign": sign, **details}) + "\n").encode())
 
 
-class _ScriptSigns:
+class _ScriptActivity:
     """What a user's program does besides printing: any write is progress, and reading a checkpoint is resuming."""
 
     def __init__(self, run: Run, place: Place, shape: Shape) -> None:
         self._place = place
         self._reading = (
-            None if {"JOBCTL_RESUME_STEP", "JOBCTL_EVAL_STEP"} & os.environ.keys() else Reading(run.checkpoints_dir)
+            None
+            if {"JOBCTL_RESUME_STEP", "JOBCTL_EVAL_STEP"} & os.environ.keys()
+            else CheckpointReads(run.checkpoints_dir)
         )
         self._interval_s = max(_WRITES_EVERY_S, 10 * shape.tasks / BEATS_PER_S)
         self._counted_at = time.monotonic()
@@ -116,7 +118,7 @@ class _ScriptSigns:
             _report(self._place, protocol.WROTE)
 
 
-class _Minder:
+class _Monitor:
     def __init__(
         self, place: Place, shape: Shape, program: subprocess.Popen[bytes], log: BinaryIO, local_dir: Path
     ) -> None:
@@ -129,7 +131,7 @@ class _Minder:
         self.last_beat: files.Json = {"beat": None, "output_bytes": 0}
         self.last_relayed_at = 0.0
 
-    def mind(self, wake: int, script_signs: _ScriptSigns | None) -> None:
+    def run_until_exit(self, wake: int, script_activity: _ScriptActivity | None) -> None:
         sources = [wake, 0]
         while self.program.poll() is None or self._has_outlived_its_shell():
             ready, _, _ = select.select(sources, [], [], _POLL_S)
@@ -137,8 +139,8 @@ class _Minder:
                 sources.remove(0)
             self._note_signals(wake)
             self._relay_beat()
-            if script_signs:
-                script_signs.relay()
+            if script_activity:
+                script_activity.relay()
         self._note_signals(wake)
         self._relay_beat(at_once=True)
 

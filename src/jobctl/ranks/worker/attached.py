@@ -12,12 +12,12 @@ from transformers.trainer_utils import TrainOutput
 
 from jobctl.core.store import attempts, checkpoints, model_folder
 from jobctl.core.store.spec import Interval
-from jobctl.ranks.session.context import RankContext, Verdict, own_participant
+from jobctl.ranks.session.context import RankContext, Verdict, this_rank
 from jobctl.ranks.worker import compat, restore
 from jobctl.ranks.worker.callback import JobctlCallback
 from jobctl.ranks.worker.evaluation import results
 from jobctl.ranks.worker.failure import Failure
-from jobctl.ranks.worker.trainer import Supervised, with_mixins
+from jobctl.ranks.worker.trainer import TrainerHooks, with_mixins
 
 _NOT_SCORES = ("runtime", "_per_second", "epoch", "model_preparation_time", "num_tokens")
 
@@ -26,7 +26,7 @@ class _AlreadyTrained(Exception):
     pass
 
 
-class _GuestConductor(JobctlCallback):
+class _ScriptCallback(JobctlCallback):
     """Follows the script's own arguments for when to save and evaluate."""
 
     def __init__(self, context: RankContext, trainer: Any) -> None:
@@ -88,15 +88,15 @@ class _GuestConductor(JobctlCallback):
         self.due = self.due and dataclasses.replace(self.due, limit=self._limit)
 
 
-class _Attached(Supervised):
+class _Attached(TrainerHooks):
     state: Any
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        context = own_participant()
+        context = this_rank()
         if context.eval_step is not None:
             _evaluate(context, self, context.eval_step)
             raise SystemExit(0)
-        _GuestConductor(context, self)
+        _ScriptCallback(context, self)
         own = None if resume_from_checkpoint is True else resume_from_checkpoint  # the run's checkpoints are jobctl's
         try:
             return super().train(str(context.resume_from) if context.resume_from else own, *args, **kwargs)  # type: ignore[misc]
@@ -113,7 +113,7 @@ class _Attached(Supervised):
 
 
 def attach(trainer: Any) -> None:
-    own_participant()
+    this_rank()
     own_class = type(trainer)
 
     def train(*args: Any, **kwargs: Any) -> Any:

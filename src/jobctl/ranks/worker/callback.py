@@ -73,7 +73,7 @@ class JobctlCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         context, step = self.context, state.global_step
         loss, self.step_loss = self.step_loss, 0.0
-        self.verdict = context.confer(
+        self.verdict = context.agree_after_step(
             step, diverged=not torch.isfinite(loss).item(), enough=control.should_training_stop
         )
         self.meter.end_step()
@@ -201,4 +201,4 @@ class JobctlCallback(TrainerCallback):
                 (each["loss"] for each in history if "loss" in each and "reward" not in each), None
             )
             telling = history if len(history) <= 40 else history[:10] + history[-30:]
-            journal.warn("loss", health.of_loss(telling, args.get_warmup_steps(state.max_steps)))
+            journal.warn("loss", health.loss_warning(telling, args.get_warmup_steps(state.max_steps)))

@@ -33,7 +33,7 @@ def model_settings(context: RankContext) -> Json:
     }
 
 
-def with_data_held(context: RankContext) -> JobSpec:
+def spec_with_pinned_data(context: RankContext) -> JobSpec:
     def held(source: DataSource) -> DataSource:
         return dataclasses.replace(source, revision=_revision(context, hub_commits.of_source(source)))
 

@@ -9,7 +9,7 @@ _LEAST_LOGS, _LEAST_STEPS = 5, 20
 _WORTH_A_WARNING = 0.1  # of the rows
 
 
-def of_loss(history: list[Json], warmup_steps: int) -> str | None:
+def loss_warning(history: list[Json], warmup_steps: int) -> str | None:
     """`history` is the trainer's log."""
     logs = [each for each in history if "loss" in each]
     if logs and "reward" in logs[0]:  # GRPO's loss is near zero by design
@@ -38,7 +38,7 @@ def of_loss(history: list[Json], warmup_steps: int) -> str | None:
     return f"the loss is flat, at {first:.4g} and now {last:.4g}: the learning rate is too low, or weights are frozen"
 
 
-def of_rows(counts: Json, drops_long_rows: bool) -> str | None:
+def rows_warning(counts: Json, drops_long_rows: bool) -> str | None:
     rows, long, lost = counts.get("rows", 0), counts.get("long", 0), counts.get("rows", 0) - counts.get("kept", 0)
     if lost and not drops_long_rows:
         return f"{lost} of {rows} rows are left out, since their labels are all masked or cut off: raise max_length"

@@ -8,7 +8,7 @@ from jobctl.core.store import attempts, checkpoints
 from jobctl.ranks.worker import devices, health, ranks, restore
 from jobctl.ranks.worker.callback import JobctlCallback
 from jobctl.ranks.worker.evaluation import benchmarks, results, scoring
-from jobctl.ranks.worker.smoke import Smoke
+from jobctl.ranks.worker.smoke import SmokeCallback
 from jobctl.ranks.worker.tasks.base import Task
 
 
@@ -19,10 +19,10 @@ def train(task: Task) -> None:
     if context.rank == 0 and context.resumed_step == 0:
         count = min(task.spec.data.get("show_samples", samples.SHOWN), len(task.examples))
         samples.print_to_log([task.describe(task.examples[index]) for index in range(count)])
-    context.journal.warn("rows", health.of_rows(task.counts, task.drops_long_rows))
+    context.journal.warn("rows", health.rows_warning(task.counts, task.drops_long_rows))
     task.trainer.remove_callback(PrinterCallback)
     if task.spec.mode == "smoke" and task.checkpoint is None:
-        Smoke(context, task.trainer, task.loading)
+        SmokeCallback(context, task.trainer, task.loading)
     JobctlCallback(context, task.trainer, task)
     checkpoint = restore.checkpoint_to_load(context)
     task.trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))

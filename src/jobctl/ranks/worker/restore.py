@@ -96,7 +96,7 @@ def load_weights(model: Any, checkpoint: Path) -> None:
                 raise Failure("config_mismatch", f"the script's model lacks the checkpoint's {unknown[0]}")
 
 
-def settings_of(optimizer: Any) -> list[dict[str, Any]]:
+def optimizer_settings(optimizer: Any) -> list[dict[str, Any]]:
     """Also drops empty groups, as DeepSpeed would later, so that the groups can be matched after a load."""
     optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
     return [{key: group[key] for key in _SETTINGS if key in group} for group in optimizer.param_groups]

@@ -11,7 +11,7 @@ from jobctl.ranks.session.context import RankContext
 _KINDS = {"missing": "missing_keys", "unused": "unexpected_keys", "mismatched": "mismatched_keys"}
 
 
-class Smoke(TrainerCallback):
+class SmokeCallback(TrainerCallback):
     def __init__(self, context: RankContext, trainer: Any, loading: files.Json) -> None:
         self._record, self._trainer = context.log_dir / "smoke.json", trainer
         self._found: files.Json = {

@@ -33,7 +33,7 @@ class Callback(Protocol):
     def add_to_checkpoint(self, folder: Path, checkpoint: checkpoints.Checkpoint) -> None: ...
 
 
-class Supervised:
+class TrainerHooks:
     """Mixed in before a Trainer class."""
 
     args: Any
@@ -51,7 +51,7 @@ class Supervised:
             and self.optimizer_settings is None
             and isinstance(optimizer, torch.optim.Optimizer)
         ):
-            self.optimizer_settings = restore.settings_of(optimizer)
+            self.optimizer_settings = restore.optimizer_settings(optimizer)
         return optimizer
 
     def get_train_dataloader(self) -> Any:

@@ -14,7 +14,7 @@ from jobctl.core.data.recipe import Recipe
 from jobctl.core.store.spec import DataSource
 
 
-class Raw(NamedTuple):
+class RawRecord(NamedTuple):
     record: Record
     where: str
     folder: str = ""
@@ -23,7 +23,7 @@ class Raw(NamedTuple):
         return holdout.lot_of(self.record, purpose)
 
 
-class Pass:
+class SourcePass:
     """`position` is where a new one would go on, without reading the earlier records again."""
 
     def __init__(
@@ -48,18 +48,18 @@ class Pass:
             return self._index, self._reader.mark
         return self._start if self._hub is None else self._hub.state_dict()
 
-    def __iter__(self) -> Iterator[Raw]:
+    def __iter__(self) -> Iterator[RawRecord]:
         return self._from_files() if self.source.files else self._from_hub()
 
-    def _from_files(self) -> Iterator[Raw]:
+    def _from_files(self) -> Iterator[RawRecord]:
         first, mark = self._start or (0, (0, 0))
         for index, file in enumerate(self._files[first:], first):
             self._index, start = index, mark if index == first else (0, 0)
             copy, folder = str(file.found_in(self.node_dir)), os.path.dirname(file.path)
             self._reader = self.recipe.reader(copy, file.path, start)
-            yield from (Raw(record, where, folder) for where, record in self._reader)
+            yield from (RawRecord(record, where, folder) for where, record in self._reader)
 
-    def _from_hub(self) -> Iterator[Raw]:
+    def _from_hub(self) -> Iterator[RawRecord]:
         source = self.source
         if os.path.isdir(saved := source.options.get("saved", "")):
             rows = datasets.load_from_disk(saved)
@@ -82,4 +82,4 @@ class Pass:
                 rows.load_state_dict(self._start)
         for number, row in enumerate(rows, 1):
             named = {column: names.get(row[column]) for column, names in classes.items()}
-            yield Raw(row | named, f"{source.name}: row {number}{' since the restart' if self._start else ''}")
+            yield RawRecord(row | named, f"{source.name}: row {number}{' since the restart' if self._start else ''}")

@@ -22,7 +22,7 @@ from jobctl.core.store.in_place import EarlierStages
 from jobctl.core.store.spec import DataSource, JobSpec
 from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import ranks
-from jobctl.ranks.worker.data.sources import Pass, Raw
+from jobctl.ranks.worker.data.sources import RawRecord, SourcePass
 from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.tokenizing import DataFitting
 
@@ -48,7 +48,7 @@ def in_memory(records: list[Record]) -> Any:
     return datasets.Dataset.from_list(records, features=features_of(records[0]))
 
 
-class Store:
+class DataStore:
     def __init__(self, context: RankContext, spec: JobSpec, fitting: DataFitting) -> None:
         self._fitting = fitting
         self.context, self.spec = context, spec
@@ -104,10 +104,10 @@ class Store:
             lots = [raw.lot(HOLDOUT) for source in self.spec.train_data for raw in self.raw(source)]
             return holdout.threshold_among(lots, wanted)
 
-        threshold: float = self.remembered("holdout", [], find)
+        threshold: float = self.cached("holdout", [], find)
         return threshold
 
-    def remembered(self, kind: str, inputs: Any, work: Callable[[], Any]) -> Any:
+    def cached(self, kind: str, inputs: Any, work: Callable[[], Any]) -> Any:
         """A fact about the training data and `inputs`."""
         path = self._path_for_training_data(kind, inputs, ".json")
 
@@ -118,7 +118,7 @@ class Store:
 
         return ranks.on_first(find)
 
-    def remembered_rows(self, kind: str, inputs: Any, features: Any, work: Callable[[], Iterable[Record]]) -> Any:
+    def cached_rows(self, kind: str, inputs: Any, features: Any, work: Callable[[], Iterable[Record]]) -> Any:
         """Rows that are made from the training data and `inputs`."""
         path = self._path_for_training_data(kind, inputs, ".arrow")
 
@@ -147,9 +147,9 @@ class Store:
         counts = ranks.on_first(make)
         return datasets.Dataset.from_file(str(path)), counts
 
-    def raw(self, source: DataSource) -> Iterator[Raw]:
+    def raw(self, source: DataSource) -> Iterator[RawRecord]:
         recipe = self.recipe(source, evaluating=False)
-        records = Pass(source, recipe, self.context.node_dir, streamed=self.streamed)
+        records = SourcePass(source, recipe, self.context.node_dir, streamed=self.streamed)
         for number, raw in enumerate(itertools.islice(records, _SMOKE_ROWS if self.spec.mode == "smoke" else None)):
             if number % _ROWS_A_PULSE == 0:
                 self.context.journal.pulse()

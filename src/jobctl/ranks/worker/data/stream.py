@@ -16,8 +16,8 @@ from jobctl.core.data.holdout import HOLDOUT
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import DataSource
 from jobctl.ranks.worker import ranks
-from jobctl.ranks.worker.data.sources import Pass, Raw
-from jobctl.ranks.worker.data.store import Store
+from jobctl.ranks.worker.data.sources import RawRecord, SourcePass
+from jobctl.ranks.worker.data.store import DataStore
 from jobctl.ranks.worker.failure import Failure
 
 # Records, and what the last window left over, to examples and what this one leaves over.
@@ -26,17 +26,17 @@ _WINDOW_ROWS = 2000
 _MOST_BARREN_WINDOWS = 1000
 
 
-class _Endless:
+class _EndlessSource:
     """One source, pass after pass."""
 
-    def __init__(self, store: Store, source: DataSource, seed: int, state: Json) -> None:
+    def __init__(self, store: DataStore, source: DataSource, seed: int, state: Json) -> None:
         self.store, self.source, self.seed = store, source, seed
         self.recipe = store.recipe(source, evaluating=False)
         self._begin(state.get("pass", 0), state.get("position"))
 
     def _begin(self, number: int, position: Any) -> None:
         node_dir, self.number = self.store.context.node_dir, number
-        self._pass = Pass(
+        self._pass = SourcePass(
             self.source, self.recipe, node_dir, streamed=True, seed=f"{self.seed}:{number}", position=position
         )
         self._records, self._is_fresh = iter(self._pass), position is None
@@ -45,7 +45,7 @@ class _Endless:
     def state(self) -> Json:
         return {"pass": self.number, "position": self._pass.position}
 
-    def read(self) -> Raw | None:
+    def read(self) -> RawRecord | None:
         """None between two passes."""
         raw = next(self._records, None)
         if raw is None and self._is_fresh:
@@ -55,7 +55,7 @@ class _Endless:
             self._begin(self.number + 1, None)
         return raw
 
-    def record_of(self, raw: Raw, held_below: float) -> Record | None:
+    def record_of(self, raw: RawRecord, held_below: float) -> Record | None:
         left_out = (held_below and raw.lot(HOLDOUT) < held_below) or (
             self.source.fraction < 1 and raw.lot("fraction") >= self.source.fraction
         )
@@ -63,13 +63,13 @@ class _Endless:
 
 
 class Stream:
-    def __init__(self, store: Store, prepare: Prepare, seed: int, rank: int, size: int, state: Json | None) -> None:
+    def __init__(self, store: DataStore, prepare: Prepare, seed: int, rank: int, size: int, state: Json | None) -> None:
         """`rank` of `size` is the share of the records that it takes."""
         self._store, self._prepare, self._seed, self._rank, self._size = store, prepare, seed, rank, size
         sources = store.spec.train_data
         state = state or {"sources": [{}] * len(sources), "window": 0, "left_over": [], "used": 0}
         self._sources = [
-            _Endless(store, source, seed, own) for source, own in zip(sources, state["sources"], strict=True)
+            _EndlessSource(store, source, seed, own) for source, own in zip(sources, state["sources"], strict=True)
         ]
         self._weights = [each.options.get("weight", 0) / each.fraction or each.size_bytes for each in sources]
         if not all(self._weights):  # the hub does not say how large its part is
@@ -134,11 +134,11 @@ class Stream:
                 yield record
 
 
-def count_examples(store: Store, prepare: Prepare) -> int:
+def count_examples(store: DataStore, prepare: Prepare) -> int:
     """In one pass over each source."""
     count, left_over, held_below = 0, list[int](), store.holdout_threshold()
     for source in store.spec.train_data:
-        endless = _Endless(store, source, 0, {})
+        endless = _EndlessSource(store, source, 0, {})
         records = filter(None, (endless.record_of(raw, held_below) for raw in store.raw(source)))
         while window := list(itertools.islice(records, _WINDOW_ROWS)):
             examples, left_over = prepare(window, left_over)

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 _NEW_TOKENS = 256
 
 
-class Generated(NamedTuple):
+class Generation(NamedTuple):
     text: str
     ids: list[int]
     has_ended: bool  # by itself, before the limit on new tokens
 
 
 @contextlib.contextmanager
-def at_rest(trainer: Any) -> Iterator[None]:
+def evaluation_mode(trainer: Any) -> Iterator[None]:
     """Training must draw the same random numbers whether or not it was evaluated."""
     device, was_training = trainer.args.device, trainer.model.training
     trainer.model_wrapped.eval()
@@ -56,11 +56,11 @@ def merged_settings(defaults: Json, given: Json) -> Json:
     return {"do_sample": False} | defaults | given
 
 
-def generate(task: "Task", rows: Any, settings: Json, *, seed: int, batch_size: int) -> list[Generated]:
-    """Call on every rank, `at_rest`."""
+def generate(task: "Task", rows: Any, settings: Json, *, seed: int, batch_size: int) -> list[Generation]:
+    """Call on every rank, `evaluation_mode`."""
     settings = merged_settings(task.generation_defaults(), settings)
 
-    def work(part: range) -> list[Generated]:
+    def work(part: range) -> list[Generation]:
         torch.manual_seed(seed + part.start)
         task.context.journal.pulse()
         return _generate_batch(task, [rows[index] for index in part], settings)
@@ -71,7 +71,7 @@ def generate(task: "Task", rows: Any, settings: Json, *, seed: int, batch_size: 
     return [each for batch in batches for each in batch]
 
 
-def _generate_batch(task: "Task", rows: list[Record], settings: Json) -> list[Generated]:
+def _generate_batch(task: "Task", rows: list[Record], settings: Json) -> list[Generation]:
     trainer, tokenizer = task.trainer, models.tokenizer_of(task.private_processor)
     model = trainer.accelerator.unwrap_model(trainer.model)
     has_encoder = model.config.is_encoder_decoder
@@ -95,7 +95,7 @@ def _generate_batch(task: "Task", rows: list[Record], settings: Json) -> list[Ge
 
 def continue_batch(
     model: Any, tokenizer: Any, inputs: Any, settings: Json, pulse: Callable[[], None]
-) -> list[Generated]:
+) -> list[Generation]:
     """`pulse` is called at each token, so that a long batch is not taken for a hang."""
     skipped = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
     ends = models.end_token_ids(model, tokenizer)
@@ -116,7 +116,7 @@ def continue_batch(
         length = next((index for index, token in enumerate(ids) if token in ends), len(ids))
         text = tokenizer.decode(ids[:length], skip_special_tokens=True)
         was_stopped = ids[-1:] == [tokenizer.pad_token_id] or len(ids) < settings.get("max_new_tokens", 0)
-        found.append(Generated(text, ids[: length + 1], has_ended=length < len(ids) or was_stopped))
+        found.append(Generation(text, ids[: length + 1], has_ended=length < len(ids) or was_stopped))
     return found
 
 

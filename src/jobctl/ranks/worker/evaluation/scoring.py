@@ -25,7 +25,7 @@ def score(task: "Task", step: int) -> dict[str, float]:
     """Call on every rank. Only rank 0 gets the scores."""
     rule, metrics, kept = task.spec.evaluating, dict[str, float](), list[Record]()
     assert rule is not None
-    with generation.at_rest(task.trainer):
+    with generation.evaluation_mode(task.trainer):
         for name, rows in task.sets.items():
             scores, samples = _score_set(task, rule, rows)
             metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in scores.items()}
@@ -43,7 +43,7 @@ def _score_set(task: "Task", rule: Evaluating, rows: Any) -> tuple[dict[str, flo
     classifies = task.spec.task == "classification"
     by_text = [name for name in rule.metrics if name not in METRICS or METRICS[name].generates]
     totals = _measure(task, rows) if classifies or len(by_text) < len(rule.metrics) else {}
-    made: list[generation.Generated] = []
+    made: list[generation.Generation] = []
     if not classifies and (by_text or rule.generation is not None):
         made = generation.generate(task, rows, rule.generation or {}, seed=0, batch_size=task.scoring_batch_size)
     if task.context.rank != 0:
@@ -108,7 +108,7 @@ def _from_totals(name: str, totals: Json) -> float:
 
 
 def _own_metric(name: str, offered: Json) -> dict[str, float]:
-    found = weighing.call_with(references.load(name, "metrics"), offered)
+    found = weighing.call_with_accepted(references.load(name, "metrics"), offered)
     scores = found if isinstance(found, dict) else {references.short_name(name): found}
     try:
         return {str(key): float(value) for key, value in scores.items()}

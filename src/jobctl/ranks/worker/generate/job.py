@@ -15,7 +15,7 @@ from jobctl.core.store import attempts, files, generations
 from jobctl.core.store.spec import Generating
 from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import commits, devices, ranks, spreading
-from jobctl.ranks.worker.data.store import Store
+from jobctl.ranks.worker.data.store import DataStore
 from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.generate.answerers import Answerer, base_settings, has_bf16
 
@@ -53,7 +53,7 @@ def generate(context: RankContext) -> None:
 
 def _prepare(context: RankContext, answerer: Answerer) -> Any:
     """Every row as it came, with its record and that one's length."""
-    store = Store(context, answerer.with_prompt_options(commits.with_data_held(context)), answerer.fitting)
+    store = DataStore(context, answerer.with_prompt_options(commits.spec_with_pinned_data(context)), answerer.fitting)
 
     def rows() -> Iterator[Record]:
         for source in store.spec.train_data:
@@ -66,7 +66,7 @@ def _prepare(context: RankContext, answerer: Answerer) -> Any:
 
     columns = {"row": "large_string", "record": "large_string", "length": "int64"}
     features = datasets.Features({name: datasets.Value(kind) for name, kind in columns.items()})
-    prompts = store.remembered_rows("prompts", context.spec.model, features, rows)
+    prompts = store.cached_rows("prompts", context.spec.model, features, rows)
     if not len(prompts):
         raise Failure("bad_data", "data.prompts is left without a row; see to data.preprocess")
     return prompts

@@ -29,7 +29,7 @@ from jobctl.ranks.worker import (
     devices,
     fsdp,
     heartbeats,
-    inherited,
+    inherited_adapter,
     models,
     precision,
     spreading,
@@ -37,10 +37,10 @@ from jobctl.ranks.worker import (
 )
 from jobctl.ranks.worker.data import feed, stream
 from jobctl.ranks.worker.data.feed import Feed
-from jobctl.ranks.worker.data.store import Store, in_memory
+from jobctl.ranks.worker.data.store import DataStore, in_memory
 from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.tokenizing import DataFitting, JobTokenizer
-from jobctl.ranks.worker.trainer import Supervised, with_mixins
+from jobctl.ranks.worker.trainer import TrainerHooks, with_mixins
 
 _SHAPING_THE_TOKENS = (
     "max_length max_target_length truncation_mode packing packing_strategy shuffle_dataset seed eos_token pad_token "
@@ -71,7 +71,7 @@ class Task:
         self.args = arguments.build(self.config_class, context, self.own_arguments(), on_gpu=self.on_gpu)
         takes_images = models.takes_images(self.settings, self.checkpoint)
         self.fitting = DataFitting(self.settings, self.checkpoint, self.spec.training, takes_images=takes_images)
-        self.store = Store(context, commits.with_data_held(context), self.fitting)
+        self.store = DataStore(context, commits.spec_with_pinned_data(context), self.fitting)
         self.counts: Json = {}  # of the training rows: all, long and kept
         self.loading: Json = {}  # in a smoke test, which weights did not load
         self.feed: Feed | None = None
@@ -164,7 +164,7 @@ class Task:
         self.processor = self.fitting.image_processor if self.with_images else self.fitting.tokenizer
         first_prompt = conformed.prompt_of(rows[0])
         self.layout = layouts.layout_of(first_prompt) if first_prompt else None
-        self.settings = inherited.as_a_whole(
+        self.settings = inherited_adapter.merged_settings(
             self.settings, self.context, self.adapter_type, self.model_options, with_images=self.with_images
         )
         return rows
@@ -240,7 +240,7 @@ class Task:
         if args.max_steps <= 0 or any(each and each.epoch for each in intervals):
             inputs = [self.spec.model, self.spec.training.get("max_length"), self.spec.training.get("packing")]
             steps_per_epoch = (
-                self.store.remembered("count", inputs, lambda: stream.count_examples(self.store, prepare)) / rows_a_step
+                self.store.cached("count", inputs, lambda: stream.count_examples(self.store, prepare)) / rows_a_step
             )
             args.max_steps = (
                 args.max_steps if args.max_steps > 0 else max(1, math.ceil(args.num_train_epochs * steps_per_epoch))
@@ -340,7 +340,7 @@ class Task:
         if not (inspect.isclass(kind) and issubclass(kind, self.trainer_class)):
             raise Failure("config_mismatch", f"trainer.class must be a subclass of {self.trainer_class.__name__}")
         if not self.trainer_prepares_rows:
-            return with_mixins(kind, Supervised, *self.trainer_mixins)
+            return with_mixins(kind, TrainerHooks, *self.trainer_mixins)
 
         def prepare_once(trainer: Any, rows: Any, *_: Any) -> Any:
             self.trainer = trainer  # TRL asks before it is built
@@ -348,7 +348,7 @@ class Task:
 
         compat.require(kind, "_prepare_dataset")
         own_preparation = inspect.getattr_static(kind, "_prepare_dataset")
-        return with_mixins(kind, Supervised, _prepare_dataset=prepare_once, prepare_rows=own_preparation)
+        return with_mixins(kind, TrainerHooks, _prepare_dataset=prepare_once, prepare_rows=own_preparation)
 
     def _take_own_parts(self) -> None:
         own = self.spec.trainer

@@ -12,15 +12,15 @@ from jobctl.core.examples import samples
 from jobctl.core.store.files import Json
 from jobctl.ranks.worker import models
 from jobctl.ranks.worker.failure import Failure
-from jobctl.ranks.worker.tasks.encoded import Encoded, truncated
+from jobctl.ranks.worker.tasks.plain_trainer import PlainTrainerTask, truncated
 
 
-class Classification(Encoded):
+class Classification(PlainTrainerTask):
     config_class, trainer_class = TrainingArguments, Trainer
     adapter_type = "SEQ_CLS"
 
     def first_rows(self) -> Any:
-        self.store.labels = self.store.labels or self.store.remembered("labels", [], self._find_labels)
+        self.store.labels = self.store.labels or self.store.cached("labels", [], self._find_labels)
         return super().first_rows()
 
     def _find_labels(self) -> list[str]:

@@ -39,7 +39,7 @@ class Grpo(Task):
         if self.is_training and not self.store.streamed and len(rows) < prompts:
             raise Failure("bad_data", f"a generation batch takes {prompts} prompts, and the data has {len(rows)}")
         model, adapter = self.adapter_for(model)
-        rewards = [weighing.bound(each) for each in self.spec.rewards]
+        rewards = [weighing.bind_reward(each) for each in self.spec.rewards]
         with self._own_reference():
             return kind(
                 model=model,

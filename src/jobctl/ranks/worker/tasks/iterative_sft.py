@@ -72,7 +72,7 @@ class IterativeSft(Sft):
         rows = [row for row in self.prompts.select(chosen, keep_in_memory=True) for _ in range(settings["generations"])]
         sampling = {"do_sample": True, "top_k": 0} | (settings["generation"] or {})
         seed = self.args.seed + 1_000_003 * (number + 1)
-        with generation.at_rest(self.trainer):
+        with generation.evaluation_mode(self.trainer):
             made = generation.generate(self, rows, sampling, seed=seed, batch_size=self.args.per_device_eval_batch_size)
         size = self.args.per_device_eval_batch_size * settings["generations"]
         by_batch = ranks.by_batch(
@@ -97,7 +97,7 @@ class IterativeSft(Sft):
         self._report(number, scored, kept)
         return [_as_example(each["prompt"], each["completion"]) for each in kept]
 
-    def _rewards(self, rows: list[Record], made: list[generation.Generated]) -> list[float]:
+    def _rewards(self, rows: list[Record], made: list[generation.Generation]) -> list[float]:
         self.context.journal.pulse()
         return weighing.totals(self.spec.rewards, rows, [each.text for each in made], [each.ids for each in made])
 

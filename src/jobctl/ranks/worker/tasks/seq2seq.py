@@ -10,10 +10,10 @@ from jobctl.core.examples import samples
 from jobctl.core.store.files import Json
 from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.tasks.base import measure_tokens
-from jobctl.ranks.worker.tasks.encoded import Encoded, truncated
+from jobctl.ranks.worker.tasks.plain_trainer import PlainTrainerTask, truncated
 
 
-class Seq2Seq(Encoded):
+class Seq2Seq(PlainTrainerTask):
     config_class, trainer_class = Seq2SeqTrainingArguments, Seq2SeqTrainer
     adapter_type = "SEQ_2_SEQ_LM"
 

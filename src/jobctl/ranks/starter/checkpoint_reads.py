@@ -14,7 +14,7 @@ _MOST_FILES = 2000
 _libc = ctypes.CDLL(None)
 
 
-class Reading:
+class CheckpointReads:
     def __init__(self, folder: Path) -> None:
         """Watches the files that are there now, for the first thing that this node does to each."""
         self._events = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)

@@ -15,7 +15,7 @@ _LINK_EVERY_S = 0.5
 _IDLE_FACTOR = 100  # so that a large project is no burden on a shared file system
 
 
-class OwnCopy:
+class ProjectCopy:
     """Training keeps one copy through all its jobs, so that a script finds its files as it left them."""
 
     def __init__(self, run: Run, spec: JobSpec, job: Submission, say: Callable[[str], None]) -> None:

@@ -11,7 +11,7 @@ from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import adapters, heartbeats, models, ranks
 
 
-def as_a_whole(
+def merged_settings(
     settings: Json, context: RankContext, adapter_type: str, model_options: Callable[[], Json], *, with_images: bool
 ) -> Json:
     """The task's settings, naming the merged model if there is one."""

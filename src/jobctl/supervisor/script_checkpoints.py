@@ -14,7 +14,7 @@ _MOST_COPIED_BYTES = 1 << 30  # beyond that, the GPUs would idle too long
 Stamps = dict[str, tuple[int, int]]  # by a file's name in the folder: its size and date
 
 
-class OwnCheckpoints:
+class ScriptCheckpoints:
     """Those that one attempt finds, and what it makes of them."""
 
     def __init__(self, run: Run, attempt: int) -> None:

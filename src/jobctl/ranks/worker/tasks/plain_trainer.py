@@ -40,7 +40,7 @@ def _count_labels(batch: Json) -> Any:
     return (batch["labels"] != IGNORED).sum()
 
 
-class Encoded(Task):
+class PlainTrainerTask(Task):
     trainer_mixins = (WeightedByLabels,)
 
     def encode(self, rows: Json, tokenizer: Any) -> tuple[Json, list[bool]]:

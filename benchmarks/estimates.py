@@ -95,7 +95,9 @@ def deepspeed() -> Iterator[Result]:
         largest = max(sum(each.numel() for each in part.parameters(recurse=False)) for part in built.modules())
         for (nodes, per_node), offload in itertools.product(((1, 1), (1, 4), (1, 8), (4, 8)), (False, True)):
             base = Training(architectures.read(PUBLISHED["models"][name]), nodes=nodes, ranks_per_node=per_node)
-            two, three = (states.of(base.under(f"zero{stage}" + "_offload" * offload)) for stage in (2, 3))
+            two, three = (
+                states.for_training(base.with_preset(f"zero{stage}" + "_offload" * offload)) for stage in (2, 3)
+            )
             host, gpu, _ = zero3(total, largest, per_node, nodes, offload, offload, additional_buffer_factor=1)
             on_gpu += [(two.on_gpu, zero2(total, per_node, nodes, offload)[1]), (three.on_gpu, gpu)]
             on_host += [(three.offloaded / nodes, host)] * offload
@@ -134,8 +136,10 @@ def llm_analysis(checkout: Path) -> Iterator[Result]:
             ds_zero=analysis.DSZeRO(stage),
             master_weights_dtype_bytes=2,  # which it uses for the gradients
         )
-        training = Training(architectures.read(given), 4, nodes=ranks // 8, ranks_per_node=8).under(f"zero{stage}")
-        ours = states.of(training)
+        training = Training(architectures.read(given), 4, nodes=ranks // 8, ranks_per_node=8).with_preset(
+            f"zero{stage}"
+        )
+        ours = states.for_training(training)
         weights = states.weights_bytes(training) / (
             ranks if stage == 3 else 1
         )  # its figure leaves out what is gathered
@@ -186,7 +190,7 @@ def as_training(run: dict) -> tuple[Training, Batch]:
         **{name: run[name] for name in _AS_THEY_ARE.split() if name in run},
     )
     sharding = run.get("sharding", "none")
-    training = training._replace(engine="fsdp", stage=3) if sharding == "fsdp" else training.under(sharding)
+    training = training._replace(engine="fsdp", stage=3) if sharding == "fsdp" else training.with_preset(sharding)
     return training, Batch(run["length"], run.get("source_length", 0))
 
 

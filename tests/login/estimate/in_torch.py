@@ -114,9 +114,9 @@ class Case:
             torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
         ):
             self.loss()
-        training, found = self.training, activations.of(self.training, self.batch)
-        log_softmax = found.logits / 3
-        expected = found.kept + log_softmax + activations.cast_bytes(training)
+        estimated = activations.for_batch(self.training, self.batch)
+        log_softmax_bytes = estimated.logits_bytes / 3
+        expected = estimated.kept_bytes + log_softmax_bytes + activations.cast_bytes(self.training)
         return expected, sum(storage.nbytes() for storage in saved.values())
 
     def peak_bytes(self, accumulation=2):

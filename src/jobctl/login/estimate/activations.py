@@ -2,114 +2,199 @@
 
 from typing import NamedTuple
 
-from jobctl.login.estimate.model import Layers
-from jobctl.login.estimate.training import Batch, Training
+from jobctl.login.estimate.model import Layers, Linear
+from jobctl.login.estimate.training import FLOAT32_BYTES, HALF_BYTES, Batch, Training
 
-_TILE_TOKENS, _TILE_WORDS = 4096, 32768  # of TRL's fused head
-_COMPOSED = {"gelu_new": 4, "gelu_fast": 7, "quick_gelu": 2}  # tensors kept by activations that are not one kernel
+# TRL's fused head computes the logits in tiles of this size.
+_TILE_TOKENS = 4096
+_TILE_WORDS = 32768
+# The tensors that an activation function keeps if it is not one kernel.
+_TENSORS_OF_ACTIVATION = {"gelu_new": 4, "gelu_fast": 7, "quick_gelu": 2}
 
 
 class Activations(NamedTuple):
-    kept: float  # from the end of the forward pass
-    working: float  # on top of that, while the largest layer runs backward
-    logits: float
+    kept_bytes: float  # from the end of the forward pass
+    working_bytes: float  # on top of that, while the largest layer runs backward
+    logits_bytes: float
 
 
-def of(training: Training, batch: Batch) -> Activations:
-    model, kept, working = training.model, 0.0, 0.0
-    stream = model.hidden * (4 if training.autocasts else training.value_bytes)
+def for_batch(training: Training, batch: Batch) -> Activations:
+    model = training.model
+    hidden_state_bytes = model.hidden * training.residual_bytes
+    kept_bytes = 0.0
+    working_bytes = 0.0
     for layers in model.stacks:
-        tokens = training.rows * (batch.source_length if layers.on_source else batch.length)
-        layer = layer_bytes(training, layers, batch)
-        kept += layers.depth * (tokens * stream if training.checkpointing else layer)
-        scores = 4 * layers.heads * max(batch) * training.holds_scores
-        gradients = tokens * (2 * stream + max(2 * training.value_bytes * layers.inner_width, scores))
-        working = max(working, layer * training.checkpointing + gradients)
-    tokens = training.rows * (batch.length + batch.source_length)
-    kept += tokens * (_norm_bytes(training, model.hidden) + model.hidden * training.value_bytes)
-    return Activations(kept, working, _logits_bytes(training, training.rows * batch.length))
+        tokens = training.rows * batch.length_in(layers)
+        whole_layer_bytes = layer_bytes(training, layers, batch)
+        backward_bytes = tokens * (2 * hidden_state_bytes + _widest_gradient_bytes(training, layers, batch))
+        if training.checkpointing:  # each layer keeps only its input, and is computed again for the backward pass
+            kept_bytes += layers.depth * (tokens * hidden_state_bytes)
+            backward_bytes += whole_layer_bytes
+        else:
+            kept_bytes += layers.depth * whole_layer_bytes
+        working_bytes = max(working_bytes, backward_bytes)
+
+    final_norm_bytes = _norm_bytes(training, model.hidden)
+    head_input_bytes = model.hidden * training.value_bytes
+    kept_bytes += training.rows * batch.total_length * (final_norm_bytes + head_input_bytes)
+    return Activations(kept_bytes, working_bytes, _logits_bytes(training, training.rows * batch.length))
 
 
 def layer_bytes(training: Training, layers: Layers, batch: Batch) -> float:
     """All that one layer keeps without checkpointing."""
-    model, size = training.model, training.value_bytes
-    length = batch.source_length if layers.on_source else batch.length
-    each = sum(_norm_bytes(training, width) for width in layers.norms) + _inputs_bytes(training, layers)
-    # A gated part keeps the activation's result and what it multiplies, too.
-    each += size * layers.inner_width * (_COMPOSED.get(model.activation, 1) + 2 * layers.gated)
-    each += _experts_bytes(training, layers)
-    each += model.dropout * (2 + layers.crosses) * model.hidden  # masks, of a byte each
-    total = length * each + _attention_bytes(training, layers, length, length)
+    length = batch.length_in(layers)
+    token_bytes = (
+        sum(_norm_bytes(training, width) for width in layers.norms)
+        + _inputs_bytes(training, layers)
+        + _feed_forward_bytes(training, layers)
+        + _experts_bytes(training, layers)
+        + _dropout_bytes(training, layers)
+    )
+    row_bytes = length * token_bytes + _attention_bytes(training, layers, length, length)
     if layers.crosses:
-        total += _attention_bytes(training, layers, length, batch.source_length)
-    # PEFT adapts experts by making a changed copy of their weights.
-    adapted = [
-        part for part in layers.linears if part.experts and training.adapter and part.name in training.adapter.targets
-    ]
-    return training.rows * total + training.weight_bytes * sum(part.weights for part in adapted)
+        row_bytes += _attention_bytes(training, layers, length, batch.source_length)
+    return training.rows * row_bytes + _adapted_experts_bytes(training, layers)
 
 
 def cast_bytes(training: Training) -> int:
     """Autocast's copies of the weights, which last until the forward pass ends. It leaves experts alone."""
-    model = training.model
-    if training.quantized_bits or (
-        training.adapter and training.checkpointing
-    ):  # it caches only those that are trained
+    if not training.autocasts or training.quantized_bits:
         return 0
-    linear = sum(each.depth * part.weights for each in model.stacks for part in each.linears if not part.experts)
-    return 2 * (linear + (model.head or model.embedding)) * training.autocasts
+    if training.adapter and training.checkpointing:  # autocast caches only the weights that are trained
+        return 0
+    model = training.model
+    return HALF_BYTES * (model.dense_weights + (model.head or model.embedding))
+
+
+def _widest_gradient_bytes(training: Training, layers: Layers, batch: Batch) -> float:
+    """A token's gradients in the feed-forward part or in the attention scores, whichever are larger."""
+    feed_forward_bytes = 2 * training.value_bytes * layers.inner_width
+    if not training.holds_scores:
+        return feed_forward_bytes
+    scores_bytes = FLOAT32_BYTES * layers.heads * max(batch.length, batch.source_length)
+    return max(feed_forward_bytes, scores_bytes)
+
+
+def _feed_forward_bytes(training: Training, layers: Layers) -> int:
+    """A token's tensors around the activation function."""
+    tensors = _TENSORS_OF_ACTIVATION.get(training.model.activation, 1)
+    if layers.gated:
+        tensors += 2  # the activation's result, and what it multiplies
+    return training.value_bytes * layers.inner_width * tensors
+
+
+def _dropout_bytes(training: Training, layers: Layers) -> int:
+    """A token's dropout masks, at a byte for each value."""
+    if not training.model.dropout:
+        return 0
+    masks = 2
+    if layers.crosses:
+        masks += 1
+    return masks * training.model.hidden
 
 
 def _experts_bytes(training: Training, layers: Layers) -> int:
-    """Each one's result, which the router weighs. Autocast passes them over, which doubles all their tensors."""
-    experts = [part for part in layers.linears if part.experts]
-    results = sum(part.chosen * part.outputs for part in experts if part.reads == "expert")
-    doubled = sum(part.chosen * (part.inputs * (1 + (part.reads == "expert")) + part.outputs) for part in experts)
-    return training.value_bytes * (results + doubled * training.autocasts)
+    """A token's result from each chosen expert, which the router weighs."""
+    values = 0
+    for linear in layers.expert_linears:
+        is_down_projection = linear.reads == "expert"
+        if is_down_projection:
+            values += linear.chosen * linear.outputs
+        if training.autocasts:  # it passes experts over, which doubles all their tensors
+            values += linear.chosen * (linear.inputs + linear.outputs)
+            if is_down_projection:
+                values += linear.chosen * linear.inputs
+    return training.value_bytes * values
+
+
+def _adapted_experts_bytes(training: Training, layers: Layers) -> int:
+    """The changed copy of the experts' weights, by which PEFT adapts them."""
+    if not training.adapter:
+        return 0
+    weights = sum(linear.weights for linear in layers.expert_linears if linear.name in training.adapter.targets)
+    return training.weight_bytes * weights
 
 
 def _norm_bytes(training: Training, width: int) -> int:
-    kind, stream = training.model.norm, 4 if training.autocasts else training.value_bytes
+    """A token's tensors in one norm."""
+    kind = training.model.norm
     if kind == "layer":
-        return width * stream
-    for_scale = 0 if training.adapter else 4 if kind == "rms32" else stream
-    return width * (4 + for_scale + (stream if kind == "t5" and stream < 4 else 0))
+        return width * training.residual_bytes
+    value_bytes = FLOAT32_BYTES
+    if not training.adapter:  # the scale is trained, and needs what it multiplied
+        if kind == "rms32":
+            value_bytes += FLOAT32_BYTES
+        else:
+            value_bytes += training.residual_bytes
+    if kind == "t5" and training.residual_bytes < FLOAT32_BYTES:
+        value_bytes += training.residual_bytes
+    return width * value_bytes
 
 
 def _inputs_bytes(training: Training, layers: Layers) -> int:
-    """A product keeps its input only if its weights are trained."""
-    adapter, size = training.adapter, training.value_bytes
-    trained = [part for part in layers.linears if not adapter or part.name in adapter.targets]
-    if adapter and (adapter.dropout or training.trained_bytes > size):  # each works on a copy
-        return sum(part.chosen * part.inputs for part in trained) * (size + adapter.dropout)
-    # These are the very tensors that attention, or a ReLU, keeps anyway.
-    counted = {"source", "attended" * (not training.holds_scores)}
-    counted |= {"inner"} if training.model.activation == "relu" and not training.model.dropout else set()
-    widths = {
-        part.name if training.autocasts or part.reads == "attended" else part.reads: part.chosen * part.inputs
-        for part in trained
-        if part.reads not in counted
+    """A token's inputs to the layer's products. A product keeps its input only if its weights are trained."""
+    adapter = training.adapter
+    trained = [linear for linear in layers.linears if not adapter or linear.name in adapter.targets]
+    if adapter and (adapter.dropout or training.trained_bytes > training.value_bytes):  # each works on a copy
+        value_bytes = training.value_bytes
+        if adapter.dropout:
+            value_bytes += 1  # the mask
+        return sum(linear.chosen * linear.inputs for linear in trained) * value_bytes
+
+    counted_elsewhere = _inputs_kept_anyway(training)
+    width_of_tensor = {
+        _input_tensor(training, linear): linear.chosen * linear.inputs
+        for linear in trained
+        if linear.reads not in counted_elsewhere
     }
-    return size * sum(widths.values())
+    return training.value_bytes * sum(width_of_tensor.values())
+
+
+def _inputs_kept_anyway(training: Training) -> set[str]:
+    """The inputs of products that are the very tensors which attention, or a ReLU, keeps."""
+    inputs = {"source"}
+    if not training.holds_scores:
+        inputs.add("attended")
+    if training.model.activation == "relu" and not training.model.dropout:
+        inputs.add("inner")
+    return inputs
+
+
+def _input_tensor(training: Training, linear: Linear) -> str:
+    """A name that two products share only if they keep one copy of their input between them."""
+    if training.autocasts or linear.reads == "attended":
+        return linear.name
+    return linear.reads
 
 
 def _attention_bytes(training: Training, layers: Layers, queries: float, keys: float) -> float:
-    size, width = training.value_bytes, layers.query_width
+    """A row's tensors in one attention block, for these numbers of tokens."""
+    value_bytes = training.value_bytes
+    width = layers.query_width
     if training.flash:
-        return 2 * size * (queries * width + keys * layers.key_width)
+        return 2 * value_bytes * (queries * width + keys * layers.key_width)
     # Given a mask, as for any padded batch, transformers repeats grouped keys and values for every head.
     if not training.holds_scores:
-        return size * (2 * (queries + keys) * width + queries * keys)
-    score = 4 + (size if size < 4 else 0) + training.model.attention_dropout
-    return size * (queries + 2 * keys) * width + layers.heads * queries * keys * score
+        mask_values = queries * keys
+        return value_bytes * (2 * (queries + keys) * width + mask_values)
+
+    score_bytes = FLOAT32_BYTES
+    if training.half:
+        score_bytes += HALF_BYTES
+    if training.model.attention_dropout:
+        score_bytes += 1  # the mask
+    scores = layers.heads * queries * keys
+    return value_bytes * (queries + 2 * keys) * width + scores * score_bytes
 
 
 def _logits_bytes(training: Training, tokens: float) -> float:
     model = training.model
     if model.labels:
         return 0
-    if training.whole_logits:  # the log-softmax, its gradient and that of the logits, in float32
-        return 12 * tokens * model.vocabulary
-    tile = min(tokens, _TILE_TOKENS) * min(model.vocabulary, _TILE_WORDS) * training.value_bytes
-    trains_head = not training.adapter or training.adapter.trains_head
-    return tile + 4 * model.hidden * (tokens + model.vocabulary * trains_head)  # gradients are summed in float32
+    if training.whole_logits:  # the log-softmax, its gradient and that of the logits
+        return 3 * FLOAT32_BYTES * tokens * model.vocabulary
+    tile_bytes = min(tokens, _TILE_TOKENS) * min(model.vocabulary, _TILE_WORDS) * training.value_bytes
+    gradient_rows = tokens
+    if not training.adapter or training.adapter.trains_head:
+        gradient_rows += model.vocabulary
+    return tile_bytes + FLOAT32_BYTES * model.hidden * gradient_rows  # gradients are summed in float32

@@ -7,8 +7,10 @@ from jobctl.core.store.files import Json
 from jobctl.login.estimate import NoEstimate
 from jobctl.login.estimate.model import Linear, Model
 
-_PEFTS_RANK = 8
-_PEFTS_TARGETS = "q_proj v_proj qkv_proj c_attn query_key_value q v query value q_lin v_lin Wqkv"
+_PEFT_DEFAULT_RANK = 8
+_PEFT_DEFAULT_TARGETS = (
+    "q_proj", "v_proj", "qkv_proj", "c_attn", "query_key_value", "q", "v", "query", "value", "q_lin", "v_lin", "Wqkv",
+)  # fmt: skip
 _EMBEDDINGS = {"embed_tokens", "embed_in", "wte", "word_embeddings", "shared"}
 _HEADS = {"lm_head", "embed_out"}
 # PEFT takes the names that experts had as modules for the two tensors that now hold them all.
@@ -23,38 +25,67 @@ class Adapter(NamedTuple):
 
 
 def of(model: Model, lora: Json, *, new_tokens: bool = False) -> Adapter:
-    """`lora` has PEFT's names. With `new_tokens` the worker trains both embeddings whole."""
-    rank = lora.get("r", _PEFTS_RANK)
+    """The adapter for `lora`, which has PEFT's names. With `new_tokens` the worker trains both embeddings whole."""
+    rank = lora.get("r", _PEFT_DEFAULT_RANK)
     if type(rank) is not int or rank < 1:
         raise NoEstimate("model.lora.r is not a whole number above 0")
-    wanted = lora.get("target_modules") or _PEFTS_TARGETS.split() + ["fc1", "fc2"] * (model.architecture == "phi")
-    tensors = _names(lora.get("target_parameters"))
-    targets, parameters = set(), 0
+    target_modules = lora.get("target_modules") or _default_targets(model)
+    target_parameters = _names(lora.get("target_parameters"))
+
+    targets = set()
+    parameters = 0
     for layers in model.stacks:
         for linear in layers.linears:
-            if _is_target(linear, wanted) or (linear.experts and _is_target(linear, tensors)):
+            if _is_target(linear, target_modules) or (linear.experts and _is_target(linear, target_parameters)):
                 targets.add(linear.name)
-                both = bool(linear.experts) and linear.name.endswith("gate_up_proj")  # with a rank for each half
-                size = rank * (1 + both) * (linear.inputs + linear.outputs) + linear.outputs * bool(
-                    lora.get("use_dora")
-                )
-                parameters += layers.depth * (linear.experts or 1) * size
-    for ends in (_EMBEDDINGS, _HEADS):
-        parameters += rank * (model.vocabulary + model.hidden) * bool(ends.intersection(_names(wanted)))
+                parameters += layers.depth * _added_parameters(linear, rank, dora=bool(lora.get("use_dora")))
+    for names in (_EMBEDDINGS, _HEADS):
+        if names.intersection(_names(target_modules)):
+            parameters += rank * (model.vocabulary + model.hidden)
     if not parameters:
         raise NoEstimate(
             f"model.lora.target_modules names none of the layers that jobctl knows in {model.architecture}"
         )
-    whole = set(_names(lora.get("modules_to_save")))
+
+    trained_whole = _modules_trained_whole(model, lora, new_tokens=new_tokens)
+    trains_head = bool(trained_whole & _HEADS)
+    if trained_whole & _EMBEDDINGS:
+        parameters += model.embedding
+    if trains_head:
+        parameters += model.embedding
+    if model.labels:
+        parameters += model.head
+    return Adapter(parameters, frozenset(targets), dropout=bool(lora.get("lora_dropout")), trains_head=trains_head)
+
+
+def _default_targets(model: Model) -> list[str]:
+    if model.architecture == "phi":
+        return [*_PEFT_DEFAULT_TARGETS, "fc1", "fc2"]
+    return list(_PEFT_DEFAULT_TARGETS)
+
+
+def _added_parameters(linear: Linear, rank: int, *, dora: bool) -> int:
+    if linear.experts and linear.name.endswith("gate_up_proj"):
+        rank *= 2  # a rank for each half
+    parameters = rank * (linear.inputs + linear.outputs)
+    if dora:
+        parameters += linear.outputs
+    return (linear.experts or 1) * parameters
+
+
+def _modules_trained_whole(model: Model, lora: Json, *, new_tokens: bool) -> set[str]:
+    modules = set(_names(lora.get("modules_to_save")))
     if new_tokens and "trainable_token_indices" not in lora:
-        whole |= _EMBEDDINGS | (_HEADS if model.head and not model.labels else set())
-    parameters += model.embedding * (bool(whole & _EMBEDDINGS) + bool(whole & _HEADS))
-    parameters += model.head if model.labels else 0
-    return Adapter(parameters, frozenset(targets), bool(lora.get("lora_dropout")), bool(whole & _HEADS))
+        modules |= _EMBEDDINGS
+        if model.head and not model.labels:
+            modules |= _HEADS
+    return modules
 
 
 def _names(value: Any) -> list[str]:
-    return [str(name) for name in value] if isinstance(value, list) else []
+    if not isinstance(value, list):
+        return []
+    return [str(name) for name in value]
 
 
 def _is_target(linear: Linear, wanted: Any) -> bool:
@@ -66,5 +97,7 @@ def _is_target(linear: Linear, wanted: Any) -> bool:
             return bool(re.fullmatch(wanted, path))
         except re.error:
             raise NoEstimate("model.lora.target_modules is not a regular expression") from None
-    older = _EXPERT_NAMES[path.rpartition(".")[2]] if linear.experts else ()
-    return any(path.endswith(f".{name}") or name in older for name in _names(wanted))
+    older_names: tuple[str, ...] = ()
+    if linear.experts:
+        older_names = _EXPERT_NAMES[path.rpartition(".")[2]]
+    return any(path.endswith(f".{name}") or name in older_names for name in _names(wanted))

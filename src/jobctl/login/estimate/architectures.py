@@ -1,7 +1,7 @@
 """config.json → Model, for each architecture whose parameter count is tested against transformers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from jobctl.core.store.files import Json
 from jobctl.login.estimate import NoEstimate
@@ -10,21 +10,23 @@ from jobctl.login.estimate.model import Layers, Linear, Model
 
 class _Config(dict[str, Any]):
     def size(self, *names: str, default: int | None = None) -> int:
-        """By the first of these names that it has."""
+        """The positive number under the first of these names that the config has."""
         value = next((self[name] for name in names if self.get(name) is not None), default)
         if type(value) is not int or not 0 < value < 2**31:
             raise NoEstimate(f"the model's config.json has no usable {names[0]}")
         return value
 
-    def drops(self, *names: str) -> bool:
+    def has_any(self, *names: str) -> bool:
         return any(self.get(name) for name in names)
 
 
 def read(config: Json, labels: int | None = None) -> Model:
-    """With `labels`, the classifier in place of the language model."""
+    """The language model that the config describes or, with `labels`, the classifier."""
     name = config.get("model_type")
+    if not name:
+        raise NoEstimate("config.json has no model_type")
     if not isinstance(name, str) or name not in KNOWN:
-        raise NoEstimate(f"jobctl does not know the architecture {name}" if name else "config.json has no model_type")
+        raise NoEstimate(f"jobctl does not know the architecture {name}")
     if config.get("quantization_config"):
         raise NoEstimate("the model's weights are stored quantized")
     build, defaults = KNOWN[name]
@@ -32,255 +34,423 @@ def read(config: Json, labels: int | None = None) -> Model:
         model = build(_Config(defaults | config))
     except TypeError as error:
         raise NoEstimate(f"the model's config.json has a value of the wrong type ({error})") from None
-    if labels is None and build in (_bert, _modernbert):
-        raise NoEstimate(f"{name} is an encoder, which is only for task: classification")
+
+    is_encoder = build in (_bert, _modernbert)
     if labels is None:
+        if is_encoder:
+            raise NoEstimate(f"{name} is an encoder, which is only for task: classification")
         return model
     if model.has_encoder:
         raise NoEstimate(f"jobctl does not know {name} as a classifier")
-    head = labels * (model.hidden + (build in (_bert, _modernbert)))
-    dense = model.hidden * (model.hidden + 1) * (build is _bert and name != "bert")  # is part of their heads
-    return model._replace(head=head + dense, others=model.others - dense, labels=labels)
+    head = labels * model.hidden
+    others = model.others
+    if is_encoder:
+        head += labels  # its bias
+    if build is _bert and name != "bert":  # what is BERT's pooler is part of its relatives' heads
+        pooler = model.hidden * (model.hidden + 1)
+        head += pooler
+        others -= pooler
+    return model._replace(head=head, others=others, labels=labels)
 
 
-def _attention(names: str, hidden: int, query: int, key: int, bias: bool, out_bias: bool) -> list[Linear]:
-    """`names` are a prefix, then four projections, or two where the first makes queries, keys and values."""
-    prefix, *inner, out = names.split()
-    widths = [query, key, key] if len(inner) == 3 else [query + 2 * key]
-    return [
-        *(Linear(f"{prefix}.{name}", hidden, wide, prefix, bias) for name, wide in zip(inner, widths, strict=True)),
-        Linear(f"{prefix}.{out}", query, hidden, "attended", out_bias),
+class _AttentionNames(NamedTuple):
+    module: str
+    inputs: tuple[str, ...]  # the projections to queries, keys and values, or one that makes all three
+    output: str
+
+
+class _FeedForwardNames(NamedTuple):
+    ups: tuple[str, ...]
+    down: str
+
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+
+
+def _attention(
+    names: _AttentionNames, hidden: int, query_width: int, key_width: int, *, bias: bool, output_bias: bool
+) -> list[Linear]:
+    widths = [query_width, key_width, key_width]
+    if len(names.inputs) == 1:
+        widths = [sum(widths)]
+    linears = [
+        Linear(f"{names.module}.{name}", hidden, width, reads=names.module, bias=bias)
+        for name, width in zip(names.inputs, widths, strict=True)
     ]
+    linears.append(Linear(f"{names.module}.{names.output}", query_width, hidden, reads="attended", bias=output_bias))
+    return linears
 
 
-def _feed_forward(names: str, hidden: int, inner: int, bias: bool, *, fused: bool = False) -> list[Linear]:
-    *ups, down = names.split()
-    return [
-        *(Linear(name, hidden, inner * (1 + fused), "mlp", bias) for name in ups),
-        Linear(down, inner, hidden, "inner", bias),
-    ]
+def _feed_forward(
+    names: _FeedForwardNames, hidden: int, inner: int, *, bias: bool, fused: bool = False
+) -> list[Linear]:
+    """The linears of a feed-forward part. With `fused`, one matrix is both the gate and the up projection."""
+    up_width = 2 * inner if fused else inner
+    linears = [Linear(name, hidden, up_width, reads="mlp", bias=bias) for name in names.ups]
+    linears.append(Linear(names.down, inner, hidden, reads="inner", bias=bias))
+    return linears
 
 
-def _untied(config: _Config, hidden: int) -> int:
-    return 0 if config.get("tie_word_embeddings") else config.size("vocab_size") * hidden
+def _gated_names(module: str) -> _FeedForwardNames:
+    return _FeedForwardNames((f"{module}.gate_proj", f"{module}.up_proj"), f"{module}.down_proj")
+
+
+def _untied_head_parameters(config: _Config, hidden: int) -> int:
+    if config.get("tie_word_embeddings"):
+        return 0
+    return config.size("vocab_size") * hidden
 
 
 def _llama(config: _Config) -> Model:
-    """And its many relatives, with or without experts."""
-    name, hidden, heads = config["model_type"], config.size("hidden_size"), config.size("num_attention_heads")
-    head_width = config.size("head_dim", default=hidden // heads)
-    query, key = heads * head_width, config.size("num_key_value_heads", default=heads) * head_width
-    bias = bool(config.get("attention_bias")) and name not in ("mistral", "mixtral", "phi3", "qwen2", "qwen2_moe")
-    fused = name == "phi3"
-    attention = _attention(
-        "self_attn qkv_proj o_proj" if fused else "self_attn q_proj k_proj v_proj o_proj",
-        *(hidden, query, key, bias or name == "qwen2" or (name == "qwen2_moe" and bool(config["qkv_bias"])), bias),
-    )
-    norms = (hidden,) * (4 if name in ("gemma2", "gemma3_text") else 2)
-    by_head, whole = name in ("qwen3", "qwen3_moe", "gemma3_text"), name in ("olmo2", "olmo3", "olmoe")
-    scales = sum(norms) + by_head * 2 * head_width + whole * (query + key)
-    norms += (query, key) if by_head or whole else ()
-    depth, inner = config.size("num_hidden_layers"), config.size("intermediate_size")
-    names = "mlp.gate_up_proj mlp.down_proj" if fused else "mlp.gate_proj mlp.up_proj mlp.down_proj"
-    mlp = _feed_forward(names, hidden, inner, bool(config.get("mlp_bias")), fused=fused)
-    dense = Layers(depth, (*attention, *mlp), norms, scales, heads, query, key, inner, gated=True)
-    stacks = [dense]
-    if name in ("mixtral", "qwen2_moe", "qwen3_moe", "olmoe"):
-        step, plain = config.size("decoder_sparse_step", default=1), config.get("mlp_only_layers") or ()
-        sparse = depth // step - len({index for index in plain if index < depth and (index + 1) % step == 0})
-        experts, inner = _experts(config, hidden)
-        stacks = [
-            dense._replace(depth=depth - sparse),
-            dense._replace(depth=sparse, linears=(*attention, *experts), inner_width=inner),
-        ]
+    """Llama and its many relatives, with or without experts."""
+    name = config["model_type"]
+    hidden = config.size("hidden_size")
+    stacks = _llama_stacks(config, hidden)
     vocabulary = config.size("vocab_size")
+    scales_in_float32 = name.startswith(("gemma", "olmo2", "olmo3"))
     return Model(
-        *(name, hidden, vocabulary, tuple(each for each in stacks if each.depth), vocabulary * hidden),
-        head=_untied(config, hidden),
+        architecture=name,
+        hidden=hidden,
+        vocabulary=vocabulary,
+        stacks=tuple(layers for layers in stacks if layers.depth),
+        embedding=vocabulary * hidden,
+        head=_untied_head_parameters(config, hidden),
         others=hidden,
-        norm="rms32" if name.startswith(("gemma", "olmo2", "olmo3")) else "rms",
+        norm="rms32" if scales_in_float32 else "rms",
         activation="silu",  # Gemma's GELU is also one kernel
-        attention_dropout=config.drops("attention_dropout"),
+        attention_dropout=config.has_any("attention_dropout"),
         eager=name == "gemma2",  # for its capped scores
     )
 
 
+def _llama_stacks(config: _Config, hidden: int) -> list[Layers]:
+    """The dense layers, and then any layers with experts."""
+    name = config["model_type"]
+    heads = config.size("num_attention_heads")
+    head_width = config.size("head_dim", default=hidden // heads)
+    query_width = heads * head_width
+    key_width = config.size("num_key_value_heads", default=heads) * head_width
+    attention = _llama_attention(config, hidden, query_width, key_width)
+
+    norms: tuple[int, ...] = (hidden, hidden)
+    if name in ("gemma2", "gemma3_text"):
+        norms += (hidden, hidden)
+    norm_parameters = sum(norms)
+    if name in ("qwen3", "qwen3_moe", "gemma3_text"):  # queries and keys are normalised head by head
+        norms += (query_width, key_width)
+        norm_parameters += 2 * head_width
+    elif name in ("olmo2", "olmo3", "olmoe"):  # over all heads at once
+        norms += (query_width, key_width)
+        norm_parameters += query_width + key_width
+
+    depth = config.size("num_hidden_layers")
+    inner = config.size("intermediate_size")
+    fused = name == "phi3"
+    names = _gated_names("mlp")
+    if fused:
+        names = _FeedForwardNames(("mlp.gate_up_proj",), "mlp.down_proj")
+    feed_forward = _feed_forward(names, hidden, inner, bias=config.has_any("mlp_bias"), fused=fused)
+    linears = (*attention, *feed_forward)
+    dense = Layers(depth, linears, norms, norm_parameters, heads, query_width, key_width, inner, gated=True)
+    if name not in ("mixtral", "qwen2_moe", "qwen3_moe", "olmoe"):
+        return [dense]
+
+    sparse_depth = _sparse_depth(config, depth)
+    experts, routed_width = _experts(config, hidden)
+    return [
+        dense._replace(depth=depth - sparse_depth),
+        dense._replace(depth=sparse_depth, linears=(*attention, *experts), inner_width=routed_width),
+    ]
+
+
+def _llama_attention(config: _Config, hidden: int, query_width: int, key_width: int) -> list[Linear]:
+    name = config["model_type"]
+    ignores_bias_key = name in ("mistral", "mixtral", "phi3", "qwen2", "qwen2_moe")
+    output_bias = config.has_any("attention_bias") and not ignores_bias_key
+    bias = output_bias or name == "qwen2" or (name == "qwen2_moe" and config.has_any("qkv_bias"))
+    names = _AttentionNames("self_attn", _QKV, "o_proj")
+    if name == "phi3":
+        names = names._replace(inputs=("qkv_proj",))
+    return _attention(names, hidden, query_width, key_width, bias=bias, output_bias=output_bias)
+
+
+def _sparse_depth(config: _Config, depth: int) -> int:
+    """The number of layers that have experts."""
+    step = config.size("decoder_sparse_step", default=1)
+    dense_indexes = config.get("mlp_only_layers") or ()
+    exceptions = {index for index in dense_indexes if index < depth and (index + 1) % step == 0}
+    return depth // step - len(exceptions)
+
+
 def _experts(config: _Config, hidden: int) -> tuple[list[Linear], int]:
-    count, chosen = config.size("num_experts", "num_local_experts"), config.size("num_experts_per_tok")
-    inner = config.size("moe_intermediate_size" if "qwen" in config["model_type"] else "intermediate_size")
+    """The linears of a layer's router and experts, and the inner width that one token passes."""
+    count = config.size("num_experts", "num_local_experts")
+    chosen = config.size("num_experts_per_tok")
+    if "qwen" in config["model_type"]:
+        inner = config.size("moe_intermediate_size")
+    else:
+        inner = config.size("intermediate_size")
     linears = [
-        Linear("mlp.gate", hidden, count, "mlp"),
-        Linear("mlp.experts.gate_up_proj", hidden, 2 * inner, "routed", experts=count, chosen=chosen),
-        Linear("mlp.experts.down_proj", inner, hidden, "expert", experts=count, chosen=chosen),
+        Linear("mlp.gate", hidden, count, reads="mlp"),
+        Linear("mlp.experts.gate_up_proj", hidden, 2 * inner, reads="routed", experts=count, chosen=chosen),
+        Linear("mlp.experts.down_proj", inner, hidden, reads="expert", experts=count, chosen=chosen),
     ]
     if config["model_type"] != "qwen2_moe":
         return linears, chosen * inner
-    shared = config.size("shared_expert_intermediate_size")
-    names = " ".join(f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down"))
-    linears += [*_feed_forward(names, hidden, shared, False), Linear("mlp.shared_expert_gate", hidden, 1, "mlp")]
-    return linears, chosen * inner + shared
+    shared_inner = config.size("shared_expert_intermediate_size")
+    linears += _feed_forward(_gated_names("mlp.shared_expert"), hidden, shared_inner, bias=False)
+    linears.append(Linear("mlp.shared_expert_gate", hidden, 1, reads="mlp"))
+    return linears, chosen * inner + shared_inner
 
 
+_GPT2_MLP = _FeedForwardNames(("mlp.c_fc",), "mlp.c_proj")
+_NEOX_MLP = _FeedForwardNames(("mlp.dense_h_to_4h",), "mlp.dense_4h_to_h")
 _GPT_NAMES = {
-    "gpt2": ("attn c_attn c_proj", "mlp.c_fc mlp.c_proj"),
-    "gpt_neox": ("attention query_key_value dense", "mlp.dense_h_to_4h mlp.dense_4h_to_h"),
-    "falcon": ("self_attention query_key_value dense", "mlp.dense_h_to_4h mlp.dense_4h_to_h"),
-    "bloom": ("self_attention query_key_value dense", "mlp.dense_h_to_4h mlp.dense_4h_to_h"),
-    "opt": ("self_attn q_proj k_proj v_proj out_proj", "fc1 fc2"),
-    "phi": ("self_attn q_proj k_proj v_proj dense", "mlp.fc1 mlp.fc2"),
-    "starcoder2": ("self_attn q_proj k_proj v_proj o_proj", "mlp.c_fc mlp.c_proj"),
+    "gpt2": (_AttentionNames("attn", ("c_attn",), "c_proj"), _GPT2_MLP),
+    "gpt_neox": (_AttentionNames("attention", ("query_key_value",), "dense"), _NEOX_MLP),
+    "falcon": (_AttentionNames("self_attention", ("query_key_value",), "dense"), _NEOX_MLP),
+    "bloom": (_AttentionNames("self_attention", ("query_key_value",), "dense"), _NEOX_MLP),
+    "opt": (_AttentionNames("self_attn", _QKV, "out_proj"), _FeedForwardNames(("fc1",), "fc2")),
+    "phi": (_AttentionNames("self_attn", _QKV, "dense"), _FeedForwardNames(("mlp.fc1",), "mlp.fc2")),
+    "starcoder2": (_AttentionNames("self_attn", _QKV, "o_proj"), _GPT2_MLP),
 }
 
 
 def _gpt(config: _Config) -> Model:
     """Decoders with LayerNorm and a plain feed-forward part."""
-    name, hidden = config["model_type"], config.size("hidden_size", "n_embd", "n_embed")
-    heads, vocabulary = config.size("num_attention_heads", "n_head"), config.size("vocab_size")
-    inner = config.size("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", default=4 * hidden)
-    key_heads, norms = config.size("num_key_value_heads", default=heads), 1 if name == "phi" else 2
-    if name == "falcon" and config.get("new_decoder_architecture"):
-        key_heads, norms = config.size("num_kv_heads", default=heads), config.size("num_ln_in_parallel_attn", default=2)
-    elif name == "falcon":
-        key_heads, norms = 1 if config["multi_query"] else heads, 1 if config["parallel_attn"] else 2
-    bias = all(config.get(key, True) for key in ("bias", "use_bias", "enable_bias"))
-    key, attention_bias = key_heads * (hidden // heads), bias and bool(config.get("attention_bias", True))
-    linears = (
-        *_attention(_GPT_NAMES[name][0], hidden, hidden, key, attention_bias, attention_bias),
-        *_feed_forward(_GPT_NAMES[name][1], hidden, inner, bias),
-    )
-    depth = config.size("num_hidden_layers", "n_layer")
-    layers = Layers(depth, linears, (hidden,) * norms, 2 * hidden * norms, heads, hidden, key, inner, gated=False)
-    positions = config.size("n_positions", "max_position_embeddings") if name in ("gpt2", "opt") else None
-    width = config.size("word_embed_proj_dim", default=hidden)
-    others = hidden * (2 + (positions or 0) + 2 * (name in ("opt", "bloom")) + 2 * width * (width != hidden))
-    dropouts = ("resid_pdrop", "hidden_dropout", "dropout", "residual_dropout")
+    name = config["model_type"]
+    hidden = config.size("hidden_size", "n_embd", "n_embed")
+    heads = config.size("num_attention_heads", "n_head")
+    vocabulary = config.size("vocab_size")
+    layers = _gpt_layers(config, hidden, heads)
+
+    others = 2 * hidden  # the final norm
+    positions = None
+    if name in ("gpt2", "opt"):
+        positions = config.size("n_positions", "max_position_embeddings")
+        others += positions * hidden
+    if name in ("opt", "bloom"):  # OPT has two more positions, and BLOOM a norm after the embedding
+        others += 2 * hidden
+    embedding_width = config.size("word_embed_proj_dim", default=hidden)
+    if embedding_width != hidden:  # a projection in, and one out
+        others += 2 * embedding_width * hidden
+    head = _untied_head_parameters(config, embedding_width)
+    if name == "phi":
+        head += vocabulary  # its bias
     return Model(
-        *(name, hidden, vocabulary, (layers,), vocabulary * width),
-        head=_untied(config, width) + vocabulary * (name == "phi"),
+        architecture=name,
+        hidden=hidden,
+        vocabulary=vocabulary,
+        stacks=(layers,),
+        embedding=vocabulary * embedding_width,
+        head=head,
         others=others,
         norm="layer",
         activation=str(config.get("activation_function") or config.get("hidden_act") or "gelu"),
-        dropout=config.drops(*dropouts),
-        attention_dropout=config.drops("attn_pdrop", "attention_dropout"),
+        dropout=config.has_any("resid_pdrop", "hidden_dropout", "dropout", "residual_dropout"),
+        attention_dropout=config.has_any("attn_pdrop", "attention_dropout"),
         eager=name == "bloom",
         positions=positions,
     )
 
 
-def _with_cross_attention(layers: Layers, names: str, hidden: int, bias: bool) -> Layers:
-    query, key, value, out = _attention(names, hidden, layers.query_width, layers.key_width, bias, bias)
+def _gpt_layers(config: _Config, hidden: int, heads: int) -> Layers:
+    inner = config.size("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", default=4 * hidden)
+    key_width = _gpt_key_heads(config, heads) * (hidden // heads)
+    norms = (hidden,) * _gpt_norm_count(config)
+    bias = all(config.get(key, True) for key in ("bias", "use_bias", "enable_bias"))
+    attention_bias = bias and bool(config.get("attention_bias", True))
+    attention_names, feed_forward_names = _GPT_NAMES[config["model_type"]]
+    linears = (
+        *_attention(attention_names, hidden, hidden, key_width, bias=attention_bias, output_bias=attention_bias),
+        *_feed_forward(feed_forward_names, hidden, inner, bias=bias),
+    )
+    depth = config.size("num_hidden_layers", "n_layer")
+    norm_parameters = 2 * sum(norms)  # a scale and a bias
+    return Layers(depth, linears, norms, norm_parameters, heads, hidden, key_width, inner, gated=False)
+
+
+def _gpt_key_heads(config: _Config, heads: int) -> int:
+    if config["model_type"] != "falcon":
+        return config.size("num_key_value_heads", default=heads)
+    if config.get("new_decoder_architecture"):
+        return config.size("num_kv_heads", default=heads)
+    if config["multi_query"]:
+        return 1
+    return heads
+
+
+def _gpt_norm_count(config: _Config) -> int:
+    is_falcon = config["model_type"] == "falcon"
+    if is_falcon and config.get("new_decoder_architecture"):
+        return config.size("num_ln_in_parallel_attn", default=2)
+    if config["model_type"] == "phi" or (is_falcon and config["parallel_attn"]):
+        return 1
+    return 2
+
+
+def _with_cross_attention(layers: Layers, names: _AttentionNames, hidden: int, *, bias: bool) -> Layers:
+    query, key, value, out = _attention(
+        names, hidden, layers.query_width, layers.key_width, bias=bias, output_bias=bias
+    )
     return layers._replace(
         linears=(*layers.linears, query, key._replace(reads="source"), value._replace(reads="source"), out),
         norms=(*layers.norms, hidden),
-        norm_parameters=layers.norm_parameters * 3 // 2,
+        norm_parameters=layers.norm_parameters * 3 // 2,  # a third norm like the two
         crosses=True,
     )
 
 
 def _t5(config: _Config) -> Model:
-    hidden, heads, inner, depth = map(config.size, ("d_model", "num_heads", "d_ff", "num_layers"))
-    width, kind, vocabulary = heads * config.size("d_kv"), str(config["feed_forward_proj"]), config.size("vocab_size")
-    gated = kind.startswith("gated")
-    names = " ".join(f"DenseReluDense.{name}" for name in (("wi_0", "wi_1", "wo") if gated else ("wi", "wo")))
+    hidden = config.size("d_model")
+    heads = config.size("num_heads")
+    inner = config.size("d_ff")
+    depth = config.size("num_layers")
+    width = heads * config.size("d_kv")
+    vocabulary = config.size("vocab_size")
+    feed_forward_kind = str(config["feed_forward_proj"])
+    gated = feed_forward_kind.startswith("gated")
+    activation = feed_forward_kind.removeprefix("gated-")
+    if feed_forward_kind == "gated-gelu":
+        activation = "gelu_new"
+
+    attention_names = _AttentionNames("SelfAttention", ("q", "k", "v"), "o")
+    feed_forward_names = _FeedForwardNames(("DenseReluDense.wi",), "DenseReluDense.wo")
+    if gated:
+        feed_forward_names = feed_forward_names._replace(ups=("DenseReluDense.wi_0", "DenseReluDense.wi_1"))
     linears = (
-        *_attention("SelfAttention q k v o", hidden, width, width, False, False),
-        *_feed_forward(names, hidden, inner, False),
+        *_attention(attention_names, hidden, width, width, bias=False, output_bias=False),
+        *_feed_forward(feed_forward_names, hidden, inner, bias=False),
     )
     # Not causal in the decoder either: with a bias for each distance, the masked half is computed too.
     layers = Layers(depth, linears, (hidden, hidden), 2 * hidden, heads, width, width, inner, gated, causal=False)
-    decoder = _with_cross_attention(layers, "EncDecAttention q k v o", hidden, False)
-    stacks = (layers._replace(on_source=True), decoder._replace(depth=config.size("num_decoder_layers", default=depth)))
+    decoder = _with_cross_attention(layers, attention_names._replace(module="EncDecAttention"), hidden, bias=False)
+    decoder = decoder._replace(depth=config.size("num_decoder_layers", default=depth))
+    distance_biases = heads * config.size("relative_attention_num_buckets", default=32)
     return Model(
-        *(config["model_type"], hidden, vocabulary, stacks, vocabulary * hidden),
-        head=_untied(config, hidden),
-        others=2 * (hidden + heads * config.size("relative_attention_num_buckets", default=32)),
+        architecture=config["model_type"],
+        hidden=hidden,
+        vocabulary=vocabulary,
+        stacks=(layers._replace(on_source=True), decoder),
+        embedding=vocabulary * hidden,
+        head=_untied_head_parameters(config, hidden),
+        others=2 * (hidden + distance_biases),  # with the final norm, on each side
         norm="t5",
-        activation="gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"),
-        dropout=config.drops("dropout_rate"),
-        attention_dropout=config.drops("dropout_rate"),
+        activation=activation,
+        dropout=config.has_any("dropout_rate"),
+        attention_dropout=config.has_any("dropout_rate"),
         eager=True,
     )
 
 
 def _bart(config: _Config) -> Model:
-    hidden, vocabulary, positions = map(config.size, ("d_model", "vocab_size", "max_position_embeddings"))
-
-    def stack(side: str) -> Layers:
-        depth, heads, inner = (config.size(f"{side}_{key}") for key in ("layers", "attention_heads", "ffn_dim"))
-        linears = (
-            *_attention("self_attn q_proj k_proj v_proj out_proj", hidden, hidden, hidden, True, True),
-            *_feed_forward("fc1 fc2", hidden, inner, True),
-        )
-        return Layers(depth, linears, (hidden, hidden), 4 * hidden, heads, hidden, hidden, inner, gated=False)
-
-    stacks = (
-        stack("encoder")._replace(causal=False, on_source=True),
-        _with_cross_attention(stack("decoder"), "encoder_attn q_proj k_proj v_proj out_proj", hidden, True),
-    )
+    hidden = config.size("d_model")
+    vocabulary = config.size("vocab_size")
+    positions = config.size("max_position_embeddings")
+    encoder = _bart_layers(config, "encoder", hidden)._replace(causal=False, on_source=True)
+    cross_names = _AttentionNames("encoder_attn", _QKV, "out_proj")
+    decoder = _with_cross_attention(_bart_layers(config, "decoder", hidden), cross_names, hidden, bias=True)
+    others_per_side = hidden * (positions + 2) + 2 * hidden  # the positions, and a norm after the embedding
+    if config["model_type"] == "mbart":
+        others_per_side += 2 * hidden  # a final norm
     return Model(
-        *(config["model_type"], hidden, vocabulary, stacks, vocabulary * hidden),
-        head=3 * _untied(config, hidden),  # each side then has an embedding of its own too
-        others=2 * hidden * (positions + 4 + 2 * (config["model_type"] == "mbart")),
+        architecture=config["model_type"],
+        hidden=hidden,
+        vocabulary=vocabulary,
+        stacks=(encoder, decoder),
+        embedding=vocabulary * hidden,
+        head=3 * _untied_head_parameters(config, hidden),  # each side then has an embedding of its own too
+        others=2 * others_per_side,
         norm="layer",
         activation=str(config.get("activation_function", "gelu")),
-        dropout=config.drops("dropout"),
-        attention_dropout=config.drops("attention_dropout"),
+        dropout=config.has_any("dropout"),
+        attention_dropout=config.has_any("attention_dropout"),
         positions=positions,
     )
 
 
-def _bert(config: _Config) -> Model:
-    hidden, inner = config.size("dim", "hidden_size"), config.size("hidden_dim", "intermediate_size")
-    heads, depth = config.size("n_heads", "num_attention_heads"), config.size("n_layers", "num_hidden_layers")
-    vocabulary, positions = config.size("vocab_size"), config.size("max_position_embeddings")
-    distilled = config["model_type"] == "distilbert"
-    attention, mlp = (
-        ("attention q_lin k_lin v_lin out_lin", "ffn.lin1 ffn.lin2")
-        if distilled
-        else ("attention self.query self.key self.value output.dense", "intermediate.dense output.dense")
+def _bart_layers(config: _Config, side: str, hidden: int) -> Layers:
+    depth = config.size(f"{side}_layers")
+    heads = config.size(f"{side}_attention_heads")
+    inner = config.size(f"{side}_ffn_dim")
+    attention_names = _AttentionNames("self_attn", _QKV, "out_proj")
+    linears = (
+        *_attention(attention_names, hidden, hidden, hidden, bias=True, output_bias=True),
+        *_feed_forward(_FeedForwardNames(("fc1",), "fc2"), hidden, inner, bias=True),
     )
-    linears = (*_attention(attention, hidden, hidden, hidden, True, True), *_feed_forward(mlp, hidden, inner, True))
-    layers = Layers(depth, linears, (hidden, hidden), 4 * hidden, heads, hidden, hidden, inner, False, causal=False)
-    segments = 0 if distilled else config.size("type_vocab_size", default=2)
+    return Layers(depth, linears, (hidden, hidden), 4 * hidden, heads, hidden, hidden, inner, gated=False)
+
+
+def _bert(config: _Config) -> Model:
+    hidden = config.size("dim", "hidden_size")
+    inner = config.size("hidden_dim", "intermediate_size")
+    heads = config.size("n_heads", "num_attention_heads")
+    depth = config.size("n_layers", "num_hidden_layers")
+    vocabulary = config.size("vocab_size")
+    positions = config.size("max_position_embeddings")
+    if config["model_type"] == "distilbert":
+        attention_names = _AttentionNames("attention", ("q_lin", "k_lin", "v_lin"), "out_lin")
+        feed_forward_names = _FeedForwardNames(("ffn.lin1",), "ffn.lin2")
+        segments = 0
+    else:
+        attention_names = _AttentionNames("attention", ("self.query", "self.key", "self.value"), "output.dense")
+        feed_forward_names = _FeedForwardNames(("intermediate.dense",), "output.dense")
+        segments = config.size("type_vocab_size", default=2)
+    linears = (
+        *_attention(attention_names, hidden, hidden, hidden, bias=True, output_bias=True),
+        *_feed_forward(feed_forward_names, hidden, inner, bias=True),
+    )
+    norms = (hidden, hidden)
+    layers = Layers(depth, linears, norms, 4 * hidden, heads, hidden, hidden, inner, gated=False, causal=False)
+    embedding_norm = 2 * hidden
+    pooler = hidden * (hidden + 1)
     return Model(
-        *(config["model_type"], hidden, vocabulary, (layers,), vocabulary * hidden),
+        architecture=config["model_type"],
+        hidden=hidden,
+        vocabulary=vocabulary,
+        stacks=(layers,),
+        embedding=vocabulary * hidden,
         head=0,
-        others=hidden * (positions + segments + hidden + 3),
+        others=hidden * (positions + segments) + embedding_norm + pooler,
         norm="layer",
         activation="gelu",
-        dropout=config.drops("hidden_dropout_prob", "dropout"),
-        attention_dropout=config.drops("attention_probs_dropout_prob", "attention_dropout"),
+        dropout=config.has_any("hidden_dropout_prob", "dropout"),
+        attention_dropout=config.has_any("attention_probs_dropout_prob", "attention_dropout"),
         positions=positions,
     )
 
 
 def _modernbert(config: _Config) -> Model:
-    keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size")
-    hidden, inner, heads, depth, vocabulary = map(config.size, keys)
-    bias = bool(config.get("attention_bias"))
+    hidden = config.size("hidden_size")
+    inner = config.size("intermediate_size")
+    heads = config.size("num_attention_heads")
+    depth = config.size("num_hidden_layers")
+    vocabulary = config.size("vocab_size")
+    bias = config.has_any("attention_bias")
+    feed_forward_names = _FeedForwardNames(("mlp.Wi",), "mlp.Wo")
     linears = (
-        *_attention("attn Wqkv Wo", hidden, hidden, hidden, bias, bias),
-        *_feed_forward("mlp.Wi mlp.Wo", hidden, inner, bool(config.get("mlp_bias")), fused=True),
+        *_attention(_AttentionNames("attn", ("Wqkv",), "Wo"), hidden, hidden, hidden, bias=bias, output_bias=bias),
+        *_feed_forward(feed_forward_names, hidden, inner, bias=config.has_any("mlp_bias"), fused=True),
     )
-    layers = Layers(depth, linears, (hidden, hidden), 2 * hidden, heads, hidden, hidden, inner, True, causal=False)
-    others, positions = hidden * (hidden + 2), config.size("max_position_embeddings", default=8192)
+    norms = (hidden, hidden)
+    layers = Layers(depth, linears, norms, 2 * hidden, heads, hidden, hidden, inner, gated=True, causal=False)
     return Model(
-        "modernbert",
-        hidden,
-        vocabulary,
-        (layers,),
-        vocabulary * hidden,
-        0,
-        others,
-        "layer",
-        "gelu",
-        positions=positions,
+        architecture="modernbert",
+        hidden=hidden,
+        vocabulary=vocabulary,
+        stacks=(layers,),
+        embedding=vocabulary * hidden,
+        head=0,
+        others=hidden * (hidden + 2),
+        norm="layer",
+        activation="gelu",
+        positions=config.size("max_position_embeddings", default=8192),
     )
 
 
 _TIED: Json = {"tie_word_embeddings": True}
 _GEMMA: Json = _TIED | {"head_dim": 256}
-# With what transformers takes for a key that config.json leaves out.
+# By model_type: the function that reads the config, and transformers' defaults for keys that config.json leaves out.
 KNOWN: dict[str, tuple[Callable[[_Config], Model], Json]] = {
     "llama": (_llama, {}),
     "mistral": (_llama, {"num_key_value_heads": 8}),

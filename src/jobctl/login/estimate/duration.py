@@ -6,14 +6,16 @@ from typing import NamedTuple
 from jobctl.core.catalog import METRICS
 from jobctl.core.store.spec import JobSpec
 from jobctl.login.estimate import saving, speed, states
-from jobctl.login.estimate.arguments import NEW_TOKENS, evaluation_batch_size, number
+from jobctl.login.estimate.arguments import DEFAULT_NEW_TOKENS, evaluation_batch_size, positive_number
 from jobctl.login.estimate.gpus import Gpu
-from jobctl.login.estimate.training import Training
+from jobctl.login.estimate.training import HALF_BYTES, Training
 from jobctl.login.estimate.workload import Workload
 
-SPREAD = (1 / 1.6, 1.8)  # of the range, about what is expected
+SPREAD = (1 / 1.6, 1.8)  # the ends of a range, as multiples of what is expected
 _IMPORTS_S = 60
-_READ_GB_S, _WRITE_GB_S = 0.5, 1.0  # of a shared file system, for each node
+# The speed of a shared file system, for each node.
+_READ_BYTES_PER_S = 0.5e9
+_WRITE_BYTES_PER_S = 1e9
 _TOKENIZED_PER_S = 500_000
 
 
@@ -24,47 +26,65 @@ class Range(NamedTuple):
 
     @classmethod
     def around(cls, expected: float, spread: tuple[float, float] = SPREAD) -> "Range":
-        return cls(expected * spread[0], expected, expected * spread[1])
+        low_factor, high_factor = spread
+        return cls(expected * low_factor, expected, expected * high_factor)
 
 
 def step_s(spec: JobSpec, training: Training, work: Workload, gpu: Gpu, network_gbit: float) -> float:
-    """With its share of the generating, which lasts as long as the longest row of a batch."""
-    stepping = speed.step_s(training, work.usual(training), gpu, network_gbit)
+    """One step with its share of the generating, which lasts as long as the longest row of a batch."""
+    training_s = speed.step_s(training, work.usual_batch(training), gpu, network_gbit)
     if not training.generated:
-        return stepping
-    batches = training.batch_size * training.accumulation / training.generation_rows
+        return training_s
+    batches_per_step = training.batch_size * training.accumulation / training.generation_rows
     if spec.task == "grpo":
-        batches /= number(spec.training, "num_iterations", 1)
+        batches_per_step /= positive_number(spec.training, "num_iterations", 1)
     else:
-        batches *= spec.iterative["generations"] / spec.iterative["keep"] / number(spec.training, "num_train_epochs", 1)
-    return stepping + batches * training.generated * speed.decode_s(training, gpu, vllm=training.vllm)
+        generated_per_kept = spec.iterative["generations"] / spec.iterative["keep"]
+        batches_per_step *= generated_per_kept / positive_number(spec.training, "num_train_epochs", 1)
+    token_s = speed.decode_s(training, gpu, vllm=training.vllm)
+    return training_s + batches_per_step * training.generated * token_s
 
 
-def startup_s(training: Training, tokenized: float = 0) -> float:
-    return _IMPORTS_S + 2 * training.model.parameters / (_READ_GB_S * 1e9) + tokenized / _TOKENIZED_PER_S
+def startup_s(training: Training, tokens: float = 0) -> float:
+    """The time to import, to read the weights and to tokenize this many tokens."""
+    reading_s = HALF_BYTES * training.model.parameters / _READ_BYTES_PER_S
+    tokenizing_s = tokens / _TOKENIZED_PER_S
+    return _IMPORTS_S + reading_s + tokenizing_s
 
 
 def saves_s(spec: JobSpec, training: Training, steps: int, epoch_steps: float | None, training_s: float) -> float:
-    wanted, every_s = saving.times_due(spec.saving.every, steps, epoch_steps), spec.recovery.save_every_s
-    for_recovery = max(0, training_s // every_s - wanted * (not spec.saving.weights_only)) if every_s else 0
-    written = wanted * states.checkpoint_bytes(training, resumable=not spec.saving.weights_only)
-    written += min(steps, for_recovery) * states.checkpoint_bytes(training, resumable=True)
-    writers = training.nodes if training.engine == "deepspeed" else 1
-    return written / (_WRITE_GB_S * 1e9 * writers)
+    """The time of all of a run's saves."""
+    scheduled_saves = saving.times_due(spec.saving.every, steps, epoch_steps)
+    are_resumable = not spec.saving.weights_only
+    recovery_saves = 0.0
+    if spec.recovery.save_every_s:
+        recovery_saves = training_s // spec.recovery.save_every_s
+        if are_resumable:  # a scheduled save serves for recovery too
+            recovery_saves = max(0, recovery_saves - scheduled_saves)
+    written_bytes = scheduled_saves * states.checkpoint_bytes(training, resumable=are_resumable)
+    written_bytes += min(steps, recovery_saves) * states.checkpoint_bytes(training, resumable=True)
+    writing_nodes = training.nodes if training.engine == "deepspeed" else 1
+    return written_bytes / (_WRITE_BYTES_PER_S * writing_nodes)
 
 
-def evaluations(spec: JobSpec, steps: int, epoch_steps: float | None) -> int:
-    rule = spec.evaluating
-    return saving.times_due(rule.every or spec.saving.every, steps, epoch_steps) + rule.baseline if rule else 0
+def evaluation_count(spec: JobSpec, steps: int, epoch_steps: float | None) -> int:
+    if not spec.evaluating:
+        return 0
+    count = saving.times_due(spec.evaluating.every or spec.saving.every, steps, epoch_steps)
+    if spec.evaluating.baseline:
+        count += 1
+    return count
 
 
 def evaluation_s(spec: JobSpec, training: Training, work: Workload, gpu: Gpu) -> float:
-    """Of one, on a single GPU."""
-    rule, alone = spec.evaluating, training._replace(batch_size=evaluation_batch_size(spec), stage=0)
+    """The time of one evaluation on a single GPU."""
+    rule = spec.evaluating
     assert rule is not None
-    batches = math.ceil(min(work.examples or 0, rule.max_samples or math.inf) / alone.batch_size)
-    generates = spec.task != "classification" and any(
-        name not in METRICS or METRICS[name].generates for name in rule.metrics
-    )
-    new_tokens = number(rule.generation or {}, "max_new_tokens", training.generated or NEW_TOKENS) * generates
-    return batches * (speed.forward_s(alone, work.usual(alone), gpu) + new_tokens * speed.decode_s(alone, gpu))
+    evaluator = training._replace(batch_size=evaluation_batch_size(spec), stage=0)
+    examples = min(work.examples or 0, rule.max_samples or math.inf)
+    batch_s = speed.forward_s(evaluator, work.usual_batch(evaluator), gpu)
+    has_generating_metric = any(name not in METRICS or METRICS[name].generates for name in rule.metrics)
+    if has_generating_metric and spec.task != "classification":
+        new_tokens = positive_number(rule.generation or {}, "max_new_tokens", training.generated or DEFAULT_NEW_TOKENS)
+        batch_s += new_tokens * speed.decode_s(evaluator, gpu)
+    return math.ceil(examples / evaluator.batch_size) * batch_s

@@ -11,10 +11,15 @@ from jobctl.core.data import Record, compression
 from jobctl.core.data.formats import Reader
 from jobctl.core.limits import LONGEST_ROW_CHARACTERS
 
-_WHOLE_BYTES, _HEAD_BYTES, _PARSED_BYTES = 2_000_000, 250_000, 500_000
+_WHOLE_BYTES = 2_000_000  # a file up to this size is read whole
+_HEAD_BYTES = 250_000
+_PARSED_BYTES = 500_000
 _UNPACKED_BYTES = 4_000_000  # several blocks of bzip2, which are read whole
-_ROWS_A_PLACE = 8
+_ROWS_PER_PLACE = 8
 _ARROW_BATCHES = 64
+# All that comes before the first object of a JSON array, which may be the first value of an object.
+_ARRAY_OPENING = re.compile(rb'\W*?("\w+"\s*:\s*)?\[\s*(?=\{)')
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
 class Excerpt(NamedTuple):
@@ -24,64 +29,99 @@ class Excerpt(NamedTuple):
     largest: Record | None = None
 
 
-def take(reader: Reader, most: int, share: float) -> Excerpt:
-    """`share` is this file's, of the bytes that may be read."""
+class _Place(NamedTuple):
+    """A few consecutive lines of a file."""
+
+    lines: list[bytes]
+    rows_per_byte: float
+
+
+def take(reader: Reader, most_rows: int, share: float) -> Excerpt:
+    """An excerpt of one file. `share` is this file's part of the bytes that may be read."""
     size_bytes = os.path.getsize(reader.path)
     if reader.format in ("parquet", "arrow"):
-        return _of_columns(reader, size_bytes, most)
+        return _from_columns(reader, size_bytes, most_rows)
     is_compressed = bool(compression.suffix_of(reader.path))
     with open(reader.path, "rb") as file:
         if is_compressed:
-            head, size_bytes = _unpacked(file, reader, size_bytes, int(_UNPACKED_BYTES * share))
+            head, size_bytes = _unpack_head(file, reader, size_bytes, int(_UNPACKED_BYTES * share))
         else:
             head = file.read(int(_HEAD_BYTES * share))
-        if reader.format == "json" and (opening := re.match(rb'\W*?("\w+"\s*:\s*)?\[\s*(?=\{)', head)):
-            return _of_array(head[opening.end() :].decode(errors="ignore"), size_bytes, most)
+        if reader.format == "json":
+            opening = _ARRAY_OPENING.match(head)
+            if opening:
+                return _from_array(head[opening.end() :].decode(errors="ignore"), size_bytes, most_rows)
         if is_compressed or reader.format in ("csv", "tsv"):  # a table's rows may span lines
-            return _of_start(reader, size_bytes, most)
+            return _from_start(reader, size_bytes, most_rows)
         if size_bytes <= _WHOLE_BYTES * share:
-            return _of_all_lines(head + file.read(), reader, most)
-        return _of_places(file, reader, size_bytes, most) or _of_start(reader, size_bytes, most)
+            return _from_all_lines(head + file.read(), reader, most_rows)
+        return _from_places(file, reader, size_bytes, most_rows) or _from_start(reader, size_bytes, most_rows)
 
 
-def _unpacked(file: BinaryIO, reader: Reader, size_bytes: int, most_bytes: int) -> tuple[bytes, int]:
+def _unpack_head(file: BinaryIO, reader: Reader, size_bytes: int, most_bytes: int) -> tuple[bytes, int]:
     """The start of a compressed file, and the size of all of it by the start's ratio."""
     with (
         compression.library_for(reader.path).open(file) as stream,
         compression.naming_damage(reader.path, reader.label),
     ):
         head = stream.read(most_bytes)
-    is_whole = len(head) < most_bytes
-    return head, len(head) if is_whole else size_bytes * len(head) // file.tell()
+    if len(head) < most_bytes:
+        return head, len(head)
+    return head, size_bytes * len(head) // file.tell()
 
 
-def _of_all_lines(content: bytes, reader: Reader, most: int) -> Excerpt:
+def _midpoints(length: int, parts: int) -> list[int]:
+    """The middle of each of so many equal parts."""
+    return [length * (2 * part + 1) // (2 * parts) for part in range(parts)]
+
+
+def _from_all_lines(content: bytes, reader: Reader, most_rows: int) -> Excerpt:
     lines = [line for line in content.split(b"\n") if line.strip()]
     if not lines:
-        return Excerpt([], 0, True)
-    count = min(most, len(lines), math.ceil(len(lines) * _PARSED_BYTES / len(content)))
-    records = [_parsed(lines[len(lines) * (2 * place + 1) // (2 * count)], reader) for place in range(count)]
-    return Excerpt(records, len(lines), True, _parsed(max(lines, key=len), reader))
+        return Excerpt([], 0, is_whole=True)
+    affordable_rows = math.ceil(len(lines) * _PARSED_BYTES / len(content))
+    count = min(most_rows, len(lines), affordable_rows)
+    records = [_parse(lines[index], reader) for index in _midpoints(len(lines), count)]
+    return Excerpt(records, len(lines), is_whole=True, largest=_parse(max(lines, key=len), reader))
 
 
-def _of_places(file: BinaryIO, reader: Reader, size_bytes: int, most: int) -> Excerpt | None:
-    """From all over the file, since many are sorted by origin or length."""
-    count, places = math.ceil(most / _ROWS_A_PLACE), []
-    for place in range(count):
-        file.seek(size_bytes * (2 * place + 1) // (2 * count))
-        _next_line(file)
-        start, lines = file.tell(), list[bytes]()
-        while len(lines) < _ROWS_A_PLACE and file.tell() - start < _PARSED_BYTES / count and (line := _next_line(file)):
-            lines += [line] if line.strip() else []
-        places += [(lines, len(lines) / (file.tell() - start))] if lines else []
+def _from_places(file: BinaryIO, reader: Reader, size_bytes: int, most_rows: int) -> Excerpt | None:
+    """Rows from all over the file, since many files are sorted by origin or length."""
+    count = math.ceil(most_rows / _ROWS_PER_PLACE)
+    places = []
+    for offset in _midpoints(size_bytes, count):
+        place = _read_place(file, offset, _PARSED_BYTES / count)
+        if place:
+            places.append(place)
     if not places:
         return None
+
     # Each place stands for an equal share of the bytes, so one of short rows stands for more rows.
-    densities = [density for _, density in places]
-    kept = [line for lines, density in places for line in lines[: math.ceil(len(lines) * density / max(densities))]]
-    largest = max((line for lines, _ in places for line in lines), key=len)
+    densities = [place.rows_per_byte for place in places]
+    all_lines = []
+    kept_lines = []
+    for place in places:
+        all_lines += place.lines
+        kept_lines += place.lines[: math.ceil(len(place.lines) * place.rows_per_byte / max(densities))]
+    records = [_parse(line, reader) for line in kept_lines]
     rows = size_bytes * sum(densities) / len(places)
-    return Excerpt([_parsed(line, reader) for line in kept], rows, largest=_parsed(largest, reader))
+    return Excerpt(records, rows, largest=_parse(max(all_lines, key=len), reader))
+
+
+def _read_place(file: BinaryIO, offset: int, most_bytes: float) -> _Place | None:
+    file.seek(offset)
+    _next_line(file)  # the rest of the line that the offset falls in
+    start = file.tell()
+    lines: list[bytes] = []
+    while len(lines) < _ROWS_PER_PLACE and file.tell() - start < most_bytes:
+        line = _next_line(file)
+        if not line:
+            break
+        if line.strip():
+            lines.append(line)
+    if not lines:
+        return None
+    return _Place(lines, len(lines) / (file.tell() - start))
 
 
 def _next_line(file: BinaryIO) -> bytes:
@@ -91,50 +131,57 @@ def _next_line(file: BinaryIO) -> bytes:
     return line
 
 
-def _parsed(line: bytes, reader: Reader) -> Record:
+def _parse(line: bytes, reader: Reader) -> Record:
     text = line.decode("utf-8-sig")
-    record = {"text": text.rstrip("\r\n")} if reader.format == "text" else json.loads(text)
+    if reader.format == "text":
+        return {"text": text.rstrip("\r\n")}
+    record = json.loads(text)
     if not isinstance(record, dict):
         raise ValueError("a line is not a JSON object")
     return record
 
 
-def _of_start(reader: Reader, size_bytes: int, most: int) -> Excerpt:
+def _from_start(reader: Reader, size_bytes: int, most_rows: int) -> Excerpt:
     records: list[Record] = []
     read_bytes = 0
     for _, record in reader:
-        if len(records) == most or read_bytes > _PARSED_BYTES:
+        if len(records) == most_rows or read_bytes > _PARSED_BYTES:
             return Excerpt(records, len(records) * size_bytes / read_bytes)
         records.append(record)
         read_bytes = max(1, reader.mark[0] % 2**64)  # the high bits are the decoder's state
-    return Excerpt(records, len(records), True)
+    return Excerpt(records, len(records), is_whole=True)
 
 
-def _of_array(text: str, size_bytes: int, most: int) -> Excerpt:
-    """Reader does not tell how many bytes a JSON array's items have taken."""
+def _from_array(text: str, size_bytes: int, most_rows: int) -> Excerpt:
+    """The first items of a JSON array. Reader does not tell how many bytes they have taken."""
     records: list[Record] = []
-    decoder, between, end = json.JSONDecoder(), re.compile(r"[\s,]*"), 0
-    while len(records) < most and text[end : end + 1] == "{":
+    decoder = json.JSONDecoder()
+    position = 0
+    while len(records) < most_rows and text.startswith("{", position):
         try:
-            record, after = decoder.raw_decode(text, end)
+            record, record_end = decoder.raw_decode(text, position)
         except json.JSONDecodeError:  # cut off
             break
         records.append(record)
-        end = between.match(text, after).end()  # type: ignore[union-attr]
-    if text[end : end + 1] == "]":
-        return Excerpt(records, len(records), True)
-    return Excerpt(records, len(records) * size_bytes / (len(text[:end].encode()) or 1))
+        separator = _BETWEEN_ITEMS.match(text, record_end)
+        assert separator is not None  # it may be empty
+        position = separator.end()
+    if text.startswith("]", position):
+        return Excerpt(records, len(records), is_whole=True)
+    read_bytes = max(1, len(text[:position].encode()))
+    return Excerpt(records, len(records) * size_bytes / read_bytes)
 
 
-def _of_columns(reader: Reader, size_bytes: int, most: int) -> Excerpt:
-    import pyarrow
+def _from_columns(reader: Reader, size_bytes: int, most_rows: int) -> Excerpt:
+    import pyarrow  # slow to import
     import pyarrow.parquet
 
-    records = [record for _, record in itertools.islice(reader, most)]
+    records = [record for _, record in itertools.islice(reader, most_rows)]
     if reader.format == "parquet":
         rows = pyarrow.parquet.read_metadata(reader.path).num_rows
     else:
         batches = list(itertools.islice(pyarrow.ipc.open_stream(pyarrow.memory_map(reader.path)), _ARROW_BATCHES))
-        rows = sum(map(len, batches))
-        rows *= size_bytes / sum(batch.nbytes for batch in batches) if len(batches) == _ARROW_BATCHES else 1
-    return Excerpt(records, rows, rows == len(records))
+        rows = sum(len(batch) for batch in batches)
+        if len(batches) == _ARROW_BATCHES:  # there may be more
+            rows *= size_bytes / sum(batch.nbytes for batch in batches)
+    return Excerpt(records, rows, is_whole=rows == len(records))

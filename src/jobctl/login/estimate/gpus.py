@@ -30,38 +30,67 @@ KNOWN = {
 }
 _PCIE_GB_S = 20
 _SIZES = {"v100": ("16", "32"), "a100": ("40", "80")}
+_FAMILY = re.compile(r"(?<!g)(?<!rtx)(?<!rtx[ _-])([vah]100|h200)(?!0)")  # not a GH200 or an RTX A1000
+_MIG_SLICE = re.compile(r"\dg\.\d+gb")
 
 
 def named(*names: str | None) -> Gpu | None:
-    """From what SLURM or CUDA calls it: a100_80gb, NVIDIA H100 80GB HBM3. The others may add the size to the first."""
-    text = " ".join(filter(None, names)).lower()
-    families = re.findall(r"(?<!g)(?<!rtx)(?<!rtx[ _-])([vah]100|h200)(?!0)", text)
-    if len(set(families)) != 1 or re.search(r"\dg\.\d+gb", text):  # a choice of several, or a MIG slice
+    """The GPU that SLURM or CUDA calls a100_80gb or NVIDIA H100 80GB HBM3. Later names may add the size."""
+    text = " ".join(name for name in names if name).lower()
+    families = set(_FAMILY.findall(text))
+    if len(families) != 1 or _MIG_SLICE.search(text):
         return None
-    family = families[0]
-    sizes = [size for size in _SIZES.get(family, ()) if re.search(rf"(?<!\d){size}(?!\d)", text.replace(family, " "))]
-    if family not in _SIZES:
-        gpu = KNOWN[family]
-    elif len(sizes) == 1:
-        gpu = KNOWN[f"{family}-{sizes[0]}"]
-    else:
-        smaller, larger = (KNOWN[f"{family}-{size}"] for size in _SIZES[family])
-        gpu = smaller._replace(name=family, or_memory_gib=larger.memory_gib)
-    return gpu._replace(link_gb_s=_PCIE_GB_S) if "pcie" in text else gpu
+    gpu = _family_member(families.pop(), text)
+    if "pcie" in text:
+        return gpu._replace(link_gb_s=_PCIE_GB_S)
+    return gpu
 
 
 def described(name: str | None, entry: GpuType, *hints: str | None) -> Gpu | None:
-    """What the profile says counts over the name. `hints`, such as the partition, never contradict the name."""
-    if entry.like:
-        gpu: Gpu | None = KNOWN[entry.like]
-    elif name:
-        gpu = named(name) and (named(name, *hints) or named(name))
-    else:
-        gpu = named(*hints)
+    """The GPU by the profile's entry, else its name. `hints`, such as the partition, never contradict the name."""
+    gpu = _identify(name, entry, hints)
     if not (entry.memory_gib or entry.tflops):
         return gpu
-    # The rest is in an A100's proportions.
-    scale = (entry.tflops or 312) / 312
-    gpu = gpu or Gpu("", None, None, 19.5 * scale, 1555 * scale, _PCIE_GB_S)
+    if gpu is None:
+        gpu = _in_a100_proportions(entry.tflops)
     gpu = gpu._replace(name=name or gpu.name, tflops=entry.tflops or gpu.tflops)
-    return gpu._replace(memory_gib=entry.memory_gib, or_memory_gib=None) if entry.memory_gib else gpu
+    if entry.memory_gib:
+        return gpu._replace(memory_gib=entry.memory_gib, or_memory_gib=None)
+    return gpu
+
+
+def _family_member(family: str, text: str) -> Gpu:
+    if family not in _SIZES:
+        return KNOWN[family]
+    rest = text.replace(family, " ")
+    sizes = [size for size in _SIZES[family] if re.search(rf"(?<!\d){size}(?!\d)", rest)]
+    if len(sizes) == 1:
+        return KNOWN[f"{family}-{sizes[0]}"]
+    smaller, larger = (KNOWN[f"{family}-{size}"] for size in _SIZES[family])
+    return smaller._replace(name=family, or_memory_gib=larger.memory_gib)
+
+
+def _identify(name: str | None, entry: GpuType, hints: tuple[str | None, ...]) -> Gpu | None:
+    if entry.like:
+        return KNOWN[entry.like]
+    if not name:
+        return named(*hints)
+    by_name = named(name)
+    if by_name is None:
+        return None
+    return named(name, *hints) or by_name
+
+
+def _in_a100_proportions(tflops: float | None) -> Gpu:
+    """A stand-in for the figures that a profile does not give."""
+    a100 = KNOWN["a100-40"]
+    assert a100.tflops
+    scale = (tflops or a100.tflops) / a100.tflops
+    return Gpu(
+        name="",
+        memory_gib=None,
+        tflops=None,
+        fp32_tflops=a100.fp32_tflops * scale,
+        memory_gb_s=a100.memory_gb_s * scale,
+        link_gb_s=_PCIE_GB_S,
+    )

@@ -14,16 +14,22 @@ _USUAL_NODE_SIZE = 8
 
 
 def ask_for_enough_gpus(loaded: LoadedExperiment, config: Json | None, *, in_own_allocation: bool) -> None:
-    """Writes them into the experiment. `config` is the model's config.json."""
-    experiment, profile = loaded.experiment, loaded.profile
+    """Writes the number of GPUs into the experiment. `config` is the model's config.json."""
+    experiment = loaded.experiment
+    profile = loaded.profile
     if loaded.is_script or not config or profile.device == "cpu" or experiment.backend == "local":
         return
     if experiment.task == GENERATE_TASK or experiment.evaluation.only:
         if not in_own_allocation and not _has_size(profile.resources):
-            _widen(loaded, config, "resources", [experiment.resources, profile.resources])
+            _fit_weights(loaded, config, "resources", [experiment.resources, profile.resources])
     elif _is_evaluated(loaded) and not _has_size(profile.evaluation_resources):
-        layers = [experiment.evaluation.resources, profile.evaluation_resources, experiment.resources]
-        _widen(loaded, config, "evaluation.resources", [*layers, profile.resources])
+        layers = [
+            experiment.evaluation.resources,
+            profile.evaluation_resources,
+            experiment.resources,
+            profile.resources,
+        ]
+        _fit_weights(loaded, config, "evaluation.resources", layers)
 
 
 def _is_evaluated(loaded: LoadedExperiment) -> bool:
@@ -35,31 +41,32 @@ def _has_size(resources: Resources) -> bool:
     return resources.gpus is not None or resources.gpus_per_node is not None
 
 
-def _widen(loaded: LoadedExperiment, config: Json, key: str, layers: list[Resources]) -> None:
-    """The first of `layers` is the job's own section, and the others are what it falls back on."""
-    own = layers[0]
-    gpu_type = next((each.gpu_type for each in layers if each.gpu_type), None)
-    constraint = next((each.constraint for each in layers if each.constraint), None)
-    partition = next((each.partition for each in layers if each.partition), None)
+def _fit_weights(loaded: LoadedExperiment, config: Json, key: str, layers: list[Resources]) -> None:
+    """Sets gpus_per_node in the first of `layers`, the job's own section. The others are what it falls back on."""
+    section = layers[0]
+    gpu_type = next((layer.gpu_type for layer in layers if layer.gpu_type), None)
+    constraint = next((layer.constraint for layer in layers if layer.constraint), None)
+    partition = next((layer.partition for layer in layers if layer.partition), None)
     entry = gpu_type_of(loaded.profile, gpu_type)
     gpu = gpus.described(gpu_type, entry, constraint, partition)
     is_sized_by_type = key == "resources" and _has_size(entry.resources)
-    if _has_size(own) or is_sized_by_type or not (gpu and gpu.memory_gib):
+    if _has_size(section) or is_sized_by_type or not (gpu and gpu.memory_gib):
         return
     weights_bytes = _weights_bytes(loaded, config)
     needed = model_size.fewest_gpus(weights_bytes, gpu.memory_gib * GIB)
     if needed == 1:
         return
     node_size = entry.resources.gpus_per_node or loaded.profile.resources.gpus_per_node or _USUAL_NODE_SIZE
-    own.gpus_per_node = min(needed, node_size)
-    note = f"{key}.gpus_per_node is {own.gpus_per_node}, since the weights take {math.ceil(weights_bytes / GIB)} GiB"
+    section.gpus_per_node = min(needed, node_size)
+    weights_gib = math.ceil(weights_bytes / GIB)
+    note = f"{key}.gpus_per_node is {section.gpus_per_node}, since the weights take {weights_gib} GiB"
     if needed > node_size:
         note += f"; they may not fit, and a model is spread over one node at most: choose a larger {key}.gpu_type"
     loaded.findings.notes.append(note)
 
 
 def _weights_bytes(loaded: LoadedExperiment, config: Json) -> float:
-    """0 for an architecture that jobctl does not know."""
+    """The size of the weights that the job loads, or 0 for an architecture that jobctl does not know."""
     experiment = loaded.experiment
     try:
         parameters = architectures.read(config).parameters
@@ -67,5 +74,5 @@ def _weights_bytes(loaded: LoadedExperiment, config: Json) -> float:
         return 0
     model = as_data(experiment.model)
     in_float32 = experiment.training.get("bf16") is False and not experiment.training.get("fp16")
-    each_bytes = model_size.bytes_per_weight(model, config, computes_in_half=not in_float32)
-    return parameters * each_bytes * model_size.copies(experiment.task or "", model)
+    weight_bytes = model_size.bytes_per_weight(model, config, computes_in_half=not in_float32)
+    return parameters * weight_bytes * model_size.copies(experiment.task or "", model)

@@ -7,7 +7,7 @@ class Linear(NamedTuple):
     name: str  # within its layer, as PEFT matches it
     inputs: int
     outputs: int
-    reads: str  # those that read the same tensor keep one copy of it for the backward pass
+    reads: str  # its input; linears that read the same tensor keep one copy of it for the backward pass
     bias: bool = False
     experts: int = 0
     chosen: int = 1  # of the experts, by each token
@@ -18,7 +18,9 @@ class Linear(NamedTuple):
 
     @property
     def parameters(self) -> int:
-        return self.weights + self.bias * self.outputs
+        if self.bias:
+            return self.weights + self.outputs
+        return self.weights
 
 
 class Layers(NamedTuple):
@@ -39,8 +41,12 @@ class Layers(NamedTuple):
 
     @property
     def parameters(self) -> int:
-        """Of one layer."""
+        """The parameters of one layer."""
         return sum(linear.parameters for linear in self.linears) + self.norm_parameters
+
+    @property
+    def expert_linears(self) -> list[Linear]:
+        return [linear for linear in self.linears if linear.experts]
 
 
 class Model(NamedTuple):
@@ -61,19 +67,30 @@ class Model(NamedTuple):
 
     @property
     def parameters(self) -> int:
-        return self.embedding + self.head + self.others + sum(each.depth * each.parameters for each in self.stacks)
+        in_layers = sum(layers.depth * layers.parameters for layers in self.stacks)
+        return self.embedding + self.head + self.others + in_layers
+
+    @property
+    def dense_weights(self) -> int:
+        """The weights of all linears but the experts."""
+        total = 0
+        for layers in self.stacks:
+            total += layers.depth * sum(linear.weights for linear in layers.linears if not linear.experts)
+        return total
 
     @property
     def depth(self) -> int:
-        return sum(each.depth for each in self.stacks)
+        return sum(layers.depth for layers in self.stacks)
 
     @property
     def has_encoder(self) -> bool:
-        return any(each.on_source for each in self.stacks)
+        return any(layers.on_source for layers in self.stacks)
 
     @property
     def largest_module(self) -> int:
-        """What ZeRO-3 has to gather at once. A layer's experts are one module."""
-        linears = [max(linear.parameters for linear in each.linears) for each in self.stacks]
-        experts = [sum(linear.weights for linear in each.linears if linear.experts) for each in self.stacks]
-        return max(self.embedding, self.head, *linears, *experts)
+        """The most parameters that ZeRO-3 has to gather at once. A layer's experts are one module."""
+        modules = [self.embedding, self.head]
+        for layers in self.stacks:
+            modules += [linear.parameters for linear in layers.linears]
+            modules.append(sum(linear.weights for linear in layers.expert_linears))
+        return max(modules)

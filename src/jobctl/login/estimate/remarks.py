@@ -8,73 +8,114 @@ from jobctl.login.estimate import GIB, memory, states
 from jobctl.login.estimate.duration import Range
 from jobctl.login.estimate.sampling import Sample
 from jobctl.login.estimate.site import Site
-from jobctl.login.estimate.training import Training
+from jobctl.login.estimate.training import HALF_BYTES, Training
 from jobctl.login.estimate.workload import Workload
 
 
 def warnings(spec: JobSpec, site: Site, training: Training, needed_gib: float) -> list[str]:
-    gpu, found = site.gpu, []
-    if site.on_gpu and (host_gib := memory.on_host_gib(training)) > (site.host_gib or math.inf):
-        found.append(f"a node needs about {host_gib:.0f} GiB, and resources.memory asks for less")
+    messages = []
+    if site.on_gpu:
+        host_gib = memory.on_host_gib(training)
+        if site.host_gib and host_gib > site.host_gib:
+            messages.append(f"a node needs about {host_gib:.0f} GiB, and resources.memory asks for less")
+    gpu = site.gpu
     if gpu is None or gpu.memory_gib is None:
-        return found
+        return messages
+
     largest_gib = gpu.or_memory_gib or gpu.memory_gib
     if gpu.memory_gib < needed_gib <= largest_gib:
-        found.append(f"it fits only the larger kind of {gpu.name}; say which this is with {_naming(spec, site)}")
+        setting = _setting_that_names_gpu(spec, site)
+        messages.append(f"it fits only the larger kind of {gpu.name}; say which this is with {setting}")
     if memory.SAFE_SHARE * gpu.memory_gib < needed_gib <= gpu.memory_gib:
-        found.append("it fits only narrowly; try a few steps before a long wait")
+        messages.append("it fits only narrowly; try a few steps before a long wait")
     if not gpu.has_bf16 and spec.training.get("bf16"):
-        found.append(f"{gpu.name} has no bf16; leave the precision and model.dtype out to train in fp16")
+        messages.append(f"{gpu.name} has no bf16; leave the precision and model.dtype out to train in fp16")
     if spec.evaluating and spec.evaluating.in_own_job and spec.eval and spec.eval.gpu_type == spec.train.gpu_type:
-        held_gib = states.weights_bytes(training._replace(loaded_bytes=2)) / GIB * (1 + (training.reference == "copy"))
-        if held_gib > largest_gib * spec.eval.ranks_per_node:
+        weights_gib = _evaluation_weights_gib(training)
+        if weights_gib > largest_gib * spec.eval.ranks_per_node:
             remedy = "raise evaluation.resources.gpus_per_node, or set slurm_eval: false"
-            found.append(f"an evaluation job holds {held_gib:.0f} GiB of weights on each node; {remedy}")
-    return found
+            messages.append(f"an evaluation job holds {weights_gib:.0f} GiB of weights on each node; {remedy}")
+    return messages
 
 
-def on_the_method(spec: JobSpec, site: Site, training: Training) -> list[str]:
-    precision = "float32" if not training.half else "mixed precision" if training.weight_bytes == 4 else "16 bits"
-    sharding = "no sharding" if training.sharding == "none" else training.sharding
-    found = [f"{precision}, {sharding}, {'' if training.checkpointing else 'no '}gradient checkpointing"]
+def method_assumptions(spec: JobSpec, site: Site, training: Training) -> list[str]:
+    assumptions = [_describe_method(training)]
     if spec.device == "cpu" and site.gpu:
-        found.append(f"this is for the {site.gpu.name}, though the profile trains on CPUs")
-    if spec.model.get("unsloth") or any(map(spec.training.get, ("use_liger_kernel", "activation_offloading"))):
-        found.append("what Unsloth, Liger or activation offloading saves is not counted")
+        assumptions.append(f"this is for the {site.gpu.name}, though the profile trains on CPUs")
+    if spec.model.get("unsloth") or spec.training.get("use_liger_kernel") or spec.training.get("activation_offloading"):
+        assumptions.append("what Unsloth, Liger or activation offloading saves is not counted")
     if spec.trainer.get("class") or spec.model.get("class"):
-        found.append("your own class is taken to need what the usual one does")
-    return found
+        assumptions.append("your own class is taken to need what the usual one does")
+    return assumptions
 
 
-def on_the_data(spec: JobSpec, samples: list[Sample | None], work: Workload) -> str:
-    longest = f"memory is for rows of {sum(work.longest):,.0f} tokens"
-    if unknown := [source.name for source, each in zip(spec.train_data, samples, strict=True) if not each]:
-        return f"the size of {unknown[0]} is not known here; {longest}"
-    extents = {each.extent for each in samples if each}
-    origin = "the hub's card" if "mean" in extents else "a sample" if "part" in extents else "their bytes"
+def data_assumption(spec: JobSpec, samples: list[Sample | None], work: Workload) -> str:
+    longest = f"memory is for rows of {work.longest.total_length:,.0f} tokens"
+    extents = set()
+    for source, sample in zip(spec.train_data, samples, strict=True):
+        if sample is None:
+            return f"the size of {source.name} is not known here; {longest}"
+        extents.add(sample.extent)
+    if "mean" in extents:
+        origin = "the hub's card"
+    elif "part" in extents:
+        origin = "a sample"
+    else:
+        origin = "their bytes"
     return f"{work.examples:,.0f} rows of about {work.mean_tokens:,.0f} tokens, judged by {origin}; {longest}"
 
 
-def on_the_time(spec: JobSpec, site: Site, training: Training, wall_s: Range | None, known_sets: int) -> list[str]:
+def time_assumptions(spec: JobSpec, site: Site, training: Training, wall_s: Range | None, known_sets: int) -> list[str]:
     if wall_s is None:
-        named = f", or the GPU is named with {_naming(spec, site)}" if site.on_gpu else ""
-        return [] if site.is_timed else [f"the speed here is not known until a similar run has finished{named}"]
-    found, rule = [], spec.evaluating
+        if site.is_timed:
+            return []
+        unknown = "the speed here is not known until a similar run has finished"
+        if site.on_gpu:
+            unknown += f", or the GPU is named with {_setting_that_names_gpu(spec, site)}"
+        return [unknown]
+
+    assumptions = []
     if training.generated:
-        found.append(f"the longest generation of each batch has all {training.generated} tokens")
+        assumptions.append(f"the longest generation of each batch has all {training.generated} tokens")
     if training.nodes > 1:
-        found.append(f"{site.network_gbit:g} Gbit/s between nodes (the profile's network_gbit)")
-    if rule and (rule.has_benchmarks or known_sets < len(spec.eval_data)):
-        found.append("benchmarks, and evaluation sets of unknown size, are not in the time")
-    limit = str(spec.train.sbatch.get("time", ""))
-    if limit[:1].isdecimal() and 0 < (limit_s := parse_duration_s(limit)) < wall_s.expected:
-        found.append(f"it takes about {counted(math.ceil(wall_s.expected / limit_s), 'job')} of resources.time")
-    return found
+        assumptions.append(f"{site.network_gbit:g} Gbit/s between nodes (the profile's network_gbit)")
+    if spec.evaluating and (spec.evaluating.has_benchmarks or known_sets < len(spec.eval_data)):
+        assumptions.append("benchmarks, and evaluation sets of unknown size, are not in the time")
+    time_limit = str(spec.train.sbatch.get("time", ""))
+    if time_limit[:1].isdecimal():
+        limit_s = parse_duration_s(time_limit)
+        if 0 < limit_s < wall_s.expected:
+            jobs = math.ceil(wall_s.expected / limit_s)
+            assumptions.append(f"it takes about {counted(jobs, 'job')} of resources.time")
+    return assumptions
 
 
-def _naming(spec: JobSpec, site: Site) -> str:
-    if not (name := spec.train.gpu_type):
+def _evaluation_weights_gib(training: Training) -> float:
+    weights_gib = states.weights_bytes(training._replace(loaded_bytes=HALF_BYTES)) / GIB
+    if training.reference == "copy":
+        return 2 * weights_gib
+    return weights_gib
+
+
+def _describe_method(training: Training) -> str:
+    if not training.half:
+        precision = "float32"
+    elif training.weight_bytes == HALF_BYTES:
+        precision = "16 bits"
+    else:
+        precision = "mixed precision"
+    sharding = training.sharding
+    if sharding == "none":
+        sharding = "no sharding"
+    if training.checkpointing:
+        return f"{precision}, {sharding}, gradient checkpointing"
+    return f"{precision}, {sharding}, no gradient checkpointing"
+
+
+def _setting_that_names_gpu(spec: JobSpec, site: Site) -> str:
+    if not spec.train.gpu_type:
         return "resources.gpu_type"
-    family = site.gpu.name if site.gpu and site.gpu.or_memory_gib else None
-    keys = {"a100": "like: a100-80", "v100": "like: v100-32"}.get(family or "", "memory_gib: …, tflops: …")
-    return f"gpu_types: {{{name}: {{{keys}}}}} in the profile"
+    keys = "memory_gib: …, tflops: …"
+    if site.gpu and site.gpu.or_memory_gib:
+        keys = {"a100": "like: a100-80", "v100": "like: v100-32"}.get(site.gpu.name, keys)
+    return f"gpu_types: {{{spec.train.gpu_type}: {{{keys}}}}} in the profile"

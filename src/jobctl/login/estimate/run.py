@@ -12,12 +12,14 @@ from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.estimate import (
     GIB,
     arguments,
+    changes,
     duration,
     history,
     memory,
     remarks,
     sampling,
     saving,
+    search,
     site,
     states,
     workload,
@@ -42,7 +44,7 @@ class Remedy(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """What cannot be known is None."""
+    """A run's needs. A figure that cannot be known is None."""
 
     architecture: str
     parameters: int
@@ -67,14 +69,16 @@ class Estimate(NamedTuple):
     basis: Basis
 
     def to_json(self) -> Json:
-        found: Json = as_json(self)
-        return found
+        fields: Json = as_json(self)
+        return fields
 
 
 def as_json(value: Any) -> Any:
     if hasattr(value, "_asdict"):
         return {name: as_json(part) for name, part in value._asdict().items()}
-    return [as_json(part) for part in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [as_json(part) for part in value]
+    return value
 
 
 def of(loaded: LoadedExperiment, spec: JobSpec, model_config: Json | None, home: Path, hub: Hub) -> Estimate:
@@ -85,141 +89,231 @@ def of(loaded: LoadedExperiment, spec: JobSpec, model_config: Json | None, home:
     return _Estimator(loaded, spec, model_config, home, hub).estimate()
 
 
+class _Times(NamedTuple):
+    step_s: float | None = None
+    wall_s: Range | None = None
+    gpu_hours: Range | None = None
+
+
 class _Estimator:
-    """Holds what stays the same while a remedy is sought: the site, the data and the earlier runs."""
+    """All that stays the same while a remedy is sought: the site, the data and the earlier runs."""
 
     def __init__(self, loaded: LoadedExperiment, spec: JobSpec, config: Json, home: Path, hub: Hub) -> None:
-        self.loaded, self.spec, self.hub = loaded, spec, hub
-        self.site = site.of(loaded, spec, home)
+        self.loaded = loaded
+        self.spec = spec
+        self.hub = hub
+        self.site = site.describe(loaded, spec, home)
         self.capacity_gib = self.site.gpu.memory_gib if self.site.gpu else None
-        self.training = arguments.training_of(spec, config, on_gpu=self.site.on_gpu)
-        # A profile may name GPUs and still train on CPUs, where what is saved is float32.
-        self.saved = arguments.training_of(spec, config, on_gpu=False) if spec.device == "cpu" else self.training
+        self.training = arguments.read_training(spec, config, on_gpu=self.site.on_gpu)
+        self.training_as_saved = self.training
+        if spec.device == "cpu":  # a profile may name GPUs and still train on CPUs, where what is saved is float32
+            self.training_as_saved = arguments.read_training(spec, config, on_gpu=False)
         self.samples = self._samples(spec.train_data, evaluating=False)
         packs = spec.task == "pretrain" or (spec.task == "sft" and bool(spec.training.get("packing")))
         weights = [source.options.get("weight", 0) for source in spec.train_data]
-        self.work = workload.of(spec, self.training, self.samples, weights, packs=packs)
-        self.evaluated = self._evaluated()
-        self.correction = history.correction(self.site.seen, self._basis(self.training))
+        self.work = workload.from_samples(spec, self.training, self.samples, weights, packs=packs)
+        self.evaluation_sets = self._known_evaluation_sets()
+        self.correction = history.correction(self.site.observations, self._basis(self.training))
 
     def estimate(self) -> Estimate:
-        spec, training, gpu = self.spec, self.training, self.site.gpu
-        parts, (steps, epoch_steps) = self._memory(training), workload.steps(spec, training, self.work.examples)
-        step_s, wall_s, gpu_hours = self._times(training) if self.work.lengths else (None, None, None)
-        needs_more = self.capacity_gib is not None and parts.total_gib > self.capacity_gib
-        may_fit = self.capacity_gib is None or (gpu and needs_more and parts.total_gib <= (gpu.or_memory_gib or 0))
-        every_s = spec.recovery.save_every_s
-        long = bool(every_s and (wall_s.high > every_s if wall_s else self.site.on_gpu))
-        disk = saving.disk_bytes(spec, self.saved, steps, epoch_steps, long)
+        spec = self.spec
+        training = self.training
+        gpu_memory = self._memory(training)
+        steps = workload.count_steps(spec, training, self.work.examples)
+        times = self._times(training)
+        remedy = None
+        if self.capacity_gib is not None and gpu_memory.total_gib > self.capacity_gib:
+            remedy = self._remedy()
+        checkpoint_bytes = states.checkpoint_bytes(self.training_as_saved, resumable=not spec.saving.weights_only)
         return Estimate(
             architecture=training.model.architecture,
             parameters=training.model.parameters,
             trained_parameters=training.trained,
-            gpu=gpu.name if gpu else None,
+            gpu=self.site.gpu.name if self.site.gpu else None,
             gpus=spec.train.gpus,
             gpu_capacity_gib=self.capacity_gib,
-            gpu_memory_gib=parts.total_gib,
-            gpu_memory_parts_gib=parts,
-            fits=None if may_fit else not needs_more,
-            host_memory_gib=memory.on_host_gib(training) if self.site.on_gpu else memory.on_cpus_gib(training, parts),
-            checkpoint_gib=states.checkpoint_bytes(self.saved, resumable=not spec.saving.weights_only) / GIB,
-            disk_gib=None if disk is None else disk / GIB,
-            steps=steps,
-            step_s=step_s,
-            wall_time_s=wall_s,
-            gpu_hours=gpu_hours,
-            remedy=self._remedy() if needs_more else None,
+            gpu_memory_gib=gpu_memory.total_gib,
+            gpu_memory_parts_gib=gpu_memory,
+            fits=self._fits(gpu_memory.total_gib),
+            host_memory_gib=self._host_gib(gpu_memory),
+            checkpoint_gib=checkpoint_bytes / GIB,
+            disk_gib=self._disk_gib(steps, times.wall_s),
+            steps=steps.total,
+            step_s=times.step_s,
+            wall_time_s=times.wall_s,
+            gpu_hours=times.gpu_hours,
+            remedy=remedy,
             corrected_from_runs=self.correction.runs if self.correction else 0,
-            warnings=remarks.warnings(spec, self.site, training, parts.total_gib),
+            warnings=remarks.warnings(spec, self.site, training, gpu_memory.total_gib),
             assumptions=[
-                *remarks.on_the_method(spec, self.site, training),
-                remarks.on_the_data(spec, self.samples, self.work),
-                *remarks.on_the_time(spec, self.site, training, wall_s, len(self.evaluated)),
+                *remarks.method_assumptions(spec, self.site, training),
+                remarks.data_assumption(spec, self.samples, self.work),
+                *remarks.time_assumptions(spec, self.site, training, times.wall_s, len(self.evaluation_sets)),
             ],
             basis=self._basis(training),
         )
 
+    def _fits(self, needed_gib: float) -> bool | None:
+        """Whether the run fits. None if the GPU is not known, or only the larger of two kinds would do."""
+        gpu = self.site.gpu
+        if gpu is None or gpu.memory_gib is None:
+            return None
+        if needed_gib <= gpu.memory_gib:
+            return True
+        if gpu.or_memory_gib and needed_gib <= gpu.or_memory_gib:
+            return None
+        return False
+
+    def _host_gib(self, gpu_memory: Memory) -> float:
+        if self.site.on_gpu:
+            return memory.on_host_gib(self.training)
+        return memory.on_cpus_gib(self.training, gpu_memory)
+
+    def _disk_gib(self, steps: workload.Steps, wall_s: Range | None) -> float | None:
+        every_s = self.spec.recovery.save_every_s
+        if not every_s:
+            saves_for_recovery = False
+        elif wall_s:
+            saves_for_recovery = wall_s.high > every_s
+        else:
+            saves_for_recovery = self.site.on_gpu
+        disk_bytes = saving.disk_bytes(self.spec, self.training_as_saved, steps, saves_for_recovery=saves_for_recovery)
+        if disk_bytes is None:
+            return None
+        return disk_bytes / GIB
+
     def _samples(self, sources: list[DataSource], *, evaluating: bool) -> list[sampling.Sample | None]:
         vocabulary = self.training.model.vocabulary
-        return [sampling.of(source, self.spec, vocabulary, self.hub, evaluating=evaluating) for source in sources]
+        return [sampling.take(source, self.spec, vocabulary, self.hub, evaluating=evaluating) for source in sources]
 
-    def _evaluated(self) -> list[Workload]:
-        """The sets whose size is known."""
-        spec, sets = self.spec, []
-        for sources in spec.eval_data.values() if spec.evaluating else ():
-            if all(samples := self._samples(sources, evaluating=True)):
-                sets.append(workload.of(spec, self.training, samples, [0], packs=spec.task == "pretrain"))
-        if spec.evaluating and (held := spec.data.get("holdout")) and self.work.examples:
-            sets.append(self.work._replace(examples=held if held >= 1 else held * self.work.examples))
+    def _known_evaluation_sets(self) -> list[Workload]:
+        """The evaluation sets whose size is known."""
+        spec = self.spec
+        if not spec.evaluating:
+            return []
+        sets = []
+        for sources in spec.eval_data.values():
+            samples = self._samples(sources, evaluating=True)
+            if all(samples):
+                sets.append(workload.from_samples(spec, self.training, samples, [0], packs=spec.task == "pretrain"))
+        holdout = spec.data.get("holdout")
+        if holdout and self.work.examples:
+            if holdout < 1:  # a share
+                holdout *= self.work.examples
+            sets.append(self.work._replace(examples=holdout))
         return sets
 
     def _basis(self, training: Training) -> Basis:
-        adapted = f"lora{training.quantized_bits or ''}" if training.adapter else "full"
-        spec, work = self.spec, self.work
-        streamed = spec.task == "pretrain" or spec.data.get("streaming")
+        tuning = "full"
+        if training.adapter:
+            tuning = f"lora{training.quantized_bits or ''}"
+        is_streamed = self.spec.task == "pretrain" or self.spec.data.get("streaming")
+        tokens_at_start = 0.0
+        if not is_streamed:
+            tokens_at_start = (self.work.examples or 0) * (self.work.mean_tokens or 0)
         return Basis(
             place=self.site.place,
-            method=" ".join([spec.task, training.model.architecture, adapted, training.sharding]),
+            method=" ".join([self.spec.task, training.model.architecture, tuning, training.sharding]),
             parameters=training.model.parameters,
-            gpu_memory_gib=memory.on_gpu(training, work.longest, self.capacity_gib).total_gib,
+            gpu_memory_gib=memory.on_gpu(training, self.work.longest, self.capacity_gib).total_gib,
             step_s=self._step_s(training),
-            startup_s=duration.startup_s(training, 0 if streamed else (work.examples or 0) * (work.mean_tokens or 0)),
+            startup_s=duration.startup_s(training, tokens_at_start),
         )
 
     def _step_s(self, training: Training) -> float:
         return duration.step_s(self.spec, training, self.work, self.site.timed_as, self.site.network_gbit)
 
     def _memory(self, training: Training) -> Memory:
+        """The memory by the formulas, corrected by earlier runs if those trained in the same way."""
         parts = memory.on_gpu(training, self.work.longest, self.capacity_gib)
-        if not self.correction or (training.sharding, training.adapter) != (
-            self.training.sharding,
-            self.training.adapter,
-        ):
+        is_same_method = training.sharding == self.training.sharding and training.adapter == self.training.adapter
+        if not self.correction or not is_same_method:
             return parts
         added_gib = self.correction.memory_gib(parts.total_gib, self.capacity_gib) - parts.total_gib
         return parts._replace(overhead=parts.overhead + added_gib - 1e-9)  # so that a full GPU still fits
 
-    def _times(self, training: Training) -> tuple[float | None, Range | None, Range | None]:
-        """A step, the run, and the GPU-hours."""
-        spec, correction, basis = self.spec, self.correction, self._basis(training)
-        factor = (correction and correction.step_factor) or (1 if self.site.is_timed else None)
-        steps, epoch_steps = workload.steps(spec, training, self.work.examples)
-        if factor is None or steps is None:
-            return factor and factor * basis.step_s, None, None
+    def _time_factor(self) -> float | None:
+        """The real time for each second by the formulas, or None if nothing tells the speed here."""
+        if self.correction and self.correction.step_factor:
+            return self.correction.step_factor
+        if self.site.is_timed:
+            return 1
+        return None
+
+    def _spread(self, training: Training) -> tuple[float, float]:
+        if self.correction and self.correction.spread:
+            return self.correction.spread
+        if training.generated:
+            return _GENERATING_SPREAD
+        return duration.SPREAD
+
+    def _times(self, training: Training) -> _Times:
+        spec = self.spec
+        factor = self._time_factor()
+        if not self.work.lengths or factor is None:
+            return _Times()
+        basis = self._basis(training)
         step_s = factor * basis.step_s
-        startup_s = max(1, basis.startup_s + (correction.startup_added_s if correction else 0))
-        wall_s = startup_s + steps * step_s + duration.saves_s(spec, training, steps, epoch_steps, steps * step_s)
-        count, in_jobs_gpu_s = duration.evaluations(spec, steps, epoch_steps), 0.0
-        each_s = factor * sum(
-            duration.evaluation_s(spec, training, each, self.site.timed_as) for each in self.evaluated
+        steps, epoch_steps = workload.count_steps(spec, training, self.work.examples)
+        if steps is None:
+            return _Times(step_s)
+
+        startup_s = basis.startup_s
+        if self.correction:
+            startup_s += self.correction.startup_added_s
+        startup_s = max(1, startup_s)
+        training_s = steps * step_s
+        wall_s = startup_s + training_s + duration.saves_s(spec, training, steps, epoch_steps, training_s)
+
+        evaluations = duration.evaluation_count(spec, steps, epoch_steps)
+        evaluation_gpu_s = factor * sum(
+            duration.evaluation_s(spec, training, work, self.site.timed_as) for work in self.evaluation_sets
         )
+        evaluation_jobs_gpu_s = 0.0
         if spec.evaluating and spec.evaluating.in_own_job and spec.eval:
             loading_s = min(startup_s, duration.startup_s(training))
-            in_jobs_gpu_s = count * (loading_s + each_s / spec.eval.ranks) * self.site.charged_for(spec.eval)
+            job_s = loading_s + evaluation_gpu_s / spec.eval.ranks
+            job_gpus = self.site.charged_gpus(spec.eval.nodes, spec.eval.gpus_per_node)
+            evaluation_jobs_gpu_s = evaluations * job_s * job_gpus
         else:
-            wall_s += count * each_s / training.ranks
-        gpus = self.site.charged_gpus(
-            training.nodes + spec.train.service_nodes, training.ranks_per_node if spec.train.gpus else 0
-        )
-        spread = (correction and correction.spread) or (_GENERATING_SPREAD if training.generated else duration.SPREAD)
-        return step_s, Range.around(wall_s, spread), Range.around((wall_s * gpus + in_jobs_gpu_s) / 3600, spread)
+            wall_s += evaluations * evaluation_gpu_s / training.ranks
+
+        gpus = 0
+        if spec.train.gpus:
+            gpus = self.site.charged_gpus(training.nodes + spec.train.service_nodes, training.ranks_per_node)
+        gpu_hours = (wall_s * gpus + evaluation_jobs_gpu_s) / 3600
+        spread = self._spread(training)
+        return _Times(step_s, Range.around(wall_s, spread), Range.around(gpu_hours, spread))
+
+    def _fits_safely(self, training: Training) -> bool:
+        if self.spec.model.get("unsloth") and training.stage == 3:  # Unsloth cannot shard weights
+            return False
+        return self._memory(training).total_gib <= memory.SAFE_SHARE * (self.capacity_gib or 0)
+
+    def _node_size(self) -> int:
+        """The most GPUs of a node that a remedy may ask for."""
+        if self.site.node_size:
+            return max(self.training.ranks_per_node, self.site.node_size)
+        if self.training.nodes == 1:
+            return max(self.training.ranks_per_node, _USUAL_NODE_SIZE)
+        return self.training.ranks_per_node
 
     def _remedy(self) -> Remedy | None:
-        from jobctl.login.estimate import changes, search
-
-        def fits(training: Training) -> bool:
-            sharded_by_unsloth = self.spec.model.get("unsloth") and training.stage == 3
-            return not sharded_by_unsloth and self._memory(training).total_gib <= memory.SAFE_SHARE * (
-                self.capacity_gib or 0
-            )
-
-        old = self.training
-        node_size = max(old.ranks_per_node, self.site.node_size or (_USUAL_NODE_SIZE if old.nodes == 1 else 0))
-        if (new := search.remedy(old, node_size, fits, self._step_s)) is None:
+        fitting = search.remedy(self.training, self._node_size(), self._fits_safely, self._step_s)
+        if fitting is None:
             return None
-        changed, host_gib = changes.between(old, new, self.loaded.findings.root), memory.on_host_gib(new)
-        if host_gib > (self.site.host_gib or (host_gib if not new.offloads_optimizer else 0)):
+        changed = changes.between(self.training, fitting, self.loaded.findings.root)
+        host_gib = memory.on_host_gib(fitting)
+        if self.site.host_gib:
+            needs_more_host_memory = host_gib > self.site.host_gib
+        else:
+            needs_more_host_memory = fitting.offloads_optimizer
+        if needs_more_host_memory:
             changed["resources.memory"] = f"{math.ceil(host_gib / 10) * 10}G"
-        gpu_hours = self._times(new)[2] if self.work.lengths else None
-        lines, overrides = changes.as_lines(changed), changes.as_overrides(changed)
-        return Remedy(lines, overrides, self._memory(new).total_gib, host_gib, gpu_hours)
+        return Remedy(
+            lines=changes.as_yaml_lines(changed),
+            overrides=changes.as_overrides(changed),
+            gpu_memory_gib=self._memory(fitting).total_gib,
+            host_memory_gib=host_gib,
+            gpu_hours=self._times(fitting).gpu_hours,
+        )

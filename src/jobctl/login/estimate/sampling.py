@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import yaml
+
 from jobctl.core.data import Record, conformed
 from jobctl.core.data.recipe import Recipe
 from jobctl.core.errors import InputError
@@ -13,54 +15,75 @@ from jobctl.core.store.spec import DataSource, JobSpec
 from jobctl.login.estimate import excerpts
 from jobctl.login.estimate.training import Batch
 
-_ROWS, _EVALUATION_ROWS, _FILES = 128, 24, 8  # the most that is read of a source
+# The most that is read of a source.
+_MOST_ROWS = 128
+_MOST_EVALUATION_ROWS = 24
+_MOST_FILES = 8
+
 _TURN_TOKENS = 5  # that a chat template adds
+_LENGTHS_ABOUT_MEAN = (0.4, 0.7, 0.9, 1.2, 1.8)  # stand in for a sample where only the mean is known
+_DATASET_INFO = re.compile(rb"^dataset_info:.*?(?=^\w|^---)", re.MULTILINE | re.DOTALL)
+_SPLIT = re.compile(r"(?P<name>[\w.-]+)(?:\[:(?P<end>\d+)(?P<percent>%?)\])?")  # train, train[:1000], train[:10%]
 
 
 class Sample(NamedTuple):
     rows: float
     lengths: list[Batch]  # before truncation
-    longest: Batch  # of those that were seen
+    longest: Batch  # of the rows that were seen
     extent: str  # whole | part | mean (of a hub dataset, from its card)
 
 
 def bytes_per_token(vocabulary: int) -> float:
-    """From 1 for a vocabulary of bytes to 3.4 for 32,000 entries and 4.1 for 128,000."""
+    """The bytes of text in a token: from 1 for a vocabulary of bytes to 3.4 for 32,000 entries and 4.1 for 128,000."""
     return 1 + 0.35 * max(0.0, math.log2(vocabulary) - 8)
 
 
-def of(source: DataSource, spec: JobSpec, vocabulary: int, hub: Hub, *, evaluating: bool = False) -> Sample | None:
-    """None if it cannot be read here. The checks say what is wrong with it."""
-    per_token, field = bytes_per_token(vocabulary), str(spec.training.get("dataset_text_field") or "text")
+def take(source: DataSource, spec: JobSpec, vocabulary: int, hub: Hub, *, evaluating: bool = False) -> Sample | None:
+    """A sample of the source, or None if it cannot be read here. The checks say what is wrong with it."""
+    token_bytes = bytes_per_token(vocabulary)
     if not source.files:
-        return _from_card(source, spec.task, per_token, hub)
-    recipe = Recipe(spec.task, field, spec.data, source.options, evaluating=evaluating)
-    chosen, own_code = source.files[:: math.ceil(len(source.files) / _FILES)], recipe.runs_own_code
-    most = (_EVALUATION_ROWS if evaluating else _ROWS) // len(chosen)
+        return _from_card(source, spec.task, token_bytes, hub)
+    text_field = str(spec.training.get("dataset_text_field") or "text")
+    recipe = Recipe(spec.task, text_field, spec.data, source.options, evaluating=evaluating)
+    files = source.files[:: math.ceil(len(source.files) / _MOST_FILES)]
+    most_rows = _MOST_EVALUATION_ROWS if evaluating else _MOST_ROWS
 
-    def measured(records: list[Record]) -> list[Batch]:
-        """The user's own functions run only in the job."""
-        made = (recipe.mapped(each, "") if own_code else recipe.apply(each, "") for each in records)
-        return [_length(record, spec.task, per_token) for record in made if record]
-
+    records = []
     try:
-        readers = [recipe.reader(file.path, file.path) for file in chosen]
-        found = [excerpts.take(reader, most, 1 / len(chosen)) for reader in readers]
-        lengths = measured([record for each in found for record in each.records])
-        seen = lengths + measured([each.largest for each in found if each.largest])
+        readers = [recipe.reader(file.path, file.path) for file in files]
+        parts = [excerpts.take(reader, most_rows // len(files), 1 / len(files)) for reader in readers]
+        for part in parts:
+            records += part.records
+        lengths = _lengths(records, recipe, spec.task, token_bytes)
+        largest_records = [part.largest for part in parts if part.largest]
+        all_lengths = lengths + _lengths(largest_records, recipe, spec.task, token_bytes)
     except (InputError, OSError, ImportError, ValueError, RecursionError):
         return None
     if not lengths:
         return None
-    rows = sum(each.rows for each in found) * source.size_bytes / sum(file.size_bytes for file in chosen)
-    whole = len(chosen) == len(source.files) and all(each.is_whole for each in found) and not own_code
-    longest = Batch(*map(max, zip(*seen, strict=True)))
-    return Sample(math.ceil(rows * source.fraction), lengths, longest, "whole" if whole else "part")
+
+    rows = sum(part.rows for part in parts) * source.size_bytes / sum(file.size_bytes for file in files)
+    longest = Batch(max(row.length for row in all_lengths), max(row.source_length for row in all_lengths))
+    is_whole = len(files) == len(source.files) and all(part.is_whole for part in parts) and not recipe.runs_own_code
+    return Sample(math.ceil(rows * source.fraction), lengths, longest, "whole" if is_whole else "part")
 
 
-def _length(record: Record, task: str, per_token: float) -> Batch:
+def _lengths(records: list[Record], recipe: Recipe, task: str, token_bytes: float) -> list[Batch]:
+    lengths = []
+    for record in records:
+        row: Record | None
+        if recipe.runs_own_code:  # the user's own functions run only in the job
+            row = recipe.mapped(record, "")
+        else:
+            row = recipe.apply(record, "")
+        if row:
+            lengths.append(_length(row, task, token_bytes))
+    return lengths
+
+
+def _length(record: Record, task: str, token_bytes: float) -> Batch:
     def tokens(*columns: str) -> float:
-        return sum(_tokens(record.get(column), per_token) for column in columns) + 1
+        return sum(_tokens(record.get(column), token_bytes) for column in columns) + 1
 
     if "input_ids" in record:
         return Batch(len(record["input_ids"]))
@@ -68,44 +91,78 @@ def _length(record: Record, task: str, per_token: float) -> Batch:
         return Batch(tokens("completion"), tokens("prompt"))
     if task == "dpo" and "chosen" in record:
         return Batch(max(tokens("prompt", "chosen"), tokens("prompt", "rejected")))
-    length = tokens(*record.keys() - {conformed.EXTRAS, "label"})
-    return Batch(length, length * (task == "seq2seq"))
+    text_columns = record.keys() - {conformed.EXTRAS, "label"}
+    return _row_of_length(tokens(*text_columns), task)
 
 
-def _tokens(value: Any, per_token: float) -> float:
+def _row_of_length(length: float, task: str) -> Batch:
+    """A row of which only one length is known. A target is taken to be as long as its source."""
+    if task == "seq2seq":
+        return Batch(length, length)
+    return Batch(length, 0.0)
+
+
+def _tokens(value: Any, token_bytes: float) -> float:
     if isinstance(value, str):
-        return len(value.encode(errors="replace")) / per_token
+        return len(value.encode(errors="replace")) / token_bytes
     if isinstance(value, dict):
-        return _TURN_TOKENS + sum(_tokens(part, per_token) for name, part in value.items() if name != "role")
-    return sum(_tokens(part, per_token) for part in value) if isinstance(value, list) else 0
+        return _TURN_TOKENS + sum(_tokens(part, token_bytes) for name, part in value.items() if name != "role")
+    if isinstance(value, list):
+        return sum(_tokens(part, token_bytes) for part in value)
+    return 0
 
 
-def _from_card(source: DataSource, task: str, per_token: float, hub: Hub) -> Sample | None:
-    """The hub writes each split's rows and bytes into the head of a dataset's README."""
-    import yaml
+class _SplitSize(NamedTuple):
+    rows: float
+    row_bytes: float
 
+
+def _from_card(source: DataSource, task: str, token_bytes: float, hub: Hub) -> Sample | None:
+    """A stand-in for a sample, from the rows and bytes that the hub writes into the head of a dataset's README."""
     try:
         card = hub.read(f"datasets/{source.name}", source.revision, "README.md") or b""
-        block = re.search(rb"^dataset_info:.*?(?=^\w|^---)", card.replace(b"\r\n", b"\n"), re.M | re.S)
-        info = yaml.load(block[0], getattr(yaml, "CSafeLoader", yaml.SafeLoader))["dataset_info"] if block else []
-        splits = list(_splits(info if isinstance(info, list) else [info], source))
+        splits = list(_matching_splits(_configs_in_card(card), source))
     except (Unanswered, Denied, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):
         return None
     if len(splits) != 1:
         return None
-    rows, size_bytes = splits[0]
-    # Each answer of a pair has about half of the text, and a target is taken to be as long as its source.
-    mean = size_bytes / per_token / (2 if task in ("dpo", "seq2seq") else 1)
-    lengths = [Batch(mean * part, mean * part * (task == "seq2seq")) for part in (0.4, 0.7, 0.9, 1.2, 1.8)]
-    return Sample(math.ceil(rows * source.fraction), lengths, lengths[-1], "mean")
+    split = splits[0]
+    mean_tokens = split.row_bytes / token_bytes
+    if task in ("dpo", "seq2seq"):  # each answer of a pair, or each side, has about half of the text
+        mean_tokens /= 2
+    lengths = [_row_of_length(mean_tokens * factor, task) for factor in _LENGTHS_ABOUT_MEAN]
+    return Sample(math.ceil(split.rows * source.fraction), lengths, lengths[-1], "mean")
 
 
-def _splits(configs: list[Any], source: DataSource) -> Iterator[tuple[float, float]]:
-    """The rows, and the bytes of a row. A slice is understood as train[:1000] or train[:10%]."""
-    wanted = re.fullmatch(r"([\w.-]+)(?:\[:(\d+)(%?)\])?", source.split or "train")
-    for config in configs if wanted else ():
-        if config.get("config_name", "default") == (source.config or "default") or len(configs) == 1:
-            for split in config["splits"]:
-                if wanted and split["name"] == wanted[1] and (rows := int(split["num_examples"])) > 0:
-                    taken = int(wanted[2]) * (rows / 100 if wanted[3] else 1) if wanted[2] else rows
-                    yield min(rows, taken), float(split["num_bytes"]) / rows
+def _configs_in_card(card: bytes) -> list[Any]:
+    block = _DATASET_INFO.search(card.replace(b"\r\n", b"\n"))
+    if not block:
+        return []
+    info = yaml.load(block[0], getattr(yaml, "CSafeLoader", yaml.SafeLoader))["dataset_info"]
+    if isinstance(info, list):
+        return info
+    return [info]
+
+
+def _matching_splits(configs: list[Any], source: DataSource) -> Iterator[_SplitSize]:
+    wanted = _SPLIT.fullmatch(source.split or "train")
+    if not wanted:
+        return
+    for config in configs:
+        is_wanted = config.get("config_name", "default") == (source.config or "default")
+        if not is_wanted and len(configs) > 1:
+            continue
+        for split in config["splits"]:
+            if split["name"] != wanted["name"]:
+                continue
+            rows = int(split["num_examples"])
+            if rows > 0:
+                yield _SplitSize(_rows_in_slice(rows, wanted), float(split["num_bytes"]) / rows)
+
+
+def _rows_in_slice(rows: int, split: re.Match[str]) -> float:
+    if not split["end"]:
+        return rows
+    if split["percent"]:
+        return min(rows, int(split["end"]) * (rows / 100))
+    return min(rows, int(split["end"]))

@@ -1,33 +1,55 @@
-"""How many checkpoints a run writes, and the room that those take which it keeps."""
+"""How many checkpoints a run writes, and the disk space of those that it keeps."""
 
 import math
 
 from jobctl.core.store.spec import Interval, JobSpec
 from jobctl.login.estimate import states
-from jobctl.login.estimate.training import Training
+from jobctl.login.estimate.training import HALF_BYTES, Training
+from jobctl.login.estimate.workload import Steps
 
 
 def times_due(interval: Interval, steps: int, epoch_steps: float | None) -> int:
-    """With the last step, after which a run always saves and evaluates."""
-    every = interval.steps or 0
-    by_steps = (steps - 1) // (math.ceil(every * steps) if every < 1 else int(every)) if every else 0
-    by_epochs = int((steps - 1) // epoch_steps) if interval.epoch and epoch_steps else 0
-    return min(steps, by_steps + by_epochs + 1)
+    """How often a run saves or evaluates at this interval."""
+    times = 1  # always, after the last step
+    if interval.steps:
+        every = int(interval.steps)
+        if interval.steps < 1:  # a share of the run
+            every = math.ceil(interval.steps * steps)
+        times += (steps - 1) // every
+    if interval.epoch and epoch_steps:
+        times += int((steps - 1) // epoch_steps)
+    return min(steps, times)
 
 
-def disk_bytes(
-    spec: JobSpec, training: Training, steps: int | None, epoch_steps: float | None, long: bool
-) -> float | None:
-    """At its fullest, while one more is written. A `long` run also saves for recovery. model/ is only links."""
-    rule, evaluating = spec.saving, spec.evaluating
-    whole, weights = (states.checkpoint_bytes(training, resumable=each) for each in (True, False))
-    if steps is None and (rule.limit is None or rule.milestone_steps):
+def disk_bytes(spec: JobSpec, training: Training, steps: Steps, *, saves_for_recovery: bool) -> float | None:
+    """The run's disk space at its fullest, while one more checkpoint is written. model/ is only links."""
+    rule = spec.saving
+    if steps.total is None and (rule.limit is None or rule.milestone_steps):
         return None
-    wanted = math.inf if steps is None else times_due(rule.every, steps, epoch_steps)
-    most = wanted if rule.limit is None else min(wanted, rule.limit + 1 + bool(evaluating))  # the best stays too
-    total = most * (weights if rule.weights_only else whole)
-    total += whole * long * (2 if rule.weights_only else 1)
-    total += weights * (steps // rule.milestone_steps if steps and rule.milestone_steps else 0)
-    if evaluating and (evaluating.every or evaluating.baseline):  # the best, and one that waits for its evaluation
-        total += 2 * weights
-    return total + 2 * training.model.parameters * bool(spec.model.get("merge_lora"))
+    resumable_bytes = states.checkpoint_bytes(training, resumable=True)
+    weights_bytes = states.checkpoint_bytes(training, resumable=False)
+
+    total_bytes = _most_checkpoints(spec, steps) * states.checkpoint_bytes(training, resumable=not rule.weights_only)
+    if saves_for_recovery:
+        recovery_checkpoints = 2 if rule.weights_only else 1
+        total_bytes += recovery_checkpoints * resumable_bytes
+    if steps.total and rule.milestone_steps:
+        total_bytes += weights_bytes * (steps.total // rule.milestone_steps)
+    if spec.evaluating and (spec.evaluating.every or spec.evaluating.baseline):
+        total_bytes += 2 * weights_bytes  # the best, and one that waits for its evaluation
+    if spec.model.get("merge_lora"):
+        total_bytes += HALF_BYTES * training.model.parameters
+    return total_bytes
+
+
+def _most_checkpoints(spec: JobSpec, steps: Steps) -> float:
+    """The most scheduled checkpoints that exist at once."""
+    saves = math.inf
+    if steps.total is not None:
+        saves = times_due(spec.saving.every, steps.total, steps.per_epoch)
+    if spec.saving.limit is None:
+        return saves
+    kept = spec.saving.limit + 1  # with the one that is being written
+    if spec.evaluating:
+        kept += 1  # the best stays too
+    return min(saves, kept)

@@ -11,68 +11,106 @@ _PRESETS = ("zero2", "zero3", "zero2_offload", "zero3_offload")
 _MOST_RANKS = 512
 _LARGEST_HOST_GIB = 1000  # few nodes have more
 # A change must save this much to be worth making, and twice the GPUs are a longer wait.
-_FOR_A_CHANGE, _FOR_A_DOUBLING = 1.05, 1.15
+_PENALTY_PER_CHANGE = 1.05
+_PENALTY_PER_DOUBLING = 1.15
+_SIZES_COMPARED = 5  # numbers of GPUs, from the first on which anything fits
 
 Fits = Callable[[Training], bool]
 Cost = Callable[[Training], float]
 
 
 def remedy(start: Training, node_size: int, fits: Fits, step_s: Cost) -> Training | None:
-    """With the same global batch wherever the ranks divide it. LoRA trains another model, and so comes last."""
+    """The cheapest training that fits, with the same global batch wherever the ranks divide it."""
 
-    def cost(each: Training) -> float:
-        changes = (each.sharding != start.sharding, each.checkpointing != start.checkpointing)
-        penalty = _FOR_A_CHANGE ** (sum(changes) + (each.batch_size != start.batch_size))
-        penalty *= _FOR_A_DOUBLING ** ((each.ranks // start.ranks).bit_length() - 1)
-        return step_s(each) * each.ranks / each.global_batch_size * penalty
+    def cost(option: Training) -> float:
+        gpu_s_per_example = step_s(option) * option.ranks / option.global_batch_size
+        return gpu_s_per_example * _penalty(start, option)
 
-    for base in _methods(start):
-        by_size = (
-            list(fitting(each, presets_for(each), [start.checkpointing, True], fits))
-            for each in _larger(base, node_size)
-        )
-        nearest = itertools.islice(itertools.dropwhile(lambda found: not found, by_size), 5)
-        if found := [each for options in nearest for each in options]:
-            return min([each for each in found if each.global_batch_size == start.global_batch_size] or found, key=cost)
+    for method in _methods(start):
+        options = _options_on_fewest_gpus(method, node_size, fits)
+        if options:
+            with_same_batch = [option for option in options if option.global_batch_size == start.global_batch_size]
+            return min(with_same_batch or options, key=cost)
     return None
 
 
 def presets_for(training: Training) -> list[str | None]:
-    """None leaves the sharding as it is."""
+    """The presets worth trying. None leaves the sharding as it is."""
+    presets: list[str | None] = [None]
     if training.engine == "fsdp":
-        return [None]
-    usable = [name for name in _PRESETS if not (training.quantized_bits and "3" in name)]
-    return [None, *(name for name in usable if name != training.sharding)]
+        return presets
+    for preset in _PRESETS:
+        shards_quantized_weights = training.quantized_bits and preset.startswith("zero3")
+        if preset != training.sharding and not shards_quantized_weights:
+            presets.append(preset)
+    return presets
 
 
 def fitting(base: Training, presets: Iterable[str | None], checkpointing: list[bool], fits: Fits) -> Iterator[Training]:
-    """For each method, the largest batch that fits, up to that of `base`."""
+    """For each preset and choice of checkpointing, the largest batch that fits, up to that of `base`."""
     rows = base.batch_size * base.accumulation
-    for preset, recomputes in itertools.product(presets, dict.fromkeys(checkpointing)):
-        method = (base.under(preset) if preset else base)._replace(checkpointing=recomputes)
-        sizes = [size for size in range(base.batch_size, 0, -1) if rows % size == 0]
+    sizes = [size for size in range(base.batch_size, 0, -1) if rows % size == 0]
+    for preset, recomputes in itertools.product(presets, checkpointing):
+        method = base._replace(checkpointing=recomputes)
+        if preset:
+            method = method.with_preset(preset)
         options = [method._replace(batch_size=size, accumulation=rows // size) for size in sizes]
-        if fits(options[-1]) and memory.on_host_gib(method) <= _LARGEST_HOST_GIB:
-            yield next(filter(fits, options))
+        smallest = options[-1]
+        if fits(smallest) and memory.on_host_gib(method) <= _LARGEST_HOST_GIB:
+            yield next(option for option in options if fits(option))
+
+
+def largest_divisor(number: int, *, at_most: int) -> int:
+    return max(divisor for divisor in range(1, at_most + 1) if number % divisor == 0)
+
+
+def _penalty(start: Training, option: Training) -> float:
+    is_changed = [
+        option.sharding != start.sharding,
+        option.checkpointing != start.checkpointing,
+        option.batch_size != start.batch_size,
+    ]
+    doublings = (option.ranks // start.ranks).bit_length() - 1
+    return _PENALTY_PER_CHANGE ** is_changed.count(True) * _PENALTY_PER_DOUBLING**doublings
 
 
 def _methods(start: Training) -> Iterator[Training]:
+    """The user's own method, and then LoRA, which trains another model and so comes last."""
     yield start
-    if not start.adapter:
-        reference = start.reference and "pass"
-        yield start._replace(adapter=adapters.of(start.model, LORA), reference=reference)
+    if start.adapter:
+        return
+    with_lora = start._replace(adapter=adapters.of(start.model, LORA))
+    if start.reference:
+        with_lora = with_lora._replace(reference="pass")
+    yield with_lora
 
 
-def _larger(start: Training, node_size: int) -> Iterator[Training]:
+def _options_on_fewest_gpus(method: Training, node_size: int, fits: Fits) -> list[Training]:
+    checkpointing = [True]
+    if not method.checkpointing:
+        checkpointing = [False, True]
+    options: list[Training] = []
+    sizes_compared = 0
+    for base in _on_more_gpus(method, node_size):
+        options += fitting(base, presets_for(base), checkpointing, fits)
+        if options:
+            sizes_compared += 1
+        if sizes_compared == _SIZES_COMPARED:
+            break
+    return options
+
+
+def _on_more_gpus(start: Training, node_size: int) -> Iterator[Training]:
     """`start`, then on twice the GPUs again and again, filling a node first."""
-    each = start
-    while each.ranks <= max(_MOST_RANKS, start.ranks):
-        yield each
-        if each.ranks_per_node < node_size:
-            each = each._replace(ranks_per_node=min(node_size, 2 * each.ranks_per_node))
+    training = start
+    while training.ranks <= max(_MOST_RANKS, start.ranks):
+        yield training
+        if training.ranks_per_node < node_size:
+            training = training._replace(ranks_per_node=min(node_size, 2 * training.ranks_per_node))
         else:
-            each = each._replace(nodes=2 * each.nodes)
-        rows = max(1, start.global_batch_size // each.ranks)
-        size = max(size for size in range(1, start.batch_size + 1) if rows % size == 0)
-        generating = start.generation_rows * start.ranks // each.ranks or min(1, start.generation_rows)
-        each = each._replace(batch_size=size, accumulation=rows // size, generation_rows=generating)
+            training = training._replace(nodes=2 * training.nodes)
+        rows = max(1, start.global_batch_size // training.ranks)
+        batch_size = largest_divisor(rows, at_most=start.batch_size)
+        training = training._replace(batch_size=batch_size, accumulation=rows // batch_size)
+        if start.generation_rows:
+            training = training._replace(generation_rows=max(1, start.generation_rows * start.ranks // training.ranks))

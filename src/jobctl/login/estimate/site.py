@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from jobctl.core.store.spec import JobSpec, Shape
+from jobctl.core.store.spec import JobSpec
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.estimate import gpus, history, speed
 from jobctl.login.estimate.gpus import Gpu
@@ -25,43 +25,69 @@ class Site(NamedTuple):
     node_size: int | None
     whole_nodes: bool
     network_gbit: float
-    seen: list[Observation]
+    observations: list[Observation]
 
     def charged_gpus(self, nodes: int, gpus_per_node: int) -> int:
-        return nodes * max(gpus_per_node, (self.node_size or 0) * bool(self.whole_nodes and gpus_per_node))
+        if self.whole_nodes and self.node_size and gpus_per_node:
+            return nodes * max(gpus_per_node, self.node_size)
+        return nodes * gpus_per_node
 
-    def charged_for(self, shape: Shape) -> int:
-        return self.charged_gpus(shape.nodes, shape.gpus_per_node)
 
-
-def of(loaded: LoadedExperiment, spec: JobSpec, home: Path) -> Site:
-    profile, asked = loaded.profile, loaded.experiment.resources
-    entry = gpu_type_of(profile, asked.gpu_type)
-    gpu = gpus.described(asked.gpu_type, entry, asked.constraint, asked.partition) if spec.train.gpus else None
-    where = "local" if spec.backend == "local" else asked.partition
-    names = (Path(loaded.experiment.cluster or "").stem, spec.device, where, asked.constraint, asked.gpu_type)
-    place = " ".join(filter(None, [*names, f"{gpu.tflops:g}" if gpu and gpu.tflops else None]))
-    seen = history.observations(home, place)
-    timed_as = gpu if gpu and gpu.tflops else _STAND_IN
+def describe(loaded: LoadedExperiment, spec: JobSpec, home: Path) -> Site:
+    profile = loaded.profile
+    resources = loaded.experiment.resources
+    entry = gpu_type_of(profile, resources.gpu_type)
+    gpu = None
+    if spec.train.gpus:
+        gpu = gpus.described(resources.gpu_type, entry, resources.constraint, resources.partition)
+    place = _place_name(loaded, spec, gpu)
+    observations = history.observations(home, place)
+    timed_as = _STAND_IN
+    if gpu and gpu.tflops:
+        timed_as = gpu
     is_timed = timed_as is gpu
-    # Where the name says too little, the GPUs that earlier runs got do. The smallest counts.
-    met = min(((each.gpu_gib, each.gpu_name or "") for each in seen if each.gpu_gib), default=None)
-    if met and spec.train.gpus and not (gpu and gpu.memory_gib and not gpu.or_memory_gib):
-        gpu = (gpu or _STAND_IN)._replace(name=met[1], memory_gib=met[0], or_memory_gib=None)
+    if spec.train.gpus:
+        gpu = _with_observed_size(gpu, observations)
     return Site(
         place=place,
         gpu=gpu,
         on_gpu=bool(gpu or (spec.train.gpus and spec.device != "cpu")),
         timed_as=timed_as,
         is_timed=is_timed,
-        host_gib=_gib(asked.memory) if asked.memory else None,
+        host_gib=_host_gib(resources.memory),
         node_size=entry.resources.gpus_per_node or profile.resources.gpus_per_node,
         whole_nodes=profile.whole_nodes,
         network_gbit=profile.network_gbit or speed.NETWORK_GBIT,
-        seen=seen,
+        observations=observations,
     )
 
 
-def _gib(text: str) -> float:
-    """As SLURM reads --mem: MiB without a unit, and all that a node has for 0."""
-    return float(text.rstrip("KMGT")) * _GIB_IN.get(text[-1], _GIB_IN["M"]) or math.inf
+def _place_name(loaded: LoadedExperiment, spec: JobSpec, gpu: Gpu | None) -> str:
+    resources = loaded.experiment.resources
+    partition = "local" if spec.backend == "local" else resources.partition
+    profile_name = Path(loaded.experiment.cluster or "").stem
+    words = [profile_name, spec.device, partition, resources.constraint, resources.gpu_type]
+    if gpu and gpu.tflops:
+        words.append(f"{gpu.tflops:g}")
+    return " ".join(word for word in words if word)
+
+
+def _with_observed_size(gpu: Gpu | None, observations: list[Observation]) -> Gpu | None:
+    """The GPU with, where its name says too little, the memory of the smallest that earlier runs got."""
+    if gpu and gpu.memory_gib and not gpu.or_memory_gib:
+        return gpu
+    observed = [(run.gpu_gib, run.gpu_name or "") for run in observations if run.gpu_gib]
+    if not observed:
+        return gpu
+    memory_gib, name = min(observed)
+    return (gpu or _STAND_IN)._replace(name=name, memory_gib=memory_gib, or_memory_gib=None)
+
+
+def _host_gib(memory: str | None) -> float | None:
+    """resources.memory as SLURM reads --mem: MiB without a unit, and all that a node has for 0."""
+    if not memory:
+        return None
+    amount = float(memory.rstrip("KMGT"))
+    if amount == 0:
+        return math.inf
+    return amount * _GIB_IN.get(memory[-1], _GIB_IN["M"])

@@ -25,76 +25,120 @@ _PCIE_GB_S = 12
 
 def step_s(training: Training, usual: Batch, gpu: Gpu, network_gbit: float = NETWORK_GBIT) -> float:
     """One optimizer step, less any generating."""
-    passes = 3 + training.checkpointing + bool(training.reference)  # a backward pass is two
-    products = passes - bool(training.adapter)  # frozen weights need no gradient
-    computing = _computing_s(training, usual, gpu, products, passes)
-    matrices = sum(each.depth * len(each.linears) for each in training.model.stacks)
-    hooked = training.engine == "deepspeed" and training.stage == 3
-    launching = matrices * (_LAUNCH_S + _ZERO3_LAUNCH_S * hooked) * passes / 4
-    micro, exchanged = max(computing, launching), _link_s(training, gpu, network_gbit)
-    gradients, weights = training.trained * training.trained_bytes, states.weights_bytes(training)
-    each_pass, each_step = 0.0, 0.0
-    if training.stage == 3:
-        each_pass = (2 + bool(training.reference)) * weights + gradients
-    elif training.stage == 2:
-        each_pass, each_step = gradients, gradients
-    else:
-        each_step = 2 * gradients
-    fetching = 2 * weights / training.ranks / (_PCIE_GB_S * 1e9) * training.offloads_weights
-    micro = _overlapped(micro, each_pass * exchanged) + fetching
-    if training.offloads_optimizer:
-        stepping = training.trained * _OFFLOADED_S / training.nodes
-    else:
-        stepping = 3 * states.of(training).optimizer / (gpu.memory_gb_s * 1e9 * _MEMORY_REACHED)
-    return (training.accumulation - 1) * micro + _overlapped(micro, each_step * exchanged) + stepping
+    per_pass_bytes, per_step_bytes = _exchanged_bytes(training)
+    link_s_per_byte = _link_s_per_byte(training, gpu, network_gbit)
+    micro_batch_s = _overlapped_s(_micro_batch_s(training, usual, gpu), per_pass_bytes * link_s_per_byte)
+    if training.offloads_weights:  # they are fetched for the forward pass, and again for the backward pass
+        micro_batch_s += 2 * states.weights_bytes(training) / training.ranks / (_PCIE_GB_S * 1e9)
+    last_micro_batch_s = _overlapped_s(micro_batch_s, per_step_bytes * link_s_per_byte)
+    return (training.accumulation - 1) * micro_batch_s + last_micro_batch_s + _optimizer_s(training, gpu)
 
 
 def forward_s(training: Training, usual: Batch, gpu: Gpu) -> float:
     """One batch of an evaluation."""
-    passes = 1 + bool(training.reference)
-    return max(_computing_s(training, usual, gpu, passes, passes), training.model.depth * _DECODE_S * passes)
+    passes = 2 if training.reference else 1
+    launching_s = training.model.depth * _DECODE_S * passes
+    return max(_computing_s(training, usual, gpu, passes, passes), launching_s)
 
 
 def decode_s(training: Training, gpu: Gpu, *, vllm: bool = False) -> float:
     """One more token for each row of a batch, which reads all the weights."""
-    reading = states.weights_bytes(training) / (gpu.memory_gb_s * 1e9 * _MEMORY_REACHED)
-    return max(reading, training.model.depth * (_VLLM_DECODE_S if vllm else _DECODE_S))
+    reading_s = _traffic_s(states.weights_bytes(training), gpu)
+    layer_s = _VLLM_DECODE_S if vllm else _DECODE_S
+    return max(reading_s, training.model.depth * layer_s)
 
 
 def operations(training: Training, batch: Batch) -> tuple[float, float]:
-    """Of one forward pass: in products with weights, and in attention."""
-    model, products, attention = training.model, 0.0, 0.0
+    """The floating-point operations of one forward pass: in products with weights, and in attention."""
+    model = training.model
+    product_flops = 0.0
+    attention_flops = 0.0
     for layers in model.stacks:
-        length = batch.source_length if layers.on_source else batch.length
-        for part in layers.linears:
-            tokens = batch.source_length if part.reads == "source" else length
-            products += 2 * layers.depth * tokens * part.inputs * part.outputs * part.chosen
-        keys = length / (2 if layers.causal and not training.holds_scores else 1) + batch.source_length * layers.crosses
-        attention += 4 * layers.depth * length * keys * layers.query_width
-    products += 0 if model.labels else 2 * batch.length * model.hidden * model.vocabulary
-    return training.rows * products, training.rows * attention
+        length = batch.length_in(layers)
+        for linear in layers.linears:
+            tokens = batch.source_length if linear.reads == "source" else length
+            product_flops += 2 * layers.depth * tokens * linear.inputs * linear.outputs * linear.chosen
+        keys = length
+        if layers.causal and not training.holds_scores:  # the masked half is skipped
+            keys /= 2
+        if layers.crosses:
+            keys += batch.source_length
+        attention_flops += 4 * layers.depth * length * keys * layers.query_width
+    if not model.labels:
+        product_flops += 2 * batch.length * model.hidden * model.vocabulary
+    return training.rows * product_flops, training.rows * attention_flops
+
+
+def _micro_batch_s(training: Training, usual: Batch, gpu: Gpu) -> float:
+    """Forward and backward, at the pace of the GPU or of Python, whichever is slower."""
+    passes = 3  # a backward pass is two
+    if training.checkpointing:
+        passes += 1
+    if training.reference:
+        passes += 1
+    product_passes = passes
+    if training.adapter:  # frozen weights need no gradient
+        product_passes -= 1
+    matrices = sum(layers.depth * len(layers.linears) for layers in training.model.stacks)
+    matrix_launch_s = _LAUNCH_S
+    if training.is_zero3:
+        matrix_launch_s += _ZERO3_LAUNCH_S
+    launching_s = matrices * matrix_launch_s * passes / 4
+    return max(_computing_s(training, usual, gpu, product_passes, passes), launching_s)
+
+
+def _exchanged_bytes(training: Training) -> tuple[float, float]:
+    """The bytes that the ranks gather or scatter for each micro-batch, and once for each step."""
+    gradients_bytes = training.all_trained_bytes
+    if training.stage == 3:
+        gathers = 3 if training.reference else 2
+        return gathers * states.weights_bytes(training) + gradients_bytes, 0
+    if training.stage == 2:
+        return gradients_bytes, gradients_bytes
+    return 0, 2 * gradients_bytes
+
+
+def _optimizer_s(training: Training, gpu: Gpu) -> float:
+    if training.offloads_optimizer:
+        return training.trained * _OFFLOADED_S / training.nodes
+    return _traffic_s(3 * states.for_training(training).optimizer, gpu)
 
 
 def _computing_s(training: Training, batch: Batch, gpu: Gpu, product_passes: int, passes: int) -> float:
+    product_flops, attention_flops = operations(training, batch)
+    flops = product_flops * product_passes + attention_flops * passes / _ATTENTION_SPEED
+    arithmetic_s = flops / (_reached_tflops(training, gpu) * 1e12)
+
+    model = training.model
+    kept_bytes = sum(layers.depth * activations.layer_bytes(training, layers, batch) for layers in model.stacks)
+    weights_bytes = model.parameters * training.value_bytes
+    if training.autocasts or training.quantized_bits:  # weights that are cast or unpacked are written and read again
+        weights_bytes *= 3
+    moved_bytes = passes * (_TRAFFIC * kept_bytes + weights_bytes)
+    moved_bytes += _TRAFFIC * activations.for_batch(training, batch).logits_bytes
+    return arithmetic_s + _traffic_s(moved_bytes, gpu)
+
+
+def _reached_tflops(training: Training, gpu: Gpu) -> float:
     assert gpu.tflops
-    tflops = _FP32_REACHED * gpu.fp32_tflops
-    if training.half or (training.tf32 and gpu.has_bf16):
-        tflops = _PEAK_REACHED * gpu.tflops / (1 if training.half else 2)
-    products, attention = operations(training, batch)
-    arithmetic = (products * product_passes + attention * passes / _ATTENTION_SPEED) / (tflops * 1e12)
-    kept = sum(each.depth * activations.layer_bytes(training, each, batch) for each in training.model.stacks)
-    # Weights that are cast or unpacked are written and read again in each pass.
-    copies = 3 if training.autocasts or training.quantized_bits else 1
-    moved = passes * (_TRAFFIC * kept + copies * training.model.parameters * training.value_bytes)
-    moved += _TRAFFIC * activations.of(training, batch).logits
-    return arithmetic + moved / (gpu.memory_gb_s * 1e9 * _MEMORY_REACHED)
+    if training.half:
+        return _PEAK_REACHED * gpu.tflops
+    if training.tf32 and gpu.has_bf16:
+        return _PEAK_REACHED * gpu.tflops / 2
+    return _FP32_REACHED * gpu.fp32_tflops
 
 
-def _link_s(training: Training, gpu: Gpu, network_gbit: float) -> float:
-    """For each byte of a tensor that is gathered or scattered around a ring of all ranks."""
-    slowest_gb_s = min(gpu.link_gb_s, network_gbit / 8 * _NETWORK_REACHED) if training.nodes > 1 else gpu.link_gb_s
+def _traffic_s(moved_bytes: float, gpu: Gpu) -> float:
+    return moved_bytes / (gpu.memory_gb_s * 1e9 * _MEMORY_REACHED)
+
+
+def _link_s_per_byte(training: Training, gpu: Gpu, network_gbit: float) -> float:
+    """The time for each byte of a tensor that is gathered or scattered around a ring of all ranks."""
+    slowest_gb_s = gpu.link_gb_s
+    if training.nodes > 1:
+        slowest_gb_s = min(slowest_gb_s, network_gbit / 8 * _NETWORK_REACHED)
     return (training.ranks - 1) / training.ranks / (slowest_gb_s * 1e9)
 
 
-def _overlapped(computing_s: float, exchanging_s: float) -> float:
+def _overlapped_s(computing_s: float, exchanging_s: float) -> float:
     return computing_s + exchanging_s - _HIDDEN_SHARE * min(computing_s, exchanging_s)

@@ -28,7 +28,7 @@ class Question(NamedTuple):
 
 
 class Row(NamedTuple):
-    """Where nothing fits, the way that needs least, and no times."""
+    """The figures for one number of GPUs. Where nothing fits, it has the way that needs least, and no times."""
 
     gpus: int
     nodes: int
@@ -47,49 +47,80 @@ class Row(NamedTuple):
 
 
 def row(question: Question, gpus: int) -> Row:
-    gpu, length, nodes = question.gpu, question.length, math.ceil(gpus / question.node_size)
-    size = question.batch_size or 1
-    rows = max(1, question.global_batch_size // gpus // size) * size
-    size = question.batch_size or max(each for each in range(1, _LARGEST_BATCH + 1) if rows % each == 0)
-    base = question.training._replace(
-        nodes=nodes, ranks_per_node=gpus // nodes, batch_size=size, accumulation=rows // size
-    )
-    presets = [question.preset] if question.preset else search.presets_for(base)
-    checkpointing = [False, True] if question.checkpointing is None else [question.checkpointing]
-
-    def fits(training: Training, share: float = 1) -> bool:
-        return memory.on_gpu(training, length).total_gib <= share * (gpu.memory_gib or math.inf)
-
-    def fitting(share: float) -> list[Training]:
-        found = search.fitting(base, presets, checkpointing, lambda each: fits(each, share))
-        return [each for each in found if question.batch_size in (None, each.batch_size)]
-
-    def step_s(training: Training) -> float:
-        return speed.step_s(training, length, gpu if gpu.tflops else gpu._replace(tflops=1), question.network_gbit)
-
-    if options := fitting(memory.SAFE_SHARE) or fitting(1):
-        chosen = min(options, key=lambda each: step_s(each) * _SIMPLER_BY**each.stage)
+    base = _with_largest_batch(question, gpus)
+    options = _fitting(question, base, memory.SAFE_SHARE) or _fitting(question, base, 1)
+    if options:
+        chosen = min(options, key=lambda option: _step_s(question, option) * _SIMPLER_BY**option.stage)
     else:
-        smallest = base._replace(batch_size=question.batch_size or 1, accumulation=rows // (question.batch_size or 1))
-        # Offloading is left out here: it either does not fit, or needs more than a node has.
-        sharded = question.preset or ("zero2" if base.quantized_bits else "zero3")
-        chosen = smallest.under(sharded)._replace(checkpointing=checkpointing[-1])
-    steps = math.ceil(question.tokens / (chosen.global_batch_size * sum(length) * (1 + chosen.pairs)))
-    wall_s = duration.startup_s(chosen) + steps * step_s(chosen) if fits(chosen) and gpu.tflops else None
-    parts = memory.on_gpu(chosen, length)
+        chosen = _with_least_memory(question, base)
+
+    tokens_per_step = chosen.global_batch_size * question.length.total_length * chosen.sequences_per_example
+    steps = math.ceil(question.tokens / tokens_per_step)
+    fits = _fits(question, chosen, 1)
+    wall_time_s = None
+    gpu_hours = None
+    if fits and question.gpu.tflops:
+        expected_s = duration.startup_s(chosen) + steps * _step_s(question, chosen)
+        wall_time_s = Range.around(expected_s)
+        gpu_hours = Range.around(expected_s * gpus / 3600)
+    parts = memory.on_gpu(chosen, question.length)
     return Row(
         gpus=gpus,
-        nodes=nodes,
+        nodes=chosen.nodes,
         deepspeed=chosen.sharding,
         per_device_train_batch_size=chosen.batch_size,
         global_batch_size=chosen.global_batch_size,
         gradient_checkpointing=chosen.checkpointing,
         gpu_memory_gib=parts.total_gib,
         gpu_memory_parts_gib=parts,
-        fits=fits(chosen) if gpu.memory_gib else None,
+        fits=fits if question.gpu.memory_gib else None,
         host_memory_gib=memory.on_host_gib(chosen),
         checkpoint_gib=states.checkpoint_bytes(chosen, resumable=True) / GIB,
         steps=steps,
-        wall_time_s=Range.around(wall_s) if wall_s else None,
-        gpu_hours=Range.around(wall_s * gpus / 3600) if wall_s else None,
+        wall_time_s=wall_time_s,
+        gpu_hours=gpu_hours,
     )
+
+
+def _with_largest_batch(question: Question, gpus: int) -> Training:
+    nodes = math.ceil(gpus / question.node_size)
+    rows_per_rank = max(1, question.global_batch_size // gpus)
+    batch_size = question.batch_size or search.largest_divisor(rows_per_rank, at_most=_LARGEST_BATCH)
+    accumulation = max(1, rows_per_rank // batch_size)
+    return question.training._replace(
+        nodes=nodes, ranks_per_node=gpus // nodes, batch_size=batch_size, accumulation=accumulation
+    )
+
+
+def _with_least_memory(question: Question, base: Training) -> Training:
+    """The way that needs least. Offloading is left out: it either does not fit, or needs more than a node has."""
+    batch_size = question.batch_size or 1
+    most_sharded = "zero2" if base.quantized_bits else "zero3"
+    return base.with_preset(question.preset or most_sharded)._replace(
+        batch_size=batch_size,
+        accumulation=base.batch_size * base.accumulation // batch_size,
+        checkpointing=question.checkpointing is not False,
+    )
+
+
+def _fitting(question: Question, base: Training, share: float) -> list[Training]:
+    """The ways that the question allows and that fit in this share of a GPU."""
+    presets = search.presets_for(base)
+    if question.preset:
+        presets = [question.preset]
+    checkpointing = [False, True]
+    if question.checkpointing is not None:
+        checkpointing = [question.checkpointing]
+    options = search.fitting(base, presets, checkpointing, lambda option: _fits(question, option, share))
+    return [option for option in options if question.batch_size in (None, option.batch_size)]
+
+
+def _fits(question: Question, training: Training, share: float) -> bool:
+    return memory.on_gpu(training, question.length).total_gib <= share * (question.gpu.memory_gib or math.inf)
+
+
+def _step_s(question: Question, training: Training) -> float:
+    gpu = question.gpu
+    if not gpu.tflops:  # any speed will do to compare the ways
+        gpu = gpu._replace(tflops=1)
+    return speed.step_s(training, question.length, gpu, question.network_gbit)

@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from jobctl.login.estimate.adapters import Adapter
-from jobctl.login.estimate.model import Model
+from jobctl.login.estimate.model import Layers, Model
 
+FLOAT32_BYTES = 4
+HALF_BYTES = 2
 PRESETS = ("none", "zero1", "zero2", "zero3", "zero1_offload", "zero2_offload", "zero3_offload")
 
 
@@ -13,6 +15,15 @@ class Batch(NamedTuple):
 
     length: float
     source_length: float = 0  # an encoder's input
+
+    @property
+    def total_length(self) -> float:
+        return self.length + self.source_length
+
+    def length_in(self, layers: Layers) -> float:
+        if layers.on_source:
+            return self.source_length
+        return self.length
 
 
 class Training(NamedTuple):
@@ -53,36 +64,61 @@ class Training(NamedTuple):
         return self.batch_size * self.accumulation * self.ranks
 
     @property
+    def sequences_per_example(self) -> int:
+        return 2 if self.pairs else 1
+
+    @property
     def rows(self) -> int:
-        """In one forward pass."""
-        return self.batch_size * (1 + self.pairs)
+        """The sequences in one forward pass."""
+        return self.batch_size * self.sequences_per_example
 
     @property
     def trained(self) -> int:
-        return self.adapter.parameters if self.adapter else self.model.parameters
+        """The number of parameters that are trained."""
+        if self.adapter:
+            return self.adapter.parameters
+        return self.model.parameters
 
     @property
     def value_bytes(self) -> int:
-        """Of an activation."""
-        return 2 if self.half else 4
+        """The size of one value of an activation."""
+        return HALF_BYTES if self.half else FLOAT32_BYTES
+
+    @property
+    def residual_bytes(self) -> int:
+        """The size of one value between layers, which autocast leaves in float32."""
+        if self.autocasts:
+            return FLOAT32_BYTES
+        return self.value_bytes
 
     @property
     def weight_bytes(self) -> int:
-        """As the worker loads them: in 16 bits only if they are frozen, or DeepSpeed keeps the float32 copy."""
+        """The size of a weight as the worker loads it: 16 bits only if frozen, or DeepSpeed keeps the float32 copy."""
         if self.engine == "deepspeed":
             return self.value_bytes
-        return self.loaded_bytes or (self.value_bytes if self.adapter else 4)
+        if self.loaded_bytes:
+            return self.loaded_bytes
+        if self.adapter:
+            return self.value_bytes
+        return FLOAT32_BYTES
 
     @property
     def trained_bytes(self) -> int:
-        """PEFT keeps adapters in float32, unless TRL or DeepSpeed casts them."""
+        """The size of a trained weight. PEFT keeps adapters in float32, unless TRL or DeepSpeed casts them."""
         is_cast = self.engine == "deepspeed" or (self.quantized_bits and not self.has_float32_adapter)
-        return 4 if self.adapter and not is_cast else self.weight_bytes
+        if self.adapter and not is_cast:
+            return FLOAT32_BYTES
+        return self.weight_bytes
+
+    @property
+    def all_trained_bytes(self) -> int:
+        """The size of all trained weights, and so of all gradients."""
+        return self.trained * self.trained_bytes
 
     @property
     def autocasts(self) -> bool:
         """Whether float32 weights and their inputs are copied to 16 bits for each product."""
-        return self.half and self.weight_bytes == 4 and self.engine == "ddp"
+        return self.half and self.weight_bytes == FLOAT32_BYTES and self.engine == "ddp"
 
     @property
     def holds_scores(self) -> bool:
@@ -93,18 +129,28 @@ class Training(NamedTuple):
         return "flash" in (self.attention or "")
 
     @property
-    def sharding(self) -> str:
-        """As the `deepspeed` key would name it, or fsdp."""
-        if self.engine != "deepspeed":
-            return "fsdp" if self.engine == "fsdp" else "none"
-        return f"zero{self.stage}" + "_offload" * self.offloads_optimizer
+    def is_zero3(self) -> bool:
+        return self.engine == "deepspeed" and self.stage == 3
 
-    def under(self, preset: str) -> "Training":
-        offloads = preset.endswith("_offload")
+    @property
+    def sharding(self) -> str:
+        """The value of the `deepspeed` key that shards like this, or fsdp."""
+        if self.engine == "fsdp":
+            return "fsdp"
+        if self.engine != "deepspeed":
+            return "none"
+        if self.offloads_optimizer:
+            return f"zero{self.stage}_offload"
+        return f"zero{self.stage}"
+
+    def with_preset(self, preset: str) -> "Training":
+        """The same training under one of PRESETS."""
+        if preset == "none":
+            return self._replace(engine="ddp", stage=0, offloads_optimizer=False, offloads_weights=False, bucket=None)
         return self._replace(
-            engine="ddp" if preset == "none" else "deepspeed",
-            stage=0 if preset == "none" else int(preset[4]),
-            offloads_optimizer=offloads,
+            engine="deepspeed",
+            stage=int(preset.removeprefix("zero").removesuffix("_offload")),
+            offloads_optimizer=preset.endswith("_offload"),
             offloads_weights=preset == "zero3_offload",
             bucket=None,
         )

@@ -1,6 +1,7 @@
 """The command line. It parses and prints; each command is a module, loaded only when it is called."""
 
 import importlib
+import itertools
 import os
 import sys
 from typing import Any
@@ -9,6 +10,7 @@ import click
 
 import jobctl
 from jobctl.api import remote
+from jobctl.cli import output
 from jobctl.core import debug_log
 from jobctl.core.errors import JobctlError
 
@@ -20,7 +22,7 @@ _SECTIONS = {
     "Going on": ("resume", "eval", "rerun"),
     "Afterwards": ("compare", "report", "diff", "usage", "publish", "export", "clean"),
 }
-_COMMANDS = tuple(name for names in _SECTIONS.values() for name in names)
+_COMMANDS = tuple(itertools.chain(*_SECTIONS.values()))
 
 
 class _Commands(click.Group):
@@ -28,35 +30,33 @@ class _Commands(click.Group):
         return [*_COMMANDS]  # `list` here is a command's module, once that is loaded
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return _load(cmd_name) if cmd_name in _COMMANDS else None
+        if cmd_name not in _COMMANDS:
+            return None
+        return _load(cmd_name)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        command = args[1:] if args[:1] == ["--verbose"] else args
-        ctx.meta["args"] = [*command] if command and command[0] in _COMMANDS else []
+        ctx.meta["args"] = _command_words(args)
         return super().parse_args(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        width = max(map(len, _COMMANDS))
+        width = max(len(name) for name in _COMMANDS)
         for title, names in _SECTIONS.items():
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(width), _summary_of(name)) for name in names])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            if (code := remote.hand_over(ctx.meta["args"])) is not None:
-                raise SystemExit(code)
+            remote_exit_code = remote.hand_over(ctx.meta["args"])
+            if remote_exit_code is not None:
+                raise SystemExit(remote_exit_code)
             return super().invoke(ctx)
         except JobctlError as error:
-            from jobctl.cli import output
-
             output.message(str(error))
             raise SystemExit(error.exit_code) from None
         except BrokenPipeError:  # as under `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise SystemExit(0) from None
         except OSError as error:
-            from jobctl.cli import output
-
             output.echo(f"{error.filename or 'jobctl'}: {error.strerror or error}", err=True)
             raise SystemExit(1) from None
         except KeyboardInterrupt as interruption:
@@ -65,13 +65,22 @@ class _Commands(click.Group):
             raise SystemExit(130) from None
 
 
+def _command_words(args: list[str]) -> list[str]:
+    """A copy of the arguments from the command's name on, or none if they name no command."""
+    if args[:1] == ["--verbose"]:
+        args = args[1:]
+    if not args or args[0] not in _COMMANDS:
+        return []
+    return args.copy()
+
+
 def _load(name: str) -> click.Command:
     command: click.Command = importlib.import_module(f"jobctl.cli.{name}").command
     return command
 
 
 def _summary_of(name: str) -> str:
-    """The first sentence of its help, whole."""
+    """The first sentence of the command's help, whole."""
     return _load(name).get_short_help_str(limit=sys.maxsize)
 
 

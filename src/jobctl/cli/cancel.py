@@ -10,7 +10,8 @@ from jobctl.cli import options, output
 @options.as_json
 def command(run: str, cluster: str | None, as_json: bool) -> None:
     """End training and its evaluations at once. `save --stop` saves first."""
-    if group := jobctl.group(run, cluster=cluster):
+    group = jobctl.group(run, cluster=cluster)
+    if group:
         runs = jobctl.cancel_all(group.id, cluster=cluster)
         if as_json:
             output.print_json({"runs": runs})

@@ -33,44 +33,57 @@ def command(
         return
 
     def confirm(planned: "jobctl.Cleaning") -> bool:
-        _print(planned)
-        try:
-            return not dry_run and (yes or click.confirm("Remove them?", err=True))
-        except click.Abort:  # nobody is there to answer
-            output.message("")
+        _print_plan(planned)
+        if dry_run:
             return False
+        return yes or _ask()
 
-    done = jobctl.clean(runs, confirm=confirm, best_optimizer=best_optimizer, cluster=cluster)
-    if done.removed:
-        output.echo(f"Freed {short_size(done.freed_bytes)}.")
-    elif done.items:
+    cleaning = jobctl.clean(runs, confirm=confirm, best_optimizer=best_optimizer, cluster=cluster)
+    if cleaning.removed:
+        output.echo(f"Freed {short_size(cleaning.freed_bytes)}.")
+    elif cleaning.items:
         output.message("Nothing was removed; --yes removes without asking.")
     else:
-        _print_kept(done)
+        _print_kept(cleaning)
         output.echo("There is nothing to remove.")
 
 
-def _print(planned: "jobctl.Cleaning") -> None:
-    for run in dict.fromkeys(each.run for each in planned.items):
+def _ask() -> bool:
+    try:
+        return click.confirm("Remove them?", err=True)
+    except click.Abort:  # nobody is there to answer
+        output.message("")
+        return False
+
+
+def _print_plan(planned: "jobctl.Cleaning") -> None:
+    for run in dict.fromkeys(item.run for item in planned.items):
         click.secho(run or "of no run", bold=True)
         for kind, label in _LABELS.items():
-            if items := [each for each in planned.items if (each.run, each.kind) == (run, kind)]:
-                size = short_size(sum(each.freed_bytes for each in items))
-                _wrapped(f"  {label:<17}{size:>9}  ", ", ".join(os.path.basename(each.path) for each in items))
+            items = [item for item in planned.items if item.run == run and item.kind == kind]
+            if items:
+                size = short_size(sum(item.freed_bytes for item in items))
+                names = ", ".join(os.path.basename(item.path) for item in items)
+                _print_wrapped(f"  {label:<17}{size:>9}  ", names)
     _print_kept(planned)
     output.echo(f"This frees {short_size(planned.freed_bytes)}; files that stay linked elsewhere are not counted.")
-    if any(each.kind in ("optimizer", "checkpoint") for each in planned.items):
+    if any(item.kind in ("optimizer", "checkpoint") for item in planned.items):
         output.echo("`resume` and `start_from` cannot go on from the checkpoints listed.")
 
 
-def _print_kept(found: "jobctl.Cleaning") -> None:
-    if found.kept:
+def _print_kept(cleaning: "jobctl.Cleaning") -> None:
+    if cleaning.kept:
         click.secho("kept", bold=True)
-    for each in found.kept:
-        name = os.path.basename(each.path)
-        _wrapped(f"  {each.run or name}  ", each.reason if name == (each.run or name) else f"{name}: {each.reason}")
+    for item in cleaning.kept:
+        name = os.path.basename(item.path)
+        label = item.run or name
+        reason = item.reason
+        if label != name:
+            reason = f"{name}: {reason}"
+        _print_wrapped(f"  {label}  ", reason)
 
 
-def _wrapped(start: str, text: str) -> None:
-    lines = textwrap.wrap(output.visible(text), 80 - len(start), break_long_words=False, break_on_hyphens=False)
-    output.echo(start + f"\n{' ' * len(start)}".join(lines))
+def _print_wrapped(label: str, text: str) -> None:
+    lines = textwrap.wrap(output.visible(text), 80 - len(label), break_long_words=False, break_on_hyphens=False)
+    indent = " " * len(label)
+    output.echo(label + f"\n{indent}".join(lines))

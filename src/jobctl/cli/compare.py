@@ -16,41 +16,59 @@ from jobctl.core.units import counted
 @options.as_json
 def command(runs: tuple[str, ...], metric: str | None, cluster: str | None, as_json: bool) -> None:
     """Rank runs by a metric, with the settings that differ and their cost."""
-    found = jobctl.compare(runs, metric=metric, cluster=cluster)
+    comparison = jobctl.compare(runs, metric=metric, cluster=cluster)
     if as_json:
-        output.print_json(found)
+        output.print_json(comparison)
     else:
-        print_comparison(found)
+        print_comparison(comparison)
 
 
-def print_comparison(found: "jobctl.Comparison") -> None:
-    from jobctl.cli import tables
-
-    keys = list(found.runs[0].settings) if found.runs else []
-    last_parts = [key.rpartition(".")[2] for key in keys]
-    names = [part if last_parts.count(part) == 1 else key for key, part in zip(keys, last_parts, strict=True)]
-    rows = [
-        (
-            run.id,
-            *(_shown(run.settings[key]) for key in keys),
-            ("-" if run.score is None else f"{run.score:.4g}") + ("*" if run.missing_scores else ""),
-            run.step,
-            tables.state("halved" if run.cause == "halving" else run.state),
-            output.hours(run.gpu_hours.total),
-        )
-        for run in found.runs
-    ]
-    headings = ("RUN", *names, f"{found.metric or 'score'}>", "STEP>", "STATE", "GPU-H>")
-    tables.console().print(tables.table(headings, rows, wrapping=names))
-    better = f"; a {'higher' if found.higher_is_better else 'lower'} {found.metric} is better" if found.metric else ""
-    click.echo(f"\n{output.hours(found.gpu_hours)} GPU-hours in all{output.visible(better)}")
-    for run in found.runs:
+def print_comparison(comparison: "jobctl.Comparison") -> None:
+    _print_table(comparison)
+    total = f"{output.hours(comparison.gpu_hours)} GPU-hours in all"
+    if comparison.metric:
+        direction = "higher" if comparison.higher_is_better else "lower"
+        total += f"; a {direction} {output.visible(comparison.metric)} is better"
+    click.echo(f"\n{total}")
+    for run in comparison.runs:
         if run.missing_scores:
-            lacks = f"* {run.id} lacks {counted(len(run.missing_scores), 'score')}, so it may be better"
-            output.say(lacks + f"; `jobctl eval {run.id}` submits those that failed")
+            output.say(
+                f"* {run.id} lacks {counted(len(run.missing_scores), 'score')}, so it may be better; "
+                f"`jobctl eval {run.id}` submits those that failed"
+            )
 
 
-def _shown(value: Any) -> str | None:
-    if isinstance(value, str):
-        return os.path.basename(value) if os.path.isabs(value) else value
-    return None if value is None else json.dumps(value)
+def _print_table(comparison: "jobctl.Comparison") -> None:
+    from jobctl.cli import tables  # rich is slow to import
+
+    keys = list(comparison.runs[0].settings) if comparison.runs else []
+    rows = []
+    for run in comparison.runs:
+        settings = [_setting_text(run.settings[key]) for key in keys]
+        score = output.figure(run.score) or "-"
+        if run.missing_scores:
+            score += "*"
+        state = tables.state(output.state_name(run))
+        rows.append((run.id, *settings, score, run.step, state, output.hours(run.gpu_hours.total)))
+    names = [_short_key(key, keys) for key in keys]
+    headings = ("RUN", *names, f"{comparison.metric or 'score'}>", "STEP>", "STATE", "GPU-H>")
+    tables.console().print(tables.table(headings, rows, wrapping=names))
+
+
+def _short_key(key: str, keys: list[str]) -> str:
+    """The last part of a dotted key, unless another key ends in the same."""
+    last_parts = [other.rpartition(".")[2] for other in keys]
+    last_part = key.rpartition(".")[2]
+    if last_parts.count(last_part) > 1:
+        return key
+    return last_part
+
+
+def _setting_text(value: Any) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        return json.dumps(value)
+    if os.path.isabs(value):
+        return os.path.basename(value)
+    return value

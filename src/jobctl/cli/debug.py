@@ -1,7 +1,7 @@
 import click
 
 import jobctl
-from jobctl.cli import options, output
+from jobctl.cli import options, output, submitting
 
 
 @click.command("debug")
@@ -12,9 +12,10 @@ from jobctl.cli import options, output
 @options.cluster
 def command(file: str, overrides: tuple[str, ...], local: bool, no_check: bool, cluster: str | None) -> None:
     """Run one rank of the live code on a node, with this terminal."""
-    with output.reassuring():
+    with submitting.reporting_refusals():
         run = jobctl.debug(
             file, overrides, local=local, cluster=cluster, check=not no_check, command=options.command_line()
         )
     output.message(f"Run {run.id} {run.state}, after {output.hours(run.gpu_hours.total)} GPU-hours.")
-    raise SystemExit(0 if run.state == "completed" else 1)
+    if run.state != "completed":
+        raise SystemExit(1)

@@ -31,25 +31,29 @@ _SCALES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 @options.as_json
 def command(model: str, gpus: str | None, tokens: str | None, as_json: bool, **choices: Any) -> None:
     """Compare numbers of GPUs for a MODEL: a name on the hub, a folder or a config.json."""
-    found = jobctl.estimate_model(model, gpus=_counts(gpus), tokens=_amount(tokens), **choices)
+    estimate = jobctl.estimate_model(model, gpus=_parse_gpu_counts(gpus), tokens=_parse_tokens(tokens), **choices)
     if as_json:
-        output.print_json(found)
+        output.print_json(estimate)
     else:
-        output.echo("\n".join(estimates.table(found)))
+        output.echo("\n".join(estimates.table(estimate)))
 
 
-def _counts(text: str | None) -> list[int]:
+def _parse_gpu_counts(text: str | None) -> list[int]:
+    if not text:
+        return []
     try:
-        return [int(word) for word in text.split(",")] if text else []
+        return [int(word) for word in text.split(",")]
     except ValueError:
         raise refuse(f"--gpus cannot be {text!r}", "write it like 8, or 4,8,16") from None
 
 
-def _amount(text: str | None) -> float | None:
+def _parse_tokens(text: str | None) -> float | None:
     if text is None:
         return None
     scale = _SCALES.get(text[-1:].lower())
     try:
-        return float(text[:-1]) * scale if scale else float(text)
+        if scale:
+            return float(text[:-1]) * scale
+        return float(text)
     except ValueError:
         raise refuse(f"--tokens cannot be {text!r}", "write it like 500M, 2B or 2e9") from None

@@ -16,14 +16,18 @@ def command(run: str | None, overrides: tuple[str, ...], step: int | None, clust
     For example: jobctl eval RUN evaluation.metrics=[bleu]
     """
     run, overrides = options.run_and_overrides(run, overrides)
-    found = jobctl.evaluate(run, overrides, step=step, cluster=cluster, command=options.command_line())
+    evaluations = jobctl.evaluate(run, overrides, step=step, cluster=cluster, command=options.command_line())
     if as_json:
-        output.print_json({"evaluations": found})
+        output.print_json({"evaluations": evaluations})
+    elif not evaluations:
+        output.message("No evaluation is missing.")
     else:
-        for each in found:
-            job = f" as job {each.job_id}" if each.job_id else ""
-            output.echo(f"step {each.step}: {each.state}{job}" + (f" ({each.reason})" if each.reason else ""))
-        if not found:
-            output.message("No evaluation is missing.")
-    if any(each.state == "failed" for each in found):
+        for evaluation in evaluations:
+            line = f"step {evaluation.step}: {evaluation.state}"
+            if evaluation.job_id:
+                line += f" as job {evaluation.job_id}"
+            if evaluation.reason:
+                line += f" ({evaluation.reason})"
+            output.echo(line)
+    if any(evaluation.state == "failed" for evaluation in evaluations):
         raise SystemExit(1)

@@ -26,16 +26,22 @@ def command(
     as_json: bool,
 ) -> None:
     """Write an archive that reruns on another cluster, and a model card."""
-    done = jobctl.export(run, target, with_inputs=with_inputs, with_model=with_model, force=force, cluster=cluster)
-    output.print_notes(done.notes)
+    exported = jobctl.export(run, target, with_inputs=with_inputs, with_model=with_model, force=force, cluster=cluster)
+    output.print_notes(exported.notes)
     if as_json:
-        output.print_json(done)
+        output.print_json(exported)
         return
-    archive, card = (output.visible(path.removeprefix(f"{Path.cwd()}/")) for path in (done.archive, done.model_card))
-    output.echo(f"archive     {archive} ({short_size(done.size_bytes)})\nmodel card  {card}")
-    for each in done.left_out:
-        size = "" if each.size_bytes is None else f" ({short_size(each.size_bytes)})"
-        advice = f"{each.option} packs it" if each.option else f"it {each.reason}"
-        output.echo(output.visible(f"left out    {each.key}{size}: {advice}"))
-        output.echo(f"            {output.visible(each.path)}")
-    output.message(f"Repeat it with `jobctl rerun {shlex.quote(Path(done.archive).name)} --cluster NAME`.")
+    output.echo(f"archive     {_short_path(exported.archive)} ({short_size(exported.size_bytes)})")
+    output.echo(f"model card  {_short_path(exported.model_card)}")
+    for item in exported.left_out:
+        name = item.key
+        if item.size_bytes is not None:
+            name += f" ({short_size(item.size_bytes)})"
+        advice = f"{item.option} packs it" if item.option else f"it {item.reason}"
+        output.echo(output.visible(f"left out    {name}: {advice}"))
+        output.echo(f"            {output.visible(item.path)}")
+    output.message(f"Repeat it with `jobctl rerun {shlex.quote(Path(exported.archive).name)} --cluster NAME`.")
+
+
+def _short_path(path: str) -> str:
+    return output.visible(path.removeprefix(f"{Path.cwd()}/"))

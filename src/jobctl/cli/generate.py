@@ -1,7 +1,7 @@
 import click
 
 import jobctl
-from jobctl.cli import options, output, watching
+from jobctl.cli import options, submitting
 
 
 @click.command("generate")
@@ -32,7 +32,7 @@ def command(
     MODEL is a run, whose best checkpoint is used, a hub id or a folder. The output is JSONL: each row of FILE with
     its `generation`. Set generation.max_new_tokens=512 or generation.temperature=0.7, for example.
     """
-    with output.reassuring():
+    with submitting.reporting_refusals():
         runs = jobctl.generate(
             model,
             file,
@@ -44,4 +44,4 @@ def command(
             force=force,
             command=options.command_line(),
         )
-    watching.announce(runs, wait=wait, as_json=as_json)
+    submitting.announce_run(runs, wait=wait, as_json=as_json)

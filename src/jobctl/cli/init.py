@@ -10,11 +10,14 @@ from jobctl.cli import options, output
 @options.as_json
 def command(folder: str, name: str | None, as_json: bool) -> None:
     """Write a profile for this cluster, and a first experiment."""
-    made = jobctl.init(folder, name=name)
+    initialised = jobctl.init(folder, name=name)
     if as_json:
-        output.print_json(made)
+        output.print_json(initialised)
         return
-    for verb, paths in (("wrote", made.written), ("kept your", made.kept)):
-        for path in paths:
-            output.echo(f"{verb} {path}")
-    output.message(f"Read clusters/{made.cluster}.yaml, then run `jobctl doctor` and `jobctl submit first.yaml`.")
+    for path in initialised.written:
+        output.echo(f"wrote {path}")
+    for path in initialised.kept:
+        output.echo(f"kept your {path}")
+    output.message(
+        f"Read clusters/{initialised.cluster}.yaml, then run `jobctl doctor` and `jobctl submit first.yaml`."
+    )

@@ -22,18 +22,27 @@ _HEADINGS = {
 @options.as_json
 def command(kind: str | None, cluster: str | None, as_json: bool) -> None:
     """List tasks, metrics, rewards, preprocess functions and more."""
-    found = {name: entries for name, entries in jobctl.registry(cluster=cluster).items() if kind in (None, name)}
+    registry = jobctl.registry(cluster=cluster)
+    if kind:
+        registry = {kind: registry[kind]}
     if as_json:
-        output.print_json(found)
+        output.print_json(registry)
         return
-    for name, entries in found.items():
+    for name, entries in registry.items():
         click.secho(f"{name} ({_HEADINGS[name]})", bold=True)
         if entries and entries[0].summary:
-            for each in entries:
-                arrow = {True: "↑ ", False: "↓ ", None: ""}[each.higher_is_better]
-                output.say(f"  {each.name:<16} {arrow}{each.summary}", 19)
+            for entry in entries:
+                output.say(f"  {entry.name:<16} {_arrow(entry)}{entry.summary}", 19)
         else:
-            names = ", ".join(each.name for each in entries) or "transformers is not installed for the job's Python"
+            names = ", ".join(entry.name for entry in entries) or "transformers is not installed for the job's Python"
             click.echo(textwrap.fill(names, 80, initial_indent="  ", subsequent_indent="  "))
         click.echo()
     output.message("Name your own as file.py:function or module:function, or offer them as a package's entry points.")
+
+
+def _arrow(entry: "jobctl.Entry") -> str:
+    if entry.higher_is_better is None:
+        return ""
+    if entry.higher_is_better:
+        return "↑ "
+    return "↓ "

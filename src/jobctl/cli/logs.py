@@ -34,7 +34,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Print a run's output. The supervisor's remarks go to stderr."""
-    bar = _OpenLine()
+    bar = _UnfinishedBar()
     pieces = jobctl.logs(
         run,
         follow=follow,
@@ -48,31 +48,34 @@ def command(
         cluster=cluster,
     )
     if as_json:
-        output.print_json({"lines": "".join(piece.text for piece in pieces if not piece.from_supervisor).splitlines()})
+        text = "".join(piece.text for piece in pieces if not piece.from_supervisor)
+        output.print_json({"lines": text.splitlines()})
         return
     for piece in pieces:
         bar.wipe()
         click.echo(piece.text, nl=False, err=piece.from_supervisor, color=raw)
 
 
-class _OpenLine:
+class _UnfinishedBar:
     """A progress bar that is still being drawn: in place on a terminal, and else now and then on stderr."""
 
     def __init__(self) -> None:
         self._drawn = False
-        self._said, self._said_at = "", time.monotonic()
+        self._last_printed = ""
+        self._printed_at = time.monotonic()
 
     def show(self, line: str) -> None:
         line = output.visible(click.unstyle(line).expandtabs())
         if sys.stdout.isatty():
-            from rich.cells import set_cell_size
+            from rich.cells import set_cell_size  # slow to import
 
             self.wipe()
             click.echo(set_cell_size(line, shutil.get_terminal_size().columns - 1).rstrip(), nl=False)
             self._drawn = True
-        elif line != self._said and time.monotonic() - self._said_at >= _BAR_IN_A_PIPE_EVERY_S:
+        elif line != self._last_printed and time.monotonic() - self._printed_at >= _BAR_IN_A_PIPE_EVERY_S:
             output.message(line)
-            self._said, self._said_at = line, time.monotonic()
+            self._last_printed = line
+            self._printed_at = time.monotonic()
 
     def wipe(self) -> None:
         if self._drawn:

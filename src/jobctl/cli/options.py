@@ -1,4 +1,4 @@
-"""What several commands take."""
+"""The arguments and options that several commands share."""
 
 import os
 import re
@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING
 
 import click
 
+from jobctl.core.errors import JobctlError
+
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
 
 def complete_run(context: click.Context, parameter: click.Parameter, start: str) -> "list[CompletionItem]":
     """The names and ids of runs, sweeps and pipelines. Where none fits: files, such as a log or a run's folder."""
-    from click.shell_completion import CompletionItem
+    from click.shell_completion import CompletionItem  # only a shell that completes pays for these
 
     from jobctl.api.completion import complete
-    from jobctl.core.errors import JobctlError
 
     try:
         words = complete(start, cluster=context.params.get("cluster"))
@@ -50,6 +51,12 @@ def command_line() -> list[str]:
 
 
 def run_and_overrides(run: str | None, overrides: tuple[str, ...]) -> tuple[str | None, tuple[str, ...]]:
-    """Where the run may be left out, the first word can be an override."""
-    is_override = run is not None and "=" in run and "/" not in run.partition("=")[0] and not os.path.isdir(run)
-    return (None, (run, *overrides)) if run and is_override else (run, overrides)
+    """The run and the overrides. Where the run is left out, click has taken the first override for it."""
+    if run is not None and _is_override(run):
+        return None, (run, *overrides)
+    return run, overrides
+
+
+def _is_override(word: str) -> bool:
+    key, equals, _ = word.partition("=")
+    return bool(equals) and "/" not in key and not os.path.isdir(word)

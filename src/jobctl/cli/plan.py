@@ -5,7 +5,8 @@ import click
 import jobctl
 from jobctl.cli import options, output
 
-_MOST_LISTED, _LISTED_IN_SUMMARY = 40, 8
+_MOST_LISTED = 40
+_LISTED_IN_SUMMARY = 8
 
 
 @click.command("plan")
@@ -20,66 +21,95 @@ def command(
     file: str, overrides: tuple[str, ...], full: bool, local: bool, no_check: bool, cluster: str | None, as_json: bool
 ) -> None:
     """Show what the model will see, what the run will need and cost, and when it may start."""
-    print_plans(jobctl.plan(file, overrides, cluster=cluster, local=local, check=not no_check), as_json, full=full)
+    plans = jobctl.plan(file, overrides, cluster=cluster, local=local, check=not no_check)
+    print_plans(plans, as_json, full=full)
 
 
 def print_plans(plans: "list[jobctl.Plan]", as_json: bool, *, full: bool = False) -> None:
-    notes = list(dict.fromkeys(note for plan in plans for note in plan.notes))
+    notes = []
+    for plan in plans:
+        notes += plan.notes
+    notes = list(dict.fromkeys(notes))
     if as_json:
         output.print_notes(notes)
         output.print_json({"runs": plans})
         return
-    from jobctl.cli import plan_summary
 
-    for plan in plans[:1]:
-        if full:
-            _print_files(plan)
-        output.echo("\n".join(plan_summary.lines(plan, full=full)))
-        warnings = plan.estimate["warnings"] if plan.estimate else []
-        notes += [warning for warning in warnings if warning not in notes]
+    if plans:
+        first = plans[0]
+        _print_plan(first, full=full)
+        if first.estimate:
+            notes += [warning for warning in first.estimate["warnings"] if warning not in notes]
     if len(plans) > 1:
-        _print_all(plans, _MOST_LISTED if full else _LISTED_IN_SUMMARY)
-    output.message("Nothing was submitted." + ("" if full else " `jobctl plan --full` adds the scripts and configs."))
+        _print_table(plans, _MOST_LISTED if full else _LISTED_IN_SUMMARY)
+        _print_total(plans)
+    if full:
+        output.message("Nothing was submitted.")
+    else:
+        output.message("Nothing was submitted. `jobctl plan --full` adds the scripts and configs.")
     output.print_notes(notes)  # last, where they stay on the screen
 
 
+def _print_plan(plan: "jobctl.Plan", *, full: bool) -> None:
+    from jobctl.cli import plan_summary  # it loads YAML and the data readers, which `--help` does without
+
+    if full:
+        _print_files(plan)
+    output.echo("\n".join(plan_summary.lines(plan, full=full)))
+
+
 def _print_files(plan: "jobctl.Plan") -> None:
-    from jobctl.login.config.dump import to_yaml
+    from jobctl.login.config.dump import to_yaml  # slow to import
 
-    parts = {
-        "experiment.yaml": to_yaml(plan.experiment),
-        "deepspeed.json": plan.deepspeed and json.dumps(plan.deepspeed, indent=1) + "\n",
-        "eval.sbatch": plan.eval_script,
-        "train.sbatch": plan.script,
-    }
-    for name, text in parts.items():
-        if text:
-            _heading(name)
-            output.echo(text)
-    _heading("summary")
+    _print_file("experiment.yaml", to_yaml(plan.experiment))
+    if plan.deepspeed:
+        _print_file("deepspeed.json", json.dumps(plan.deepspeed, indent=1) + "\n")
+    _print_file("eval.sbatch", plan.eval_script)
+    _print_file("train.sbatch", plan.script)
+    _print_heading("summary")
 
 
-def _print_all(plans: "list[jobctl.Plan]", most: int) -> None:
-    from jobctl.cli import tables
-
-    _heading(f"{len(plans)} runs; the first is above, and --json has each")
-    costs = [(plan.estimate or {}).get("gpu_hours") for plan in plans]
-    rows = [
-        (
-            plan.experiment["name"],
-            plan.experiment["task"],
-            plan.experiment["resources"]["nodes"] * plan.experiment["resources"]["gpus_per_node"],
-            {True: "yes", False: "NO"}.get((plan.estimate or {}).get("fits", "")),
-            cost and output.hours(cost["expected"]),
-        )
-        for plan, cost in zip(plans, costs, strict=True)
-    ]
-    tables.console().print(tables.table(("NAME", "TASK", "GPUS>", "FITS", "GPU-H>"), rows[:most], wrapping=["NAME"]))
-    if known := list(filter(None, costs)):
-        low, expected, high = (output.hours(sum(cost[end] for cost in known)) for end in ("low", "expected", "high"))
-        which = "in all" if len(known) == len(plans) else f"for the {len(known)} with an estimate"
-        output.echo(f"\n{expected} GPU-hours ({low} to {high}) {which}, if each trains to its end")
+def _print_file(name: str, text: str | None) -> None:
+    if text:
+        _print_heading(name)
+        output.echo(text)
 
 
-def _heading(name: str) -> None:
+def _print_table(plans: "list[jobctl.Plan]", most_rows: int) -> None:
+    from jobctl.cli import tables  # rich is slow to import
+
+    _print_heading(f"{len(plans)} runs; the first is above, and --json has each")
+    rows = [_row(plan) for plan in plans[:most_rows]]
+    tables.console().print(tables.table(("NAME", "TASK", "GPUS>", "FITS", "GPU-H>"), rows, wrapping=["NAME"]))
+
+
+def _row(plan: "jobctl.Plan") -> tuple[object, ...]:
+    resources = plan.experiment["resources"]
+    estimate = plan.estimate or {}
+    fits = None
+    if estimate.get("fits") is not None:
+        fits = "yes" if estimate["fits"] else "NO"
+    gpu_hours = None
+    if estimate.get("gpu_hours"):
+        gpu_hours = output.hours(estimate["gpu_hours"]["expected"])
+    gpus = resources["nodes"] * resources["gpus_per_node"]
+    return plan.experiment["name"], plan.experiment["task"], gpus, fits, gpu_hours
+
+
+def _print_total(plans: "list[jobctl.Plan]") -> None:
+    costs = [plan.estimate["gpu_hours"] for plan in plans if plan.estimate and plan.estimate["gpu_hours"]]
+    if not costs:
+        return
+
+    def total(end: str) -> str:
+        return output.hours(sum(cost[end] for cost in costs))
+
+    scope = "in all"
+    if len(costs) < len(plans):
+        scope = f"for the {len(costs)} with an estimate"
+    span = f"{total('low')} to {total('high')}"
+    output.echo(f"\n{total('expected')} GPU-hours ({span}) {scope}, if each trains to its end")
+
+
+def _print_heading(name: str) -> None:
     click.secho(f"── {name} ".ljust(60, "─"), bold=True)

@@ -18,66 +18,81 @@ Json = dict[str, Any]
 _SHOWN_SAMPLES = 2
 _SAMPLE_CHARACTERS = 210
 _SHOWN_STARTS = 3
-_PAIRS_SECOND = re.compile(r"\n(?=rejected: )")
+_BEFORE_REJECTED = re.compile(r"\n(?=rejected: )")  # between the two answers of a pair
 
 
 def lines(plan: "Plan", *, full: bool) -> list[str]:
     experiment = plan.experiment
-    found = [f"{output.visible(experiment['name'])}: {_work(experiment)}"]
-    found += estimates.field("resources", _resources(experiment))
+    text = [f"{output.visible(experiment['name'])}: {_work(experiment)}"]
+    text += estimates.field("resources", _resources(experiment))
     if plan.estimate:
-        found += estimates.lines(plan.estimate, full=full)
+        text += estimates.lines(plan.estimate, full=full)
     elif plan.no_estimate:
-        found += estimates.field("estimate", f"none: {plan.no_estimate}")
-    starts = plan.starts if full else sorted(plan.starts, key=lambda start: not start["chosen"])[:_SHOWN_STARTS]
-    for index, start in enumerate(starts):
-        found += estimates.field("" if index else "may start", _start(start))
+        text += estimates.field("estimate", f"none: {plan.no_estimate}")
+    starts = plan.starts
+    if not full:
+        starts = sorted(starts, key=lambda start: not start["chosen"])[:_SHOWN_STARTS]
+    text += estimates.list_field("may start", [_start(start) for start in starts])
     if plan.tokens:
-        found += estimates.field("tokens", _tokens(plan.tokens))
+        text += estimates.field("tokens", _tokens(plan.tokens))
     elif plan.no_tokens:
-        found += estimates.field("tokens", f"not counted: {plan.no_tokens}")
-    return [*found, *_samples(plan.samples, full=full)]
+        text += estimates.field("tokens", f"not counted: {plan.no_tokens}")
+    return text + _samples(plan.samples, full=full)
 
 
 def _work(experiment: Json) -> str:
-    task = experiment["task"]
+    """The run in a few words, such as: sft of org/model on rows.jsonl."""
+    text = experiment["task"]
     subject = experiment.get("script") or experiment.get("module") or experiment.get("model", {}).get("name")
-    sources = experiment.get("data", {}).get(input_key(task)) or []
-    names = [each["name"] if isinstance(each, dict) else each for each in _as_list(sources)]
-    words = [task, *(["of", _short(subject)] if subject else [])]
-    if names:
-        words += ["on", _short(names[0]) if len(names) == 1 else f"{len(names)} sources"]
-    return output.visible(" ".join(words))
+    if subject:
+        text += f" of {_short_name(subject)}"
+    sources = experiment.get("data", {}).get(input_key(experiment["task"])) or []
+    if not isinstance(sources, list):
+        sources = [sources]
+    if len(sources) > 1:
+        text += f" on {len(sources)} sources"
+    elif sources:
+        text += f" on {_source_name(sources[0])}"
+    return output.visible(text)
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _source_name(source: Json | str) -> str:
+    if isinstance(source, dict):
+        return _short_name(source["name"])
+    return _short_name(source)
 
 
-def _short(name: str) -> str:
-    return label(Path(name)) if os.path.isabs(name) else name
+def _short_name(name: str) -> str:
+    if os.path.isabs(name):
+        return label(Path(name))
+    return name
 
 
 def _resources(experiment: Json) -> str:
     resources = experiment["resources"]
-    gpus = counted(resources["gpus_per_node"], " ".join(filter(None, [resources.get("gpu_type"), "GPU"])))
-    parts = [f"{counted(resources['nodes'], 'node')} with {gpus}"]
+    gpu = "GPU"
+    if resources.get("gpu_type"):
+        gpu = f"{resources['gpu_type']} GPU"
+    parts = [f"{counted(resources['nodes'], 'node')} with {counted(resources['gpus_per_node'], gpu)}"]
     parts += [f"{key} {resources[key]}" for key in ("time", "partition", "account") if key in resources]
     return ", ".join(parts)
 
 
 def _start(start: Json) -> str:
-    moment = output.local_time(start["expected_start"]) or "unknown"
+    text = f"{start['partition']}: {output.local_time(start['expected_start']) or 'unknown'}"
     remarks = [name for name in ("chosen", "preemptable") if start[name]]
-    return f"{start['partition']}: {moment}" + (f" ({', '.join(remarks)})" if remarks else "")
+    if remarks:
+        text += f" ({', '.join(remarks)})"
+    return text
 
 
 def _tokens(tokens: Json) -> str:
-    rows = f"{tokens['counted_rows']:,} rows"
     if tokens["rows"] is None:
-        rows = f"{rows} from the start"
+        rows = f"{tokens['counted_rows']:,} rows from the start"
     elif tokens["rows"] != tokens["counted_rows"]:
         rows = f"{tokens['counted_rows']:,} of {tokens['rows']:,} rows"
+    else:
+        rows = f"{tokens['counted_rows']:,} rows"
     text = f"mean {tokens['mean']:,.0f} and longest {tokens['longest']:,}, in {rows}"
     if tokens["max_length"] is None:
         return text
@@ -87,11 +102,19 @@ def _tokens(tokens: Json) -> str:
 def _samples(texts: list[str], *, full: bool) -> list[str]:
     if not texts:
         return []
-    has_loss = any("⟦" in text for text in texts)
-    found = [f"The model will see{', with loss on ' + samples.bracketed('…') if has_loss else ''}:"]
-    shown_count = 1 if _PAIRS_SECOND.search(texts[0]) else _SHOWN_SAMPLES
-    for number, text in enumerate(texts if full else texts[:shown_count], 1):
-        for index, part in enumerate(_PAIRS_SECOND.split(text)):
-            shown = part if full else samples.shortened(part, _SAMPLE_CHARACTERS)
-            found.append(f"  {'' if index else number:<2} {output.visible(shown)}")
-    return found
+    heading = "The model will see:"
+    if any("⟦" in text for text in texts):
+        heading = f"The model will see, with loss on {samples.bracketed('…')}:"
+    if not full:
+        is_pair = _BEFORE_REJECTED.search(texts[0])
+        texts = texts[:1] if is_pair else texts[:_SHOWN_SAMPLES]
+
+    sample_lines = [heading]
+    for number, text in enumerate(texts, 1):
+        margin = str(number)
+        for part in _BEFORE_REJECTED.split(text):
+            if not full:
+                part = samples.shortened(part, _SAMPLE_CHARACTERS)
+            sample_lines.append(f"  {margin:<2} {output.visible(part)}")
+            margin = ""
+    return sample_lines

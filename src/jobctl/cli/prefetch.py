@@ -17,4 +17,7 @@ def command(file: str, overrides: tuple[str, ...], cluster: str | None, as_json:
         return
     for pin in pins:
         output.echo(f"{pin.kind} {pin.name} at {pin.revision[:12]}: {pin.path}")
-    output.message("Submissions now use these commits." if pins else "It names no model or data on the hub.")
+    if pins:
+        output.message("Submissions now use these commits.")
+    else:
+        output.message("It names no model or data on the hub.")

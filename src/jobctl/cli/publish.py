@@ -13,11 +13,11 @@ from jobctl.core.units import counted
 @options.as_json
 def command(run: str | None, to: str | None, private: bool, cluster: str | None, as_json: bool) -> None:
     """Push the model to the hub, and sync offline Weights & Biases runs."""
-    done = jobctl.publish(run, to=to, private=private or None, cluster=cluster)
+    published = jobctl.publish(run, to=to, private=private or None, cluster=cluster)
     if as_json:
-        output.print_json(done)
+        output.print_json(published)
         return
-    if done.commit:
-        output.echo(f"Pushed {done.repository} at {done.commit[:12]}")
-    if done.wandb_runs:
-        output.echo(f"Synced {counted(done.wandb_runs, 'attempt')} to Weights & Biases")
+    if published.commit:
+        output.echo(f"Pushed {published.repository} at {published.commit[:12]}")
+    if published.wandb_runs:
+        output.echo(f"Synced {counted(published.wandb_runs, 'attempt')} to Weights & Biases")

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 import click
 
 import jobctl
-from jobctl.cli import options, output, watching
+from jobctl.cli import options, output, submitting
+from jobctl.cli.plan import print_plans
 
 if TYPE_CHECKING:
     from jobctl.login.reproduce.rerun_original import Difference
@@ -37,10 +38,8 @@ def command(
 ) -> None:
     """Repeat a run from its record and snapshots."""
     run, overrides = options.run_and_overrides(run, overrides)
-    with output.reassuring():
+    with submitting.reporting_refusals():
         if dry_run:
-            from jobctl.cli.plan import print_plans
-
             (plan,) = jobctl.rerun(
                 run,
                 overrides,
@@ -65,35 +64,32 @@ def command(
             command=options.command_line(),
         )
     _print_differences(started.original, started.differences)
-    watching.announce([started], wait=wait, as_json=as_json)
+    submitting.announce_run([started], wait=wait, as_json=as_json)
 
 
-def _print_differences(original: str, found: "list[Difference]") -> None:
-    packages = [each for each in found if each.kind == "packages"]
-    changed = [each for each in found if not each.held and each not in packages[_MOST_PACKAGES:]]
-    held = [each for each in found if each.held]
+def _print_differences(original: str, differences: "list[Difference]") -> None:
+    packages = [difference for difference in differences if difference.kind == "packages"]
+    unlisted = packages[_MOST_PACKAGES:]
+    changed = [difference for difference in differences if not difference.held and difference not in unlisted]
+    held = [difference for difference in differences if difference.held]
     if held:
         output.message("Changed since, but repeated as recorded:")
-        _print_each(held)
+        _print_list(held)
     if not changed:
         output.message(f"Apart from any overrides, nothing was found to differ from run {original}.")
         return
     output.message(f"Differs from run {original}:")
-    _print_each(changed)
-    if packages[_MOST_PACKAGES:]:
-        output.message(f"  and {len(packages) - _MOST_PACKAGES} more packages, which --json lists")
+    _print_list(changed)
+    if unlisted:
+        output.message(f"  and {len(unlisted)} more packages, which --json lists")
 
 
-def _print_each(found: "list[Difference]") -> None:
-    for each in found:
-        text = output.visible(f"{each.kind:<9}{'' if each.name == each.kind else f'{each.name}: '}{each.detail}")
-        output.message(
-            textwrap.fill(
-                text,
-                80,
-                initial_indent="  ",
-                subsequent_indent=" " * 11,
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
-        )
+def _print_list(differences: "list[Difference]") -> None:
+    wrapper = textwrap.TextWrapper(
+        80, initial_indent="  ", subsequent_indent=" " * 11, break_long_words=False, break_on_hyphens=False
+    )
+    for difference in differences:
+        detail = difference.detail
+        if difference.name != difference.kind:
+            detail = f"{difference.name}: {detail}"
+        output.message(wrapper.fill(output.visible(f"{difference.kind:<9}{detail}")))

@@ -1,7 +1,7 @@
 import click
 
 import jobctl
-from jobctl.cli import options, output, watching
+from jobctl.cli import options, submitting
 
 
 @click.command("resume")
@@ -27,7 +27,7 @@ def command(
 ) -> None:
     """Go on with a run that has ended."""
     run, overrides = options.run_and_overrides(run, overrides)
-    with output.reassuring():
+    with submitting.reporting_refusals():
         runs = jobctl.resume(
             run,
             overrides,
@@ -38,7 +38,8 @@ def command(
             command=options.command_line(),
             force=force,
         )
-    if group := jobctl.group(run, cluster=cluster):
-        watching.announce_group(jobctl.Submissions(runs, group), cluster, wait=wait, as_json=as_json)
+    group = jobctl.group(run, cluster=cluster)
+    if group:
+        submitting.announce_group(jobctl.Submissions(runs, group), cluster, wait=wait, as_json=as_json)
     else:
-        watching.announce(runs, wait=wait, as_json=as_json)
+        submitting.announce_run(runs, wait=wait, as_json=as_json)

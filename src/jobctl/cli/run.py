@@ -13,19 +13,16 @@ from jobctl.login.report import collapsing
 @options.as_json
 def command(file: str, overrides: tuple[str, ...], no_check: bool, cluster: str | None, as_json: bool) -> None:
     """Train inside your own sbatch script or salloc."""
+
+    def print_output(piece: "jobctl.LogText") -> None:
+        click.echo(_without_escapes(piece.text), nl=False, err=as_json or piece.from_supervisor)
+
     details = jobctl.run(
-        file,
-        overrides,
-        cluster=cluster,
-        check=not no_check,
-        on_output=lambda piece: click.echo(
-            _without_escapes(piece.text), nl=False, err=as_json or piece.from_supervisor
-        ),
-        command=options.command_line(),
+        file, overrides, cluster=cluster, check=not no_check, on_output=print_output, command=options.command_line()
     )
     watching.conclude(details, as_json)
 
 
 def _without_escapes(text: str) -> str:
-    """A progress bar is still drawn in place."""
-    return "\r".join(map(collapsing.without_escapes, text.split("\r")))
+    """The text with its carriage returns, so that a progress bar is still drawn in place."""
+    return "\r".join(collapsing.without_escapes(state) for state in text.split("\r"))

@@ -13,11 +13,12 @@ from jobctl.cli import options, output
 def command(run: str | None, stop: bool, no_wait: bool, cluster: str | None, as_json: bool) -> None:
     """Save a checkpoint at the end of the current step."""
     details = jobctl.save(run, stop=stop, wait=not no_wait, cluster=cluster)
-    last = details.checkpoints[-1] if details.checkpoints else None
     if as_json:
         output.print_json(details)
     elif no_wait:
         click.echo(f"Asked run {details.id} to save.")
+    elif details.checkpoints:
+        last = details.checkpoints[-1]
+        click.echo(f"Run {details.id} is {details.state}. Its last checkpoint is step {last.step}: {last.path}")
     else:
-        saved = f"Its last checkpoint is step {last.step}: {last.path}" if last else "It has no checkpoint."
-        click.echo(f"Run {details.id} is {details.state}. {saved}")
+        click.echo(f"Run {details.id} is {details.state}. It has no checkpoint.")

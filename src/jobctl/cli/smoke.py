@@ -1,10 +1,10 @@
 import click
 
 import jobctl
-from jobctl.cli import options, output, watching
+from jobctl.cli import options, output, submitting, watching
 from jobctl.core.units import counted
 
-_WEIGHTS = {
+_WEIGHT_PROBLEMS = {
     "missing": "not in its files, and so random",
     "mismatched": "of another shape in its files",
     "unused": "in its files, but unused",
@@ -23,46 +23,69 @@ def command(
     file: str, overrides: tuple[str, ...], job: bool, no_check: bool, cluster: str | None, as_json: bool
 ) -> None:
     """Try a few steps, a save, a resume and an evaluation."""
-    with output.reassuring(), watching.progress(goes_on=False) as update:
-        argv = options.command_line()
-        tried = jobctl.smoke(
-            file, overrides, job=job, cluster=cluster, check=not no_check, on_update=update, command=argv
+    with submitting.reporting_refusals(), watching.progress(outlives_interrupt=False) as update:
+        smoke = jobctl.smoke(
+            file,
+            overrides,
+            job=job,
+            cluster=cluster,
+            check=not no_check,
+            on_update=update,
+            command=options.command_line(),
         )
-    output.print_notes(tried.notes)
+    output.print_notes(smoke.notes)
     if as_json:
-        output.print_json(tried)
+        output.print_json(smoke)
     else:
-        _print(tried)
-    raise SystemExit(0 if tried.ok else 1)
+        _print_checklist(smoke)
+    if not smoke.ok:
+        raise SystemExit(1)
 
 
-def _print(tried: "jobctl.Smoke") -> None:
-    run = tried.run
-    if tried.weights is not None:
-        from_scratch = run.experiment["model"].get("from_scratch")
-        if not any(tried.weights.values()):
-            output.verdict("weights", True, "random, as asked" if from_scratch else "all loaded")
-        for kind, names in tried.weights.items():
-            if names:
-                output.verdict("weights", None, f"{counted(len(names), 'tensor')} {_WEIGHTS[kind]}:")
-                more = ["… and more; --json lists all"] if len(names) > _NAMES_SHOWN else []
-                output.echo("\n".join(f"{'':19}{name}" for name in [*names[:_NAMES_SHOWN], *more]))
-    if tried.loss_before is not None and tried.loss_after is not None:
-        fell = tried.loss_after < tried.loss_before
-        detail = f"{tried.loss_before:.4f} before a step and {tried.loss_after:.4f} after it, on the same batch"
-        output.verdict("loss", fell or None, detail + ("" if fell else "; see to the learning rate"))
-    if tried.resumed_from_step:
-        output.verdict("save", True, f"at step {tried.resumed_from_step}")
-        output.verdict("resume", (run.step or 0) > tried.resumed_from_step, f"in a new process, to step {run.step}")
-    for each in run.evaluations:
-        scores = ", ".join(
-            f"{name} {'nan' if value is None else f'{value:.4g}'}" for name, value in each.metrics.items()
-        )
-        output.verdict("evaluation", each.state == "completed", scores or each.reason or each.state)
+def _print_checklist(smoke: "jobctl.Smoke") -> None:
+    run = smoke.run
+    _print_weights(smoke)
+    _print_loss(smoke)
+    if smoke.resumed_from_step:
+        went_on = (run.step or 0) > smoke.resumed_from_step
+        output.print_verdict("save", True, f"at step {smoke.resumed_from_step}")
+        output.print_verdict("resume", went_on, f"in a new process, to step {run.step}")
+    for evaluation in run.evaluations:
+        scores = ", ".join(f"{name} {output.score(value)}" for name, value in evaluation.metrics.items())
+        detail = scores or evaluation.reason or evaluation.state
+        output.print_verdict("evaluation", evaluation.state == "completed", detail)
     if run.state != "completed":
-        output.verdict("training", False, ": ".join(filter(None, [run.cause, run.reason])) or run.state)
+        output.print_verdict("training", False, output.cause_and_reason(run) or run.state)
     elif not run.evaluations:
-        output.verdict("evaluation", None, "the experiment has none")
-    output.message(
-        f"`jobctl logs {run.id}` shows the samples that it saw." if tried.ok else f"`jobctl why {run.id}` says more."
-    )
+        output.print_verdict("evaluation", None, "the experiment has none")
+    if smoke.ok:
+        output.message(f"`jobctl logs {run.id}` shows the samples that it saw.")
+    else:
+        output.message(f"`jobctl why {run.id}` says more.")
+
+
+def _print_weights(smoke: "jobctl.Smoke") -> None:
+    if smoke.weights is None:
+        return
+    if not any(smoke.weights.values()):
+        from_scratch = smoke.run.experiment["model"].get("from_scratch")
+        output.print_verdict("weights", True, "random, as asked" if from_scratch else "all loaded")
+    for problem, names in smoke.weights.items():
+        if not names:
+            continue
+        output.print_verdict("weights", None, f"{counted(len(names), 'tensor')} {_WEIGHT_PROBLEMS[problem]}:")
+        listed = names[:_NAMES_SHOWN]
+        if len(names) > _NAMES_SHOWN:
+            listed.append("… and more; --json lists all")
+        for name in listed:
+            output.echo(" " * output.CHECKLIST_INDENT + name)
+
+
+def _print_loss(smoke: "jobctl.Smoke") -> None:
+    if smoke.loss_before is None or smoke.loss_after is None:
+        return
+    detail = f"{smoke.loss_before:.4f} before a step and {smoke.loss_after:.4f} after it, on the same batch"
+    if smoke.loss_after < smoke.loss_before:
+        output.print_verdict("loss", True, detail)
+    else:
+        output.print_verdict("loss", None, f"{detail}; see to the learning rate")

@@ -1,5 +1,3 @@
-from collections import Counter
-
 import click
 
 import jobctl
@@ -7,6 +5,7 @@ from jobctl.cli import options, output
 from jobctl.core.units import counted, short_duration
 
 _MOST_UNFOLDED = 16
+_HEADINGS = ("RUN", "NAME", "STATE", "JOB", "STEP>", "LOSS>", "LEFT>", "GPU-H>")
 
 
 @click.command("status")
@@ -16,55 +15,65 @@ _MOST_UNFOLDED = 16
 @options.as_json
 def command(runs: tuple[str, ...], everything: bool, cluster: str | None, as_json: bool) -> None:
     """List your active runs and the newest 20."""
-    found = jobctl.status(runs, all=everything, cluster=cluster)
+    statuses = jobctl.status(runs, all=everything, cluster=cluster)
     if as_json:
-        output.print_json({"runs": found})
-    elif not found:
+        output.print_json({"runs": statuses})
+    elif not statuses:
         output.message("No runs yet. Start one with `jobctl submit FILE`.")
     else:
-        print_table(found, fold=not (runs or everything))
+        print_table(statuses, fold=not (runs or everything))
 
 
-def print_table(found: "list[jobctl.RunStatus]", *, fold: bool = False) -> None:
-    """With `fold`, a large sweep gets one line."""
-    from jobctl.cli import tables
+def print_table(runs: "list[jobctl.RunStatus]", *, fold: bool = False) -> None:
+    """Prints a row for each run, and remarks below. With `fold`, a large sweep gets one line."""
+    folded_sweeps = _large_sweeps(runs) if fold else {}
+    listed = [run for run in runs if run.group not in folded_sweeps]
+    if listed:
+        _print_rows(listed)
+    for sweep, members in folded_sweeps.items():
+        output.say(f"{sweep}  a sweep: {output.tally(members)}; see `jobctl status {sweep}`")
 
-    sizes = Counter(run.group for run in found if run.group and fold)
-    folded = {
-        group: [run for run in found if run.group == group] for group, size in sizes.items() if size > _MOST_UNFOLDED
-    }
-    found = [run for run in found if run.group not in folded]
-    rows = [
-        (
-            run.id,
-            run.name,
-            tables.state(run.state, "?" if run.stale else ""),
-            run.job_id,
-            f"{run.step}/{run.max_steps}" if run.max_steps else run.step,
-            None if run.loss is None else f"{run.loss:.4g}",
-            None if run.time_left_s is None else short_duration(run.time_left_s),
-            output.hours(run.gpu_hours.total) + ("" if run.gpu_hours_source == "slurm" else "*"),
-        )
-        for run in found
-    ]
-    if rows:
-        tables.console().print(
-            tables.table(("RUN", "NAME", "STATE", "JOB", "STEP>", "LOSS>", "LEFT>", "GPU-H>"), rows, wrapping=["NAME"])
-        )
-    for group, runs in folded.items():
-        output.say(f"{group}  a sweep: {output.tally(runs)}; see `jobctl status {group}`")
-    remarks = [f"{run.id}  {output.visible(remark)}" for run in found for remark in _remarks(run)]
-    if any(run.gpu_hours_source != "slurm" for run in found):
+    remarks = []
+    for run in listed:
+        remarks += [f"{run.id}  {output.visible(remark)}" for remark in _remarks(run)]
+    if any(run.gpu_hours_source != "slurm" for run in listed):
         remarks.append("* by jobctl's own clock, where SLURM has no record of the GPUs")
     if remarks:
         output.say("\n" + "\n".join(remarks), 13)
 
 
+def _large_sweeps(runs: "list[jobctl.RunStatus]") -> "dict[str, list[jobctl.RunStatus]]":
+    groups: dict[str, list[jobctl.RunStatus]] = {}
+    for run in runs:
+        if run.group:
+            groups.setdefault(run.group, []).append(run)
+    return {group: members for group, members in groups.items() if len(members) > _MOST_UNFOLDED}
+
+
+def _print_rows(runs: "list[jobctl.RunStatus]") -> None:
+    from jobctl.cli import tables  # rich is slow to import
+
+    rows = []
+    for run in runs:
+        state = tables.state(run.state, stale=run.stale)
+        time_left = None
+        if run.time_left_s is not None:
+            time_left = short_duration(run.time_left_s)
+        gpu_hours = output.hours(run.gpu_hours.total)
+        if run.gpu_hours_source != "slurm":
+            gpu_hours += "*"
+        loss = output.figure(run.loss)
+        rows.append((run.id, run.name, state, run.job_id, output.steps(run), loss, time_left, gpu_hours))
+    tables.console().print(tables.table(_HEADINGS, rows, wrapping=["NAME"]))
+
+
 def _remarks(run: "jobctl.RunStatus") -> list[str]:
     remarks = []
     if run.reason:
-        start = f"; expected to start {output.local_time(run.expected_start)}" if run.expected_start else ""
-        remarks.append((f"{run.cause}: " if run.cause else "") + run.reason + start)
+        reason = output.cause_and_reason(run)
+        if run.expected_start:
+            reason += f"; expected to start {output.local_time(run.expected_start)}"
+        remarks.append(reason)
     if run.evaluations_left and run.state != "running":
         remarks.append(f"{counted(run.evaluations_left, 'evaluation')} to go")
     return [*remarks, *run.warnings]

@@ -1,7 +1,8 @@
 import click
 
 import jobctl
-from jobctl.cli import options, output, watching
+from jobctl.cli import options, submitting
+from jobctl.cli.plan import print_plans
 
 
 @click.command("submit")
@@ -28,13 +29,10 @@ def command(
     as_json: bool,
 ) -> None:
     """Validate an experiment, record it and submit it."""
-    with output.reassuring():
+    with submitting.reporting_refusals():
         if dry_run:
-            from jobctl.cli.plan import print_plans
-
-            print_plans(
-                jobctl.plan(file, overrides, cluster=cluster, local=local, check=not no_check, anew=anew), as_json
-            )
+            plans = jobctl.plan(file, overrides, cluster=cluster, local=local, check=not no_check, anew=anew)
+            print_plans(plans, as_json)
             return
         runs = jobctl.submit(
             file,
@@ -47,6 +45,6 @@ def command(
             anew=anew,
         )
     if runs.group:
-        watching.announce_group(runs, cluster, wait=wait, as_json=as_json)
+        submitting.announce_group(runs, cluster, wait=wait, as_json=as_json)
     else:
-        watching.announce(runs, wait=wait, as_json=as_json)
+        submitting.announce_run(runs, wait=wait, as_json=as_json)

@@ -23,8 +23,19 @@ def console() -> Console:
     return Console(markup=False, highlight=False, emoji=False)
 
 
-def state(name: str, suffix: str = "") -> Text:
-    return Text(name + suffix, style=_COLOURS.get(name, ""))
+def state(name: str, *, stale: bool = False) -> Text:
+    """A state in its colour. One that SLURM could not confirm gets a question mark."""
+    colour = _COLOURS.get(name, "")
+    if stale:
+        name += "?"
+    return Text(name, style=colour)
+
+
+def cropped(text: Text) -> Text:
+    """The same text, set to end in an ellipsis where it would wrap."""
+    text.no_wrap = True
+    text.overflow = "ellipsis"
+    return text
 
 
 def table(
@@ -44,9 +55,17 @@ def table(
             overflow="fold",
         )
     for row in rows:
-        cells = [cell if isinstance(cell, Text) else Text("-" if cell is None else visible(str(cell))) for cell in row]
+        cells = [_as_text(cell) for cell in row]
         for heading, cell in zip(headings, cells, strict=True):
             if heading in cropping:
-                cell.no_wrap, cell.overflow = True, "ellipsis"
+                cropped(cell)
         grid.add_row(*cells)
     return grid
+
+
+def _as_text(cell: object) -> Text:
+    if isinstance(cell, Text):
+        return cell
+    if cell is None:
+        return Text("-")
+    return Text(visible(str(cell)))

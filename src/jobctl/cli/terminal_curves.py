@@ -7,35 +7,49 @@ from jobctl.login.report.curves import Point, thinned
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _LABEL_COLUMNS = 7
+_DOTS_ACROSS = 2  # in one Braille character
+_DOTS_DOWN = 4
 
 
 def chart(points: list[Point], last_step: int | None, width: int, height: int) -> list[Text]:
-    """`height` lines, the axis included. It reaches to `last_step`, so the curve also shows how far the run is."""
-    columns, rows = max(8, width - _LABEL_COLUMNS - 2), height - 1
-    end = max(last_step or 0, points[-1].step, 1)
-    points = thinned(points, max(2, 2 * columns * points[-1].step // end))
-    low, high = min(point.value for point in points), max(point.value for point in points)
-    # In dots, two across and four down to a character.
-    canvas = plotille.Canvas(columns, rows, xmin=0, ymin=0, xmax=2 * columns, ymax=4 * rows)
-    dots = [(step / end * (2 * columns - 1), _share(value, low, high) * (4 * rows - 1)) for step, value in points]
+    """A curve in `height` lines, with its axis. It reaches to `last_step`, and so also shows how far the run is."""
+    columns = max(8, width - _LABEL_COLUMNS - 2)
+    rows = height - 1
+    end_step = max(last_step or 0, points[-1].step, 1)
+    dots_across = _DOTS_ACROSS * columns
+    dots_down = _DOTS_DOWN * rows
+    points = thinned(points, max(2, dots_across * points[-1].step // end_step))
+    low = min(point.value for point in points)
+    high = max(point.value for point in points)
+
+    canvas = plotille.Canvas(columns, rows, xmin=0, ymin=0, xmax=dots_across, ymax=dots_down)
+    dots = [(step / end_step * (dots_across - 1), _share(value, low, high) * (dots_down - 1)) for step, value in points]
     for start, stop in zip(dots, [*dots[1:], dots[-1]], strict=True):
         canvas.line(*start, *stop)
-    labels = {0: high, rows - 1: low} if high > low else {rows - 1: low}
-    lines = [
-        Text.assemble(
-            (f"{labels[row]:>{_LABEL_COLUMNS}.3g} ┤" if row in labels else f"{'│':>{_LABEL_COLUMNS + 2}}", "dim"),
-            (line.replace("\u2800", " ").rstrip(), "cyan"),
-        )
-        for row, line in enumerate(canvas.plot("\n").split("\n"))
-    ]
-    return [*lines, Text(f"{'loss':>{_LABEL_COLUMNS}} └" + f" step {end}".rjust(columns, "─"), "dim")]
+
+    labels = {rows - 1: low}
+    if high > low:
+        labels[0] = high
+    lines = []
+    for row, line in enumerate(canvas.plot("\n").split("\n")):
+        axis = "│".rjust(_LABEL_COLUMNS + 2)
+        if row in labels:
+            axis = f"{labels[row]:>{_LABEL_COLUMNS}.3g} ┤"
+        lines.append(Text.assemble((axis, "dim"), (line.replace("\N{BRAILLE PATTERN BLANK}", " ").rstrip(), "cyan")))
+    lines.append(Text(f"{'loss':>{_LABEL_COLUMNS}} └" + f" step {end_step}".rjust(columns, "─"), "dim"))
+    return lines
 
 
 def sparkline(points: list[Point], width: int) -> Text:
     values = [point.value for point in thinned(points, width)]
-    low, high = min(values, default=0), max(values, default=0)
-    return Text("".join(_BLOCKS[round(_share(value, low, high) * (len(_BLOCKS) - 1))] for value in values), "cyan")
+    low = min(values, default=0)
+    high = max(values, default=0)
+    levels = [round(_share(value, low, high) * (len(_BLOCKS) - 1)) for value in values]
+    return Text("".join(_BLOCKS[level] for level in levels), "cyan")
 
 
 def _share(value: float, low: float, high: float) -> float:
-    return (value - low) / (high - low) if high > low else 0.0
+    """The value's place between `low` and `high`, from 0 to 1."""
+    if high <= low:
+        return 0.0
+    return (value - low) / (high - low)

@@ -44,8 +44,8 @@ def command(by: str, since: str | None, until: str | None, as_csv: bool, cluster
 
 def _caveats(usage: "Usage") -> list[str]:
     notes = []
-    if usage.source in output.SOURCES:
-        notes.append(f"counted {output.SOURCES[usage.source]}")
+    if usage.source in output.HOURS_SOURCES:
+        notes.append(f"counted {output.HOURS_SOURCES[usage.source]}")
     if usage.stale:
         notes.append("SLURM does not answer, so running jobs count up to when they were last seen")
     if usage.billing_hours is not None and usage.gpu_hours_without_billing:
@@ -61,7 +61,7 @@ def _caveats(usage: "Usage") -> list[str]:
 
 
 def _print_json(usage: "Usage") -> None:
-    """A line to each row: indenting 10,000 of them takes longer than counting them."""
+    """Prints each row on one line: indenting 10,000 of them takes longer than counting them."""
     encode = json.JSONEncoder(default=vars).encode
     fields = [f"  {encode(name)}: {encode(value)}" for name, value in vars(usage).items() if name != "rows"]
     rows = ",".join(f"\n    {encode(row)}" for row in usage.rows)
@@ -69,32 +69,37 @@ def _print_json(usage: "Usage") -> None:
 
 
 def _print_csv(usage: "Usage") -> None:
-    def as_text(cell: str) -> str:
-        """A spreadsheet would run it as a formula."""
-        cell = cell.encode(errors="backslashreplace").decode()
-        return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-
-    by_run, by_sweep, currencies = usage.by == "run", usage.by == "sweep", sorted(usage.cost)
-    kinds = [name for name in vars(usage.wasted) if name not in ("total", "causes")]
+    currencies = sorted(usage.cost)
+    waste_kinds = [name for name in vars(usage.wasted) if name not in ("total", "causes")]
+    headings = [usage.by, "name" if usage.by == "run" else "runs"]
+    headings += ["train_gpu_hours", "eval_gpu_hours", "gpu_hours", "source", "billing_hours", "wasted_gpu_hours"]
+    headings += [f"{kind}_gpu_hours" for kind in waste_kinds]
+    headings += ["gpu_hours_without_billing", "gpu_hours_without_price"]
+    if usage.by == "sweep":
+        headings.append("name")
+    headings += [f"cost_{currency}" if currency else "cost" for currency in currencies]
     writer = csv.writer(sys.stdout)
-    writer.writerow(
-        [
-            *(usage.by, "name" if by_run else "runs", "train_gpu_hours", "eval_gpu_hours", "gpu_hours", "source"),
-            *("billing_hours", "wasted_gpu_hours", *(f"{kind}_gpu_hours" for kind in kinds)),
-            *("gpu_hours_without_billing", "gpu_hours_without_price", *(["name"] if by_sweep else [])),
-            *(f"cost_{currency}" if currency else "cost" for currency in currencies),
-        ]
-    )
+    writer.writerow(headings)
+
     for row in usage.rows:
-        used, name = row.gpu_hours, as_text(row.name or "")
-        writer.writerow(
-            [
-                *(as_text(row.key), name if by_run else row.runs, used.train, used.eval, used.total, row.source),
-                *(row.billing_hours, row.wasted.total, *(getattr(row.wasted, kind) for kind in kinds)),
-                *(row.gpu_hours_without_billing, row.gpu_hours_without_price, *([name] if by_sweep else [])),
-                *map(row.cost.get, currencies),
-            ]
-        )
+        name = _csv_text(row.name or "")
+        cells: list[object] = [_csv_text(row.key), name if usage.by == "run" else row.runs]
+        cells += [row.gpu_hours.train, row.gpu_hours.eval, row.gpu_hours.total, row.source]
+        cells += [row.billing_hours, row.wasted.total]
+        cells += [getattr(row.wasted, kind) for kind in waste_kinds]
+        cells += [row.gpu_hours_without_billing, row.gpu_hours_without_price]
+        if usage.by == "sweep":
+            cells.append(name)
+        cells += [row.cost.get(currency) for currency in currencies]
+        writer.writerow(cells)
+
+
+def _csv_text(text: str) -> str:
+    """A cell that a spreadsheet will not run as a formula."""
+    text = text.encode(errors="backslashreplace").decode()
+    if text.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{text}"
+    return text
 
 
 def _period(usage: "Usage") -> list[str]:
@@ -103,76 +108,101 @@ def _period(usage: "Usage") -> list[str]:
         for word, edge in (("from", usage.since), ("until", usage.until))
         if edge
     ]
-    return [" ".join(edges), ""] if edges else []
+    if not edges:
+        return []
+    return [" ".join(edges), ""]
 
 
 def _table(usage: "Usage") -> list[str]:
-    lines: list[Totals] = [*usage.rows, usage]
-
-    def hours(heading: str, values: list[float | None]) -> list[str]:
-        return [heading, *("-" if value is None else output.hours(value) for value in values)]
-
+    rows: list[Totals] = [*usage.rows, usage]
     texts = [[usage.by.upper(), *(row.key or "-" for row in usage.rows), "total"]]
     if usage.by in ("run", "sweep"):
         texts.append(["NAME", *(row.name or "-" for row in usage.rows), ""])
-    runs = [["RUNS", *(f"{line.runs:,}" for line in lines)]] if usage.by != "run" else []
+    counts = []
+    if usage.by != "run":
+        counts.append(["RUNS", *(f"{row.runs:,}" for row in rows)])
     parts = [
-        hours("TRAINING", [line.gpu_hours.train for line in lines]),
-        hours("EVALUATION", [line.gpu_hours.eval for line in lines]),
+        ["TRAINING", *(output.hours(row.gpu_hours.train) for row in rows)],
+        ["EVALUATION", *(output.hours(row.gpu_hours.eval) for row in rows)],
     ]
     figures = [
-        hours("GPU-HOURS", [line.gpu_hours.total for line in lines]),
-        hours("WASTED", [line.wasted.total for line in lines]),
+        ["GPU-HOURS", *(output.hours(row.gpu_hours.total) for row in rows)],
+        ["WASTED", *(output.hours(row.wasted.total) for row in rows)],
     ]
     if usage.billing_hours is not None:
-        figures.append(hours("BILLING", [line.billing_hours for line in lines]))
+        figures.append(["BILLING", *(_billing_hours(row) for row in rows)])
     for currency in sorted(usage.cost):
-        amounts = (f"{line.cost[currency]:,.2f}" if currency in line.cost else "-" for line in lines)
-        figures.append([output.visible(currency) or "COST", *amounts])
-    layout = _Layout(texts, [*runs, *parts, *figures])
-    return (layout if layout.is_roomy else _Layout(texts, [*runs, *figures])).lines()
+        figures.append([output.visible(currency) or "COST", *(_cost(row, currency) for row in rows)])
+
+    layout = _Layout(texts, [*counts, *parts, *figures])
+    if not layout.has_room_for_names:
+        layout = _Layout(texts, [*counts, *figures])
+    return layout.lines()
+
+
+def _billing_hours(row: "Totals") -> str:
+    if row.billing_hours is None:
+        return "-"
+    return output.hours(row.billing_hours)
+
+
+def _cost(row: "Totals", currency: str) -> str:
+    if currency not in row.cost:
+        return "-"
+    return f"{row.cost[currency]:,.2f}"
 
 
 def _waste(usage: "Usage") -> list[str]:
-    causes = usage.wasted.causes
-    if not causes:
+    wastes = usage.wasted.causes
+    if not wastes:
         return []
-    texts = [["WASTED ON", *(each.kind.replace("_", " ") for each in causes)], ["CAUSE", *(c.cause for c in causes)]]
+    texts = [
+        ["WASTED ON", *(waste.kind.replace("_", " ") for waste in wastes)],
+        ["CAUSE", *(waste.cause for waste in wastes)],
+    ]
     figures = [
-        ["GPU-HOURS", *(output.hours(each.gpu_hours) for each in causes)],
-        ["OF ALL", *(f"{each.gpu_hours / usage.gpu_hours.total:.1%}" for each in causes)],
+        ["GPU-HOURS", *(output.hours(waste.gpu_hours) for waste in wastes)],
+        ["OF ALL", *(f"{waste.gpu_hours / usage.gpu_hours.total:.1%}" for waste in wastes)],
     ]
     return ["", *_Layout(texts, figures).lines()]
 
 
 class _Layout:
-    """Columns of text, the last of which folds to fit the screen, then of figures. rich is too slow for 10,000."""
+    """Columns of text, the last of which folds to fit the screen, then of figures. rich is too slow for 10,000 rows."""
 
     def __init__(self, texts: list[list[str]], figures: list[list[str]]) -> None:
-        from rich.cells import cell_len
+        from rich.cells import cell_len  # slow to import
 
-        self.texts, self.figures = [list(map(output.visible, column)) for column in texts], figures
-        self.widths = [max(map(cell_len, column)) for column in self.texts]
-        self.figure_widths = [max(map(len, column)) for column in figures]
-        taken = sum(width + len(_GAP) for width in [*self.widths[:-1], *self.figure_widths])
+        self._texts = [[output.visible(cell) for cell in column] for column in texts]
+        self._figures = figures
+        self._figure_widths = [max(len(cell) for cell in column) for column in figures]
+        *self._fixed_widths, longest_name = [max(cell_len(cell) for cell in column) for column in self._texts]
+        taken = sum(width + len(_GAP) for width in [*self._fixed_widths, *self._figure_widths])
         room = shutil.get_terminal_size().columns - taken
-        self.is_roomy = room >= min(self.widths[-1], _ROOM_FOR_NAMES)
-        self.widths[-1] = min(self.widths[-1], max(room, len("total")))
+        self.has_room_for_names = room >= min(longest_name, _ROOM_FOR_NAMES)
+        self._name_width = min(longest_name, max(room, len("total")))
 
     def lines(self) -> list[str]:
         from rich.cells import cell_len, set_cell_size
 
-        found, room = [], self.widths[-1]
-        indent = " " * sum(width + len(_GAP) for width in self.widths[:-1])
-        rows = zip(zip(*self.texts, strict=True), zip(*self.figures, strict=True), strict=True)
-        for (*fixed, text), figures in rows:
-            first, *rest = [text] if cell_len(text) <= room else _folded(text, room)
-            cells = [*map(set_cell_size, [*fixed, first], self.widths), *map(str.rjust, figures, self.figure_widths)]
-            found += [_GAP.join(cells), *(indent + piece for piece in rest)]
-        return [click.style(found[0], bold=True), *found[1:]]
+        text_widths = [*self._fixed_widths, self._name_width]
+        indent = " " * sum(width + len(_GAP) for width in self._fixed_widths)
+        text_rows = zip(*self._texts, strict=True)
+        figure_rows = zip(*self._figures, strict=True)
+        lines = []
+        for (*fixed, name), figures in zip(text_rows, figure_rows, strict=True):
+            overflow: list[str] = []
+            if cell_len(name) > self._name_width:
+                name, *overflow = _fold(name, self._name_width)
+            cells = [set_cell_size(text, width) for text, width in zip([*fixed, name], text_widths, strict=True)]
+            cells += [figure.rjust(width) for figure, width in zip(figures, self._figure_widths, strict=True)]
+            lines.append(_GAP.join(cells))
+            lines += [indent + piece for piece in overflow]
+        lines[0] = click.style(lines[0], bold=True)
+        return lines
 
 
-def _folded(text: str, width: int) -> list[str]:
+def _fold(text: str, width: int) -> list[str]:
     from rich.cells import cell_len
 
     pieces = [""]

@@ -11,7 +11,9 @@ from jobctl.cli import options, watching
 @options.as_json
 def command(run: str | None, timeout_s: float | None, cluster: str | None, as_json: bool) -> None:
     """Wait for a run, a sweep or a pipeline. Exits 1 unless it completed."""
-    if group := jobctl.group(run, cluster=cluster):
+    group = jobctl.group(run, cluster=cluster)
+    if group:
         watching.conclude_group(group, cluster, timeout_s, as_json)
     else:
-        watching.conclude(watching.watch(run, cluster, timeout_s), as_json)
+        details = watching.wait_for_run(run, cluster, timeout_s)
+        watching.conclude(details, as_json)

@@ -1,3 +1,4 @@
+import itertools
 import time
 from collections.abc import Iterator
 
@@ -19,13 +20,13 @@ def command(runs: tuple[str, ...], once: bool, cluster: str | None, as_json: boo
 
     Without a name it shows your active runs, or else your newest. It ends when they have.
     """
-    once |= as_json
+    once = once or as_json
     frames = jobctl.watch(runs, in_full=None if once else _MOST_ROWS, cluster=cluster)
     first = next(frames)
     if as_json:
         output.print_json({"runs": first})
         return
-    from jobctl.cli import live_view, tables
+    from jobctl.cli import live_view, tables  # rich and plotille are slow to import
 
     console = tables.console()
     if once or all(run.settled for run in first):
@@ -37,15 +38,13 @@ def command(runs: tuple[str, ...], once: bool, cluster: str | None, as_json: boo
 
 
 def _report_changes(first: "list[jobctl.Watched]", frames: "Iterator[list[jobctl.Watched]]") -> None:
-    """For a pipe or a file: a line for each change of state, each tenth of a run, and each evaluation."""
+    """Prints a line for each change of state, each tenth of a run and each evaluation, for a pipe or a file."""
     from jobctl.cli import live_view
 
-    said: dict[tuple[str, object], object] = {}
-    frame: list[jobctl.Watched] | None = first
-    while frame is not None:
+    last_gists: dict[tuple[str, object], object] = {}
+    for frame in itertools.chain([first], frames):
         for run in frame:
-            for topic, gist, text in live_view.news(run):
-                if gist is not None and gist != said.get((run.id, topic)):
-                    output.echo(live_view.wrapped(f"{time.strftime('%H:%M:%S')}  {run.id}  {text}"))
-                said[run.id, topic] = gist
-        frame = next(frames, None)
+            for news in live_view.news(run):
+                if news.gist is not None and news.gist != last_gists.get((run.id, news.topic)):
+                    output.echo(live_view.wrapped(f"{time.strftime('%H:%M:%S')}  {run.id}  {news.line}"))
+                last_gists[run.id, news.topic] = news.gist

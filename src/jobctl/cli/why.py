@@ -10,14 +10,23 @@ from jobctl.cli import options, output
 @options.as_json
 def command(subject: str | None, cluster: str | None, as_json: bool) -> None:
     """Say why a run failed or waits, or find the first cause in any log file."""
-    found = jobctl.why(subject, cluster=cluster)
+    explanation = jobctl.why(subject, cluster=cluster)
     if as_json:
-        output.print_json(found)
+        output.print_json(explanation)
         return
-    click.secho(output.wrapped((f"{found.cause}: " if found.cause else "") + output.visible(found.summary)), bold=True)
-    if place := " on ".join(filter(None, [None if found.rank is None else f"rank {found.rank}", found.node])):
-        output.echo(f"where: {place}")
-    for line in found.evidence:
+    summary = output.visible(explanation.summary)
+    if explanation.cause:
+        summary = f"{explanation.cause}: {summary}"
+    click.secho(output.wrapped(summary), bold=True)
+
+    place = []
+    if explanation.rank is not None:
+        place.append(f"rank {explanation.rank}")
+    if explanation.node:
+        place.append(explanation.node)
+    if place:
+        output.echo(f"where: {' on '.join(place)}")
+    for line in explanation.evidence:
         output.echo(f"  | {output.visible(line.expandtabs())}")
-    if found.advice:
-        output.say(f"what to do: {found.advice}")
+    if explanation.advice:
+        output.say(f"what to do: {explanation.advice}")

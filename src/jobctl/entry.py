@@ -24,5 +24,6 @@ def main() -> None:
         # `python -m` would put the working directory, and so the live checkout, on sys.path.
         sys.argv = args
         runpy.run_module(args[0], run_name="__main__", alter_sys=True)
-    else:
-        sys.exit(importlib.import_module(_ROLES[role]).main(*args))
+        return
+    program = importlib.import_module(_ROLES[role])
+    sys.exit(program.main(*args))

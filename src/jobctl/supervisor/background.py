@@ -2,9 +2,12 @@
 
 import contextlib
 import importlib
+import math
 import threading
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from jobctl.core.store import files, in_place
@@ -18,34 +21,46 @@ if TYPE_CHECKING:
 
 _CLOCK_EVERY_S = 10
 _LOOK_EVERY_S = 0.5
-_RETRY_S, _LONGEST_RETRY_S = 10, 300
+_RETRY_S = 10
+_LONGEST_RETRY_S = 300
 _HASH_PATIENCE_S = 15  # at the end, with the GPUs idle; a later job goes on with the files that are left
+_PATIENCE_WHEN_INTERRUPTED_S = 2
+
+
+@dataclass(frozen=True)
+class _BackgroundThread:
+    thread: threading.Thread
+    patience_s: float  # how long the job waits for it to end
 
 
 @contextlib.contextmanager
 def in_background(context: JobContext) -> Iterator[None]:
+    """Runs the job's background threads for the length of the block."""
     done = threading.Event()
-    chores = [(_keep_clock, 1)]
-    if context.submission.step is None:
-        chores += [(_follow_checkpoints, 150), (_hash_large_data, _HASH_PATIENCE_S)]
-    threads = [(threading.Thread(target=chore, args=(context, done), daemon=True), wait) for chore, wait in chores]
-    for thread, _ in threads:
+
+    def start(work: Callable[[JobContext, threading.Event], None], patience_s: float) -> _BackgroundThread:
+        thread = threading.Thread(target=work, args=(context, done), daemon=True)
         thread.start()
+        return _BackgroundThread(thread, patience_s)
+
+    running = [start(_keep_clock, patience_s=1)]
+    if context.is_training:
+        running.append(start(_follow_checkpoints, patience_s=150))
+        running.append(start(_hash_large_data, patience_s=_HASH_PATIENCE_S))
     try:
         yield
     finally:
         done.set()
-        for thread, patience_s in threads:
-            thread.join(
-                patience_s if not (context.terminated_by or context.stay.interrupted_by) else min(patience_s, 2)
-            )
+        for background in running:
+            patience_s = background.patience_s
+            if context.is_interrupted:
+                patience_s = min(patience_s, _PATIENCE_WHEN_INTERRUPTED_S)
+            background.thread.join(patience_s)
 
 
 def reconcile_safely(context: JobContext, run: Run | None = None) -> "RunState | None":
-    """Whatever goes wrong with an evaluation or a deletion must not harm training."""
-    import traceback
-
-    from jobctl.core.reconcile.outstanding import reconcile
+    """The run's state after reconciling. None on an error, since that must not harm training."""
+    from jobctl.core.reconcile.outstanding import reconcile  # slow to import
 
     try:
         return reconcile(run or context.run, in_job=True)
@@ -60,32 +75,48 @@ def _keep_clock(context: JobContext, done: threading.Event) -> None:
 
 
 def _follow_checkpoints(context: JobContext, done: threading.Event) -> None:
+    """Reconciles the run at each new checkpoint, and again while that leaves something undone."""
     known: set[str] = set()
-    retry_at, pause_s = float("inf"), _RETRY_S
+    retry_at = math.inf
+    pause_s = _RETRY_S
     done.wait(_LOOK_EVERY_S)
     importlib.import_module("jobctl.supervisor.job_end")  # now that the ranks have started, and not at the limit
     while not done.wait(_LOOK_EVERY_S):
-        found = {name for name in files.names_in(context.run.checkpoints_dir) if name.startswith("checkpoint-")}
-        if found - known or time.monotonic() >= retry_at:
-            run_state = reconcile_safely(context)
-            if run_state:
-                budgeting.update_deadline(context, run_state)
-            if run_state is None or (run_state.evaluations.unsubmitted and context.spec.may_submit):
-                retry_at, pause_s = time.monotonic() + pause_s, min(2 * pause_s, _LONGEST_RETRY_S)
+        present = {name for name in files.names_in(context.run.checkpoints_dir) if name.startswith("checkpoint-")}
+        if present - known or time.monotonic() >= retry_at:
+            if _bring_up_to_date(context):
+                retry_at = math.inf
+                pause_s = _RETRY_S
             else:
-                retry_at, pause_s = float("inf"), _RETRY_S
-        known = found
+                retry_at = time.monotonic() + pause_s
+                pause_s = min(2 * pause_s, _LONGEST_RETRY_S)
+        known = present
+
+
+def _bring_up_to_date(context: JobContext) -> bool:
+    """False if it must be tried again."""
+    run_state = reconcile_safely(context)
+    if run_state is None:
+        return False
+    budgeting.update_deadline(context, run_state)
+    return not (run_state.evaluations.unsubmitted and context.spec.may_submit)
 
 
 def _hash_large_data(context: JobContext, done: threading.Event) -> None:
-    """Only a file that is as it was submitted: training refuses any other."""
+    """Records the hash of each data file that is read in place."""
     record = context.run.launch_dir(context.launch) / in_place.HASHES
     hashes = files.read_json(record) or {}
     for file in context.spec.data_files():
+        if file.snapshot or file.path in hashes:
+            continue
         try:
-            if not (file.snapshot or file.path in hashes) and DataFile.at(file.path) == file:
-                stamp = {"size_bytes": file.size_bytes, "modified_at": file.modified_at}
-                hashes[file.path] = stamp | {"sha256": in_place.sha256_of(file.path)}
-                files.write_json(record, hashes)
+            if DataFile.at(file.path) != file:  # it has changed since submission, and training refuses it
+                continue
+            hashes[file.path] = {
+                "size_bytes": file.size_bytes,
+                "modified_at": file.modified_at,
+                "sha256": in_place.sha256_of(file.path),
+            }
+            files.write_json(record, hashes)
         except OSError as error:
             context.say(f"could not hash {file.path}: {error}")

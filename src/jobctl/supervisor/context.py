@@ -11,12 +11,14 @@ from jobctl.core.backends import allocation, queries, ranks, submitting
 from jobctl.core.backends.queries import QueueRow
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import SchedulerError
-from jobctl.core.store import attempts, jobs, requests
+from jobctl.core.store import attempts, jobs, rank_variables, requests
 from jobctl.core.store import spec as specs
+from jobctl.core.store.rank_variables import RankVariables
 from jobctl.core.store.run import Run
 from jobctl.supervisor.project_copy import ProjectCopy
 
-_LONGEST_OUTAGE_S, _LONGEST_PAUSE_S = 3600, 15
+_LONGEST_OUTAGE_S = 3600
+_LONGEST_PAUSE_S = 15
 _ANSWER_S = 15
 QUICK_ANSWER_S = 2  # where a save or a requeue waits for the answer
 
@@ -27,12 +29,12 @@ class JobContext:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._note_signal)
         self.run = run
-        os.environ["JOBCTL_RUN_DIR"] = str(run.dir)  # whose files are worth waiting for
+        os.environ[rank_variables.RUN_DIR] = str(run.dir)  # whose files are worth waiting for
         job = next(job for job in jobs.read_all(run) if job.key == key)
         self.submission = job.submission
         self.launch = self.submission.launch
         self.spec = specs.read(run, self.launch, self.submission.amendment, with_secrets=True)
-        self.shape = self.spec.shape(evaluating=self.submission.step is not None)
+        self.shape = self.spec.shape(evaluating=not self.is_training)
         self.here = None if self.submission.backend == "local" else allocation.here()
         if self.here:
             self.shape = ranks.with_all_cpus(self.shape, self.here.cpus_per_node)
@@ -42,42 +44,73 @@ class JobContext:
         self.budget_ends_at = math.inf
         self.copy = ProjectCopy(run, self.spec, self.submission, self.say)
         os.umask(self.spec.umask)
-        self.stay = jobs.Stay(
-            restart=self.here.restart if self.here and not self.in_users_allocation else 0,
-            job_id=self.here.job_id if self.here else None,
-            nodes=self.here.nodes[: self.shape.nodes] if self.here else [os.uname().nodename],
-            started_at=0,
-            seen_at=0,
-            account=os.environ.get("SLURM_JOB_ACCOUNT", "") if self.here else "",
-            partition=os.environ.get("SLURM_JOB_PARTITION", "") if self.here else "",
-        )
+        self.stay = self._new_stay()
         for earlier in job.stays:
             if earlier.restart == self.stay.restart:  # whose supervisor was killed
                 self.stay.started_at = earlier.started_at
 
+    def _new_stay(self) -> jobs.Stay:
+        stay = jobs.Stay(
+            restart=0, job_id=None, nodes=[os.uname().nodename], started_at=0, seen_at=0, account="", partition=""
+        )
+        if self.here is None:
+            return stay
+        if not self.in_users_allocation:
+            stay.restart = self.here.restart
+        stay.job_id = self.here.job_id
+        stay.nodes = self.here.nodes[: self.shape.nodes]
+        stay.account = os.environ.get("SLURM_JOB_ACCOUNT", "")
+        stay.partition = os.environ.get("SLURM_JOB_PARTITION", "")
+        return stay
+
+    @property
+    def is_training(self) -> bool:
+        """False in an evaluation job."""
+        return self.submission.step is None
+
+    @property
+    def is_own_slurm_job(self) -> bool:
+        """Whether jobctl submitted this job to SLURM, and so may requeue it or queue another."""
+        return self.here is not None and not self.in_users_allocation
+
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether the job must end before its work is done."""
+        return bool(self.terminated_by or self.stay.interrupted_by)
+
+    @property
+    def rank_variables(self) -> RankVariables:
+        """The variables that are the same for every start of the ranks."""
+        return RankVariables(self.run.dir, self.run.id, self.launch, job_id=self.stay.job_id)
+
     @property
     def cancel_requested(self) -> bool:
-        """Training of an earlier launch is as good as cancelled."""
-        superseded = self.submission.step is None and self.run.last_launch() != self.launch
-        return superseded or requests.cancel(self.run.last_launch()) in requests.pending(self.run)
+        is_of_earlier_launch = self.is_training and self.run.last_launch() != self.launch
+        if is_of_earlier_launch:  # which is as good as cancelled
+            return True
+        return requests.cancel(self.run.last_launch()) in requests.pending(self.run)
 
     def write_clock(self) -> None:
         self.stay.seen_at = time.time()
-        self.stay.started_at = self.stay.started_at or self.stay.seen_at
+        if not self.stay.started_at:
+            self.stay.started_at = self.stay.seen_at
         with passing_over(OSError):
             jobs.write_stay(self.run, self.submission.key, self.stay)
 
     def ask_queue(self, timeout_s: float = _ANSWER_S) -> QueueRow | None:
         """SLURM's view of this job. None on the local backend, or if the controller does not answer."""
+        if self.here is None:
+            return None
         was_terminated = self.terminated_by
         try:
-            row = queries.queue_row(self.here.job_id, timeout_s) if self.here else None
+            row = queries.queue_row(self.here.job_id, timeout_s)
         except SchedulerError as error:
             if self.terminated_by != was_terminated:  # the same signal killed squeue
                 return self.ask_queue(timeout_s)
             self.say(f"squeue failed: {error}")
             return None
-        self.last_row = row or self.last_row
+        if row is not None:
+            self.last_row = row
         return row
 
     def pause(self, length_s: float) -> None:
@@ -98,7 +131,8 @@ class JobContext:
 
     def outlast_outage(self, is_held_up: Callable[[], bool]) -> None:
         """Tries until SLURM answers, since nobody else would. The job cannot end while its controller is down."""
-        deadline, pause_s = time.monotonic() + _LONGEST_OUTAGE_S, 1
+        deadline = time.monotonic() + _LONGEST_OUTAGE_S
+        pause_s = 1
         while is_held_up() and time.monotonic() < deadline:
             self.say(f"SLURM does not answer; trying again in {pause_s} s")
             self.pause(pause_s)
@@ -107,13 +141,13 @@ class JobContext:
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     def say(self, message: str) -> None:
+        """Writes a line to the job's log, and to the log of the current start of the ranks."""
         line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} jobctl: {message}\n".encode(errors="replace")
         with passing_over(OSError):
             os.write(2, line)
-        with passing_over(OSError):
-            if self.log_dir:
-                with (self.log_dir / attempts.SUPERVISOR_LOG).open("ab") as log:
-                    log.write(line)
+        if self.log_dir:
+            with passing_over(OSError), (self.log_dir / attempts.SUPERVISOR_LOG).open("ab") as log:
+                log.write(line)
 
     def _note_signal(self, number: int, _frame: object) -> None:
         self.terminated_by = number

@@ -10,7 +10,7 @@ from jobctl.core.debug_log import passing_over
 from jobctl.core.diagnosis.causes import CAUSES, diagnose
 from jobctl.core.errors import SchedulerError
 from jobctl.core.store import attempts, checkpoints, generations, requests
-from jobctl.core.store.attempts import Attempt
+from jobctl.core.store.attempts import Attempt, Diagnosis
 from jobctl.supervisor import decision, requeueing, script_checkpoints
 from jobctl.supervisor.context import QUICK_ANSWER_S, JobContext
 from jobctl.supervisor.decision import Ending
@@ -24,34 +24,55 @@ _LOOK_LIKE_A_DEAD_NODE = ("hang", "network", "nccl_timeout", "unknown")
 
 
 def find_ending(context: JobContext, watch: TrainingWatch, attempt: Attempt) -> tuple[Ending, QueueRow | None]:
-    """Also gives SLURM's latest word on the job, and records the nodes that are to blame."""
-    if _finished(context, watch.reports):
+    """How the attempt ended, and SLURM's latest word on the job. It also records the nodes that are to blame."""
+    if _has_finished(context, watch.reports):
         return Ending(finished=True), None
-    row = context.ask_queue(QUICK_ANSWER_S) if watch.interruption else context.ask_queue()
-    if imposed := from_outside(context, row, attempt):
+    if watch.interruption:
+        row = context.ask_queue(QUICK_ANSWER_S)
+    else:
+        row = context.ask_queue()
+    imposed = from_outside(context, row, attempt)
+    if imposed:
         return imposed, row
-    diagnosis = watch.hang or (diagnose("preempted") if row and row.preempted else watch.interruption)
-    if not diagnosis and (lost := watch.lost_service):
-        diagnosis = lost
-    elif diagnosis is None or (watch.reports.failures and not watch.reports.signalled):
-        from jobctl.supervisor import fault
 
-        found = fault.explain(watch.reports, watch.log_dir, attempt.nodes, context.run.storage)
-        if diagnosis is None or not CAUSES[found.cause].transient:
-            diagnosis = found
-    if diagnosis.cause in _LOOK_LIKE_A_DEAD_NODE and (down := _nodes_down(context, attempt)):
-        diagnosis = decision.node_failure(down)
+    diagnosis = _diagnosis(context, watch, attempt, row)
+    if diagnosis.cause in _LOOK_LIKE_A_DEAD_NODE:
+        down = _nodes_down(context, attempt)
+        if down:
+            diagnosis = decision.node_failure(down)
     if context.here and diagnosis.cause in ("node_failure", "gpu_hardware") and diagnosis.node:
         requeueing.record_bad_nodes(context, [diagnosis.node], diagnosis.cause)
     return Ending(diagnosis=diagnosis), row
 
 
+def _diagnosis(context: JobContext, watch: TrainingWatch, attempt: Attempt, row: QueueRow | None) -> Diagnosis:
+    """The cause that the supervisor saw for itself, or else the cause in the ranks' logs."""
+    seen = _seen_cause(watch, row)
+    if seen is None and watch.lost_service:
+        return watch.lost_service
+    ranks_failed_by_themselves = watch.reports.failures and not watch.reports.signalled
+    if seen and not ranks_failed_by_themselves:
+        return seen
+
+    from jobctl.supervisor import fault  # slow to import
+
+    logged = fault.explain(watch.reports, watch.log_dir, attempt.nodes, context.run.storage)
+    if seen and CAUSES[logged.cause].transient:
+        return seen
+    return logged
+
+
+def _seen_cause(watch: TrainingWatch, row: QueueRow | None) -> Diagnosis | None:
+    if watch.hang:
+        return watch.hang
+    if row and row.preempted:
+        return diagnose("preempted")
+    return watch.interruption
+
+
 def from_outside(context: JobContext, row: QueueRow | None, attempt: Attempt) -> Ending | None:
-    """If the user or SLURM has ended it."""
-    by_hand = context.terminated_by in (signal.SIGINT, signal.SIGHUP) or (
-        context.here is None and context.terminated_by
-    )
-    if context.cancel_requested or by_hand:
+    """The ending, if the user or SLURM has ended the attempt."""
+    if _was_signalled_by_user(context) or context.cancel_requested:
         return Ending(cancelled=True)
     if requests.is_stopping(context.launch, requests.pending(context.run)):
         return Ending(stopped_by_user=True)
@@ -60,36 +81,53 @@ def from_outside(context: JobContext, row: QueueRow | None, attempt: Attempt) ->
     return None
 
 
+def _was_signalled_by_user(context: JobContext) -> bool:
+    if context.here is None:  # without SLURM, nobody else would
+        return context.terminated_by is not None
+    return context.terminated_by in (signal.SIGINT, signal.SIGHUP)
+
+
 def close_orphan(context: JobContext, attempt: Attempt) -> None:
-    """For an earlier attempt whose supervisor died with it."""
+    """Records the end of an earlier attempt whose supervisor died with it."""
     down = _nodes_down(context, attempt)
     requeueing.record_bad_nodes(context, down, "node_failure")
-    attempt.state, attempt.progressed = "interrupted", progressed(context, attempt)
-    attempt.reports_progress |= attempts.read_progress(context.run, attempt.number) is not None
-    attempt.diagnosis = decision.node_failure(down) if down else diagnose("unknown", "the job ended without warning")
-    if (attempt.job_key, attempt.restart) == (context.submission.key, context.stay.restart):
-        attempt.ended_at, attempt.diagnosis = time.time(), diagnose("unknown", "its supervisor was killed")
+    attempt.state = "interrupted"
+    attempt.progressed = progressed(context, attempt)
+    if attempts.read_progress(context.run, attempt.number) is not None:
+        attempt.reports_progress = True
+
+    was_in_this_allocation = attempt.job_key == context.submission.key and attempt.restart == context.stay.restart
+    if was_in_this_allocation:
+        attempt.ended_at = time.time()
+        attempt.diagnosis = diagnose("unknown", "its supervisor was killed")
+    elif down:
+        attempt.diagnosis = decision.node_failure(down)
+    else:
+        attempt.diagnosis = diagnose("unknown", "the job ended without warning")
     attempts.write(context.run, attempt)
 
 
 def has_reached_its_end(context: JobContext) -> bool:
-    """By a built-in task's own marker."""
+    """Whether a built-in task has left the marker of its end."""
     if context.spec.generating or context.spec.merged_step:
         return attempts.is_done(context.run, context.launch)
     if checkpoints.step_awaiting_merge(context.run, context.launch, context.spec.model):
         return False
-    return any(each.last and each.launch == context.launch for each in checkpoints.read_all(context.run))
+    return any(saved.last and saved.launch == context.launch for saved in checkpoints.read_all(context.run))
 
 
 def progressed(context: JobContext, attempt: Attempt) -> bool:
+    """Whether the attempt has saved something that the next can go on from."""
+    first_step = attempt.resumed_from_step or 0
     if context.spec.generating:
-        return len(generations.rows_done(context.run)) > (attempt.resumed_from_step or 0)
-    if checkpoint := checkpoints.latest_resumable(context.run):
-        return checkpoint.step > (attempt.resumed_from_step or 0)
+        return len(generations.rows_done(context.run)) > first_step
+    checkpoint = checkpoints.latest_resumable(context.run)
+    if checkpoint:
+        return checkpoint.step > first_step
     if context.spec.program is None:
         return False
-    dates_ns = (date_ns for _, date_ns in script_checkpoints.stamps_in(context.run.checkpoints_dir).values())
-    return any(date_ns / 1e9 >= attempt.started_at for date_ns in dates_ns)
+    stamps = script_checkpoints.stamps_in(context.run.checkpoints_dir)
+    return any(stamp.modified_ns / 1e9 >= attempt.started_at for stamp in stamps.values())
 
 
 def started_over(context: JobContext, attempt: Attempt, watch: TrainingWatch) -> bool:
@@ -98,30 +136,34 @@ def started_over(context: JobContext, attempt: Attempt, watch: TrainingWatch) ->
         return False
     if attempt.resumed_from_step:
         progress = attempts.read_progress(context.run, attempt.number)
-        return (
-            progress is not None
-            and progress.first_step is not None
-            and 2 * progress.first_step < attempt.resumed_from_step
-        )
-    found = watch.script_checkpoints
-    return found is not None and not watch.reports.has_read_checkpoints and found.shows_new_start()
+        if progress is None or progress.first_step is None:
+            return False
+        return 2 * progress.first_step < attempt.resumed_from_step
+    if watch.script_checkpoints is None or watch.reports.has_read_checkpoints:
+        return False
+    return watch.script_checkpoints.shows_new_start()
 
 
-def _finished(context: JobContext, reports: RankReports) -> bool:
+def _has_finished(context: JobContext, reports: RankReports) -> bool:
     if context.spec.program is None:
         return has_reached_its_end(context)
-    if any(rank.code != 0 for rank in reports.ranks):
-        return False
-    # A script that has joined ignores TERM, so for it only its own word counts.
-    told = reports.signalled or reports.ordered_to_end
-    return not any(rank.beat.stopping if rank.beat else told for rank in reports.ranks)
+    was_told_to_end = reports.signalled or reports.ordered_to_end
+    for rank in reports.ranks:
+        if rank.code != 0:
+            return False
+        # A script that has joined ignores TERM, so for it only its own word counts.
+        if rank.beat and rank.beat.stopping:
+            return False
+        if rank.beat is None and was_told_to_end:
+            return False
+    return True
 
 
 def _eviction(context: JobContext, row: QueueRow | None, attempt: Attempt) -> Ending:
     assert context.here is not None
     down = _nodes_down(context, attempt)
-    noticed = {clue.cause for clue in _notices(context, attempt)}
-    diagnosis = decision.eviction(row, context.here.restart, noticed, down)
+    logged_causes = {clue.cause for clue in _slurms_notices(context, attempt)}
+    diagnosis = decision.eviction(row, context.here.restart, logged_causes, down)
     if diagnosis is None:
         return Ending(cancelled=True)
     if diagnosis.cause == "node_failure":
@@ -129,8 +171,8 @@ def _eviction(context: JobContext, row: QueueRow | None, attempt: Attempt) -> En
     return Ending(evicted=True, diagnosis=diagnosis)
 
 
-def _notices(context: JobContext, attempt: Attempt) -> "list[Clue]":
-    from jobctl.core.diagnosis import first_cause
+def _slurms_notices(context: JobContext, attempt: Attempt) -> "list[Clue]":
+    from jobctl.core.diagnosis import first_cause  # slow to import
 
     return first_cause.slurms_notices(context.run.attempt_dir(attempt.number) / attempts.SUPERVISOR_LOG)
 
@@ -138,9 +180,13 @@ def _notices(context: JobContext, attempt: Attempt) -> "list[Clue]":
 def _nodes_down(context: JobContext, attempt: Attempt) -> list[str]:
     if context.here is None:
         return []
-    failures = [clue for clue in _notices(context, attempt) if clue.cause == "node_failure"]
-    down = set(attempt.nodes) if failures and len(attempt.nodes) == 1 else set()
+    failures = [clue for clue in _slurms_notices(context, attempt) if clue.cause == "node_failure"]
+    down: set[str] = set()
+    if failures and len(attempt.nodes) == 1:
+        down.update(attempt.nodes)
     with passing_over(SchedulerError):
-        down.update(node for clue in failures if clue.node for node in control.host_names(clue.node))
+        for clue in failures:
+            if clue.node:
+                down.update(control.host_names(clue.node))
         down.update(control.nodes_down(attempt.nodes))
     return sorted(down.intersection(attempt.nodes))

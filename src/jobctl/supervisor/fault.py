@@ -20,83 +20,119 @@ _LAUNCHERS_REPORT = re.compile(rb"Root Cause \(first observed failure\):(?:\n.*)
 
 
 def explain(reports: RankReports, log_dir: Path, nodes: list[str], storage: Path) -> Diagnosis:
-    failed = [rank.number for rank in reports.failures]
-    order = [*reports.failures, *(rank for rank in reports.ranks if rank.number not in failed)]
-    own_log = log_dir / attempts.SUPERVISOR_LOG
-    clues = [clue for rank in order if (clue := _clue_of(rank, log_dir, failed=rank.number in failed))]
-    from_slurm = first_cause.in_tail(own_log)
-    clue = first_cause.choose([*filter(None, [from_slurm]), *clues])
-    if (clue is None or clue.cause != "disk_full") and (full := _full_disk(log_dir, storage)):
-        return diagnose("disk_full", evidence=[full])  # the message could not be written
+    """The first cause in the logs, or else whatever the way that the ranks ended shows."""
+    supervisor_log = log_dir / attempts.SUPERVISOR_LOG
+    rank_clues = _rank_clues(reports, log_dir)
+    clues = list(rank_clues)
+    slurm_clue = first_cause.in_tail(supervisor_log)
+    if slurm_clue:
+        clues.insert(0, slurm_clue)
+    clue = first_cause.choose(clues)
+
+    if clue is None or clue.cause != "disk_full":
+        full_disk = _full_disk(log_dir, storage)
+        if full_disk:  # the message could not be written
+            return diagnose("disk_full", evidence=[full_disk])
     if clue and CAUSES[clue.cause].kind is not Kind.ECHO:
         return first_cause.as_diagnosis(clue)
-    # An echo is no cause while some rank went without one.
-    echoing = {each.rank for each in clues}
-    if wordless := next((rank for rank in reports.failures if rank.number not in echoing), None):
-        return _by_exit_code(wordless, log_dir)
-    started_on = {rank.node for rank in reports.ranks if rank.node}
-    if not started_on:
-        return _why_none_started(first_cause.last_lines(own_log))
-    absent = [node for node in nodes if node not in started_on]
-    if len(absent) == 1 and not reports.failures:
-        evidence = first_cause.last_lines(own_log)
-        return diagnose("node_failure", f"no rank could start on {absent[0]}", evidence=evidence, node=absent[0])
-    if vanished := next((rank for rank in reports.ranks if rank.code is None and rank.node), None):
-        evidence = first_cause.last_lines(own_log)
-        return diagnose("unknown", "it was killed", evidence=evidence, rank=vanished.number, node=vanished.node)
+
+    # An echo is no cause while some rank failed without one.
+    echoing_ranks = {rank_clue.rank for rank_clue in rank_clues}
+    for rank in reports.failures:
+        if rank.number not in echoing_ranks:
+            return _by_exit_code(rank, log_dir)
+
+    last_lines = first_cause.last_lines(supervisor_log)
+    missing = _explain_missing_ranks(reports, nodes, last_lines)
+    if missing:
+        return missing
     if clue:
         return first_cause.as_diagnosis(clue)
-    return diagnose("unknown", "the ranks ended before the work was done", evidence=first_cause.last_lines(own_log))
+    return diagnose("unknown", "the ranks ended before the work was done", evidence=last_lines)
+
+
+def _rank_clues(reports: RankReports, log_dir: Path) -> list[Clue]:
+    """The clue in each rank's log. The ranks that failed come first, in the order in which they did."""
+    failed = {rank.number for rank in reports.failures}
+    others = [rank for rank in reports.ranks if rank.number not in failed]
+    clues = []
+    for rank in [*reports.failures, *others]:
+        clue = _clue_of(rank, log_dir, failed=rank.number in failed)
+        if clue:
+            clues.append(clue)
+    return clues
+
+
+def _explain_missing_ranks(reports: RankReports, nodes: list[str], evidence: list[str]) -> Diagnosis | None:
+    """None if no rank failed to start or vanished."""
+    started_on = {rank.node for rank in reports.ranks if rank.node}
+    if not started_on:
+        return _why_none_started(evidence)
+    absent = [node for node in nodes if node not in started_on]
+    if len(absent) == 1 and not reports.failures:
+        return diagnose("node_failure", f"no rank could start on {absent[0]}", evidence=evidence, node=absent[0])
+    for rank in reports.ranks:
+        has_vanished = rank.node and rank.code is None
+        if has_vanished:
+            return diagnose("unknown", "it was killed", evidence=evidence, rank=rank.number, node=rank.node)
+    return None
 
 
 def _why_none_started(evidence: list[str]) -> Diagnosis:
-    said = "\n".join(evidence)
-    if submitting.is_silence(said):
+    srun_output = "\n".join(evidence)
+    if submitting.is_silence(srun_output):
         return diagnose("network", "srun could not reach SLURM's controller", evidence=evidence)
     # A controller that has just been restarted may start a job before it knows the nodes' GPUs.
-    if "Invalid generic resource" in said and not os.environ.get("SLURM_JOB_GPUS"):
+    if "Invalid generic resource" in srun_output and not os.environ.get("SLURM_JOB_GPUS"):
         return diagnose("no_gpus", evidence=evidence)
     advice = "check the profile's python and resources.srun, and that the nodes see the run's folder"
     return diagnose("config_mismatch", "the ranks could not be started", advice=advice, evidence=evidence)
 
 
 def _clue_of(rank: Rank, log_dir: Path, *, failed: bool) -> Clue | None:
-    """What a rank printed counts only if it died of it, since a program may log an error and go on."""
+    """The error in a rank's log, if the rank died of it. A program may log an error and go on."""
     log = attempts.rank_log(log_dir, rank.number)
     clue = first_cause.in_tail(log)
     if clue is None:
         return None
-    if not failed or _signal_of(rank) == signal.SIGKILL:
-        last_words = first_cause.last_lines(log, 8)
-        if clue.evidence[-1][:500] not in last_words or (failed and clue.cause == "user_code"):
+    exited_by_itself = failed and _signal_of(rank) != signal.SIGKILL
+    if not exited_by_itself:
+        is_among_last_lines = clue.evidence[-1][:500] in first_cause.last_lines(log, 8)
+        if not is_among_last_lines:
+            return None
+        if failed and clue.cause == "user_code":
             return None
     return dataclasses.replace(clue, rank=rank.number, node=rank.node, position=0)
 
 
 def _signal_of(rank: Rank) -> int | None:
     code = rank.code or 0
-    return -code if code < 0 else _SHELL_SIGNALS.get(code)
+    if code < 0:
+        return -code
+    return _SHELL_SIGNALS.get(code)
 
 
 def _by_exit_code(rank: Rank, log_dir: Path) -> Diagnosis:
-    evidence = first_cause.last_lines(attempts.rank_log(log_dir, rank.number))
-    under_launcher = _LAUNCHERS_REPORT.search(files.read_tail(attempts.rank_log(log_dir, rank.number), 1 << 14))
-    if (number := int(under_launcher[1]) if under_launcher else _signal_of(rank)) is None:
+    log = attempts.rank_log(log_dir, rank.number)
+    evidence = first_cause.last_lines(log)
+    signal_number = _signal_of(rank)
+    launchers_report = _LAUNCHERS_REPORT.search(files.read_tail(log, 1 << 14))
+    if launchers_report:
+        signal_number = int(launchers_report[1])
+
+    if signal_number is None:
         summary = f"the program exited with code {rank.code}"
         return diagnose("user_code", summary, evidence=evidence, rank=rank.number, node=rank.node)
-    advice = "if nobody killed it, the kernel did for want of memory: raise resources.memory"
-    return diagnose(
-        "unknown",
-        f"it was killed by signal {number} ({signal.strsignal(number)})",
-        advice=advice if number == signal.SIGKILL else "the stack in its log shows which library crashed",
-        evidence=evidence,
-        rank=rank.number,
-        node=rank.node,
-    )
+    summary = f"it was killed by signal {signal_number} ({signal.strsignal(signal_number)})"
+    if signal_number == signal.SIGKILL:
+        advice = "if nobody killed it, the kernel did for want of memory: raise resources.memory"
+    else:
+        advice = "the stack in its log shows which library crashed"
+    return diagnose("unknown", summary, advice=advice, evidence=evidence, rank=rank.number, node=rank.node)
 
 
 def _full_disk(*folders: Path) -> str | None:
-    """By writing, since free space says nothing of a quota."""
+    """The first folder that is full, with its error. It tries a write, since free space says nothing of a quota."""
     for folder in folders:
         probe = files.aside(folder / "probe")
         try:

@@ -7,11 +7,14 @@ from jobctl.supervisor.context import JobContext
 
 
 def why_not_to_train(context: JobContext) -> Diagnosis | None:
-    run, spec = context.run, context.spec
+    run = context.run
+    spec = context.spec
     has_checkpoint = bool(spec.start_from or checkpoints.latest_resumable(run))
     change = in_place.first_change(run, context.launch, in_place.for_training(spec, has_checkpoint=has_checkpoint))
+    if change is None:
+        return None
     advice = f"to train on it as it is now: `jobctl resume {run.id} --force`"
-    return diagnose("input_changed", change, advice=advice) if change else None
+    return diagnose("input_changed", change, advice=advice)
 
 
 def why_not_to_evaluate(context: JobContext) -> Diagnosis | None:

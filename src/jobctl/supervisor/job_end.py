@@ -6,6 +6,7 @@ from jobctl.core.backends import queries
 from jobctl.core.errors import SchedulerError
 from jobctl.core.state.run_state import RunState
 from jobctl.core.store import backlog, groups
+from jobctl.core.store.jobs import Job
 from jobctl.supervisor import background, notifying, pushing
 from jobctl.supervisor.context import JobContext
 
@@ -18,13 +19,13 @@ def wind_up(context: JobContext) -> None:
     context.stay.ended = True
     context.write_clock()
     run_state = _reconcile_through_outage(context)
-    is_orderly = not (context.stay.interrupted_by or context.terminated_by)
-    if run_state and is_orderly:
-        pushing.push_if_due(context, run_state)
+    is_orderly = not context.is_interrupted
     if run_state:
+        if is_orderly:
+            pushing.push_if_due(context, run_state)
         notifying.tell_if_due(context, run_state)
-    if is_orderly:
-        _pass_on_room(context, run_state)
+        if is_orderly and context.spec.may_submit:
+            _submit_what_waits(context, run_state)
     context.write_clock()
 
 
@@ -40,40 +41,60 @@ def _reconcile_through_outage(context: JobContext) -> RunState | None:
     return run_state
 
 
-def _pass_on_room(context: JobContext, run_state: RunState | None) -> None:
+def _submit_what_waits(context: JobContext, run_state: RunState) -> None:
     """Under a submit limit, this job's end may be the last chance for the evaluations and the runs that wait."""
-    for pause_s in _LAST_JOB_RETRIES_S:
-        if run_state is None or not context.spec.may_submit:
-            return
+    for retry, pause_s in enumerate(_LAST_JOB_RETRIES_S):
         if run_state.evaluations.unsubmitted:
-            if any(not (each.job.stays and each.job.stays[-1].ended) for each in run_state.live_jobs):
+            if any(not _has_ended(job_state.job) for job_state in run_state.live_jobs):
                 return  # that job will try when it ends
         else:
-            for other in backlog.others(context.run)[:_MOST_OTHER_RUNS]:
-                background.reconcile_safely(context, other)
-            if not (
-                context.run.group_id
-                and any(each.group_id == context.run.group_id for each in backlog.others(context.run))
-            ):
+            for other_run in backlog.others(context.run)[:_MOST_OTHER_RUNS]:
+                background.reconcile_safely(context, other_run)
+            if not _group_has_backlog(context):
                 return
-        if not _should_try_again(context, is_first=pause_s == _LAST_JOB_RETRIES_S[0]):
+        if not _should_try_again(context, is_first=retry == 0):
             return
         time.sleep(pause_s)
-        run_state = background.reconcile_safely(context)
+        newer_state = background.reconcile_safely(context)
+        if newer_state is None:
+            return
+        run_state = newer_state
+
+
+def _has_ended(job: Job) -> bool:
+    """Whether its supervisor has recorded its end, though SLURM may still list it."""
+    return bool(job.stays) and job.stays[-1].ended
+
+
+def _group_has_backlog(context: JobContext) -> bool:
+    group_id = context.run.group_id
+    if not group_id:
+        return False
+    return any(other_run.group_id == group_id for other_run in backlog.others(context.run))
 
 
 def _should_try_again(context: JobContext, *, is_first: bool) -> bool:
     """Of jobs that end together and keep each other out, all but one leave after one more try."""
-    group = groups.of(context.run)
-    owners = {context.run.id, *([group.id, *(each.run for each in group.roster().members)] if group else [])}
     try:
-        rows = queries.queue_of([context.submission.user]) if context.here else []
+        related = _related_rows(context)
     except SchedulerError:
         return True
-    kin = [row for row in rows if not row.has_ended and owners.intersection(row.name.split("."))]
-    if any(row.is_waiting for row in kin):  # that one will try when it ends
+    if any(row.is_waiting for row in related):  # that one will try when it ends
         return False
-    return (
-        is_first
-        or max((row.allocation.job_id or "" for row in kin), default=context.stay.job_id) == context.stay.job_id
-    )
+    if is_first or not related:
+        return True
+    highest_job_id = max(row.allocation.job_id or "" for row in related)
+    return highest_job_id == context.stay.job_id
+
+
+def _related_rows(context: JobContext) -> list[queries.QueueRow]:
+    """The queue's live jobs of this run and of its group."""
+    if context.here is None:
+        return []
+    ids = {context.run.id}
+    group = groups.of(context.run)
+    if group:
+        ids.add(group.id)
+        ids.update(member.run for member in group.roster().members)
+    rows = queries.queue_of([context.submission.user])
+    return [row for row in rows if not row.has_ended and ids.intersection(row.name.split("."))]

@@ -1,4 +1,4 @@
-"""What every batch script ends in. It starts the supervisor, and again if that is killed.
+"""The last command of every batch script. It starts the supervisor, and again if that is killed.
 
 It stays small, so that the kernel takes anything else first when memory runs out.
 """
@@ -25,12 +25,15 @@ def main(*args: str) -> int:
     is_ending = False
     for _ in range(_MOST_DEATHS):
         pid = _start(argv)
-        while (ended := os.waitpid(pid, os.WNOHANG))[0] == 0:
+        while True:
+            ended_pid, status = os.waitpid(pid, os.WNOHANG)
+            if ended_pid:
+                break
             number = signal.sigwait(awaited)
             if number in _PASSED_ON:
                 is_ending = True
                 os.kill(pid, number)
-        code = os.waitstatus_to_exitcode(ended[1])
+        code = os.waitstatus_to_exitcode(status)
         if code >= 0 and code != TRY_AGAIN:
             return code
         time.sleep(_RANKS_END_S)

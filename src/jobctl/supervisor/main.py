@@ -4,6 +4,7 @@ The GPUs are idle until the ranks start, so the supervisor imports what it needs
 """
 
 import time
+import traceback
 from pathlib import Path
 
 from jobctl.core import debug_log
@@ -13,23 +14,42 @@ from jobctl.core.diagnosis.causes import diagnose
 from jobctl.core.store import attempts, files
 from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.store.run import Run
-from jobctl.supervisor import background, requeueing, training
+from jobctl.supervisor import background, privileges, requeueing, training
 from jobctl.supervisor.context import JobContext
 from jobctl.supervisor.decision import Next
 from jobctl.supervisor.keeper import TRY_AGAIN
 
 
 def main(run_dir: str, key: str) -> int:
-    """Non-zero unless the work is done, so that nothing which depends on the job starts early."""
-    found = _member(Path(run_dir), key) if key.startswith("array-") else (Run.open(Path(run_dir)), key)
-    if found is None:
-        return 1
-    run, job_key = found
+    """The exit code is 0 only if the work is done, so that nothing which depends on the job starts early."""
+    if key.startswith("array-"):
+        member = _array_member(Path(run_dir), key)
+        if member is None:
+            return 1
+        run, job_key = member
+    else:
+        run = Run.open(Path(run_dir))
+        job_key = key
     debug_log.write_to_file(run.debug_log(job_key))
     context = JobContext(run, job_key)
-    step = context.submission.step
-    if step is None:
+    if context.submission.step is None:
         return _train(context)
+    return _evaluate(context, context.submission.step)
+
+
+def _array_member(group_dir: Path, key: str) -> tuple[Run, str] | None:
+    """The run that this task of a sweep's array stands for, and the key of its job."""
+    from jobctl.core.reconcile import arrays
+    from jobctl.core.store import groups
+
+    group = groups.at(group_dir)
+    here = allocation.here()
+    if group is None or here is None:
+        return None
+    return arrays.member_of_task(group, key, here.job_id)
+
+
+def _evaluate(context: JobContext, step: int) -> int:
     from jobctl.supervisor import evaluation
 
     if context.here is None:
@@ -40,15 +60,9 @@ def main(run_dir: str, key: str) -> int:
         succeeded = evaluation.supervise(context, tries)
         context.copy.deliver()
     _wind_up(context)
-    return 0 if succeeded else 1
-
-
-def _member(group_dir: Path, key: str) -> tuple[Run, str] | None:
-    from jobctl.core.reconcile import arrays
-    from jobctl.core.store import groups
-
-    group, here = groups.at(group_dir), allocation.here()
-    return arrays.member_of_task(group, key, here.job_id) if group and here else None
+    if succeeded:
+        return 0
+    return 1
 
 
 def _train(context: JobContext) -> int:
@@ -62,9 +76,8 @@ def _train(context: JobContext) -> int:
                 return TRY_AGAIN
             _record_crash(context, error)
             verdict = None
-    if context.spec.mode == "doctor" and context.here and not context.here.restart and not context.terminated_by:
-        from jobctl.supervisor import privileges
-
+    is_first_allocation = context.here is not None and not context.here.restart
+    if context.spec.mode == "doctor" and is_first_allocation and not context.terminated_by:
         privileges.try_submitting(context)
         _wind_up(context)
         privileges.try_requeueing(context)
@@ -72,11 +85,13 @@ def _train(context: JobContext) -> int:
     if verdict and verdict.diagnosis and verdict.next in (Next.MOVE, Next.LEAVE):
         _hand_over(context, verdict.diagnosis, is_evicted=verdict.next is Next.LEAVE)
     _wind_up(context)
-    return 0 if verdict and verdict.state == "completed" else 1
+    if verdict and verdict.state == "completed":
+        return 0
+    return 1
 
 
 def _hand_over(context: JobContext, why: Diagnosis, *, is_evicted: bool) -> None:
-    """Before all else, since a slow sacct or sbatch could use up the job's last seconds."""
+    """Secures the next allocation. It comes first, since a slow sacct or sbatch could use up the last seconds."""
     context.stay.ended = True
     context.write_clock()
     context.outlast_outage(lambda: not requeueing.secure_next_allocation(context, why, is_evicted=is_evicted))
@@ -84,10 +99,9 @@ def _hand_over(context: JobContext, why: Diagnosis, *, is_evicted: bool) -> None
 
 
 def _record_crash(context: JobContext, error: Exception) -> None:
-    import traceback
-
     context.say(f"the supervisor failed:\n{traceback.format_exc()}")
-    diagnosis = diagnose("disk_full" if files.is_disk_full(error) else "unknown", f"the supervisor failed: {error}")
+    cause = "disk_full" if files.is_disk_full(error) else "unknown"
+    diagnosis = diagnose(cause, f"the supervisor failed: {error}")
     with passing_over(OSError):
         attempts.write_outcome(context.run, context.launch, attempts.Outcome("failed", time.time(), diagnosis))
     with passing_over(OSError):

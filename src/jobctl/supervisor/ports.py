@@ -31,16 +31,20 @@ def reserved_here() -> Iterator[Rendezvous]:
 
 @contextlib.contextmanager
 def reserved_on(node: str, runtime: list[str]) -> Iterator[Rendezvous]:
-    """For a supervisor that is not on the first node, as under salloc."""
+    """Ports on another node, for a supervisor that is not on the first node, as under salloc."""
     with ranks.start_beside(node, [*runtime, "reserve-ports"]) as holder:
-        words = next((line.split() for line in holder.stdout or [] if line.startswith(b"ports ")), None)
-        if words is None:
-            raise SchedulerError(f"srun could not start a task on {node}")
-        yield Rendezvous(words[1].decode(), int(words[2]), int(words[3]))
+        assert holder.stdout is not None
+        for line in holder.stdout:
+            if line.startswith(b"ports "):
+                _, host, torch_port, agreement_port = line.split()
+                yield Rendezvous(host.decode(), int(torch_port), int(agreement_port))
+                return
+        raise SchedulerError(f"srun could not start a task on {node}")
 
 
 def main() -> int:
-    with reserved_here() as meeting:
-        print("ports", *meeting, flush=True)
+    """Holds the ports for `reserved_on`, until its input ends."""
+    with reserved_here() as rendezvous:
+        print("ports", *rendezvous, flush=True)
         sys.stdin.read()
     return 0

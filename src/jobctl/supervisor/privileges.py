@@ -8,7 +8,8 @@ from jobctl.supervisor.context import JobContext
 
 def try_submitting(context: JobContext) -> None:
     try:
-        control.cancel([submitting.held_job(context.shape.sbatch, f"{context.submission.name}.probe")])
+        job_id = submitting.held_job(context.shape.sbatch, f"{context.submission.name}.probe")
+        control.cancel([job_id])
         _record(context, "submit", None)
     except SchedulerError as error:
         _record(context, "submit", str(error))

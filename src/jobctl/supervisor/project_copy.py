@@ -19,14 +19,20 @@ class ProjectCopy:
     """Training keeps one copy through all its jobs, so that a script finds its files as it left them."""
 
     def __init__(self, run: Run, spec: JobSpec, job: Submission, say: Callable[[str], None]) -> None:
-        self._run, self._spec, self._launch, self._say = run, spec, job.launch, say
-        self._owner = copies.owner_of_launch(job.launch) if job.step is None else job.key
+        self._run = run
+        self._spec = spec
+        self._launch = job.launch
+        self._say = say
+        if job.step is None:
+            self._owner = copies.owner_of_launch(job.launch)
+        else:
+            self._owner = job.key
         self._linker: Linker | None = None
         self._path: str | None = None
         self._lock = threading.Lock()
 
     def path(self) -> str | None:
-        """None if the job reads nothing from the project."""
+        """The copy's folder, which is made at the first call. None if the job reads nothing from the project."""
         spec = self._spec
         if spec.mode == "debug":
             return spec.code.root
@@ -38,27 +44,32 @@ class ProjectCopy:
         if not self._spec.reads_project:
             return
         with self._lock:
-            self._linker = self._path = None
+            self._linker = None
+            self._path = None
             self._deliver(self._owner)
 
     def _deliver(self, owner: str) -> None:
-        from jobctl.core.project import delivery
+        from jobctl.core.project import delivery  # slow to import
 
         for note in delivery.deliver(self._run, owner):
             self._say(f"warning: {note}")
 
     def _open(self) -> None:
-        run, spec = self._run, self._spec
+        run = self._run
+        spec = self._spec
         copy = copies.read(run, self._owner)
         if copy and (copy.is_closing or not os.path.isdir(copy.path)):
             self.deliver()
             copy = None
-        for earlier in map(copies.owner_of_launch, range(1, self._launch)):
-            if earlier in copies.owners(run):
-                self._deliver(earlier)
-        taken_at = spec.code.taken_at or run.read_launch(self._launch)["at"]
-        copy = copy or unpacking.make(run, spec, self._owner, taken_at)
-        self._linker, self._path = Linker(run, spec.code, copy), copy.path
+        for earlier_launch in range(1, self._launch):
+            earlier_owner = copies.owner_of_launch(earlier_launch)
+            if earlier_owner in copies.owners(run):
+                self._deliver(earlier_owner)
+        if copy is None:
+            taken_at = spec.code.taken_at or run.read_launch(self._launch)["at"]
+            copy = unpacking.make(run, spec, self._owner, taken_at)
+        self._linker = Linker(run, spec.code, copy)
+        self._path = copy.path
         self._linker.link()
         threading.Thread(target=self._keep_linking, daemon=True).start()
 

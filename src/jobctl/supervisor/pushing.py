@@ -17,9 +17,10 @@ def push_if_due(context: JobContext, run_state: RunState) -> None:
     target = run_state.facts.spec.publishing
     if not target or not run_state.model_dir or context.spec.site.offline:
         return
-    if not claims.take(context.run, f"publish-{run_state.facts.launch}"):
+    is_first_job_to_see_it = claims.take(context.run, f"publish-{run_state.facts.launch}")
+    if not is_first_job_to_see_it:
         return
-    stage = staging.stage_for(context, with_project=False)
+    stage = staging.stage_for(context, context.rank_variables, with_project=False)
     command = stage.command("publish", *publication.arguments(run_state, target))
     env = {name: value for name, value in stage.env.items() if not name.endswith("HF_HUB_OFFLINE")}
     context.say(f"pushing the model to {target['repository']}")
@@ -31,5 +32,5 @@ def push_if_due(context: JobContext, run_state: RunState) -> None:
         process.communicate(timeout=_PATIENCE_S)
     except subprocess.TimeoutExpired:
         process.kill()
-    if process.wait():
+    if process.wait() != 0:
         context.say("warning: the model was not pushed; `jobctl publish` tries again")

@@ -13,6 +13,7 @@ from pathlib import Path
 from jobctl.core.backends import ranks
 from jobctl.core.debug_log import passing_over
 from jobctl.core.store import attempts, files, protocol
+from jobctl.core.store.rank_variables import RankVariables
 from jobctl.supervisor import staging
 from jobctl.supervisor.context import JobContext
 
@@ -37,8 +38,11 @@ class RankReports:
     def __init__(self, processes: list[subprocess.Popen[bytes]], size: int) -> None:
         self.ranks = [Rank(number) for number in range(size)]
         self.failures: list[Rank] = []  # in order, and only those that we did not end ourselves
-        self.beats = self.outputs = 0
-        self.signalled = self.ordered_to_end = self.has_read_checkpoints = False
+        self.beats = 0  # how often some rank's heartbeat has changed
+        self.outputs = 0  # how often some rank has printed or written
+        self.signalled = False  # some rank has received SIGTERM
+        self.ordered_to_end = False
+        self.has_read_checkpoints = False
         self._processes = processes
         self._selector = selectors.DefaultSelector()
         for process in processes:
@@ -52,7 +56,7 @@ class RankReports:
 
     @property
     def lost(self) -> bool:
-        """A local rank starter died without a word. Under SLURM, srun notices that."""
+        """Whether a local rank starter died without a report. Under SLURM, srun notices that."""
         return any(process.poll() not in (None, 0) for process in self._processes)
 
     def listen(self, timeout_s: float) -> None:
@@ -60,10 +64,12 @@ class RankReports:
             received = os.read(source.fd, 1 << 16)
             if not received:
                 self._selector.unregister(source.fileobj)
-            *lines, source.data[:] = (source.data + received).split(b"\n")
+            *lines, unfinished_line = (source.data + received).split(b"\n")
+            source.data[:] = unfinished_line
             for line in lines:
+                _, _, report = line.partition(protocol.PREFIX.encode())
                 with passing_over(ValueError):  # a site's prolog may print here too
-                    self._hear(json.loads(line.partition(protocol.PREFIX.encode())[2]))
+                    self._take_report(json.loads(report))
 
     def order(self, order: str) -> None:
         self.ordered_to_end = True
@@ -75,18 +81,24 @@ class RankReports:
             self.listen(0.1)
 
     def end_ranks(self) -> None:
-        """Asking first lets the rank starters clean up. TERM to srun kills every task at once."""
         if self.running:
+            # Asking first lets the rank starters clean up. TERM to srun kills every task at once.
             self.order(protocol.KILL)
             self.await_end(_KILL_PATIENCE_S)
         for process in self._processes:
-            for end in (None, process.terminate, process.kill):
-                if end:
-                    end()
-                with passing_over(subprocess.TimeoutExpired):
-                    process.wait(0 if end is None and self.running else _KILL_PATIENCE_S)
-                    break
+            self._end_process(process)
         self._selector.close()
+
+    def _end_process(self, process: subprocess.Popen[bytes]) -> None:
+        # Ranks that still run have had their time to obey.
+        patience_s = 0 if self.running else _KILL_PATIENCE_S
+        if _ends_within(process, patience_s):
+            return
+        process.terminate()
+        if _ends_within(process, _KILL_PATIENCE_S):
+            return
+        process.kill()
+        _ends_within(process, _KILL_PATIENCE_S)
 
     def _send(self, order: str) -> None:
         for process in self._processes:
@@ -94,39 +106,62 @@ class RankReports:
                 assert process.stdin is not None
                 process.stdin.write(f"{order}\n".encode())
 
-    def _hear(self, message: files.Json) -> None:
-        rank, sign = self.ranks[message["rank"]], message["sign"]
+    def _take_report(self, report: files.Json) -> None:
+        rank = self.ranks[report["rank"]]
+        sign = report["sign"]
         if sign == protocol.STARTED:
-            rank.node, rank.gpu = message["node"], message["gpu"]
+            rank.node = report["node"]
+            rank.gpu = report["gpu"]
         elif sign == protocol.BEAT and not rank.frozen:
-            beat = message["beat"] and protocol.Beat(**message["beat"])
-            self.beats += beat != rank.beat
-            self.outputs += message["output_bytes"] != rank.output_bytes
-            rank.beat, rank.output_bytes, rank.heard_at = beat, message["output_bytes"], time.monotonic()
+            self._take_beat(rank, report)
         elif sign == protocol.WROTE:
             self.outputs += 1
         elif sign == protocol.READ_CHECKPOINT:
             self.has_read_checkpoints = True
         elif sign == protocol.SIGNALLED:
-            rank.signalled = self.signalled = True
+            rank.signalled = True
+            self.signalled = True
         elif sign == protocol.FROZEN:
-            rank.frozen, rank.was_stopped = True, message["stopped"]
+            rank.frozen = True
+            rank.was_stopped = report["stopped"]
         elif sign == protocol.ENDED:
-            rank.code = message["code"]
+            rank.code = report["code"]
             if rank.code and not self.ordered_to_end:
                 self.failures.append(rank)
 
+    def _take_beat(self, rank: Rank, report: files.Json) -> None:
+        beat = None
+        if report["beat"]:
+            beat = protocol.Beat(**report["beat"])
+        if beat != rank.beat:
+            self.beats += 1
+        if report["output_bytes"] != rank.output_bytes:
+            self.outputs += 1
+        rank.beat = beat
+        rank.output_bytes = report["output_bytes"]
+        rank.heard_at = time.monotonic()
+
+
+def _ends_within(process: subprocess.Popen[bytes], patience_s: float) -> bool:
+    with passing_over(subprocess.TimeoutExpired):
+        process.wait(patience_s)
+        return True
+    return False
+
 
 @contextlib.contextmanager
-def started(context: JobContext, log_dir: Path, variables: dict[str, str]) -> Iterator[RankReports]:
-    """No rank outlives the block."""
+def started(
+    context: JobContext, log_dir: Path, variables: RankVariables, service_variables: dict[str, str]
+) -> Iterator[RankReports]:
+    """Starts the ranks. None of them outlives the block."""
     with (
-        staging.staged(context, log_dir, variables) as stage,
+        staging.staged(context, log_dir, variables, service_variables) as stage,
         (log_dir / attempts.SUPERVISOR_LOG).open("ab") as errors,
     ):
         command = stage.command("rank")
         if context.here:
-            nodes = context.stay.nodes if len(context.here.nodes) > context.shape.nodes else None
+            has_spare_nodes = len(context.here.nodes) > context.shape.nodes
+            nodes = context.stay.nodes if has_spare_nodes else None
             processes = ranks.start_step(context.shape, context.submission.name, nodes, command, stage.env, errors)
         else:
             processes = ranks.start_local(context.shape, command, stage.env, errors)

@@ -15,7 +15,9 @@ from jobctl.supervisor.context import QUICK_ANSWER_S, JobContext
 
 def queue_successor_early(context: JobContext, row: QueueRow | None) -> None:
     """Without requeueing, only a job that is already queued can take over when this node dies."""
-    if row and not row.requeueable and not context.in_users_allocation and not context.spec.mode:
+    if row is None or row.requeueable:
+        return
+    if not context.in_users_allocation and not context.spec.mode:
         _ensure_successor(context)
 
 
@@ -26,10 +28,10 @@ def secure_next_allocation(context: JobContext, why: Diagnosis, *, is_evicted: b
     row = context.ask_queue(QUICK_ANSWER_S)
     if row and row.restarts > context.here.restart:  # SLURM has requeued it
         return True
-    if is_evicted or context.terminated_by or (row and row.state != "RUNNING"):
-        was_cut_off = why.cause == "preempted" or (row is not None and row.reason == "TimeLimit")
-        is_cancelled = row is not None and row.state == "CANCELLED"
-        return _ensure_successor(context) if was_cut_off and not is_cancelled else True
+    if is_evicted or _slurm_is_ending_job(context, row):
+        if _was_cut_off(why, row):
+            return _ensure_successor(context)
+        return True
     try:
         if _requeue(context, why, row or context.last_row):
             return True
@@ -38,15 +40,30 @@ def secure_next_allocation(context: JobContext, why: Diagnosis, *, is_evicted: b
         if submitting.is_silence(str(error)):
             return False
         row = context.ask_queue(QUICK_ANSWER_S)
-        if context.terminated_by or (row and row.state != "RUNNING"):
+        if _slurm_is_ending_job(context, row):
             return secure_next_allocation(context, why, is_evicted=True)
     return _ensure_successor(context)
 
 
+def _slurm_is_ending_job(context: JobContext, row: QueueRow | None) -> bool:
+    if context.terminated_by:
+        return True
+    return row is not None and row.state != "RUNNING"
+
+
+def _was_cut_off(why: Diagnosis, row: QueueRow | None) -> bool:
+    """Whether preemption or the time limit has ended the job, and not scancel."""
+    if row and row.state == "CANCELLED":
+        return False
+    if row and row.reason == "TimeLimit":
+        return True
+    return why.cause == "preempted"
+
+
 def _requeue(context: JobContext, why: Diagnosis, row: QueueRow | None) -> bool:
-    """False where a new job must follow in its place."""
+    """Requeues this job. False where a new job must follow in its place."""
     assert context.here is not None
-    if row is None or not row.requeueable or _was_cut_short(context, row):
+    if row is None or not row.requeueable or _has_shortened_limit(context, row):
         return False
     if why.cause == "preempted" and context.spec.may_submit and control.counts_preemptions():
         control.forbid_requeueing(context.here.job_id)
@@ -63,80 +80,100 @@ def record_bad_nodes(context: JobContext, nodes: list[str], cause: str) -> None:
 
 
 def pass_on_exclusions(context: JobContext, *, requeued: bool) -> None:
-    """To this job if SLURM has requeued it, and to the jobs that follow it. SLURM would not."""
-    if (
-        context.here
-        and not context.in_users_allocation
-        and (nodes := dispatch.excluded_nodes(context.run, context.shape))
-    ):
-        followers = [each.job_id for each in _other_training_jobs(context) if each.phase != OVER and each.row]
-        for job_id in filter(None, [context.here.job_id if requeued else None, *followers]):
-            control.keep_away(job_id, nodes)
+    """Keeps the jobs that follow off the bad nodes, and this job too if SLURM has requeued it. SLURM would not."""
+    if context.here is None or context.in_users_allocation:
+        return
+    nodes = dispatch.excluded_nodes(context.run, context.shape)
+    if not nodes:
+        return
+    job_ids = []
+    if requeued:
+        job_ids.append(context.here.job_id)
+    for other in _other_training_jobs(context):
+        if other.phase != OVER and other.row and other.job_id:
+            job_ids.append(other.job_id)
+    for job_id in job_ids:
+        control.keep_away(job_id, nodes)
 
 
 def landed_on_bad_node(context: JobContext, row: QueueRow | None) -> Diagnosis | None:
-    """A job that was already queued can start before it is told. Once for each node, so that it cannot loop."""
-    if context.in_users_allocation or row is None or not (row.requeueable or context.spec.may_submit):
+    """The reason to leave this allocation at once. A job that was already queued can start before it is told."""
+    if context.in_users_allocation or row is None:
         return None
-    for fact in bad_nodes.own(context.run):
-        avoidable = fact.node in context.stay.nodes and fact.node in dispatch.excluded_nodes(context.run, context.shape)
-        if avoidable and claims.take(context.run, f"leave-{fact.node}"):
-            context.say(f"{fact.node} failed this run before; leaving it")
-            return diagnose(fact.cause, node=fact.node)
+    can_move = row.requeueable or context.spec.may_submit
+    if not can_move:
+        return None
+    for bad in bad_nodes.own(context.run):
+        avoidable = bad.node in context.stay.nodes and bad.node in dispatch.excluded_nodes(context.run, context.shape)
+        # Once for each node, so that the run cannot loop.
+        if avoidable and claims.take(context.run, f"leave-{bad.node}"):
+            context.say(f"{bad.node} failed this run before; leaving it")
+            return diagnose(bad.cause, node=bad.node)
     return None
 
 
 def predecessor_was_cancelled(context: JobContext) -> bool:
     """A job that follows another starts whatever became of it, and scancel must never restart a run."""
-    if context.in_users_allocation or context.here is None:
+    if not context.is_own_slurm_job:
         return False
     if not any(_precedes(job, context) for job in jobs.read_all(context.run)):
         return False
-    earlier = [each for each in _other_training_jobs(context, with_accounts=True) if _precedes(each.job, context)]
-    return any(each.was_cancelled or (each.slurm_state is None and not each.job.stays) for each in earlier)
+    for other in _other_training_jobs(context, with_accounts=True):
+        vanished_before_it_started = other.slurm_state is None and not other.job.stays
+        if _precedes(other.job, context) and (other.was_cancelled or vanished_before_it_started):
+            return True
+    return False
 
 
-def _was_cut_short(context: JobContext, row: QueueRow) -> bool:
+def _has_shortened_limit(context: JobContext, row: QueueRow) -> bool:
     """A job that took a gap under time_min keeps that gap's length as its limit, however often it is requeued."""
-    asked, stay = context.shape.sbatch.get("time"), row.allocation
-    if not ("time-min" in context.shape.sbatch and context.spec.may_submit and stay.started_at and stay.ended_at):
+    if "time-min" not in context.shape.sbatch or not context.spec.may_submit or row.preempted:
         return False
-    return not row.preempted and stay.ended_at - stay.started_at < parse_duration_s(str(asked or "1000-0")) - 60
+    allocation = row.allocation
+    if not allocation.started_at or not allocation.ended_at:
+        return False
+    granted_s = allocation.ended_at - allocation.started_at
+    asked_s = parse_duration_s(str(context.shape.sbatch.get("time") or "1000-0"))
+    return granted_s < asked_s - 60
+
+
+def _trains_same_launch(job: jobs.Job, context: JobContext) -> bool:
+    return job.submission.step is None and job.submission.launch == context.launch
 
 
 def _precedes(job: jobs.Job, context: JobContext) -> bool:
-    other = job.submission
-    return (
-        other.step is None and other.launch == context.launch and other.submitted_at < context.submission.submitted_at
-    )
+    return _trains_same_launch(job, context) and job.submission.submitted_at < context.submission.submitted_at
 
 
 def _follows(job: jobs.Job, context: JobContext) -> bool:
-    other = job.submission
-    return (
-        other.step is None and other.launch == context.launch and other.submitted_at > context.submission.submitted_at
-    )
+    return _trains_same_launch(job, context) and job.submission.submitted_at > context.submission.submitted_at
 
 
 def _other_training_jobs(context: JobContext, *, with_accounts: bool = False) -> list[JobState]:
-    from jobctl.core.reconcile.observe import observe
+    from jobctl.core.reconcile.observe import observe  # slow to import
 
     (run_state,) = observe([context.run], with_accounts=with_accounts)
     return [run_state.job_states[job.key] for job in run_state.facts.training_jobs if job.key != context.submission.key]
 
 
+def _has_live_successor(context: JobContext) -> bool:
+    if not any(_follows(job, context) for job in jobs.read_all(context.run)):  # no need to ask SLURM
+        return False
+    return any(other.phase != OVER and _follows(other.job, context) for other in _other_training_jobs(context))
+
+
 def _ensure_successor(context: JobContext) -> bool:
-    """False while SLURM's silence prevents it."""
+    """Queues a job to follow this one, unless there is one. False while SLURM's silence prevents it."""
     assert context.here is not None
-    later = [job for job in jobs.read_all(context.run) if _follows(job, context)]
-    if later and any(each.phase != OVER and _follows(each.job, context) for each in _other_training_jobs(context)):
+    if _has_live_successor(context):
         return True
     if not context.spec.may_submit:
         context.say("this is the last job of the chain; after it, `jobctl resume` queues another")
         return True
     key = jobs.next_key(jobs.read_all(context.run), None)
     try:
-        if successor := dispatch.submit(context.run, context.launch, context.spec, key, after=[context.here.job_id]):
+        successor = dispatch.submit(context.run, context.launch, context.spec, key, after=[context.here.job_id])
+        if successor:
             context.say(f"job {successor.job_id} is queued to follow this one")
     except SchedulerError as error:
         context.say(f"could not queue a job to follow this one: {error}")

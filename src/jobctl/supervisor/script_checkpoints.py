@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 from jobctl.core.debug_log import passing_over
@@ -11,11 +12,15 @@ from jobctl.core.store.run import Run
 
 _MOST_COPIED_BYTES = 1 << 30  # beyond that, the GPUs would idle too long
 
-Stamps = dict[str, tuple[int, int]]  # by a file's name in the folder: its size and date
+
+@dataclass(frozen=True)
+class Stamp:
+    size_bytes: int
+    modified_ns: int
 
 
 class ScriptCheckpoints:
-    """Those that one attempt finds, and what it makes of them."""
+    """The files that an attempt finds in the checkpoints folder, and a backup of them."""
 
     def __init__(self, run: Run, attempt: int) -> None:
         self._folder = run.checkpoints_dir
@@ -27,12 +32,12 @@ class ScriptCheckpoints:
         return bool(self._before)
 
     def back_up(self) -> None:
-        """A script that starts over would write over them. A link guards only against deletion and renaming."""
-        is_small = sum(size for size, _ in self._before.values()) <= _MOST_COPIED_BYTES
+        """Keeps the files from a script that starts over, and would write over them."""
+        total_bytes = sum(stamp.size_bytes for stamp in self._before.values())
+        # A link guards only against deletion and renaming.
+        copy_file = shutil.copy2 if total_bytes <= _MOST_COPIED_BYTES else os.link
         with passing_over(OSError):  # no reason not to train
-            shutil.copytree(
-                self._folder, self.backup, symlinks=True, copy_function=shutil.copy2 if is_small else os.link
-            )
+            shutil.copytree(self._folder, self.backup, symlinks=True, copy_function=copy_file)
 
     def drop_backup(self) -> None:
         checkpoints.discard(self.backup)
@@ -40,24 +45,34 @@ class ScriptCheckpoints:
             with passing_over(OSError):
                 folder.rmdir()
 
-    def written(self) -> list[str]:
+    def shows_new_start(self) -> bool:
+        """Whether an attempt that read none of the files began anew. It did, unless it numbered its own past them."""
+        if not self.were_there:
+            return False
+        furthest_before = max(_numbers_in(name) for name in self._before)
+        written_numbers = []
+        for name in self._written_files():
+            numbers = _numbers_in(name)
+            if numbers:
+                written_numbers.append(numbers)
+        if not written_numbers:
+            return True
+        return min(written_numbers) <= furthest_before
+
+    def _written_files(self) -> list[str]:
         return [name for name, stamp in stamps_in(self._folder).items() if stamp != self._before.get(name)]
 
-    def shows_new_start(self) -> bool:
-        """For an attempt that has read none of them. Unless its files are numbered past theirs, it began anew."""
-        furthest = max(map(_numbers_in, self._before), default=[])
-        numbered = list(filter(None, map(_numbers_in, self.written())))
-        return self.were_there and not (numbered and min(numbered) > furthest)
 
-
-def stamps_in(folder: Path) -> Stamps:
-    found = {}
-    for top, _, names in os.walk(folder):
-        for path in (os.path.join(top, name) for name in names):
+def stamps_in(folder: Path) -> dict[str, Stamp]:
+    """The stamp of each file, by its path within the folder."""
+    stamps = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            path = os.path.join(parent, name)
             with passing_over(OSError):
                 status = os.stat(path)
-                found[os.path.relpath(path, folder)] = status.st_size, status.st_mtime_ns
-    return found
+                stamps[os.path.relpath(path, folder)] = Stamp(status.st_size, status.st_mtime_ns)
+    return stamps
 
 
 def _numbers_in(name: str) -> list[int]:

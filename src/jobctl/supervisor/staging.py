@@ -1,6 +1,7 @@
-"""What a rank is started with: its command, inside the container if there is one, and its variables."""
+"""The command and the environment that a rank is started with, inside the container if there is one."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 from collections.abc import Iterator
@@ -10,25 +11,17 @@ from pathlib import Path
 from jobctl.core.backends import containers, ranks
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import SchedulerError
-from jobctl.core.store import placeholders
+from jobctl.core.store import placeholders, rank_variables
 from jobctl.core.store.placeholders import SECRET_PREFIX
+from jobctl.core.store.rank_variables import RankVariables
 from jobctl.supervisor import ports
 from jobctl.supervisor.context import JobContext
-
-_PER_START = (
-    "JOBCTL_ATTEMPT",
-    "JOBCTL_EVAL_STEP",
-    "JOBCTL_AMENDMENT",
-    "JOBCTL_RESUME_FROM",
-    "JOBCTL_RESUME_STEP",
-    "JOBCTL_JOB_ID",
-    "JOBCTL_LOCAL_DIR",
-    "JOBCTL_CODE_DIR",
-)
 
 
 @dataclass(frozen=True)
 class Stage:
+    """The way to run a program of jobctl's snapshot under the job's Python."""
+
     runtime: list[str]
     env: dict[str, str]
     needs_srun: bool  # the command begins with options for it
@@ -37,68 +30,96 @@ class Stage:
         return [*self.runtime, role, *args]
 
 
-def stage_for(context: JobContext, *, with_project: bool = True) -> Stage:
-    run, spec, local_dir = context.run, context.spec, _local_dir(context)
-    copy = context.copy.path() if with_project else None
-    entry = containers.entry_for(run, spec, context.shape, [local_dir, copy])
-    ours = {
-        "JOBCTL_RUN_DIR": str(run.dir),
-        "JOBCTL_RUN_ID": run.id,
-        "JOBCTL_LAUNCH": str(context.launch),
-        **({"JOBCTL_JOB_ID": context.here.job_id} if context.here else {}),
-        **({"JOBCTL_LOCAL_DIR": local_dir} if local_dir else {}),
-        **({"JOBCTL_CODE_DIR": copy} if copy else {}),
-    }
-    # A run that a rank of another run submitted must not inherit that one's place.
-    inherited = {name: value for name, value in os.environ.items() if name not in _PER_START}
-    for name in [each for each in inherited if each.startswith(SECRET_PREFIX) and each not in spec.secrets]:
-        del inherited[name]  # another run's, of the same group
-    if hub_token := spec.training.get("hub_token"):
-        ours["HF_TOKEN"] = hub_token
-    shadowed = inherited.keys() & spec.secrets & (context.shape.env | ours).keys()
-    inherited |= {placeholders.shadowed(name): inherited[name] for name in shadowed}
-    runtime = [*entry.srun, *entry.prefix, spec.python_for(context.shape), str(run.snapshot(spec.runtime))]
-    return Stage(runtime, inherited | context.shape.env | entry.env | ours, bool(entry.srun))
+def stage_for(context: JobContext, variables: RankVariables, *, with_project: bool = True) -> Stage:
+    run = context.run
+    spec = context.spec
+    local_dir = _local_dir(context)
+    code_dir = None
+    if with_project:
+        code_dir = context.copy.path()
+    container = containers.entry_for(run, spec, context.shape, [local_dir, code_dir])
+
+    ours = dataclasses.replace(variables, local_dir=local_dir, code_dir=code_dir).as_environment()
+    if spec.training.get("hub_token"):
+        ours["HF_TOKEN"] = spec.training["hub_token"]
+    inherited = _inherited_environment(context, overridden={*context.shape.env, *ours})
+    env = inherited | context.shape.env | container.env | ours
+    runtime = [*container.srun, *container.prefix, spec.python_for(context.shape), str(run.snapshot(spec.runtime))]
+    return Stage(runtime, env, needs_srun=bool(container.srun))
+
+
+def _inherited_environment(context: JobContext, overridden: set[str]) -> dict[str, str]:
+    """The supervisor's own variables. A secret whose variable is `overridden` is kept under a second name."""
+    env = {}
+    for name, value in rank_variables.without_inherited(os.environ).items():
+        is_own_secret = name in context.spec.secrets
+        if name.startswith(SECRET_PREFIX) and not is_own_secret:
+            continue  # another run's, of the same group
+        env[name] = value
+        if is_own_secret and name in overridden:
+            env[placeholders.shadowed(name)] = value
+    return env
 
 
 @contextlib.contextmanager
-def staged(context: JobContext, log_dir: Path, variables: dict[str, str]) -> Iterator[Stage]:
-    """With a place for the ranks to meet, which is held until the block ends."""
+def staged(
+    context: JobContext, log_dir: Path, variables: RankVariables, service_variables: dict[str, str]
+) -> Iterator[Stage]:
+    """The stage for one start of the ranks. The ports that they meet on are held until the block ends."""
     log_dir.mkdir(parents=True, exist_ok=True)
     context.log_dir = log_dir
-    stage, nodes = stage_for(context), context.stay.nodes
-    elsewhere = context.here is not None and not context.here.on_first_node
-    with ports.reserved_on(nodes[0], supervisor_runtime(context)) if elsewhere else ports.reserved_here() as meeting:
-        host = context.shape.env.get("MASTER_ADDR") or (
-            "127.0.0.1" if len(nodes) == 1 else on_fast_network(context, meeting.host)
+    stage = stage_for(context, variables)
+    with _reserved_ports(context) as rendezvous:
+        host = _master_address(context, rendezvous.host)
+        variables = dataclasses.replace(
+            variables,
+            agreement_address=f"{host}:{rendezvous.agreement_port}",
+            agreement_password=os.urandom(8).hex(),
+            start_id=os.urandom(8).hex(),
+            log_dir=log_dir,
         )
-        ours = {
-            "MASTER_ADDR": host,
-            "MASTER_PORT": str(meeting.torch_port),
-            "JOBCTL_AGREEMENT_ADDRESS": f"{host}:{meeting.agreement_port}",
-            "JOBCTL_AGREEMENT_PASSWORD": os.urandom(8).hex(),
-            "JOBCTL_START_ID": os.urandom(8).hex(),
-            "JOBCTL_LOG_DIR": str(log_dir),
-        }
-        defaults = {"GLOO_SOCKET_IFNAME": "lo"} if len(nodes) == 1 else {}
-        env = defaults | stage.env | ours | variables
-        for field, value in placeholders.service_values(context.spec.services, variables).items():
-            env = {name: text.replace(f"${{{field}}}", value) for name, text in env.items()}
-        yield Stage(stage.runtime, env, stage.needs_srun)
+        env = stage.env | variables.as_environment() | service_variables
+        env["MASTER_ADDR"] = host
+        env["MASTER_PORT"] = str(rendezvous.torch_port)
+        if len(context.stay.nodes) == 1:
+            env.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        for field, value in placeholders.service_values(context.spec.services, service_variables).items():
+            placeholder = "${" + field + "}"
+            env = {name: text.replace(placeholder, value) for name, text in env.items()}
+        yield dataclasses.replace(stage, env=env)
+
+
+def _reserved_ports(context: JobContext) -> contextlib.AbstractContextManager[ports.Rendezvous]:
+    if context.here and not context.here.on_first_node:
+        return ports.reserved_on(context.stay.nodes[0], supervisor_runtime(context))
+    return ports.reserved_here()
+
+
+def _master_address(context: JobContext, first_host: str) -> str:
+    users_choice = context.shape.env.get("MASTER_ADDR")
+    if users_choice:
+        return users_choice
+    if len(context.stay.nodes) == 1:
+        return "127.0.0.1"
+    return on_fast_network(context, first_host)
 
 
 def supervisor_runtime(context: JobContext) -> list[str]:
-    """The supervisor's, which starts on a node without the job's environment."""
+    """The snapshot under the supervisor's own Python, which starts on a node without the job's environment."""
     return [sys.executable, "-I", "-S", str(context.run.snapshot(context.spec.runtime))]
 
 
 def on_fast_network(context: JobContext, host: str) -> str:
+    """The host's name on the network that the profile's host_suffix selects."""
     suffix = context.spec.site.host_suffix
-    return host.partition(".")[0] + suffix if suffix else host
+    if not suffix:
+        return host
+    short_name, _, _ = host.partition(".")
+    return short_name + suffix
 
 
 def _local_dir(context: JobContext) -> str | None:
-    if not (context.here and context.spec.site.local_dir):
+    if context.here is None or not context.spec.site.local_dir:
         return None
     folder = os.path.expandvars(context.spec.site.local_dir)
     if "$" in folder:
@@ -107,4 +128,4 @@ def _local_dir(context: JobContext) -> str | None:
     if context.spec.site.container:
         with passing_over(SchedulerError):  # starting the ranks will say what is wrong
             ranks.make_folder(context.here.nodes, folder)
-    return folder
+    return folder or None

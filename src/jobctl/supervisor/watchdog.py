@@ -1,5 +1,6 @@
 """Noticing that the ranks have stopped making progress, and which of them is to blame."""
 
+import math
 import re
 from pathlib import Path
 
@@ -29,33 +30,46 @@ class Watchdog:
     def __init__(self, timeouts_s: dict[str, float | None], is_script: bool, now: float) -> None:
         self.silent_s = 0.0
         self.phase = attempts.STARTING
-        self._timeouts_s, self._is_script = timeouts_s, is_script
+        self._timeouts_s = timeouts_s
+        self._is_script = is_script
         self._ticked_at = now
-        self._beats = self._outputs = 0
+        self._beats = 0
+        self._outputs = 0
 
     def expired(self, reports: RankReports, now: float) -> bool:
-        # A trainer's output proves nothing once it trains: a retry loop prints too.
-        output_counts = self._is_script or self.phase == attempts.STARTING
-        if reports.beats != self._beats or (output_counts and reports.outputs != self._outputs):
-            self.silent_s, self.phase = 0.0, self._slowest_phase(reports.ranks)
+        """Whether the ranks have been silent for longer than their phase allows. Call it at every tick."""
+        if self._shows_progress(reports):
+            self.silent_s = 0.0
+            self.phase = self._slowest_phase(reports.ranks)
         else:
             self.silent_s += min(now - self._ticked_at, _LONGEST_TICK_S)
-        self._beats, self._outputs, self._ticked_at = reports.beats, reports.outputs, now
+        self._beats = reports.beats
+        self._outputs = reports.outputs
+        self._ticked_at = now
         timeout_s = self._timeouts_s[self.phase]
         return timeout_s is not None and self.silent_s > timeout_s
 
+    def _shows_progress(self, reports: RankReports) -> bool:
+        if reports.beats != self._beats:
+            return True
+        # A trainer's output proves nothing once it trains: a retry loop prints too.
+        output_counts = self._is_script or self.phase == attempts.STARTING
+        return output_counts and reports.outputs != self._outputs
+
     def _slowest_phase(self, ranks: list[Rank]) -> str:
+        """Of the ranks' phases, the one with the longest time-out."""
         phases = {rank.beat.phase for rank in ranks if rank.beat}
-        if phases == {attempts.STARTING, attempts.TRAINING} and self._is_script:
-            phases = {attempts.TRAINING}  # a script may beat on one rank only
         if not phases:
-            spoke = self._is_script and any(rank.output_bytes for rank in ranks)
-            return attempts.TRAINING if spoke else attempts.STARTING
-        return max(sorted(phases), key=lambda phase: self._timeouts_s[phase] or float("inf"))
+            if self._is_script and any(rank.output_bytes for rank in ranks):
+                return attempts.TRAINING
+            return attempts.STARTING
+        if self._is_script and phases == {attempts.STARTING, attempts.TRAINING}:
+            return attempts.TRAINING  # a script may beat on one rank only
+        return max(sorted(phases), key=lambda phase: self._timeouts_s[phase] or math.inf)
 
 
-def investigate(reports: RankReports, watchdog: Watchdog, log_dir: Path) -> tuple[Diagnosis, dict[int, list[str]]]:
-    """Ends the ranks. Also returns each one's stack, innermost call first."""
+def investigate(reports: RankReports, watchdog: Watchdog, log_dir: Path) -> tuple[Diagnosis, _Stacks]:
+    """Ends the hung ranks. Returns the diagnosis, and each rank's stack."""
     alive = [rank for rank in reports.ranks if rank.code is None]
     # All stand still first, or one's death would wake the next before it shows where it was waiting.
     reports.order(protocol.FREEZE)
@@ -63,64 +77,83 @@ def investigate(reports: RankReports, watchdog: Watchdog, log_dir: Path) -> tupl
     reports.order(protocol.DUMP)
     reports.await_end(_DUMP_PATIENCE_S)
     stacks = {rank.number: _main_stack(attempts.rank_log(log_dir, rank.number)) for rank in alive}
-    suspects, ground = stalled(alive, stacks)
-    culprit = suspects[0] if len(suspects) < len(alive) or len(alive) == 1 else None
+    return _diagnose_hang(alive, stacks, watchdog), stacks
+
+
+def _diagnose_hang(alive: list[Rank], stacks: _Stacks, watchdog: Watchdog) -> Diagnosis:
+    suspects, reason = stalled(alive, stacks)
     silence = f"no progress for {short_duration(watchdog.silent_s)} while {watchdog.phase}"
-    if culprit is None:
-        summary = f"{silence}; every rank stalled"
-    else:
-        others = f" and {len(suspects) - 1} more" if len(suspects) > 1 else ""
-        summary = f"{silence}; rank {culprit.number} on {culprit.node}{others} stalled: {ground}"
-    diagnosis = diagnose(
-        "hang",
-        summary,
-        advice=f"read the stalled rank's stack; if it was only slow, raise recovery.{_TIMEOUT_KEYS[watchdog.phase]}",
-        evidence=stacks[suspects[0].number][:8] if suspects else [],
-        rank=culprit.number if culprit else None,
-        node=culprit.node if culprit else None,
-    )
-    return diagnosis, stacks
+    advice = f"read the stalled rank's stack; if it was only slow, raise recovery.{_TIMEOUT_KEYS[watchdog.phase]}"
+    evidence = []
+    if suspects:
+        evidence = stacks[suspects[0].number][:8]
+    has_culprit = len(suspects) < len(alive) or len(alive) == 1
+    if not has_culprit:
+        return diagnose("hang", f"{silence}; every rank stalled", advice=advice, evidence=evidence)
+
+    culprit = suspects[0]
+    who = f"rank {culprit.number} on {culprit.node}"
+    if len(suspects) > 1:
+        who += f" and {len(suspects) - 1} more"
+    summary = f"{silence}; {who} stalled: {reason}"
+    return diagnose("hang", summary, advice=advice, evidence=evidence, rank=culprit.number, node=culprit.node)
 
 
-def stalled(ranks: list[Rank], stacks: dict[int, list[str]]) -> tuple[list[Rank], str]:
+def stalled(ranks: list[Rank], stacks: _Stacks) -> tuple[list[Rank], str]:
     """The ranks that the others wait for, and the strongest sign that singles them out."""
-    for ground, found in (
-        ("its process was stopped", [rank for rank in ranks if rank.was_stopped]),
-        ("it does not answer", [rank for rank in ranks if not rank.frozen]),
-    ):
-        if 0 < len(found) < len(ranks):
-            return found, ground
-    suspects, grounds = ranks, []
+    stopped = [rank for rank in ranks if rank.was_stopped]
+    if _singles_out(stopped, ranks):
+        return stopped, "its process was stopped"
+    unanswering = [rank for rank in ranks if not rank.frozen]
+    if _singles_out(unanswering, ranks):
+        return unanswering, "it does not answer"
+
+    suspects = ranks
+    reasons = []
     # No one sign is enough: NCCL returns at once, so a rank waits wherever it next needs a value from its GPU.
-    for ground, shows_sign in _SIGNS:
-        found = [rank for rank in suspects if shows_sign(rank, suspects, stacks)]
-        if 0 < len(found) < len(suspects):
-            suspects = found
-            grounds.append(ground)
-    if grounds:
-        return suspects, grounds[0]
-    return ranks, "its process was stopped" if any(rank.was_stopped for rank in ranks) else "it is the only one"
+    for reason, shows_sign in _SIGNS:
+        with_sign = [rank for rank in suspects if shows_sign(rank, suspects, stacks)]
+        if _singles_out(with_sign, suspects):
+            suspects = with_sign
+            reasons.append(reason)
+    if reasons:
+        return suspects, reasons[0]
+    if stopped:
+        return ranks, "its process was stopped"
+    return ranks, "it is the only one"
+
+
+def _singles_out(some: list[Rank], ranks: list[Rank]) -> bool:
+    return 0 < len(some) < len(ranks)
+
+
+def _innermost_call(rank: Rank, stacks: _Stacks) -> str:
+    """Empty if the rank printed no stack."""
+    stack = stacks[rank.number]
+    if not stack:
+        return ""
+    return stack[0]
 
 
 def _has_fewest_batches(rank: Rank, ranks: list[Rank], _: _Stacks) -> bool:
-    return _beat_of(rank).batch_marks == min(_beat_of(each).batch_marks for each in ranks)
+    return _beat_of(rank).batch_marks == min(_beat_of(other).batch_marks for other in ranks)
 
 
 def _is_outside_collectives(rank: Rank, _: list[Rank], stacks: _Stacks) -> bool:
-    return not _IN_A_COLLECTIVE.search("".join(stacks[rank.number][:1]))
+    return not _IN_A_COLLECTIVE.search(_innermost_call(rank, stacks))
 
 
 def _is_elsewhere(rank: Rank, ranks: list[Rank], stacks: _Stacks) -> bool:
-    alike = [each for each in ranks if stacks[each.number][:1] == stacks[rank.number][:1]]
+    alike = [other for other in ranks if _innermost_call(other, stacks) == _innermost_call(rank, stacks)]
     return len(alike) < len(ranks) / 2
 
 
 def _has_fewest_beats(rank: Rank, ranks: list[Rank], _: _Stacks) -> bool:
-    return _beat_of(rank).count == min(_beat_of(each).count for each in ranks)
+    return _beat_of(rank).count == min(_beat_of(other).count for other in ranks)
 
 
 def _fell_silent_first(rank: Rank, ranks: list[Rank], _: _Stacks) -> bool:
-    return max(each.heard_at for each in ranks) - rank.heard_at > 1
+    return max(other.heard_at for other in ranks) - rank.heard_at > 1
 
 
 _SIGNS = (
@@ -137,7 +170,10 @@ def _beat_of(rank: Rank) -> protocol.Beat:
 
 
 def _main_stack(log: Path) -> list[str]:
-    """faulthandler prints the main thread last."""
-    _, heading, dump = files.read_tail(log, 1 << 17).decode(errors="replace").rpartition(protocol.STACKS_HEADING)
-    last_thread = dump.rpartition("(most recent call first):")[2] if heading else ""
+    """The stack of the main thread, which faulthandler prints last."""
+    tail = files.read_tail(log, 1 << 17).decode(errors="replace")
+    _, heading, dump = tail.rpartition(protocol.STACKS_HEADING)
+    if not heading:
+        return []
+    _, _, last_thread = dump.rpartition("(most recent call first):")
     return [line for line in last_thread.splitlines() if line.startswith("  File ")]

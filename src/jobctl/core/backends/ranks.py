@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from jobctl.core.backends.commands import call, flags
 from jobctl.core.debug_log import LOG
+from jobctl.core.store import rank_variables
 from jobctl.core.store.spec import Shape
 
 # srun reads these, and an allocation or an enclosing step may have set them for another layout.
@@ -26,17 +27,21 @@ def srun_command(shape: Shape) -> list[str]:
 
 
 def with_all_cpus(shape: Shape, cpus_per_node: int) -> Shape:
-    """A step that names no count would get one CPU a task, however many the job holds."""
-    if shape.srun.keys() & {"cpus-per-task", "cpus-per-gpu", "overcommit"} or cpus_per_node < shape.tasks_per_node:
+    """The shape with the node's CPUs shared among its tasks. A step that names no count gets one CPU a task."""
+    names_a_count = shape.srun.keys() & {"cpus-per-task", "cpus-per-gpu", "overcommit"}
+    if names_a_count or cpus_per_node < shape.tasks_per_node:
         return shape
-    return replace(shape, srun=shape.srun | {"cpus-per-task": str(cpus_per_node // shape.tasks_per_node)})
+    cpus_per_task = cpus_per_node // shape.tasks_per_node
+    return replace(shape, srun=shape.srun | {"cpus-per-task": str(cpus_per_task)})
 
 
 def start_step(
     shape: Shape, name: str, nodes: list[str] | None, command: list[str], env: Mapping[str, str], errors: IO[Any]
 ) -> list[subprocess.Popen[bytes]]:
     """`command` may begin with more of srun's options."""
-    options = [f"--job-name={name}", *([f"--nodelist={','.join(nodes)}"] if nodes else [])]
+    options = [f"--job-name={name}"]
+    if nodes:
+        options.append(f"--nodelist={','.join(nodes)}")
     return [_start([*srun_command(shape), *options, *command], step_environment(env), errors)]
 
 
@@ -44,20 +49,22 @@ def start_service(
     shape: Shape, nodes: list[str], command: list[str], env: Mapping[str, str], errors: IO[Any]
 ) -> subprocess.Popen[bytes]:
     """One task on each of its nodes, with all that the ranks of such a node would share."""
-    cpus = str(shape.srun.get("cpus-per-task", ""))
-    whole = {"cpus-per-task": str(int(cpus) * shape.tasks_per_node)} if cpus.isdecimal() else {}
-    own = replace(shape, nodes=len(nodes), launchers=len(nodes), srun=shape.srun | whole)
-    return start_step(own, "jobctl-service", nodes, command, env, errors)[0]
+    options = dict(shape.srun)
+    cpus_per_rank = str(options.get("cpus-per-task", ""))
+    if cpus_per_rank.isdecimal():
+        options["cpus-per-task"] = str(int(cpus_per_rank) * shape.tasks_per_node)
+    service_shape = replace(shape, nodes=len(nodes), launchers=len(nodes), srun=options)
+    return start_step(service_shape, "jobctl-service", nodes, command, env, errors)[0]
 
 
 def start_sharing(shape: Shape, command: list[str], env: Mapping[str, str], errors: IO[Any]) -> subprocess.Popen[bytes]:
     """A service on the ranks' node, which sees all of its GPUs."""
-    own = replace(shape, launchers=1, srun=shape.srun | {"overlap": True})
-    return start_step(own, "jobctl-service", None, command, env, errors)[0]
+    service_shape = replace(shape, launchers=1, srun=shape.srun | {"overlap": True})
+    return start_step(service_shape, "jobctl-service", None, command, env, errors)[0]
 
 
 def make_folder(nodes: list[str], folder: str) -> None:
-    """On each node, since a container cannot mount one that is missing."""
+    """Makes the folder on each node, since a container cannot mount one that is missing."""
     layout = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", "--ntasks-per-node=1"]
     argv = ["srun", "--overlap", *layout, "--gres=none", "--job-name=jobctl-aside", "mkdir", "-p", folder]
     call(argv, env=step_environment(os.environ))
@@ -66,7 +73,11 @@ def make_folder(nodes: list[str], folder: str) -> None:
 def start_local(
     shape: Shape, command: list[str], env: Mapping[str, str], errors: IO[Any], tasks: int | None = None
 ) -> list[subprocess.Popen[bytes]]:
-    return [_start(command, {**env, "JOBCTL_LOCAL_RANK": str(rank)}, errors) for rank in range(tasks or shape.tasks)]
+    processes = []
+    for rank in range(tasks or shape.tasks):
+        rank_env = {**env, rank_variables.LOCAL_RANK: str(rank)}
+        processes.append(_start(command, rank_env, errors))
+    return processes
 
 
 def start_beside(

@@ -18,12 +18,12 @@ _MARKED = re.compile("\0([^\0]*)\0")
 
 
 def is_one_runs_secret(variable: str) -> bool:
-    """Made up by a submission, for a value that not all of its runs share."""
+    """Whether a submission made this variable up, for a value that not all of its runs share."""
     return re.fullmatch(rf"{SECRET_PREFIX}\w+_[0-9A-F]{{6}}", variable) is not None
 
 
 def shadowed(variable: str) -> str:
-    """Where a rank finds the shell's value of a secret, if `env` gives the variable itself another."""
+    """The variable that keeps the shell's value of a secret, if `env` gives `variable` another value."""
     return f"{SECRET_PREFIX}SHADOWED_{variable}"
 
 
@@ -46,23 +46,29 @@ def map_text(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def to_stored(value: Any) -> Any:
-    def store(text: str) -> str:
-        if "$" not in text and "\0" not in text:
-            return text
-        # A literal $ just before a placeholder would read as the escape, so it gets a name of its own.
-        text = _MARKED.sub(lambda found: f"\0{found[1]}\1", text.replace("${", "$${"))
-        text = re.sub(r"\$+(?=\0)", lambda found: "${$}" * len(found[0]), text)
-        return re.sub("\0([^\1]*)\1", r"${\1}", text)
+    return map_text(value, _stored_text)
 
-    return map_text(value, store)
+
+def _stored_text(text: str) -> str:
+    if "$" not in text and "\0" not in text:
+        return text
+    text = text.replace("${", "$${")
+    # Each mark gets another closing character, so that a NUL now only opens one.
+    text = _MARKED.sub(lambda mark: f"\0{mark[1]}\1", text)
+    # A literal $ just before a placeholder would read as the escape, so it gets a name of its own.
+    text = re.sub(r"\$+(?=\0)", lambda dollars: "${$}" * len(dollars[0]), text)
+    return re.sub("\0([^\1]*)\1", r"${\1}", text)
 
 
 def from_stored(value: Any, known: Mapping[str, str]) -> Any:
     """Fills in what is `known`, and leaves the other placeholders readable."""
     known = {**known, "$": "$"}
 
-    def fill(found: re.Match[str]) -> str:
-        return "${" if found[1] is None else known.get(found[1], found[0])
+    def fill(reference: re.Match[str]) -> str:
+        name = reference[1]
+        if name is None:  # the escape, $${
+            return "${"
+        return known.get(name, reference[0])
 
     return map_text(value, lambda text: REFERENCE.sub(fill, text))
 
@@ -77,10 +83,11 @@ def service_variable(service: str, field: str) -> str:
 
 
 def service_values(services: Iterable[str], env: Mapping[str, str]) -> dict[str, str]:
-    """Those of the services that have started."""
-    names = {
-        f"services.{each}.{field}": service_variable(each, field)
-        for each in services
-        for field in ("url", "host", "port")
-    }
-    return {name: env[variable] for name, variable in names.items() if variable in env}
+    """The placeholders' values for the services that have started."""
+    values = {}
+    for service in services:
+        for field in ("url", "host", "port"):
+            variable = service_variable(service, field)
+            if variable in env:
+                values[f"services.{service}.{field}"] = env[variable]
+    return values

@@ -3,16 +3,29 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+# A rank starter's reports. Each is one line: PREFIX, then JSON with the rank's number and one of these as "sign".
 PREFIX = "jobctl-rank "
-STARTED, BEAT, SIGNALLED, FROZEN, ENDED = "started", "beat", "signalled", "frozen", "ended"
-WROTE, READ_CHECKPOINT = "wrote", "read-checkpoint"  # of a script
-HELLO, TERMINATE, FREEZE, DUMP, KILL = "hello", "terminate", "freeze", "dump", "kill"
+STARTED = "started"
+BEAT = "beat"
+SIGNALLED = "signalled"  # it has received SIGTERM
+FROZEN = "frozen"  # its answer to FREEZE
+ENDED = "ended"
+WROTE = "wrote"  # a user's script has written something
+READ_CHECKPOINT = "read-checkpoint"  # a user's script has read a checkpoint of its own
+
+# The supervisor's orders, one to a line.
+HELLO = "hello"  # shows that the site passes input on to the tasks
+TERMINATE = "terminate"
+FREEZE = "freeze"
+DUMP = "dump"  # print the Python stacks, and abort
+KILL = "kill"
+
 STACKS_HEADING = "jobctl: no progress, so this rank prints its Python stacks and is aborted"
 
 
 @dataclass
 class Beat:
-    """What a program that has joined says of itself."""
+    """The heartbeat of a program that has joined its run."""
 
     phase: str
     step: int

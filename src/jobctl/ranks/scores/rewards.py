@@ -10,29 +10,44 @@ _NUMBER = re.compile(r"(?:(?<!\w)-)?\d+(?:,\d{3})*(?:\.\d+)?")
 
 
 def exact_match(completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
-    return [equals(text_of(found), wanted) for found, wanted in zip(completions, answer, strict=True)]
+    return [equals(text_of(completion), reference) for completion, reference in zip(completions, answer, strict=True)]
 
 
 def contains(completions: list[Any], answer: list[Any] | None = None, text: str | None = None, **_: Any) -> list[float]:
-    wanted = answer if text is None and answer else [text] * len(completions)
-    pairs = zip(map(text_of, completions), map(alternatives, wanted), strict=True)
-    return [float(any(each in found for each in options)) for found, options in pairs]
+    references: list[Any] = [text] * len(completions)
+    if text is None and answer:
+        references = answer
+    scores = []
+    for completion, reference in zip(completions, references, strict=True):
+        completion_text = text_of(completion)
+        is_contained = any(alternative in completion_text for alternative in alternatives(reference))
+        scores.append(float(is_contained))
+    return scores
 
 
 def word_f1(completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
-    return [overlap_f1(text_of(found), wanted) for found, wanted in zip(completions, answer, strict=True)]
+    pairs = zip(completions, answer, strict=True)
+    return [overlap_f1(text_of(completion), reference) for completion, reference in pairs]
 
 
 def number_match(completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
-    def last(text: str) -> float | None:
-        return next((float(number.replace(",", "")) for number in reversed(_NUMBER.findall(text))), None)
+    scores = []
+    for completion, reference in zip(completions, answer, strict=True):
+        number = _last_number(text_of(completion))
+        right_numbers = [_last_number(alternative) for alternative in alternatives(reference)]
+        scores.append(float(number is not None and number in right_numbers))
+    return scores
 
-    pairs = zip((last(text_of(each)) for each in completions), map(alternatives, answer), strict=True)
-    return [float(found is not None and found in map(last, options)) for found, options in pairs]
+
+def _last_number(text: str) -> float | None:
+    numbers = _NUMBER.findall(text)
+    if not numbers:
+        return None
+    return float(numbers[-1].replace(",", ""))
 
 
 def regex(completions: list[Any], pattern: str, **_: Any) -> list[float]:
-    return [float(re.search(pattern, text_of(each), re.S) is not None) for each in completions]
+    return [float(re.search(pattern, text_of(completion), re.S) is not None) for completion in completions]
 
 
 def think_format(completions: list[Any], **_: Any) -> list[float]:

@@ -11,24 +11,33 @@ from jobctl.core.data import Record, conformed
 
 
 def columns_of(extras: list[str]) -> dict[str, list[Any]]:
-    rows = [json.loads(each) for each in extras]
-    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
+    """The rows' extra columns, which each row keeps as JSON. A row that lacks a column has None there."""
+    rows = [json.loads(text) for text in extras]
+    columns = {}
+    for row in rows:
+        for name in row:
+            if name not in columns:
+                columns[name] = [other.get(name) for other in rows]
+    return columns
 
 
 def call_with_accepted(function: Callable[..., Any], offered: Record) -> Any:
-    """A function need not take the arguments that it has no use for."""
+    """Calls the function with those of the offered arguments that it takes."""
     parameters = inspect.signature(function).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return function(**{name: value for name, value in offered.items() if takes_all or name in parameters})
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return function(**offered)
+    accepted = {name: value for name, value in offered.items() if name in parameters}
+    return function(**accepted)
 
 
 def bind_reward(reward: Record) -> Callable[..., list[float | None]]:
+    """The reward as a function that TRL can call, with the experiment's arguments filled in."""
     function = references.load(reward["name"], "rewards", REWARDS)
 
     def score(extras: list[str], **given: Any) -> list[float | None]:
         scores = call_with_accepted(function, columns_of(extras) | given | reward["args"])
         if inspect.iscoroutine(scores):
-            import asyncio
+            import asyncio  # slow to import
 
             scores = asyncio.run(scores)
         if len(scores) != len(extras):
@@ -40,7 +49,7 @@ def bind_reward(reward: Record) -> Callable[..., list[float | None]]:
 
 
 def totals(rewards: list[Record], rows: list[Record], texts: list[str], ids: list[list[int]]) -> list[float]:
-    """Calls each function as GRPO would. As there, None counts as 0."""
+    """Each row's weighted sum of rewards. The functions are called as GRPO would, and None and NaN count as 0."""
     prompts = [conformed.prompt_of(row) for row in rows]
     given = {
         "prompts": prompts,
@@ -52,9 +61,18 @@ def totals(rewards: list[Record], rows: list[Record], texts: list[str], ids: lis
         "log_extra": lambda *_: None,
         "log_metric": lambda *_: None,
     }
-    weighted = [[reward["weight"] * float(score or 0) for score in bind_reward(reward)(**given)] for reward in rewards]
-    return [sum(score for score in scores if not math.isnan(score)) for scores in zip(*weighted, strict=True)]
+    by_reward = []
+    for reward in rewards:
+        scores = bind_reward(reward)(**given)
+        by_reward.append([reward["weight"] * float(score or 0) for score in scores])
+    sums = []
+    for row_scores in zip(*by_reward, strict=True):
+        sums.append(sum(score for score in row_scores if not math.isnan(score)))
+    return sums
 
 
 def as_completion(prompt: Any, text: str) -> Any:
-    return [{"role": "assistant", "content": text}] if isinstance(prompt, list) else text
+    """The text in the prompt's form: a turn after a conversation, else plain text."""
+    if isinstance(prompt, list):
+        return [{"role": "assistant", "content": text}]
+    return text

@@ -2,9 +2,9 @@
 
 import functools
 import importlib
-import os
 from typing import TypeVar
 
+from jobctl.core.store import rank_variables
 from jobctl.ranks.session.session import Session
 
 __all__ = ["Session", "attach", "join"]
@@ -20,6 +20,7 @@ def join() -> Session:
 
 def attach(trainer: T) -> T:
     """Adds jobctl's callback to a transformers Trainer. Call it before `train()`. Outside jobctl it does nothing."""
-    if "JOBCTL_NODE_DIR" in os.environ:
+    if rank_variables.is_in_a_rank():
+        # By name, since it imports transformers and the rest of this package needs only the standard library.
         importlib.import_module("jobctl.ranks.worker.attached").attach(trainer)
     return trainer

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from jobctl.core.errors import refuse
 from jobctl.core.project import paths
-from jobctl.core.store import attempts, checkpoints, protocol, requests, superseding
+from jobctl.core.store import attempts, checkpoints, protocol, rank_variables, requests, superseding
 from jobctl.core.store.checkpoints import Checkpoint
+from jobctl.core.store.rank_variables import RankVariables
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import SMOKE_PAUSE_STEP
 from jobctl.ranks.session import shield
@@ -23,10 +24,10 @@ _LOOK_EVERY_S = 0.2
 
 @dataclass(frozen=True)
 class Verdict:
-    """The same on every rank."""
+    """The ranks' common decision after a step."""
 
     save: bool = False
-    by_user: bool = False
+    by_user: bool = False  # the user has asked for this save
     stop: bool = False
     diverged: bool = False
     enough: bool = False  # training is complete before its last step
@@ -34,46 +35,62 @@ class Verdict:
 
 class RankContext:
     def __init__(self) -> None:
-        env = os.environ
-        if "JOBCTL_NODE_DIR" not in env:
+        if not rank_variables.is_in_a_rank():
             raise refuse("this program was not started by jobctl", "start it with `jobctl submit FILE --local`")
         shield.raise_shield()
-        self.run = Run.open(Path(env["JOBCTL_RUN_DIR"]))
-        self.launch = int(env["JOBCTL_LAUNCH"])
-        self.attempt = int(env.get("JOBCTL_ATTEMPT", 0))  # 0 in an evaluation job
+        variables = RankVariables.read()
+        assert variables.node_dir and variables.log_dir
+        self.run = Run.open(variables.run_dir)
         self.spec = paths.read_own_spec(self.run)
-        self.rank, self.world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        self.eval_step = int(env["JOBCTL_EVAL_STEP"]) if "JOBCTL_EVAL_STEP" in env else None
-        self.amendment = int(env.get("JOBCTL_AMENDMENT", 0))
-        self.first_on_node = (env.get("JOBCTL_RANK_ON_NODE") or env["LOCAL_RANK"]) == "0"
-        self.node_dir, self.log_dir = Path(env["JOBCTL_NODE_DIR"]), Path(env["JOBCTL_LOG_DIR"])
-        self.job_id = env.get("JOBCTL_JOB_ID")
-        self.resume_from = Path(env["JOBCTL_RESUME_FROM"]) if "JOBCTL_RESUME_FROM" in env else None
-        self.resumed_step = int(env.get("JOBCTL_RESUME_STEP", 0))
+        self.launch = variables.launch
+        self.job_id = variables.job_id
+        self.attempt = variables.attempt or 0  # 0 in an evaluation job
+        self.eval_step = variables.eval_step
+        self.amendment = variables.amendment or 0
+        self.node_dir = variables.node_dir
+        self.log_dir = variables.log_dir
+        self.resumed_step = variables.resume_step or 0
+        self.resume_from: Path | None = None
+        if variables.resume_from:
+            self.resume_from = Path(variables.resume_from)
+
+        self.rank = int(os.environ["RANK"])
+        self.world_size = int(os.environ["WORLD_SIZE"])
+        if variables.rank_on_node is None:  # a launcher has started this rank
+            self.first_on_node = os.environ["LOCAL_RANK"] == "0"
+        else:
+            self.first_on_node = variables.rank_on_node == 0
         self.agreement = Agreement(self.rank, self.world_size)
-        records = self.rank == 0 and self.attempt > 0
-        self.journal = Journal(
-            protocol.beat_path(self.node_dir, self.rank),
-            self.log_dir if records else None,
-            self.resumed_step,
-            attempts.last_progress(self.run, self.launch) if records else None,
-        )
+        self.journal = self._open_journal()
         self._requests: set[str] = set()
-        self._looked_at, self._saved_at = 0.0, time.monotonic()
+        self._requests_read_at = 0.0
+        self._saved_at = time.monotonic()
+
+    def _open_journal(self) -> Journal:
+        beat_path = protocol.beat_path(self.node_dir, self.rank)
+        records_progress = self.rank == 0 and self.attempt > 0
+        if not records_progress:
+            return Journal(beat_path, None, self.resumed_step, None)
+        return Journal(beat_path, self.log_dir, self.resumed_step, attempts.last_progress(self.run, self.launch))
 
     def renumber(self, rank: int, world_size: int) -> None:
-        """After other ranks have left the job. Rank 0 stays rank 0."""
+        """Takes a new number, after other ranks have left the job. Rank 0 stays rank 0."""
         self.rank = rank
         self.world_size = world_size
         self.agreement = Agreement(rank, world_size)
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
 
     def agree_after_step(self, step: int, *, diverged: bool = False, enough: bool = False) -> Verdict:
-        """Reports a finished step, and settles with the other ranks what happens after it."""
+        """Reports a finished step, and agrees with the other ranks on what happens after it."""
         self.journal.beat.can_save = True
         self.journal.reach(step)
-        wish = self._wish() if self.rank == 0 else Verdict()
-        return Verdict(*self.agreement.on_any_rank(wish.save, wish.by_user, wish.stop, diverged, wish.enough or enough))
+        requested = Verdict()
+        if self.rank == 0:
+            requested = self._requested_verdict()
+        save, by_user, stop, diverged, enough = self.agreement.on_any_rank(
+            requested.save, requested.by_user, requested.stop, diverged, requested.enough or enough
+        )
+        return Verdict(save, by_user, stop, diverged, enough)
 
     @contextlib.contextmanager
     def saving(self, checkpoint: Checkpoint) -> Iterator[Path]:
@@ -83,56 +100,68 @@ class RankContext:
         folder = checkpoints.partial_path(self.run, checkpoint.step)
         folder.mkdir(parents=True, exist_ok=True)
         yield folder
-        self.agreement.on_any_rank()
+        self.agreement.barrier()
         if self.first_on_node:
             checkpoints.flush(folder)
-        self.agreement.on_any_rank()
+        self.agreement.barrier()
         if self.rank == 0:
-            if 0 < checkpoint.step < self.resumed_step:  # a script that has started over
-                label = f"before-attempt-{self.attempt}"
-                superseding.set_aside(self.run, label, lambda step: step == checkpoint.step)
-            checkpoints.commit(self.run, checkpoint, self.spec.umask)
-        self.agreement.on_any_rank()
+            self._commit(checkpoint)
+        self.agreement.barrier()
         if checkpoint.resumable:
             self._saved_at = time.monotonic()
-            for name in requests.saves(self._requests):
-                requests.remove(self.run, name)
-            self._requests -= requests.saves(self._requests)
+            self._clear_save_requests()
         self.journal.enter(attempts.TRAINING)
 
+    def _commit(self, checkpoint: Checkpoint) -> None:
+        script_started_over = 0 < checkpoint.step < self.resumed_step
+        if script_started_over:
+            superseding.set_aside(self.run, f"before-attempt-{self.attempt}", lambda step: step == checkpoint.step)
+        checkpoints.commit(self.run, checkpoint, self.spec.umask)
+
+    def _clear_save_requests(self) -> None:
+        answered = requests.saves(self._requests)
+        for name in answered:
+            requests.remove(self.run, name)
+        self._requests -= answered
+
     def look_again(self) -> None:
-        """This rank may just have made a request itself."""
-        self._looked_at = 0.0
+        """Has the requests read anew at the next step, since this rank may just have made one itself."""
+        self._requests_read_at = 0.0
 
     def is_halted(self) -> bool:
-        """Call on every rank."""
-        return self.agreement.on_any_rank(self.rank == 0 and requests.halt(self.launch) in requests.pending(self.run))[
-            0
-        ]
+        """Whether jobctl itself has asked the run to halt. Call on every rank."""
+        sees_request = self.rank == 0 and requests.halt(self.launch) in requests.pending(self.run)
+        return self.agreement.is_true_on_any_rank(sees_request)
 
     def is_asked_to_stop(self) -> bool:
-        """By this rank's own look at the requests, for work in which the ranks need not agree on a step."""
-        return self._wish().stop
+        """Whether this rank sees a request to stop, for work in which the ranks need not agree on a step."""
+        return self._requested_verdict().stop
 
     def leave(self, *, stopping: bool) -> None:
         self.journal.beat.stopping = stopping
         self.journal.enter(attempts.FINISHING)
 
-    def _wish(self) -> Verdict:
+    def _requested_verdict(self) -> Verdict:
+        """The verdict by the run's requests and the clock, as this rank sees them."""
         now = time.monotonic()
-        if now - self._looked_at >= _LOOK_EVERY_S:
-            self._requests, self._looked_at = requests.pending(self.run), now
-        user_stops = requests.stop(self.launch) in self._requests
-        stop = requests.is_stopping(self.launch, self._requests) or requests.make_way(self.attempt) in self._requests
-        stop |= self.spec.mode == "smoke" and self.attempt == 1 and self.journal.beat.step == SMOKE_PAUSE_STEP
-        by_user = user_stops or bool(requests.saves(self._requests))
-        every_s = self.spec.recovery.save_every_s
-        overdue = every_s is not None and now - self._saved_at >= every_s
-        enough = requests.enough(self.launch) in self._requests
-        return Verdict(save=stop or by_user or overdue, by_user=by_user, stop=stop, enough=enough)
+        if now - self._requests_read_at >= _LOOK_EVERY_S:
+            self._requests = requests.pending(self.run)
+            self._requests_read_at = now
+        pending = self._requests
+
+        must_make_way = requests.make_way(self.attempt) in pending
+        stop = requests.is_stopping(self.launch, pending) or must_make_way or self._is_at_smoke_tests_pause()
+        by_user = requests.stop(self.launch) in pending or bool(requests.saves(pending))
+        save_every_s = self.spec.recovery.save_every_s
+        is_overdue = save_every_s is not None and now - self._saved_at >= save_every_s
+        enough = requests.enough(self.launch) in pending
+        return Verdict(save=stop or by_user or is_overdue, by_user=by_user, stop=stop, enough=enough)
+
+    def _is_at_smoke_tests_pause(self) -> bool:
+        return self.spec.mode == "smoke" and self.attempt == 1 and self.journal.beat.step == SMOKE_PAUSE_STEP
 
 
 @functools.cache
 def this_rank() -> RankContext:
-    """A script may both join and attach."""
+    """The one context of this process, since a script may both join and attach."""
     return RankContext()

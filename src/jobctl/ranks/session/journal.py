@@ -1,4 +1,4 @@
-"""What a rank says of its progress: a heartbeat from each, and from rank 0 the run's own record."""
+"""A rank's reports of progress: a heartbeat from each, and from rank 0 the run's own record."""
 
 import json
 import math
@@ -26,14 +26,16 @@ class Journal:
         self.warnings: dict[str, str] = {}  # by topic
         self._beat_file = os.open(beat_path, os.O_WRONLY | os.O_CREAT, 0o600)
         self._attempt_dir = attempt_dir
-        self._curves = curves.Recorder(attempt_dir, step) if attempt_dir else None
+        self._curves = None
+        if attempt_dir:
+            self._curves = curves.Recorder(attempt_dir, step)
         self._loss: float | None = None
-        self._pace = Pace(earlier.usual_step_s if earlier else None)
-        self._longest_s = {
-            attempts.SAVING: earlier.save_s if earlier else None,
-            attempts.EVALUATING: earlier.evaluate_s if earlier else None,
-        }
-        self._phase_began = self._step_began = time.monotonic()
+        if earlier is None:
+            earlier = Progress(step=0, at=0)  # with nothing measured
+        self._pace = Pace(earlier.usual_step_s)
+        self._longest_s = {attempts.SAVING: earlier.save_s, attempts.EVALUATING: earlier.evaluate_s}
+        self._phase_began = time.monotonic()
+        self._step_began = self._phase_began
         self._written_at = -math.inf
         self.pulse()
 
@@ -45,8 +47,10 @@ class Journal:
 
     def pulse(self) -> None:
         self.beat.count += 1
+        # Padded, so that it covers the beat before it.
+        padded = json.dumps(vars(self.beat)).encode().ljust(_BEAT_BYTES)
         with passing_over(OSError):
-            os.pwrite(self._beat_file, json.dumps(vars(self.beat)).encode().ljust(_BEAT_BYTES), 0)
+            os.pwrite(self._beat_file, padded, 0)
 
     def mark_batch(self) -> None:
         """Call as a micro-batch begins, and as it ends."""
@@ -54,7 +58,7 @@ class Journal:
         self.pulse()
 
     def warn(self, topic: str, text: str | None) -> None:
-        """Shows in `status` until it is withdrawn with None."""
+        """Sets a warning, which shows in `status` until it is withdrawn with None."""
         if text is None:
             self.warnings.pop(topic, None)
         elif self._attempt_dir:
@@ -66,17 +70,21 @@ class Journal:
         if phase == self.beat.phase:
             return
         now = time.monotonic()
-        if self.beat.phase in self._longest_s:
-            self._longest_s[self.beat.phase] = max(self._longest_s[self.beat.phase] or 0, now - self._phase_began)
-        self.beat.phase, self._phase_began, self._step_began = phase, now, now
+        ended_phase = self.beat.phase
+        if ended_phase in self._longest_s:
+            longest_s = self._longest_s[ended_phase] or 0
+            self._longest_s[ended_phase] = max(longest_s, now - self._phase_began)
+        self.beat.phase = phase
+        self._phase_began = now
+        self._step_began = now
         self.pulse()
-        self._record(phase)
+        self._record_phase(phase)
 
     def begin_training(self) -> None:
         """The first step counts as training, though it warms up and so keeps start-up's allowance."""
-        self._record(attempts.TRAINING)
+        self._record_phase(attempts.TRAINING)
 
-    def _record(self, phase: str) -> None:
+    def _record_phase(self, phase: str) -> None:
         if self._attempt_dir:
             with passing_over(OSError):  # a full disk must not stop training here
                 event = {"phase": phase, "step": self.beat.step, "at": time.time()}
@@ -101,7 +109,7 @@ class Journal:
             self._write()
 
     def write_progress(self) -> None:
-        """With all that was logged, since the attempt may end here."""
+        """Writes the progress with all that was logged, since the attempt may end here."""
         if self._curves:
             self._curves.close_window()
         self._write()
@@ -111,11 +119,14 @@ class Journal:
         if self._attempt_dir is None or self._curves is None:
             return
         self._curves.flush()
+        loss = self._loss
+        if loss is not None and not math.isfinite(loss):
+            loss = None
         progress = Progress(
             step=self.beat.step,
             at=time.time(),
             max_steps=self.max_steps,
-            loss=self._loss if self._loss is not None and math.isfinite(self._loss) else None,
+            loss=loss,
             step_s=self._pace.step_s,
             usual_step_s=self._pace.usual_step_s,
             save_s=self._longest_s[attempts.SAVING],

@@ -1,4 +1,4 @@
-"""What `jobctl.join()` gives a script."""
+"""The session that `jobctl.join()` gives a script."""
 
 import atexit
 import contextlib
@@ -11,7 +11,8 @@ from jobctl.ranks.session.context import Verdict, this_rank
 
 class Session:
     def __init__(self) -> None:
-        self._context = context = this_rank()
+        context = this_rank()
+        self._context = context
         self._verdict = Verdict()
         self.rank: int = context.rank
         self.world_size: int = context.world_size
@@ -31,17 +32,20 @@ class Session:
         journal = self._context.journal
         if loss is not None:
             journal.log(step, {"loss": float(loss)})
-        journal.max_steps = max_steps or journal.max_steps
+        if max_steps:
+            journal.max_steps = max_steps
         self._verdict = self._context.agree_after_step(step)
         return self._verdict.save or self._verdict.enough
 
     @contextlib.contextmanager
     def checkpoint(self, step: int) -> Iterator[Path]:
         """Enter on every rank, and write into the folder. If the run must stop, leaving it exits the program."""
-        context, verdict = self._context, self._verdict
+        context = self._context
+        verdict = self._verdict
         self._verdict = Verdict()
         # A script's own periodic save may fall on the same step as ours, so all count as the user's.
-        evaluate = context.spec.evaluating is not None and (verdict.by_user or verdict.enough or not verdict.save)
+        is_only_for_recovery = verdict.save and not verdict.by_user and not verdict.enough
+        evaluate = context.spec.evaluating is not None and not is_only_for_recovery
         with context.saving(Checkpoint(step, context.launch, self.world_size, evaluate=evaluate)) as folder:
             yield folder
         if verdict.stop or verdict.enough:

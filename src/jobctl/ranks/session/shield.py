@@ -11,9 +11,10 @@ def raise_shield() -> None:
 
 
 def _heed_only_parent() -> None:
-    """A data-loader worker sets its own handler, and its death would kill the rank before it saves.
+    """Lets a forked child die of TERM only if its parent has sent it, as pools expect.
 
-    A blocked signal never reaches that handler. The parent can still end the worker, as pools expect.
+    A data-loader worker sets its own handler, and its death would kill the rank before it saves.
+    A blocked signal never reaches that handler.
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 

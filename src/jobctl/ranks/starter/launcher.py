@@ -10,9 +10,11 @@ def main(module: str, *args: str) -> None:
     set_handler = signal.signal
     set_handler(signal.SIGTERM, lambda *_: None)  # unlike SIG_IGN, the ranks do not inherit this
 
-    def except_for_term(number: Any, handler: Any) -> Any:
-        return signal.getsignal(number) if number == signal.SIGTERM else set_handler(number, handler)
+    def set_handler_except_for_term(number: Any, handler: Any) -> Any:
+        if number == signal.SIGTERM:
+            return signal.getsignal(number)
+        return set_handler(number, handler)
 
-    signal.signal = except_for_term  # type: ignore[assignment]
+    signal.signal = set_handler_except_for_term  # type: ignore[assignment]
     sys.argv = [module, *args]
     runpy.run_module(module, run_name="__main__", alter_sys=True)

@@ -11,61 +11,77 @@ from typing import Any, BinaryIO
 
 from jobctl.core.debug_log import passing_over
 from jobctl.core.project import paths
-from jobctl.core.store import attempts, files, packages, protocol
+from jobctl.core.store import attempts, files, packages, protocol, rank_variables
+from jobctl.core.store.rank_variables import RankVariables
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import JobSpec, Shape
 from jobctl.ranks.starter import command, node_dir, processes
 from jobctl.ranks.starter.checkpoint_reads import CheckpointReads
-from jobctl.ranks.starter.place import Place, environment
+from jobctl.ranks.starter.environment import program_environment
+from jobctl.ranks.starter.place import Place
 
+_STDIN = 0
+_STDOUT = 1
 _POLL_S = 0.2
 _WRITES_EVERY_S = 1.0
 BEATS_PER_S = 100  # from all ranks together, at most, so that the supervisor stays idle at any size
 
 
 def main() -> int:
-    wake_read, wake_write = os.pipe()
-    os.set_blocking(wake_write, False)
-    signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
-    for number in (signal.SIGTERM, signal.SIGCHLD):
-        signal.signal(number, lambda *_: None)
-    run = Run.open(Path(os.environ["JOBCTL_RUN_DIR"]))
+    signal_pipe = _open_signal_pipe()
+    variables = RankVariables.read()
+    os.environ.pop(rank_variables.LOCAL_RANK, None)  # it is for this process alone
+    run = Run.open(variables.run_dir)
     spec = paths.read_own_spec(run)
-    shape = spec.shape(evaluating="JOBCTL_EVAL_STEP" in os.environ)
-    place = Place.find(shape)
+    shape = spec.shape(evaluating=variables.is_evaluation)
+    place = Place.find(shape, variables.local_rank)
     os.umask(spec.umask)
-    if spec.mode == "debug" and "JOBCTL_EVAL_STEP" not in os.environ:
-        return _at_terminal(run, spec, shape, place)
+    if spec.mode == "debug" and not variables.is_evaluation:
+        return _run_at_terminal(variables, run, spec, shape, place)
+
     _report(place, protocol.STARTED, node=place.node, gpu=place.gpu)
     processes.adopt_orphans()
-    folder = Path(os.environ["JOBCTL_LOG_DIR"])
+    assert variables.log_dir is not None
+    log_path = attempts.rank_log(variables.log_dir, place.rank)
     with (
-        node_dir.unpacked(run, spec, place) as local_dir,
-        open(attempts.rank_log(folder, place.rank), "ab", buffering=0, opener=files.with_mode(spec.data_mode)) as log,
+        node_dir.unpacked(variables, run, spec, place) as folder,
+        open(log_path, "ab", buffering=0, opener=files.with_mode(spec.data_mode)) as log,
     ):
-        script_activity = _ScriptActivity(run, place, shape) if spec.program else None
-        program = _start(
-            spec,
-            command.rank_command(spec, shape, place, local_dir),
-            environment(run, spec, shape, place, local_dir),
-            paths.Paths(run, spec).folder(spec.workdir) or str(local_dir),
-            log,
-        )
+        script_activity = None
+        if spec.program:
+            script_activity = _ScriptActivity(variables, run, place, shape)
+        argv = command.rank_command(variables, spec, shape, place, folder)
+        env = program_environment(variables, run, spec, shape, place, folder)
+        cwd = paths.Paths(run, spec).folder(spec.workdir) or str(folder)
+        program = _start(spec, argv, env, cwd, log)
         if place.rank == 0:
             with passing_over(OSError):
-                files.write_json(folder / "packages.json", packages.installed())
-        monitor = _Monitor(place, shape, program, log, local_dir)
-        monitor.run_until_exit(wake_read, script_activity)
-        processes.send(list(processes.descendants()), signal.SIGKILL)
+                files.write_json(variables.log_dir / "packages.json", packages.installed())
+        monitor = _Monitor(place, shape, program, log, folder)
+        monitor.run_until_exit(signal_pipe, script_activity)
+        processes.send_to_descendants(signal.SIGKILL)
     _report(place, protocol.ENDED, code=program.returncode)
     # A failure of ours would make srun kill ranks that are still saving or printing their stacks.
-    return 0 if monitor.was_told or program.returncode == 0 else 1
+    if monitor.was_told_to_end or program.returncode == 0:
+        return 0
+    return 1
 
 
-def _at_terminal(run: Run, spec: JobSpec, shape: Shape, place: Place) -> int:
+def _open_signal_pipe() -> int:
+    """A pipe that gets a byte for each SIGTERM and SIGCHLD, so that `select` wakes for them."""
+    read_end, write_end = os.pipe()
+    os.set_blocking(write_end, False)
+    signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+    for number in (signal.SIGTERM, signal.SIGCHLD):
+        signal.signal(number, lambda *_: None)
+    return read_end
+
+
+def _run_at_terminal(variables: RankVariables, run: Run, spec: JobSpec, shape: Shape, place: Place) -> int:
     signal.signal(signal.SIGINT, lambda *_: None)
-    with node_dir.unpacked(run, spec, place) as local_dir:
-        argv, env = command.rank_command(spec, shape, place, local_dir), environment(run, spec, shape, place, local_dir)
+    with node_dir.unpacked(variables, run, spec, place) as folder:
+        argv = command.rank_command(variables, spec, shape, place, folder)
+        env = program_environment(variables, run, spec, shape, place, folder)
         return subprocess.call(argv, env=env, cwd=spec.workdir, preexec_fn=processes.die_with_parent)
 
 
@@ -87,27 +103,26 @@ def _start(spec: JobSpec, argv: list[str], env: dict[str, str], cwd: str, log: B
 
 
 def _report(place: Place, sign: str, **details: Any) -> None:
+    report = json.dumps({"rank": place.rank, "sign": sign, **details})
     with passing_over(OSError):
-        os.write(1, (protocol.PREFIX + json.dumps({"rank": place.rank, "sign": sign, **details}) + "\n").encode())
+        os.write(_STDOUT, f"{protocol.PREFIX}{report}\n".encode())
 
 
 class _ScriptActivity:
-    """What a user's program does besides printing: any write is progress, and reading a checkpoint is resuming."""
+    """The file activity of a user's program: any write is progress, and reading a checkpoint is resuming."""
 
-    def __init__(self, run: Run, place: Place, shape: Shape) -> None:
+    def __init__(self, variables: RankVariables, run: Run, place: Place, shape: Shape) -> None:
         self._place = place
-        self._reading = (
-            None
-            if {"JOBCTL_RESUME_STEP", "JOBCTL_EVAL_STEP"} & os.environ.keys()
-            else CheckpointReads(run.checkpoints_dir)
-        )
+        self._checkpoint_reads: CheckpointReads | None = None
+        if variables.resume_step is None and not variables.is_evaluation:
+            self._checkpoint_reads = CheckpointReads(run.checkpoints_dir)
         self._interval_s = max(_WRITES_EVERY_S, 10 * shape.tasks / BEATS_PER_S)
         self._counted_at = time.monotonic()
         self._written_bytes = 0
 
     def relay(self) -> None:
-        if self._reading and self._reading.may_have_read:
-            self._reading = None
+        if self._checkpoint_reads and self._checkpoint_reads.may_have_read:
+            self._checkpoint_reads = None
             _report(self._place, protocol.READ_CHECKPOINT)
         if time.monotonic() - self._counted_at < self._interval_s:
             return
@@ -119,74 +134,107 @@ class _ScriptActivity:
 
 
 class _Monitor:
-    def __init__(
-        self, place: Place, shape: Shape, program: subprocess.Popen[bytes], log: BinaryIO, local_dir: Path
-    ) -> None:
-        self.place, self.program, self.log = place, program, log
-        self.interval_s = max(_POLL_S, shape.tasks / BEATS_PER_S)
-        self.is_launcher = bool(shape.launchers)
-        self.beat_path = protocol.beat_path(local_dir, place.rank * shape.ranks // shape.tasks)  # of its first rank
-        self.was_told = False
-        self.was_greeted = False
-        self.last_beat: files.Json = {"beat": None, "output_bytes": 0}
-        self.last_relayed_at = 0.0
+    """Relays the program's heartbeat to the supervisor, and carries out the supervisor's orders."""
 
-    def run_until_exit(self, wake: int, script_activity: _ScriptActivity | None) -> None:
-        sources = [wake, 0]
-        while self.program.poll() is None or self._has_outlived_its_shell():
+    def __init__(
+        self, place: Place, shape: Shape, program: subprocess.Popen[bytes], log: BinaryIO, folder: Path
+    ) -> None:
+        self.was_told_to_end = False
+        self._place = place
+        self._program = program
+        self._log = log
+        self._interval_s = max(_POLL_S, shape.tasks / BEATS_PER_S)
+        self._is_launcher = bool(shape.launchers)
+        first_rank = place.rank * shape.ranks // shape.tasks  # a launcher has several
+        self._beat_path = protocol.beat_path(folder, first_rank)
+        self._was_greeted = False
+        self._relayed_beat: files.Json | None = None
+        self._relayed_output_bytes = 0
+        self._relayed_at = 0.0
+
+    def run_until_exit(self, signal_pipe: int, script_activity: _ScriptActivity | None) -> None:
+        sources = [signal_pipe, _STDIN]
+        while self._program.poll() is None or self._has_outlived_its_shell():
             ready, _, _ = select.select(sources, [], [], _POLL_S)
-            if 0 in ready and not self._obey(os.read(0, 4096).decode().split()):
-                sources.remove(0)
-            self._note_signals(wake)
+            if _STDIN in ready:
+                orders = os.read(_STDIN, 4096).decode().split()
+                for order in orders:
+                    self._obey(order)
+                if not orders:
+                    sources.remove(_STDIN)
+                    self._on_end_of_input()
+            self._note_signals(signal_pipe)
             self._relay_beat()
             if script_activity:
                 script_activity.relay()
-        self._note_signals(wake)
+        self._note_signals(signal_pipe)
         self._relay_beat(at_once=True)
 
     def _has_outlived_its_shell(self) -> bool:
         """TERM ends a shell script at once, while the program that it started may be saving."""
-        return self.program.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM) and processes.any_alive()
+        ended_by_term = self._program.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM)
+        return ended_by_term and processes.any_alive()
 
-    def _note_signals(self, wake: int) -> None:
-        if select.select([wake], [], [], 0)[0] and signal.SIGTERM in os.read(wake, 4096):
-            self.was_told = True
-            _report(self.place, protocol.SIGNALLED)
+    def _note_signals(self, signal_pipe: int) -> None:
+        ready, _, _ = select.select([signal_pipe], [], [], 0)
+        if ready and signal.SIGTERM in os.read(signal_pipe, 4096):
+            self.was_told_to_end = True
+            _report(self._place, protocol.SIGNALLED)
 
-    def _obey(self, orders: list[str]) -> bool:
-        """False once no more can come."""
-        # The end of input means that the supervisor died, except at sites that never pass input on.
-        for order in orders or ([protocol.KILL] if self.was_greeted else []):
-            if order == protocol.HELLO:
-                self.was_greeted = True
-                continue
-            self.was_told = True
-            found = processes.descendants()
-            if order == protocol.FREEZE:
-                processes.send(list(found), signal.SIGSTOP)
-                _report(self.place, protocol.FROZEN, stopped="T" in found.values())
-            elif order == protocol.DUMP:
-                self._dump_stacks(found)
-            else:
-                processes.send(list(found), signal.SIGTERM if order == protocol.TERMINATE else signal.SIGKILL)
-        return bool(orders)
+    def _on_end_of_input(self) -> None:
+        # The supervisor has died, except at sites that never pass input on. There no greeting has come.
+        if self._was_greeted:
+            self._obey(protocol.KILL)
 
-    def _dump_stacks(self, found: dict[int, str]) -> None:
-        with passing_over(OSError):
-            self.log.write(f"\n{protocol.STACKS_HEADING}\n".encode())
-        if pid := processes.outermost_python(list(found)):
-            launched = processes.children_of(pid) if self.is_launcher else []
-            for each in launched or [pid]:
-                processes.abort(each)
-            processes.send(list(found), signal.SIGCONT)  # a shell around it must see it end
+    def _obey(self, order: str) -> None:
+        if order == protocol.HELLO:
+            self._was_greeted = True
+            return
+        self.was_told_to_end = True
+        if order == protocol.FREEZE:
+            self._freeze()
+        elif order == protocol.DUMP:
+            self._dump_stacks()
+        elif order == protocol.TERMINATE:
+            processes.send_to_descendants(signal.SIGTERM)
         else:
-            processes.send(list(found), signal.SIGKILL)
+            processes.send_to_descendants(signal.SIGKILL)
+
+    def _freeze(self) -> None:
+        states = processes.descendants()
+        processes.send(list(states), signal.SIGSTOP)
+        _report(self._place, protocol.FROZEN, stopped=processes.STOPPED in states.values())
+
+    def _dump_stacks(self) -> None:
+        pids = list(processes.descendants())
+        with passing_over(OSError):
+            self._log.write(f"\n{protocol.STACKS_HEADING}\n".encode())
+        python_pid = processes.outermost_python(pids)
+        if python_pid is None:
+            processes.send(pids, signal.SIGKILL)
+            return
+        rank_pids = [python_pid]
+        if self._is_launcher:
+            rank_pids = processes.children_of(python_pid) or rank_pids
+        for pid in rank_pids:
+            processes.abort(pid)
+        processes.send(pids, signal.SIGCONT)  # a shell around it must see it end
 
     def _relay_beat(self, *, at_once: bool = False) -> None:
-        beat = files.read_json(self.beat_path) or self.last_beat["beat"]
-        current = {"beat": beat, "output_bytes": os.fstat(self.log.fileno()).st_size}
-        new_phase = (beat or {}).get("phase") != (self.last_beat["beat"] or {}).get("phase")
-        due = time.monotonic() - self.last_relayed_at >= self.interval_s
-        if current != self.last_beat and (at_once or new_phase or due):
-            self.last_beat, self.last_relayed_at = current, time.monotonic()
-            _report(self.place, protocol.BEAT, **current)
+        beat = files.read_json(self._beat_path) or self._relayed_beat
+        output_bytes = os.fstat(self._log.fileno()).st_size
+        if beat == self._relayed_beat and output_bytes == self._relayed_output_bytes:
+            return
+        is_new_phase = _phase_of(beat) != _phase_of(self._relayed_beat)
+        is_due = time.monotonic() - self._relayed_at >= self._interval_s
+        if at_once or is_new_phase or is_due:
+            self._relayed_beat = beat
+            self._relayed_output_bytes = output_bytes
+            self._relayed_at = time.monotonic()
+            _report(self._place, protocol.BEAT, beat=beat, output_bytes=output_bytes)
+
+
+def _phase_of(beat: files.Json | None) -> str | None:
+    if beat is None:
+        return None
+    return beat.get("phase")

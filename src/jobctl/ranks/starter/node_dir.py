@@ -12,6 +12,7 @@ from pathlib import Path
 from jobctl.core import mounts
 from jobctl.core.debug_log import passing_over
 from jobctl.core.store import files
+from jobctl.core.store.rank_variables import RankVariables
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import JobSpec
 from jobctl.ranks.starter.place import Place
@@ -20,9 +21,10 @@ ACCELERATE_CONFIG = "accelerate.json"
 
 
 @contextlib.contextmanager
-def unpacked(run: Run, spec: JobSpec, place: Place) -> Iterator[Path]:
-    disk = os.environ.get("JOBCTL_LOCAL_DIR") or _default_disk(run)
-    folder = Path(disk, f"jobctl-{os.environ['JOBCTL_START_ID']}-{place.node_number}")
+def unpacked(variables: RankVariables, run: Run, spec: JobSpec, place: Place) -> Iterator[Path]:
+    """The node's folder, once it is filled. The last rank to leave the block removes it."""
+    disk = variables.local_dir or _default_disk(run)
+    folder = Path(disk, f"jobctl-{variables.start_id}-{place.node_number}")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
         if place.on_node == 0:
@@ -36,25 +38,29 @@ def unpacked(run: Run, spec: JobSpec, place: Place) -> Iterator[Path]:
     finally:
         with passing_over(OSError):
             (folder / f"left-{place.on_node}").touch()
-        if len(list(folder.glob("left-*"))) == place.node_ranks:
+        have_all_left = len(list(folder.glob("left-*"))) == place.node_ranks
+        if have_all_left:
             shutil.rmtree(folder, ignore_errors=True)
 
 
 def is_in_memory(folder: str) -> bool:
-    """What is written there would count against the job's memory."""
+    """Whether files in the folder would count against the job's memory."""
     return mounts.file_system_of(os.path.realpath(folder), mounts.read_table()) in mounts.IN_MEMORY
 
 
 def _default_disk(run: Run) -> str:
-    usable = (each for each in (tempfile.gettempdir(), "/var/tmp") if os.access(each, os.W_OK))
-    return next((each for each in usable if not is_in_memory(each)), str(run.storage / "tmp"))
+    for folder in (tempfile.gettempdir(), "/var/tmp"):
+        if os.access(folder, os.W_OK) and not is_in_memory(folder):
+            return folder
+    return str(run.storage / "tmp")
 
 
 def _fill(folder: Path, run: Run, spec: JobSpec) -> None:
     (folder / "tmp").mkdir(exist_ok=True)
     # A copy, since the real path may hold a ":", which PYTHONPATH cannot.
     shutil.copyfile(run.snapshot(spec.runtime), folder / "jobctl.zip")
-    for name in {file.snapshot for file in spec.data_files() if file.snapshot}:
+    data_snapshots = {file.snapshot for file in spec.data_files() if file.snapshot}
+    for name in data_snapshots:
         with zipfile.ZipFile(run.snapshot(name)) as archive:
             archive.extractall(folder / "data")
     if spec.accelerate:

@@ -1,4 +1,4 @@
-"""What `jobctl doctor` runs on every rank. Each finding is written at once, since the next may hang."""
+"""The checks that `jobctl doctor` runs on every rank. Each finding is written at once, since the next may hang."""
 
 import importlib.util
 import math
@@ -8,52 +8,60 @@ import socket
 import sys
 import time
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 from jobctl.core.hub import Hub, Unanswered
 from jobctl.core.store import files, packages
+from jobctl.core.store.rank_variables import RankVariables
 
 _NEEDED = ("torch", "transformers", "trl", "deepspeed", "datasets", "accelerate", "peft")
-_MEETING_S, _ROUNDS = 60, 3
+_MEETING_S = 60
+_ROUNDS = 3
 _FLOATS = {"cuda": 2**26, "cpu": 2**21}
 _WORDS = 16
 
 
 def main() -> None:
-    found: files.Json = {"node": os.environ.get("SLURMD_NODENAME") or socket.gethostname()}
-    record = Path(os.environ["JOBCTL_RUN_DIR"], "doctor", f"rank-{os.environ['RANK']}.json")
-    for name, probe in (
-        ("python", _python),
-        ("folders", _folders),
-        ("hub", _hub),
-        ("gpus", _gpus),
-        ("all_reduce", _all_reduce),
-        ("triton", _triton),
-    ):
+    checks = {
+        "python": _python,
+        "folders": _folders,
+        "hub": _hub,
+        "gpus": _gpus,
+        "all_reduce": _all_reduce,
+        "triton": _triton,
+    }
+    findings: files.Json = {"node": os.environ.get("SLURMD_NODENAME") or socket.gethostname()}
+    record = RankVariables.read().run_dir / "doctor" / f"rank-{os.environ['RANK']}.json"
+    for name, check in checks.items():
         print(f"checking {name}")
         try:
-            found[name] = probe()
+            findings[name] = check()
         except Exception as error:
-            found[name] = {"error": f"{type(error).__name__}: {error}".strip().splitlines()[0]}
-        files.write_json(record, found)
+            message = f"{type(error).__name__}: {error}".strip()
+            findings[name] = {"error": message.splitlines()[0]}
+        files.write_json(record, findings)
 
 
 def _python() -> files.Json:
     versions = packages.installed()
     missing = [name for name in _NEEDED if importlib.util.find_spec(name) is None]
-    return {"executable": sys.executable, "missing": missing} | {
-        name: versions.get(name) for name in ("python", "torch")
+    return {
+        "executable": sys.executable,
+        "missing": missing,
+        "python": versions.get("python"),
+        "torch": versions.get("torch"),
     }
 
 
 def _folders() -> files.Json:
-    storage, local = Path(os.environ["JOBCTL_CHECKPOINT_DIR"]).parent, os.environ["JOBCTL_NODE_DIR"]
+    variables = RankVariables.read()
+    assert variables.checkpoint_dir and variables.node_dir
+    storage = variables.checkpoint_dir.parent
     is_shared = (storage / "doctor-was-here").exists()
     files.write_bytes(storage / f"written-by-{os.environ['RANK']}", b"")
     return {
         "is_shared": is_shared,
-        "local_free_gib": shutil.disk_usage(local).free / 2**30,
+        "local_free_gib": shutil.disk_usage(variables.node_dir).free / 2**30,
         "interfaces": [name for _, name in socket.if_nameindex()],
     }
 
@@ -71,18 +79,29 @@ def _hub() -> files.Json:
 
 def _gpus() -> files.Json:
     torch = _torch()
-    seen = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    return {"names": [each.name for each in seen], "memory_gib": seen[0].total_memory / 2**30 if seen else None}
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    if not gpus:
+        return {"names": [], "memory_gib": None}
+    return {"names": [gpu.name for gpu in gpus], "memory_gib": gpus[0].total_memory / 2**30}
+
+
+def _runs_on_gpu() -> bool:
+    profiles_device = sys.argv[1]
+    return bool(_torch().cuda.is_available()) and profiles_device != "cpu"
 
 
 def _all_reduce() -> files.Json:
     torch = _torch()
-    device = "cuda" if torch.cuda.is_available() and sys.argv[1] != "cpu" else "cpu"
-    if device == "cuda":
+    device = "cpu"
+    backend = "gloo"
+    if _runs_on_gpu():
+        device = "cuda"
+        backend = "nccl"
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist = torch.distributed
-    dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=timedelta(seconds=_MEETING_S))
-    ranks, times_s = dist.get_world_size(), []
+    dist.init_process_group(backend, timeout=timedelta(seconds=_MEETING_S))
+    ranks = dist.get_world_size()
+    times_s = []
     for _ in range(1 + _ROUNDS):  # the first sets up the connections
         values = torch.ones(_FLOATS[device], device=device)
         began = time.perf_counter()
@@ -94,32 +113,32 @@ def _all_reduce() -> files.Json:
     backend = dist.get_backend()
     dist.destroy_process_group()
     # Bus bandwidth, as nccl-tests has it: what one link carries, whatever the number of ranks.
-    gbit = 32 * _FLOATS[device] * 2 * (ranks - 1) / ranks / min(times_s[1:]) / 1e9
+    bits_on_a_link = 32 * _FLOATS[device] * 2 * (ranks - 1) / ranks
+    gbit = bits_on_a_link / min(times_s[1:]) / 1e9
     return {"backend": backend, "ranks": ranks, "gbit": gbit}
 
 
 def _triton() -> files.Json:
     """Triton builds each kernel as it is first called, and needs a C compiler and Python's headers for that."""
-    torch = _torch()
-    if sys.argv[1] == "cpu" or not torch.cuda.is_available() or importlib.util.find_spec("triton") is None:
+    if not _runs_on_gpu() or importlib.util.find_spec("triton") is None:
         return {"compiled": False}
     run_loss_kernel("cuda")
     return {"compiled": True}
 
 
 def run_loss_kernel(device: str) -> None:
-    """Through TRL, which takes its Triton kernel on a GPU."""
+    """Computes one log-probability through TRL, which takes its Triton kernel on a GPU."""
     torch = _torch()
     log_probs_of = importlib.import_module("trl.trainer.utils").selective_log_softmax
     logits = torch.zeros(1, 2, _WORDS, device=device)
     chosen = torch.zeros(1, 2, dtype=torch.long, device=device)
-    found = log_probs_of(logits, chosen).exp().mean().item()
-    if not math.isclose(found, 1 / _WORDS, rel_tol=1e-3):
-        raise ArithmeticError(f"the chance of one word in {_WORDS} came out as {found}")
+    probability = log_probs_of(logits, chosen).exp().mean().item()
+    if not math.isclose(probability, 1 / _WORDS, rel_tol=1e-3):
+        raise ArithmeticError(f"the chance of one word in {_WORDS} came out as {probability}")
 
 
 def _torch() -> Any:
-    """By name, since a rank starter must run without it."""
+    """torch, imported by name, since a rank starter must run without it."""
     return importlib.import_module("torch")
 
 

@@ -8,12 +8,17 @@ from pathlib import Path
 
 from jobctl.core.debug_log import passing_over
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+# Two of the states in /proc/PID/stat.
+STOPPED = "T"
+_ZOMBIE = "Z"
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _libc = ctypes.CDLL(None)
 
 
 def adopt_orphans() -> None:
-    """So that what the program leaves behind is still ours to find, and holds no GPU in the next attempt."""
+    """Keeps the program's orphans as our descendants, so that none holds a GPU in the next attempt."""
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
@@ -21,40 +26,67 @@ def die_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
-def _children() -> dict[int, list[tuple[int, str]]]:
-    children: dict[int, list[tuple[int, str]]] = {}
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
+def stat_fields(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat after the program's name, which may itself hold spaces and brackets."""
+    _, _, fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
+    return fields.split()
+
+
+def io_counts(pid: int) -> dict[str, int]:
+    """The counters of /proc/PID/io, by name."""
+    counts = {}
+    for line in Path(f"/proc/{pid}/io").read_text().splitlines():
+        name, count = line.split(": ")
+        counts[name] = int(count)
+    return counts
+
+
+def _children_by_parent() -> dict[int, dict[int, str]]:
+    """For each process, the state of each of its children."""
+    children: dict[int, dict[int, str]] = {}
+    for name in os.listdir("/proc"):
+        if not name.isdecimal():
+            continue
+        pid = int(name)
         with passing_over(OSError, ValueError):
-            state, parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:2]
-            children.setdefault(int(parent), []).append((int(pid), state.decode()))
+            state, parent = stat_fields(pid)[:2]
+            siblings = children.setdefault(int(parent), {})
+            siblings[pid] = state.decode()
     return children
 
 
 def children_of(parent: int) -> list[int]:
-    return [pid for pid, _ in _children().get(parent, [])]
+    return list(_children_by_parent().get(parent, {}))
 
 
 def descendants() -> dict[int, str]:
-    """Each process below this one with its state, such as T for stopped, parents first."""
-    children = _children()
-    found = list(children.get(os.getpid(), []))
-    for child, _ in found:
-        found += children.get(child, [])
-    return dict(found)
+    """The state of each process below this one, parents first."""
+    children = _children_by_parent()
+    states: dict[int, str] = {}
+    unvisited = [os.getpid()]
+    while unvisited:
+        own_children = children.get(unvisited.pop(0), {})
+        states.update(own_children)
+        unvisited.extend(own_children)
+    return states
 
 
 def written_bytes(pids: list[int]) -> int:
-    """By write calls and through mapped files. It includes the children that they have waited for."""
+    """The bytes written by calls and through mapped files, including those of children that were waited for."""
     total = 0
     for pid in pids:
         with passing_over(OSError):
-            counts = dict(line.split(": ") for line in Path(f"/proc/{pid}/io").read_text().splitlines())
-            total += int(counts["wchar"]) + int(counts["write_bytes"])
+            counts = io_counts(pid)
+            total += counts["wchar"] + counts["write_bytes"]
     return total
 
 
 def any_alive() -> bool:
-    return bool(set(descendants().values()) - {"Z"})
+    return any(state != _ZOMBIE for state in descendants().values())
+
+
+def send_to_descendants(number: signal.Signals) -> None:
+    send(list(descendants()), number)
 
 
 def send(pids: list[int], *signals: signal.Signals) -> None:

@@ -1,4 +1,7 @@
-"""LoRA: the adapter's config, and merging an adapter into its model."""
+"""LoRA: the adapter's config, and merging an adapter into its model.
+
+peft is slow to import and only LoRA needs it, so each function imports it for itself.
+"""
 
 import shutil
 from collections.abc import Callable
@@ -24,18 +27,31 @@ AUTO_CLASSES = {
 
 
 def arguments_for(model: Any, settings: Json, tokenizer: Any) -> Json:
-    """model.lora, and what a new token needs: its embedding would else stay as it was drawn, and not be saved."""
+    """model.lora, with the embeddings trained whole if there are new tokens.
+
+    A new token's embedding would else stay as it was drawn, and not be saved.
+    """
     given: Json = settings["lora"]
     if "trainable_token_indices" in given or not models.has_new_tokens(settings, tokenizer):
         return given
-    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
-    modules = [name for name, module in model.named_modules() if any(module is each for each in embeddings)]
-    names = [name.rpartition(".")[2] for name in modules]
-    whole = list(given.get("modules_to_save") or [])
-    if set(names) <= set(whole):
+    embedding_names = _embedding_names(model)
+    trained_whole = list(given.get("modules_to_save") or [])
+    if set(embedding_names) <= set(trained_whole):
         return given
-    is_tied = bool(getattr(model.config, "tie_word_embeddings", False)) and len(names) > 1
-    return {"ensure_weight_tying": is_tied} | given | {"modules_to_save": list(dict.fromkeys([*whole, *names]))}
+    is_tied = bool(getattr(model.config, "tie_word_embeddings", False)) and len(embedding_names) > 1
+    modules_to_save = list(dict.fromkeys([*trained_whole, *embedding_names]))
+    return {"ensure_weight_tying": is_tied} | given | {"modules_to_save": modules_to_save}
+
+
+def _embedding_names(model: Any) -> list[str]:
+    """The last part of the names of the model's input and output embeddings."""
+    input_embeddings = model.get_input_embeddings()
+    output_embeddings = model.get_output_embeddings()
+    names = []
+    for name, module in model.named_modules():
+        if module is input_embeddings or module is output_embeddings:
+            names.append(name.rpartition(".")[2])
+    return names
 
 
 def new_config(arguments: Json, task_type: str, base_commit: str | None) -> Any:
@@ -48,7 +64,7 @@ def new_config(arguments: Json, task_type: str, base_commit: str | None) -> Any:
 
 
 def saved_config(place: str | Path, revision: str | None = None) -> Any:
-    """The experiment does not tell all of it: Unsloth has other defaults than PEFT, and PEFT's may change."""
+    """A saved adapter's config. model.lora does not tell it all: Unsloth's defaults differ, and PEFT's may change."""
     import peft
 
     config = peft.PeftConfig.from_pretrained(str(place), revision=revision)
@@ -57,28 +73,30 @@ def saved_config(place: str | Path, revision: str | None = None) -> Any:
 
 
 def load_weights(model: Any, place: str | Path, revision: str | None = None) -> None:
-    """PEFT itself passes over weights that do not fit."""
+    """Loads an adapter's weights, and refuses those that do not fit. PEFT itself passes over them."""
     import peft
 
     saved = peft.load_peft_weights(str(place), device="cpu", revision=revision)
-    missing = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys() - saved.keys()
+    expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    missing = expected.keys() - saved.keys()
     # PEFT saves resized embeddings that it has trained under a second name too.
     twins = {key for key in saved if ".modules_to_save." in key and key.replace(".modules_to_save.", ".") in saved}
-    unused = set(peft.set_peft_model_state_dict(model, saved).unexpected_keys) - twins
+    load_result = peft.set_peft_model_state_dict(model, saved)
+    unused = set(load_result.unexpected_keys) - twins
     if missing:
         raise Failure("bad_checkpoint", f"the adapter in {place} lacks {min(missing)}, which the model has")
     if unused:
         raise Failure("bad_checkpoint", f"the adapter in {place} has {min(unused)}, which the model lacks")
 
 
-def loaded_onto(model: Any, place: str | Path, revision: str | None = None) -> Any:
-    adapted = applied(model, saved_config(place, revision))
+def with_saved_adapter(model: Any, place: str | Path, revision: str | None = None) -> Any:
+    adapted = with_new_adapter(model, saved_config(place, revision))
     load_weights(adapted, place, revision)
     return adapted
 
 
 def settings_of_base(settings: Json, adapter: Json, trained: TrainedWith) -> Json:
-    """What loads the model that a saved adapter belongs to. `settings` name the adapter."""
+    """The settings that load the model that a saved adapter belongs to. `settings` name the adapter."""
     return settings | {
         "name": adapter["base_model_name_or_path"],
         "revision": models.base_of(adapter, settings).revision,
@@ -88,7 +106,7 @@ def settings_of_base(settings: Json, adapter: Json, trained: TrainedWith) -> Jso
     }
 
 
-def applied(model: Any, config: Any) -> Any:
+def with_new_adapter(model: Any, config: Any) -> Any:
     import peft
 
     # ZeRO-3 gathers parameters in flat groups of one type.
@@ -98,10 +116,14 @@ def applied(model: Any, config: Any) -> Any:
 def merge(
     adapter: Path, load_base: Callable[[Any], Any], processor: Any, target: Path, draft: Path | None = None
 ) -> None:
-    """On the CPU of one rank, from the files, so that neither sharding nor quantization touches the result."""
+    """Writes the base model, with the adapter merged into it, to `target`.
+
+    It works on the CPU of one rank, from the files, so that neither sharding nor quantization touches the result.
+    """
     draft = draft or files.aside(target)
     with compat.replaced(zero, _hf_deepspeed_config_weak_ref=None), torch.random.fork_rng(devices=[]):
-        merged = loaded_onto(load_base(models.tokenizer_of(processor)), adapter).merge_and_unload()
+        base = load_base(models.tokenizer_of(processor))
+        merged = with_saved_adapter(base, adapter).merge_and_unload()
         align_special_tokens(merged, processor)
         merged.save_pretrained(draft)
     processor.save_pretrained(draft)
@@ -110,6 +132,10 @@ def merge(
     for file in draft.glob("*.safetensors"):  # which are written 0600 whatever the umask
         shutil.copymode(draft / "config.json", file)
     checkpoints.flush(draft)
+    _move_into_place(draft, target)
+
+
+def _move_into_place(draft: Path, target: Path) -> None:
     if not (target / "config.json").exists():  # what a purge has left of it
         checkpoints.discard(target)
     try:

@@ -1,4 +1,4 @@
-"""The trainer's arguments: jobctl's defaults, the user's, and those that jobctl must have its way with."""
+"""The trainer's arguments: jobctl's defaults, the user's, and those that jobctl overrules."""
 
 import copy
 from typing import Any
@@ -10,7 +10,7 @@ from jobctl.ranks.worker import devices, fsdp, restore
 from jobctl.ranks.worker.failure import Failure
 
 
-def build(config_class: Any, context: RankContext, of_task: Json, *, on_gpu: bool) -> Any:
+def build(config_class: Any, context: RankContext, task_arguments: Json, *, on_gpu: bool) -> Any:
     spec = context.spec
     training = {name: value for name, value in spec.training.items() if name not in TASKS[spec.task].own_arguments}
     training.pop("model_init_kwargs", None)
@@ -21,21 +21,22 @@ def build(config_class: Any, context: RankContext, of_task: Json, *, on_gpu: boo
         "logging_steps": 10,
         "dataloader_pin_memory": on_gpu,
     }
-    ours = {
+    overruled = {
         "output_dir": str(context.run.checkpoints_dir),
         "save_strategy": "no",
         "eval_strategy": "no",
         "use_cpu": not on_gpu,
         "hub_token": None,  # it would be pickled into every checkpoint
         **devices.precision(training, on_gpu),
-        **of_task,
+        **task_arguments,
     }
     if context.eval_step is None:
-        ours |= {"deepspeed": _deepspeed_config(context, on_gpu), **fsdp.arguments(spec.accelerate, on_gpu)}
+        overruled["deepspeed"] = _deepspeed_config(context, on_gpu)
+        overruled |= fsdp.arguments(spec.accelerate, on_gpu)
     else:
-        ours |= {"report_to": "none", "use_liger_kernel": False}
+        overruled |= {"report_to": "none", "use_liger_kernel": False}
     try:
-        return config_class(**(defaults | training | ours))
+        return config_class(**(defaults | training | overruled))
     except (TypeError, ValueError) as error:
         raise Failure("config_mismatch", f"the trainer refuses its arguments: {error}") from error
 
@@ -49,3 +50,10 @@ def _deepspeed_config(context: RankContext, on_gpu: bool) -> Json | None:
     if restore.changes_rank_count(context):
         config.setdefault("checkpoint", {})["load_universal"] = True
     return config
+
+
+def data_seed(args: Any) -> int:
+    """The seed for the order of the rows."""
+    if args.data_seed is None:
+        return int(args.seed)
+    return int(args.data_seed)

@@ -11,7 +11,7 @@ from jobctl.core.store import attempts, checkpoints, evaluations
 from jobctl.core.store.checkpoints import Checkpoint
 from jobctl.core.units import counted
 from jobctl.ranks.session.context import RankContext, Verdict
-from jobctl.ranks.worker import health, heartbeats, merging, ranks, restore, row_order, schedule, trackers
+from jobctl.ranks.worker import compat, health, heartbeats, merging, ranks, restore, row_order, schedule, trackers
 from jobctl.ranks.worker.evaluation import results, scoring
 from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.meter import Meter
@@ -21,18 +21,22 @@ if TYPE_CHECKING:
 
 _FP16_BAD_STEPS = 20  # fp16 skips a step that overflows, and recovers
 _USAGE_EVERY_STEPS = 100
+_EPOCH_TOLERANCE = 1e-9  # the trainer counts epochs in a float
 
 
 class JobctlCallback(TrainerCallback):
-    """It must be the last callback, so that it sees what the others have asked for."""
+    """jobctl's callback, which adds itself to the trainer. It must come last, to see what the others have asked for."""
 
     def __init__(self, context: RankContext, trainer: Any, task: "Task | None") -> None:
         """`task` is None in a user's own script."""
-        self.context, self.trainer, self.task, self.spec = context, trainer, task, context.spec
+        self.context = context
+        self.spec = context.spec
+        self.trainer = trainer
+        self.task = task
         self.feed = task.feed if task else None
         self.owns_optimizer = trainer.optimizer is None
         self.step_loss: Any = 0.0
-        self.due: Checkpoint | None = None
+        self.due: Checkpoint | None = None  # the checkpoint to save after this step
         self.verdict = Verdict()
         self.is_complete = False
         self._bad_steps = 0
@@ -57,79 +61,80 @@ class JobctlCallback(TrainerCallback):
         if state.global_step == 0:
             self._save_baseline(args, state, control)
         if context.rank == 0:
-            batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-            workers = counted(args.dataloader_num_workers * args.world_size, "data-loader worker")
-            print(
-                f"training from step {state.global_step} to {state.max_steps}; "
-                f"global batch size {batch}, {workers} in all"
-            )
+            _print_start(args, state)
         self._judge_loss(args, state)
         context.journal.begin_training()
         self.meter.resume()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        row_order.set_epoch(self.trainer.sampler, args, int(state.epoch + 1e-9))
+        row_order.set_epoch(self.trainer.sampler, args, int(state.epoch + _EPOCH_TOLERANCE))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        context, step = self.context, state.global_step
-        loss, self.step_loss = self.step_loss, 0.0
-        self.verdict = context.agree_after_step(
-            step, diverged=not torch.isfinite(loss).item(), enough=control.should_training_stop
+        step = state.global_step
+        is_loss_finite = torch.isfinite(self.step_loss).item()
+        self.step_loss = 0.0
+        self.verdict = self.context.agree_after_step(
+            step, diverged=not is_loss_finite, enough=control.should_training_stop
         )
         self.meter.end_step()
-        self._bad_steps = self._bad_steps + 1 if self.verdict.diverged else 0
-        if self._bad_steps > (_FP16_BAD_STEPS if args.fp16 else 0):
-            raise Failure("loss_diverged", f"the loss is NaN or infinite at step {step}")
-        ends_epoch = self.feed.ends_epoch(step) if self.feed else abs(state.epoch - round(state.epoch)) < 1e-9
-        verdict = dataclasses.replace(self.verdict, by_user=True) if control.should_save else self.verdict
-        self._plan(step, state.max_steps, ends_epoch, verdict)
+        self._fail_if_diverged(args, step)
+
+        verdict = self.verdict
+        if control.should_save:  # another callback has asked for it
+            verdict = dataclasses.replace(verdict, by_user=True)
+        self._plan_checkpoint(state, verdict, ends_epoch=self._ends_epoch(state))
         control.should_save = self.due is not None
-        control.should_log |= self.verdict.enough
-        control.should_training_stop |= self.verdict.stop or self.verdict.enough
-        if self.due or step % _USAGE_EVERY_STEPS == 0 or step == context.resumed_step + 2:
+        if self.verdict.enough:
+            control.should_log = True
+        if self.verdict.stop or self.verdict.enough:
+            control.should_training_stop = True
+
+        is_second_step = step == self.context.resumed_step + 2
+        if self.due or is_second_step or step % _USAGE_EVERY_STEPS == 0:
             self.meter.record()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if control.should_save and self.due is None:
-            self._plan(state.global_step, state.max_steps, True, Verdict(by_user=True))
+            self._plan_checkpoint(state, Verdict(by_user=True), ends_epoch=True)
         else:
             control.should_save = False  # this step is saved already
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if "loss" in logs:
-            numbers = {name: value for name, value in logs.items() if isinstance(value, float)}
-            self.context.journal.log(state.global_step, numbers | {"loss": float(logs["loss"])})
-            self._judge_loss(args, state)
-            if state.is_world_process_zero and self.task:
-                shown = {
-                    name: value
-                    for name, value in logs.items()
-                    if isinstance(value, float) and not (self.feed and name == "epoch")
-                }
-                print(
-                    f"step {state.global_step}/{state.max_steps}  "
-                    + "  ".join(f"{name} {value:.4g}" for name, value in shown.items())
-                )
+        if "loss" not in logs:
+            return
+        numbers = {name: value for name, value in logs.items() if isinstance(value, float)}
+        self.context.journal.log(state.global_step, numbers | {"loss": float(logs["loss"])})
+        self._judge_loss(args, state)
+        if state.is_world_process_zero and self.task:
+            if self.feed:  # to the trainer, a feed is one endless epoch
+                numbers.pop("epoch", None)
+            shown = "  ".join(f"{name} {value:.4g}" for name, value in numbers.items())
+            print(f"step {state.global_step}/{state.max_steps}  {shown}")
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        assert self.due is not None
-        self.is_complete |= self.due.last
+        saved = self.due
+        assert saved is not None
+        if saved.last:
+            self.is_complete = True
         if state.is_world_process_zero:
-            print(f"saved step {self.due.step}" + ("" if self.due.resumable else " (weights only)"))
-        if self.task and self.due.resumable and self.context.rank == 0:
+            note = "" if saved.resumable else " (weights only)"
+            print(f"saved step {saved.step}{note}")
+        if self.task and saved.resumable and self.context.rank == 0:
             restore.discard_converted(self.context)
-        if self.task and self.due.last and self.task.settings["merge_lora"]:
-            merging.merge_saved(self.task, self.due.step)
-        in_a_hurry = self.verdict.stop and not (self.verdict.by_user or self.due.last)
-        if self._is_evaluated_here(self.due) and not in_a_hurry:
-            self._evaluate_here(self.due.step)
-        if self.due.rung and self.context.is_halted():
-            control.should_training_stop, self.verdict = True, Verdict(stop=True)
+        if self.task and saved.last and self.task.settings["merge_lora"]:
+            merging.merge_saved(self.task, saved.step)
+
+        must_make_way = self.verdict.stop and not self.verdict.by_user and not saved.last
+        if self._is_evaluated_here(saved) and not must_make_way:
+            self._evaluate_here(saved.step)
+        if saved.rung and self.context.is_halted():
+            control.should_training_stop = True
+            self.verdict = Verdict(stop=True)
         self.meter.resume()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not (self.is_complete or self.verdict.stop):  # another callback has ended it between two steps
-            self._plan(state.global_step, state.max_steps, False, Verdict(enough=True))
+        if not self.is_complete and not self.verdict.stop:  # another callback has ended it between two steps
+            self._plan_checkpoint(state, Verdict(enough=True), ends_epoch=False)
             self._save_now(args, state, control)
         for hook in self._hooks:  # a script may go on to pickle its model
             hook.remove()
@@ -138,15 +143,31 @@ class JobctlCallback(TrainerCallback):
     def add_to_checkpoint(self, folder: Path, checkpoint: Checkpoint) -> None:
         if self.feed and checkpoint.resumable:
             self.feed.save(folder, self.context.rank)
-        task = self.task
-        if task and self.context.rank == 0:
-            task.add_to_model(folder)
+        if self.task and self.context.rank == 0:
+            self.task.add_to_model(folder)
 
-    def _plan(self, step: int, max_steps: int, ends_epoch: bool, verdict: Verdict) -> None:
-        self.due = schedule.checkpoint_after(step, max_steps, ends_epoch, verdict, self.spec, self.context.launch)
+    def _fail_if_diverged(self, args: Any, step: int) -> None:
+        if not self.verdict.diverged:
+            self._bad_steps = 0
+            return
+        self._bad_steps += 1
+        may_recover = args.fp16 and self._bad_steps <= _FP16_BAD_STEPS
+        if not may_recover:
+            raise Failure("loss_diverged", f"the loss is NaN or infinite at step {step}")
+
+    def _ends_epoch(self, state: Any) -> bool:
+        if self.feed:
+            return self.feed.ends_epoch(state.global_step)
+        return bool(abs(state.epoch - round(state.epoch)) < _EPOCH_TOLERANCE)
+
+    def _plan_checkpoint(self, state: Any, verdict: Verdict, *, ends_epoch: bool) -> None:
+        self.due = schedule.checkpoint_after(
+            state.global_step, state.max_steps, ends_epoch, verdict, self.spec, self.context.launch
+        )
 
     def _save_now(self, args: Any, state: Any, control: Any) -> None:
-        self.trainer._save_checkpoint(self.trainer.model_wrapped, None)
+        save_checkpoint = compat.get(self.trainer, "_save_checkpoint")
+        save_checkpoint(self.trainer.model_wrapped, None)
         self.on_save(args, state, control)
 
     def _after_restoring(self, folder: Path, state: Any) -> None:
@@ -161,44 +182,68 @@ class JobctlCallback(TrainerCallback):
             self.task.on_resume()
         # The last attempt may have had time to save, but not to evaluate.
         saved = checkpoints.read(checkpoints.path(context.run, state.global_step))
-        if self._lacks_evaluation(state.global_step, saved is not None and self._is_evaluated_here(saved)):
+        was_due = saved is not None and self._is_evaluated_here(saved)
+        if self._lacks_evaluation(state.global_step, is_due=was_due):
             self._evaluate_here(state.global_step)
 
     def _save_baseline(self, args: Any, state: Any, control: Any) -> None:
-        context, rule = self.context, self.spec.evaluating
-        if not (rule and rule.baseline):
+        context = self.context
+        rule = self.spec.evaluating
+        if rule is None or not rule.baseline:
             return
-        waits = rule.in_own_job and checkpoints.read(checkpoints.path(context.run, 0))
-        if self._lacks_evaluation(0, not waits):
+        awaits_its_job = rule.in_own_job and checkpoints.read(checkpoints.path(context.run, 0)) is not None
+        if self._lacks_evaluation(0, is_due=not awaits_its_job):
             self.due = Checkpoint(0, context.launch, context.world_size, resumable=False, wanted=False, evaluate=True)
             self._save_now(args, state, control)
             context.journal.enter(attempts.STARTING)
 
     def _is_evaluated_here(self, checkpoint: Checkpoint) -> bool:
+        if checkpoint.rung:
+            return True
         rule = self.spec.evaluating
-        return checkpoint.rung or (checkpoint.evaluate and not (rule and rule.in_own_job))
+        if rule and rule.in_own_job:
+            return False
+        return checkpoint.evaluate
 
-    def _lacks_evaluation(self, step: int, is_due: bool) -> bool:
+    def _lacks_evaluation(self, step: int, *, is_due: bool) -> bool:
+        """Rank 0's answer, on every rank."""
         context = self.context
-        missed = context.rank == 0 and is_due and not evaluations.read(context.run, step).result
-        return context.agreement.on_any_rank(missed)[0]
+        is_lacking = context.rank == 0 and is_due and not evaluations.read(context.run, step).result
+        return context.agreement.is_true_on_any_rank(is_lacking)
 
     def _evaluate_here(self, step: int) -> None:
-        context, task = self.context, self.task
-        if task and task.sets:
-            context.journal.enter(attempts.EVALUATING)
-            metrics = scoring.score(task, step)
-            ranks.on_first(
-                lambda: results.record(context, step, metrics, task.merge if task.settings["merge_lora"] else None)
-            )
-            context.look_again()
-            context.journal.enter(attempts.TRAINING)
+        context = self.context
+        task = self.task
+        if task is None or not task.evaluation_sets:
+            return
+        context.journal.enter(attempts.EVALUATING)
+        metrics = scoring.score(task, step)
+        ranks.on_first(lambda: results.record(context, step, metrics, task.merge_if_asked_for))
+        context.look_again()
+        context.journal.enter(attempts.TRAINING)
 
     def _judge_loss(self, args: Any, state: Any) -> None:
-        if self.context.rank == 0:
-            journal, history = self.context.journal, state.log_history
-            journal.first_loss = next(
-                (each["loss"] for each in history if "loss" in each and "reward" not in each), None
-            )
-            telling = history if len(history) <= 40 else history[:10] + history[-30:]
-            journal.warn("loss", health.loss_warning(telling, args.get_warmup_steps(state.max_steps)))
+        if self.context.rank != 0:
+            return
+        journal = self.context.journal
+        history = state.log_history
+        journal.first_loss = _first_loss(history)
+        if len(history) > 40:  # its start and its end tell enough
+            history = history[:10] + history[-30:]
+        journal.warn("loss", health.loss_warning(history, args.get_warmup_steps(state.max_steps)))
+
+
+def _first_loss(history: list[dict[str, float]]) -> float | None:
+    """None for GRPO, whose loss is near zero by design."""
+    for log in history:
+        if "loss" in log and "reward" not in log:
+            return log["loss"]
+    return None
+
+
+def _print_start(args: Any, state: Any) -> None:
+    batch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    workers = counted(args.dataloader_num_workers * args.world_size, "data-loader worker")
+    print(
+        f"training from step {state.global_step} to {state.max_steps}; global batch size {batch_size}, {workers} in all"
+    )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from pathlib import Path
 
 import huggingface_hub
 
@@ -13,12 +12,13 @@ from jobctl.core.store.hub_commits import Repository
 from jobctl.core.store.prefetched import Wanted
 from jobctl.core.store.spec import DataSource, JobSpec
 from jobctl.ranks.session.context import RankContext
-from jobctl.ranks.worker import prefetch, ranks
+from jobctl.ranks.worker import models, prefetch, ranks
 
 _TIMEOUT_S = 30
 
 
 def model_settings(context: RankContext) -> Json:
+    """The spec's `model`, with the revisions pinned to commits."""
     spec = context.spec
     model = hub_commits.of_model(spec)
     revision = _revision(context, model)
@@ -34,19 +34,18 @@ def model_settings(context: RankContext) -> Json:
 
 
 def spec_with_pinned_data(context: RankContext) -> JobSpec:
-    def held(source: DataSource) -> DataSource:
+    def pinned(source: DataSource) -> DataSource:
         return dataclasses.replace(source, revision=_revision(context, hub_commits.of_source(source)))
 
-    spec = context.spec
-    return dataclasses.replace(
-        spec,
-        train_data=list(map(held, spec.train_data)),
-        eval_data={name: list(map(held, sources)) for name, sources in spec.eval_data.items()},
-    )
+    train_data = [pinned(source) for source in context.spec.train_data]
+    eval_data = {}
+    for name, sources in context.spec.eval_data.items():
+        eval_data[name] = [pinned(source) for source in sources]
+    return dataclasses.replace(context.spec, train_data=train_data, eval_data=eval_data)
 
 
 def _download(wanted: Wanted) -> None:
-    """Once, and not by every rank at the same time, which the hub answers with 429."""
+    """Call on one rank. The hub answers with 429 if all download at the same time."""
     if not huggingface_hub.constants.HF_HUB_OFFLINE:
         with passing_over(Exception):  # loading it will find it in the cache, or say what is wrong
             prefetch.download_model(wanted)
@@ -56,24 +55,30 @@ def _revision(context: RankContext, repository: Repository) -> str | None:
     if not repository.may_move:
         return repository.revision
     pinned = context.spec.commits.get(repository.key)
-    return pinned or ranks.on_first(lambda: _find(context, repository)) or repository.revision
+    if pinned:
+        return pinned
+    commit = ranks.on_first(lambda: _find_commit(context, repository))
+    return commit or repository.revision
 
 
-def _find(context: RankContext, repository: Repository) -> str | None:
-    """A launch that begins at step 0 asks again, since the data may have been mended."""
-    run, launch, spec = context.run, context.launch, context.spec
+def _find_commit(context: RankContext, repository: Repository) -> str | None:
+    """The commit that an earlier job of the run has recorded, or else the hub's answer, which it records."""
     goes_on = context.resumed_step > 0 or context.eval_step is not None
-    launches = range(launch, 0 if goes_on else launch - 1, -1)
-    if known := hub_commits.found_by_job(run, launches, spec, repository):
-        return known
-    commit = _ask(repository)
-    hub_commits.write_found(run, launch, spec, repository, commit)
+    # A launch that begins at step 0 asks again, since the data may have been mended.
+    oldest_launch = 1 if goes_on else context.launch
+    newest_first = range(context.launch, oldest_launch - 1, -1)
+    recorded = hub_commits.found_by_job(context.run, newest_first, context.spec, repository)
+    if recorded:
+        return recorded
+    commit = _ask_hub(repository)
+    hub_commits.write_found(context.run, context.launch, context.spec, repository, commit)
     return commit
 
 
-def _ask(repository: Repository) -> str | None:
+def _ask_hub(repository: Repository) -> str | None:
     kind, name, revision = repository
     with passing_over(Exception):  # loading it will find it in the cache, or say what is wrong
         return str(huggingface_hub.repo_info(name, repo_type=kind, revision=revision, timeout=_TIMEOUT_S).sha)
-    cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision) if kind == "model" else None
-    return Path(cached).parent.name if isinstance(cached, str) else None
+    if kind != "model":
+        return None
+    return models.cached_commit(name, revision)

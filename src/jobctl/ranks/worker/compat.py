@@ -1,4 +1,7 @@
-"""Patches of other libraries. Each fails at once if its target is gone, since it would else do nothing, unseen."""
+"""The one way to patch another library, or to use a private name of one.
+
+Each function fails at once if its target is gone. A patch would else do nothing, unseen, and the run would be wrong.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,19 +11,28 @@ from jobctl.ranks.worker.failure import Failure
 
 
 def require(owner: Any, *names: str) -> None:
-    """For what jobctl overrides, replaces or sets."""
+    """Fails unless `owner` has each of the names."""
     for name in names:
         if not hasattr(owner, name):
-            raise unsupported(f"{getattr(owner, '__name__', type(owner).__name__)} has no {name}")
+            owner_name = getattr(owner, "__name__", type(owner).__name__)
+            raise unsupported(f"{owner_name} has no {name}")
+
+
+def get(owner: Any, name: str) -> Any:
+    """An attribute that the library does not promise to keep."""
+    require(owner, name)
+    return getattr(owner, name)
 
 
 def replace(owner: Any, name: str, value: Any) -> None:
+    """Sets an attribute that the library already has."""
     require(owner, name)
     setattr(owner, name, value)
 
 
 @contextlib.contextmanager
 def replaced(owner: Any, **values: Any) -> Iterator[None]:
+    """Replaces attributes for the length of the block."""
     from unittest import mock  # slow to import
 
     require(owner, *values)

@@ -31,7 +31,7 @@ def set_up(context: RankContext, gpus_per_node: int, *, with_deepspeed: bool) ->
     backend = _backend(context, on_gpu)
     timeout = _timeout(context)
     if with_deepspeed:
-        import deepspeed
+        import deepspeed  # slow to import
 
         if not on_gpu:
             # The shared-memory op takes a minute to compile, and asking whether it could be, over a second.
@@ -41,24 +41,27 @@ def set_up(context: RankContext, gpus_per_node: int, *, with_deepspeed: bool) ->
         # For a lone rank too, or Trainer would spread it over every GPU in sight.
         torch.distributed.init_process_group(backend, timeout=timeout)
     if context.rank == 0:
-        name = torch.cuda.get_device_name() if on_gpu else "cpu"
+        name = "cpu"
+        if on_gpu:
+            name = torch.cuda.get_device_name()
         files.write_json(context.log_dir / "device.json", {"name": name, "cuda": torch.version.cuda})
     return on_gpu
 
 
 def keep_every_nth_rank(context: RankContext, count: int) -> None:
-    """Those that are kept form a group of their own, and are numbered anew. The others have none afterwards."""
+    """Makes a new process group of every `count`th rank, numbered anew. The other ranks are left without one."""
     dist = torch.distributed
     backend = dist.get_backend()
     store = dist.PrefixStore("kept", ranks.store())
     ranks.wait_for_all()
     dist.destroy_process_group()
-    if context.rank % count:
+    if context.rank % count != 0:
         return
     context.renumber(context.rank // count, context.world_size // count)
     os.environ["LOCAL_WORLD_SIZE"] = str(int(os.environ["LOCAL_WORLD_SIZE"]) // count)
-    place = {"rank": context.rank, "world_size": context.world_size}
-    dist.init_process_group(backend, store=store, timeout=_timeout(context), **place)
+    dist.init_process_group(
+        backend, store=store, timeout=_timeout(context), rank=context.rank, world_size=context.world_size
+    )
 
 
 def tear_down() -> None:
@@ -67,22 +70,31 @@ def tear_down() -> None:
 
 
 def precision(training: files.Json, on_gpu: bool) -> dict[str, bool]:
-    """What the user chose, else bf16 from Ampere on, fp16 on older GPUs and fp32 on a CPU."""
-    bf16, fp16 = training.get("bf16"), training.get("fp16")
-    if bf16 is None and fp16 is None and on_gpu:
-        bf16 = torch.cuda.get_device_capability()[0] >= 8
-        fp16 = not bf16
-    elif bf16 is None and fp16 is False and on_gpu:
-        bf16 = torch.cuda.get_device_capability()[0] >= 8
+    """The trainer's `bf16` and `fp16`: the user's, else bf16 from Ampere on, fp16 on older GPUs and fp32 on a CPU."""
+    bf16 = training.get("bf16")
+    fp16 = training.get("fp16")
+    if on_gpu and bf16 is None:
+        if fp16 is None:
+            bf16 = is_ampere_or_later()
+            fp16 = not bf16
+        elif fp16 is False:
+            bf16 = is_ampere_or_later()
     return {"bf16": bool(bf16), "fp16": bool(fp16)}
+
+
+def is_ampere_or_later() -> bool:
+    """Whether this rank's GPU has bf16 and FlashAttention."""
+    major_version, _ = torch.cuda.get_device_capability()
+    return bool(major_version >= 8)
 
 
 def _backend(context: RankContext, on_gpu: bool) -> str:
     if not on_gpu:
         return "gloo"
-    # FSDP sums the norms of offloaded gradients on the CPU, and gathers what it saves there.
-    uses_fsdp = context.eval_step is None and fsdp.is_asked_for(context.spec.accelerate)
-    return "cuda:nccl,cpu:gloo" if uses_fsdp else "nccl"
+    if context.eval_step is None and fsdp.is_asked_for(context.spec.accelerate):
+        # FSDP sums the norms of offloaded gradients on the CPU, and gathers what it saves there.
+        return "cuda:nccl,cpu:gloo"
+    return "nccl"
 
 
 def _timeout(context: RankContext) -> timedelta:
@@ -90,9 +102,11 @@ def _timeout(context: RankContext) -> timedelta:
 
 
 def _take_gpu() -> None:
-    index, visible = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    index = int(os.environ["LOCAL_RANK"])
+    visible = torch.cuda.device_count()
     if visible == 1:  # the site shows each task only its own GPU
-        index, os.environ["LOCAL_RANK"] = 0, "0"
+        index = 0
+        os.environ["LOCAL_RANK"] = "0"
     if index >= visible:
         raise Failure("config_mismatch", f"this node runs more ranks than its {visible} GPUs; lower resources")
     torch.cuda.set_device(index)

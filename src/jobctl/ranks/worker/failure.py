@@ -9,4 +9,5 @@ class Failure(Exception):
         self.cause = cause
 
     def report(self) -> None:
-        print(f"jobctl: error [{self.cause}]: {' '.join(str(self).split())}", file=sys.stderr, flush=True)
+        one_line = " ".join(str(self).split())
+        print(f"jobctl: error [{self.cause}]: {one_line}", file=sys.stderr, flush=True)

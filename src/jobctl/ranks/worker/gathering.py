@@ -32,8 +32,11 @@ def for_generation(task: "Task") -> Iterator[bool]:
 
 
 def fsdp1_root_gathered(model: Any) -> Any:
-    """`generate` passes by the wrapper that would gather the embeddings. FSDP2 has a hook on `generate` itself."""
-    from torch.distributed.fsdp import FullyShardedDataParallel
+    """A block in which FSDP1's outermost weights are whole.
+
+    `generate` passes by the wrapper that would gather the embeddings. FSDP2 has a hook on `generate` itself.
+    """
+    from torch.distributed.fsdp import FullyShardedDataParallel  # slow to import
 
     if not isinstance(model, FullyShardedDataParallel):
         return contextlib.nullcontext()
@@ -43,21 +46,25 @@ def fsdp1_root_gathered(model: Any) -> Any:
 def _may_gather(task: "Task") -> bool:
     is_allowed = getattr(task.args, "ds3_gather_for_generation", True)
     is_too_large = task.on_gpu and not has_room_for(task.trainer.model)
-    return not task.context.agreement.on_any_rank(is_too_large or not is_allowed)[0]
+    return not task.context.agreement.is_true_on_any_rank(is_too_large or not is_allowed)
 
 
 def has_room_for(model: Any) -> bool:
-    """For all of a ZeRO-3 model's weights, on this rank's GPU."""
-    whole_bytes = sum(getattr(weight, "ds_numel", 0) * weight.element_size() for weight in model.parameters())
+    """Whether this rank's GPU has room for all of a ZeRO-3 model's weights."""
+    sharded = [weight for weight in model.parameters() if hasattr(weight, "ds_numel")]
+    if not sharded:
+        raise compat.unsupported("ZeRO-3's weights have no ds_numel")
+    whole_bytes = sum(weight.ds_numel * weight.element_size() for weight in sharded)
     cached_bytes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    free_bytes = torch.cuda.mem_get_info()[0] + cached_bytes
+    unreserved_bytes, _ = torch.cuda.mem_get_info()
+    free_bytes = unreserved_bytes + cached_bytes
     return bool(whole_bytes <= _SHARE_OF_FREE_MEMORY * free_bytes)
 
 
 @contextlib.contextmanager
 def _zero3_gathered(engine: Any) -> Iterator[None]:
-    """Once for all tokens. DeepSpeed's hooks would gather and release each layer for every one."""
-    import deepspeed
+    """Gathers the weights once for all tokens. DeepSpeed's hooks would gather and release each layer for every one."""
+    import deepspeed  # both are slow to import
     from trl.models import utils
 
     compat.require(utils, "remove_hooks", "add_hooks")

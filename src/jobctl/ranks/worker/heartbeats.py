@@ -5,7 +5,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -61,24 +60,27 @@ def while_busy(pulse: Callable[[], None], look_every_s: float = _LOOK_EVERY_S) -
 
 
 def _work_so_far() -> _Work:
-    """Without the calling thread's own."""
+    """The work of this process and its descendants, without the calling thread's own."""
     children = list(processes.descendants())
-    cpu_s = time.process_time() - time.thread_time() + sum(map(_cpu_s_of, children))
-    return _Work(cpu_s, sum(map(_disk_bytes_of, [os.getpid(), *children])))
+    other_threads_cpu_s = time.process_time() - time.thread_time()
+    cpu_s = other_threads_cpu_s + sum(_cpu_s_of(pid) for pid in children)
+    disk_bytes = sum(_disk_bytes_of(pid) for pid in [os.getpid(), *children])
+    return _Work(cpu_s, disk_bytes)
 
 
 def _cpu_s_of(pid: int) -> float:
-    """With the children that it has waited for."""
+    """The process's CPU time, with that of the children that it has waited for."""
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        fields = processes.stat_fields(pid)
     except OSError:  # it has just ended
         return 0
-    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+    ticks = sum(int(field) for field in fields[11:15])  # utime, stime, cutime and cstime
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _disk_bytes_of(pid: int) -> int:
     try:
-        counts = dict(line.split(": ") for line in Path(f"/proc/{pid}/io").read_text().splitlines())
+        counts = processes.io_counts(pid)
     except OSError:  # it has just ended, or the kernel does not count
         return 0
-    return int(counts["read_bytes"]) + int(counts["write_bytes"])
+    return counts["read_bytes"] + counts["write_bytes"]

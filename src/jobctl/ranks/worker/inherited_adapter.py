@@ -15,20 +15,27 @@ def merged_settings(
     settings: Json, context: RankContext, adapter_type: str, model_options: Callable[[], Json], *, with_images: bool
 ) -> Json:
     """The task's settings, naming the merged model if there is one."""
-    adapter, target = Path(settings["name"] or ""), context.run.storage / "base-merged"
-    if not (adapter.is_absolute() and (config := files.read_json(adapter / adapters.CONFIG))):
+    adapter = Path(settings["name"] or "")
+    if not adapter.is_absolute():  # a name on the hub
         return settings
+    config = files.read_json(adapter / adapters.CONFIG)
+    if not config:
+        return settings
+    target = context.run.storage / "base-merged"
 
     def load_base(tokenizer: Any) -> Any:
         trained = files.read_as(TrainedWith, adapter / trained_with.FILE) or TrainedWith()
-        usual = adapters.AUTO_CLASSES.get(config["task_type"], "AutoModel")
-        kind = models.model_class("AutoModelForImageTextToText" if with_images else usual)
-        options = model_options() if config["task_type"] == adapter_type else {}
+        class_name = adapters.AUTO_CLASSES.get(config["task_type"], "AutoModel")
+        if with_images:
+            class_name = models.AUTO_CLASS_WITH_IMAGES
+        options: Json = {}
         if trained.labels:
             options = models.classifier_options(trained.labels)
+        elif config["task_type"] == adapter_type:
+            options = model_options()
         as_trained = settings | {"config": None, "quantization": None, "attn_implementation": None}
         base = adapters.settings_of_base(as_trained, config, trained)
-        return models.load_model(kind, base, None, tokenizer, options | {"dtype": "auto"})
+        return models.load_model(models.model_class(class_name), base, None, tokenizer, options | {"dtype": "auto"})
 
     def merge() -> None:
         if not target.exists():

@@ -22,10 +22,10 @@ def train(task: Task) -> None:
     context.journal.warn("rows", health.rows_warning(task.counts, task.drops_long_rows))
     task.trainer.remove_callback(PrinterCallback)
     if task.spec.mode == "smoke" and task.checkpoint is None:
-        SmokeCallback(context, task.trainer, task.loading)
+        SmokeCallback(context, task.trainer, task.loader.loading_report)
     JobctlCallback(context, task.trainer, task)
     checkpoint = restore.checkpoint_to_load(context)
-    task.trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    task.trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     devices.tear_down()
 
 
@@ -34,21 +34,24 @@ def evaluate(task: Task, step: int) -> None:
     task.build()
     context.journal.enter(attempts.EVALUATING)
     is_placed = task.settings["quantization"] or task.placement
-    model = task.trainer.model if is_placed else task.trainer.model.to(task.args.device)
+    model = task.trainer.model
+    if not is_placed:
+        model = model.to(task.args.device)
     metrics = scoring.score(task, step)
 
-    def finish() -> None:
+    def add_benchmarks_and_record() -> None:
         _merge_for_commands(task, step)
-        found = metrics | benchmarks.score(context, step, model.eval(), task.tokenizer)
-        results.record(context, step, found, task.merge if task.settings["merge_lora"] else None)
+        benchmark_scores = benchmarks.score(context, step, model.eval(), task.tokenizer)
+        results.record(context, step, metrics | benchmark_scores, task.merge_if_asked_for)
 
-    ranks.on_first(finish)
+    ranks.on_first(add_benchmarks_and_record)
     devices.tear_down()
 
 
 def _merge_for_commands(task: Task, step: int) -> None:
-    """They are given the last step as a whole model, and this job may have started while training still merges it."""
-    context, rule = task.context, task.spec.evaluating
+    """Commands get the last step as a whole model, and this job may have started while training still merges it."""
+    context = task.context
+    rule = task.spec.evaluating
     unmerged_step = checkpoints.step_awaiting_merge(context.run, context.launch, task.settings)
     if rule and rule.commands and step == unmerged_step:
-        task.merge(checkpoints.path(context.run, step))
+        task.loader.merge(checkpoints.path(context.run, step))

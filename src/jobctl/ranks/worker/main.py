@@ -29,8 +29,9 @@ def main() -> NoReturn:
     context = RankContext()
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    if token := context.spec.training.get("hub_token"):
-        os.environ["HF_TOKEN"] = token
+    hub_token = context.spec.training.get("hub_token")
+    if hub_token:
+        os.environ["HF_TOKEN"] = hub_token
     try:
         _work(context)
     except Failure as failure:
@@ -50,34 +51,51 @@ def main() -> NoReturn:
 
 
 def _work(context: RankContext) -> None:
-    spec, step = context.spec, context.eval_step
-    if step is not None:
-        folder = checkpoints.path(context.run, step)
-        saved = checkpoints.read(folder)
-        if flaw := checkpoints.damage(folder, saved) if saved else "it is gone":
-            raise Failure("bad_checkpoint", f"{folder} cannot be evaluated: {flaw}")
-    if spec.program or not (
-        spec.train_data or spec.eval_data
-    ):  # only its benchmarks are ours, and its Python may have no torch
-        assert step is not None
-        if context.rank == 0:
-            context.journal.enter(attempts.EVALUATING)
-            results.record(context, step, benchmarks.score(context, step))
-        return
-    if spec.generating:
+    spec = context.spec
+    if context.eval_step is not None:
+        _require_sound_checkpoint(context, context.eval_step)
+    has_data = spec.train_data or spec.eval_data
+    if spec.program or not has_data:
+        _run_only_benchmarks(context)
+    elif spec.generating:
         _import_quickly("jobctl.ranks.worker.generate.job").generate(context)
-        return
+    else:
+        _run_task(context)
+
+
+def _require_sound_checkpoint(context: RankContext, step: int) -> None:
+    folder = checkpoints.path(context.run, step)
+    saved = checkpoints.read(folder)
+    if saved is None:
+        raise Failure("bad_checkpoint", f"{folder} cannot be evaluated: it is gone")
+    flaw = checkpoints.damage(folder, saved)
+    if flaw:
+        raise Failure("bad_checkpoint", f"{folder} cannot be evaluated: {flaw}")
+
+
+def _run_only_benchmarks(context: RankContext) -> None:
+    """The evaluation of a user's program, or of a run without data. Its Python may have no torch."""
+    step = context.eval_step
+    assert step is not None
+    if context.rank == 0:
+        context.journal.enter(attempts.EVALUATING)
+        results.record(context, step, benchmarks.score(context, step))
+
+
+def _run_task(context: RankContext) -> None:
+    spec = context.spec
     step_to_merge = spec.merged_step or checkpoints.step_awaiting_merge(context.run, context.launch, spec.model)
-    if spec.model["unsloth"] and step is None and not step_to_merge:
+    trains = context.eval_step is None and not step_to_merge
+    if trains and spec.model["unsloth"]:
         _import_unsloth()
-    module, _, name = TASKS[spec.task].implementation.partition(":")
-    task_class = getattr(_import_quickly(f"jobctl.ranks.worker.tasks.{module}"), name)
+    module_name, _, class_name = TASKS[spec.task].implementation.partition(":")
+    task_class = getattr(_import_quickly(f"jobctl.ranks.worker.tasks.{module_name}"), class_name)
     # DeepSpeed sets these off many times a step, and no user can act on them.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    from jobctl.ranks.worker import job, merging
+    from jobctl.ranks.worker import job, merging  # they import torch
 
-    if step is not None:
-        job.evaluate(task_class(context), step)
+    if context.eval_step is not None:
+        job.evaluate(task_class(context), context.eval_step)
     elif step_to_merge:
         merging.only_merge(task_class, context, step_to_merge)
     else:
@@ -85,7 +103,7 @@ def _work(context: RankContext) -> None:
 
 
 def _import_unsloth() -> None:
-    """Before the libraries that it patches."""
+    """Call before importing the libraries that it patches."""
     try:
         _import_quickly("unsloth")
     except NotImplementedError as error:
@@ -93,7 +111,7 @@ def _import_unsloth() -> None:
 
 
 def _import_quickly(module: str) -> ModuleType:
-    """The libraries make millions of objects that never die, and the collector would visit them over and over."""
+    """Imports without the garbage collector, which would visit the libraries' millions of objects over and over."""
     gc.disable()
     try:
         return importlib.import_module(module)
@@ -104,7 +122,7 @@ def _import_quickly(module: str) -> ModuleType:
 
 
 def _abandon() -> NoReturn:
-    """An orderly exit would wait for the other ranks, which wait for this one."""
+    """Exits at once. An orderly exit would wait for the other ranks, which wait for this one."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(1)

@@ -13,15 +13,16 @@ if TYPE_CHECKING:
 
 def merge_saved(task: "Task", step: int) -> None:
     """Call on every rank of a training job."""
-    run, journal = task.context.run, task.context.journal
+    run = task.context.run
+    journal = task.context.journal
     draft = checkpoints.partial_root(run) / checkpoints.MERGED  # where the supervisor clears up after a kill
     journal.enter(attempts.SAVING)
-    ranks.on_first(lambda: task.merge(checkpoints.path(run, step), draft))
+    ranks.on_first(lambda: task.loader.merge(checkpoints.path(run, step), draft))
     journal.enter(attempts.TRAINING)
 
 
 def only_merge(task_class: Callable[[RankContext], "Task"], context: RankContext, step: int) -> None:
-    """An attempt after training has ended."""
+    """The whole work of an attempt that starts after training has ended."""
     context.eval_step = step  # the task then reads that checkpoint, and sets up no training
     task = task_class(context)
     task.read_inputs()
@@ -31,5 +32,5 @@ def only_merge(task_class: Callable[[RankContext], "Task"], context: RankContext
         if context.spec.merged_step:
             attempts.mark_done(context.run, context.launch)
     context.leave(stopping=False)
-    context.agreement.on_any_rank()  # rank 0 keeps the store, so it must be the last to go
+    context.agreement.barrier()  # rank 0 keeps the store, so it must be the last to go
     devices.tear_down()

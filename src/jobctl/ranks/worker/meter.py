@@ -1,10 +1,10 @@
-"""What the ranks use: memory, tokens a second, and how busy their GPUs are."""
+"""The ranks' usage: memory, tokens a second, and how busy their GPUs are."""
 
 import resource
 import statistics
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,75 +22,117 @@ _SAMPLE_EVERY_S = 2
 
 
 def flops_utilisation(gpu_name: str, gpus: int, weights: int, trained: int, tokens_per_s: float) -> float | None:
-    """Each weight costs 4 operations a token, and 2 more if it is trained. Attention and recomputation are left out."""
+    """The share of the GPUs' peak that the model uses, leaving out attention and recomputation."""
+    peak_tflops = _peak_tflops(gpu_name)
+    if peak_tflops is None:
+        return None
+    operations_a_token = 4 * weights + 2 * trained
+    return operations_a_token * tokens_per_s / (gpus * peak_tflops * 1e12)
+
+
+def _peak_tflops(gpu_name: str) -> int | None:
+    # With spaces around it, so that only whole words match.
     words = f" {gpu_name.replace('-', ' ')} ".replace(" GH200 ", " H200 ")
-    peak = next((tflops for name, tflops in _PEAK_TFLOPS.items() if f" {name} " in words), None)
-    return (4 * weights + 2 * trained) * tokens_per_s / (gpus * peak * 1e12) if peak else None
+    for name, tflops in _PEAK_TFLOPS.items():
+        if f" {name} " in words:
+            return tflops
+    return None
+
+
+class _RankUsage(NamedTuple):
+    """One rank's figures, which travel as a row of a tensor."""
+
+    tokens: float
+    peak_host_bytes: float
+    start_reserved_bytes: float
+    peak_reserved_bytes: float
+    gpu_utilisation: float
 
 
 class Meter:
     def __init__(self, context: RankContext, model: Any, device: Any) -> None:
         """Make it before the optimizer's first step, so that what is reserved by then is the model's."""
-        self.context, self.device, self.on_gpu = context, device, device.type == "cuda"
-        sizes = [(_size(weight), weight.requires_grad) for weight in model.parameters()]
-        self._weights, self._trained = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
-        self._start_reserved = torch.cuda.memory_reserved(device) if self.on_gpu else 0
+        self._context = context
+        self._device = device
+        self._on_gpu = device.type == "cuda"
+        self._weights = sum(_size(weight) for weight in model.parameters())
+        self._trained_weights = sum(_size(weight) for weight in model.parameters() if weight.requires_grad)
         self._tokens: Any = 0
-        self._training_s, self._since = 0.0, time.monotonic()
-        self._busy: list[float] = []
-        if self.on_gpu:
+        self._training_s = 0.0
+        self._since = time.monotonic()
+        self._start_reserved_bytes = 0
+        self._utilisations: list[float] = []
+        if self._on_gpu:
+            self._start_reserved_bytes = torch.cuda.memory_reserved(device)
             threading.Thread(target=self._sample_utilisation, daemon=True).start()
 
     def count(self, inputs: Any) -> None:
-        """On the device, so that the step need not wait for it."""
-        masks = [inputs[name] for name in ("attention_mask", "prompt_mask") if name in inputs]
-        masks += [inputs["completion_mask"]] if "prompt_mask" in inputs else []
-        masks += [inputs["labels"] >= 0] if "decoder_input_ids" in inputs and "labels" in inputs else []
-        self._tokens += (
-            sum(mask.sum() for mask in masks) if masks else inputs["input_ids"].numel() if "input_ids" in inputs else 0
-        )
+        """Adds a micro-batch's tokens. The sum stays on the device, so that the step need not wait for it."""
+        masks = []
+        if "attention_mask" in inputs:
+            masks.append(inputs["attention_mask"])
+        if "prompt_mask" in inputs:
+            masks += [inputs["prompt_mask"], inputs["completion_mask"]]
+        if "decoder_input_ids" in inputs and "labels" in inputs:
+            masks.append(inputs["labels"] >= 0)
+        if masks:
+            self._tokens += sum(mask.sum() for mask in masks)
+        elif "input_ids" in inputs:
+            self._tokens += inputs["input_ids"].numel()
 
     def end_step(self) -> None:
         self._training_s += time.monotonic() - self._since
         self.resume()
 
     def resume(self) -> None:
-        """After a save or an evaluation, whose time is not training's."""
+        """Call after a save or an evaluation, whose time is not training's."""
         self._since = time.monotonic()
 
     def record(self) -> None:
-        """Call on every rank."""
-        peak_reserved = torch.cuda.max_memory_reserved(self.device) if self.on_gpu else 0
-        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        busy = statistics.fmean(self._busy or [0])
-        own = torch.tensor(
-            [[int(self._tokens), host, self._start_reserved, peak_reserved, busy]],
-            dtype=torch.float64,
-            device=self.device,
-        )
-        everyone = [own.clone() for _ in range(self.context.world_size)]
+        """Writes the usage of all ranks. Call on every rank."""
+        own_row = torch.tensor(list(self._own_usage()), dtype=torch.float64, device=self._device)
+        rows = [own_row.clone() for _ in range(self._context.world_size)]
         if torch.distributed.is_initialized():
-            torch.distributed.all_gather(everyone, own)
-        if self.context.rank == 0:
+            torch.distributed.all_gather(rows, own_row)
+        if self._context.rank == 0:
+            by_rank = [_RankUsage(*row) for row in torch.stack(rows).tolist()]
             with passing_over(OSError):
-                files.write_json(self.context.log_dir / attempts.USAGE, self._usage(*torch.cat(everyone).T.tolist()))
+                files.write_json(self._context.log_dir / attempts.USAGE, self._total_usage(by_rank))
 
-    def _usage(
-        self, tokens: list[float], host: list[float], start: list[float], peak: list[float], busy: list[float]
-    ) -> attempts.Usage:
-        shared = int(sum(tokens)), self._training_s, max(host) / _GIB
-        if not self.on_gpu:
-            return attempts.Usage(*shared)
-        gpu, tokens_per_s = torch.cuda.get_device_properties(self.device), sum(tokens) / (self._training_s or 1)
+    def _own_usage(self) -> _RankUsage:
+        peak_reserved_bytes = 0
+        if self._on_gpu:
+            peak_reserved_bytes = torch.cuda.max_memory_reserved(self._device)
+        return _RankUsage(
+            tokens=int(self._tokens),
+            peak_host_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            start_reserved_bytes=self._start_reserved_bytes,
+            peak_reserved_bytes=peak_reserved_bytes,
+            gpu_utilisation=statistics.fmean(self._utilisations or [0]),
+        )
+
+    def _total_usage(self, by_rank: list[_RankUsage]) -> attempts.Usage:
+        tokens = int(sum(rank.tokens for rank in by_rank))
+        peak_host_gib = max(rank.peak_host_bytes for rank in by_rank) / _GIB
+        if not self._on_gpu:
+            return attempts.Usage(tokens, self._training_s, peak_host_gib)
+
+        gpu = torch.cuda.get_device_properties(self._device)
+        gpu_utilisation = None
+        if self._utilisations:
+            gpu_utilisation = statistics.fmean(rank.gpu_utilisation for rank in by_rank)
+        tokens_per_s = tokens / (self._training_s or 1)
         return attempts.Usage(
-            *shared,
+            tokens,
+            self._training_s,
+            peak_host_gib,
             gpu_name=gpu.name,
             gpu_memory_gib=gpu.total_memory / _GIB,
-            start_reserved_gib=max(start) / _GIB,
-            peak_reserved_gib=max(peak) / _GIB,
-            gpu_utilisation=statistics.fmean(busy) if self._busy else None,
+            start_reserved_gib=max(rank.start_reserved_bytes for rank in by_rank) / _GIB,
+            peak_reserved_gib=max(rank.peak_reserved_bytes for rank in by_rank) / _GIB,
+            gpu_utilisation=gpu_utilisation,
             model_flops_utilisation=flops_utilisation(
-                gpu.name, len(tokens), self._weights, self._trained, tokens_per_s
+                gpu.name, len(by_rank), self._weights, self._trained_weights, tokens_per_s
             ),
         )
 
@@ -98,12 +140,14 @@ class Meter:
         with passing_over(Exception):  # without nvidia-ml-py, or under MIG, there is no figure
             while True:
                 time.sleep(_SAMPLE_EVERY_S)
-                if self.context.journal.beat.phase == attempts.TRAINING:
-                    self._busy.append(torch.cuda.utilization(self.device) / 100)
+                if self._context.journal.beat.phase == attempts.TRAINING:
+                    self._utilisations.append(torch.cuda.utilization(self._device) / 100)
 
 
 def _size(weight: Any) -> int:
-    """ZeRO-3 keeps only a shard in the tensor, and bitsandbytes two weights in a byte."""
-    return int(
-        getattr(weight, "ds_numel", None) or weight.numel() * (2 if type(weight).__name__ == "Params4bit" else 1)
-    )
+    """The number of parameters that the tensor stands for."""
+    if getattr(weight, "ds_numel", None):  # ZeRO-3 keeps only a shard in the tensor
+        return int(weight.ds_numel)
+    if type(weight).__name__ == "Params4bit":  # bitsandbytes keeps two in a byte
+        return 2 * int(weight.numel())
+    return int(weight.numel())

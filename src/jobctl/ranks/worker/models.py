@@ -15,15 +15,25 @@ from jobctl.core.errors import suggest
 from jobctl.core.store import files
 from jobctl.core.store.files import Json
 from jobctl.core.store.hub_commits import Repository
+from jobctl.ranks.worker import compat, devices
 from jobctl.ranks.worker.failure import Failure
+
+AUTO_CLASS_WITH_IMAGES = "AutoModelForImageTextToText"
 
 
 def commit_of(settings: Json) -> str | None:
-    """What the revision stood for on the hub, by the cache that has just been used. None for a folder."""
+    """The model's commit on the hub, by the cache that has just been used. None for a folder."""
     if os.path.exists(settings["name"]):
         return None
-    config = try_to_load_from_cache(settings["name"], "config.json", revision=settings["revision"])
-    return Path(config).parent.name if isinstance(config, str) else None
+    return cached_commit(settings["name"], settings["revision"])
+
+
+def cached_commit(name: str, revision: str | None) -> str | None:
+    """The commit that a model's revision stands for in the hub's cache."""
+    config_path = try_to_load_from_cache(name, "config.json", revision=revision)
+    if not isinstance(config_path, str):
+        return None
+    return Path(config_path).parent.name
 
 
 def stored_config(place: str | Path, revision: str | None) -> Json:
@@ -38,11 +48,13 @@ def base_of(adapter: Json, settings: Json) -> Repository:
 
 
 def place_of_config(settings: Json, checkpoint: Path | None) -> tuple[str | Path, str | None]:
-    """With its revision. For an adapter, that of its base model."""
-    place, revision = checkpoint or settings["name"], settings["revision"]
-    if adapter := files.read_json(Path(place, "adapter_config.json")):
-        _, place, revision = base_of(adapter, settings)
-    return place, revision
+    """The folder or repository that has the model's config, and its revision. For an adapter, that is its base's."""
+    place = checkpoint or settings["name"]
+    adapter = files.read_json(Path(place, "adapter_config.json"))
+    if adapter:
+        base = base_of(adapter, settings)
+        return base.name, base.revision
+    return place, settings["revision"]
 
 
 def takes_images(settings: Json, checkpoint: Path | None) -> bool:
@@ -61,28 +73,46 @@ def classifier_options(labels: list[str]) -> Json:
 
 def load_processor(settings: Json, checkpoint: Path | None, *, with_images: bool) -> Any:
     """The tokenizer, or for images the processor. A checkpoint has it as training left it, chat template included."""
-    own = checkpoint or settings["tokenizer_path"]
+    place, revision = _place_of_tokenizer(settings, checkpoint)
     loader = transformers.AutoProcessor if with_images else transformers.AutoTokenizer
-    processor = loader.from_pretrained(
-        own or settings["name"],
-        revision=None if checkpoint else settings["tokenizer_revision" if own else "revision"],
-        trust_remote_code=settings["trust_remote_code"],
-    )
+    processor = loader.from_pretrained(place, revision=revision, trust_remote_code=settings["trust_remote_code"])
     if settings["chat_template"]:
         processor.chat_template = settings["chat_template"]
     tokenizer = tokenizer_of(processor)
-    if (special := settings["special_tokens"]) and not checkpoint:
-        roles = dict(special) if isinstance(special, dict) else {"extra_special_tokens": special}
-        extra = [roles.pop(f"{name}_special_tokens", []) for name in ("additional", "extra")]
-        added = [token for tokens in extra for token in ([tokens] if isinstance(tokens, str) else tokens)]
-        tokenizer.add_special_tokens(roles | {"extra_special_tokens": added}, replace_extra_special_tokens=False)
+    if settings["special_tokens"] and not checkpoint:
+        _add_special_tokens(tokenizer, settings["special_tokens"])
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return processor
 
 
+def _place_of_tokenizer(settings: Json, checkpoint: Path | None) -> tuple[str | Path, str | None]:
+    if checkpoint:
+        return checkpoint, None
+    if settings["tokenizer_path"]:
+        return settings["tokenizer_path"], settings["tokenizer_revision"]
+    return settings["name"], settings["revision"]
+
+
+def _add_special_tokens(tokenizer: Any, special_tokens: Json | list[str]) -> None:
+    """model.special_tokens is a list, or a mapping from roles such as pad_token."""
+    if isinstance(special_tokens, dict):
+        by_role = dict(special_tokens)
+    else:
+        by_role = {"extra_special_tokens": special_tokens}
+    without_role = []
+    for key in ("additional_special_tokens", "extra_special_tokens"):  # the first is the older name
+        tokens = by_role.pop(key, [])
+        if isinstance(tokens, str):
+            tokens = [tokens]
+        without_role += tokens
+    tokenizer.add_special_tokens(by_role | {"extra_special_tokens": without_role}, replace_extra_special_tokens=False)
+
+
 def tokenizer_of(processor: Any) -> Any:
-    return processor.tokenizer if isinstance(processor, transformers.ProcessorMixin) else processor
+    if isinstance(processor, transformers.ProcessorMixin):
+        return processor.tokenizer
+    return processor
 
 
 def model_class(name: str) -> Any:
@@ -94,13 +124,44 @@ def model_class(name: str) -> Any:
 
 
 def load_model(
-    kind: Any, settings: Json, checkpoint: Path | None, tokenizer: Any, options: Json, report: Json | None = None
+    model_class: Any,
+    settings: Json,
+    checkpoint: Path | None,
+    tokenizer: Any,
+    options: Json,
+    report: Json | None = None,
 ) -> Any:
     """Call after the training arguments exist: under ZeRO-3 they make the weights load in shards.
 
     `report` gets the names of the weights that did not load.
     """
-    options = options | {"trust_remote_code": settings["trust_remote_code"]}
+    options = _loading_options(settings, checkpoint, options)
+
+    def load(all_options: Json) -> Any:
+        if settings["from_scratch"] and not checkpoint:
+            return _from_scratch(model_class, settings["name"], tokenizer, all_options)
+        place = checkpoint or settings["name"]
+        if report is None:
+            return model_class.from_pretrained(place, **all_options)
+        model, loading_info = model_class.from_pretrained(place, output_loading_info=True, **all_options)
+        report.update(loading_info)
+        return model
+
+    try:
+        model = load(_flash_attention_if_it_fits(settings, checkpoint, options) | options)
+    except ValueError as error:
+        # transformers has no error of its own for an architecture without FlashAttention.
+        if "attn_implementation" in options or "flash" not in str(error).lower():
+            raise
+        model = load(options)
+    if settings["special_tokens"] or settings["tokenizer_path"]:
+        return with_room_for(model, tokenizer)
+    return model
+
+
+def _loading_options(settings: Json, checkpoint: Path | None, given: Json) -> Json:
+    """The arguments of from_pretrained."""
+    options = given | {"trust_remote_code": settings["trust_remote_code"]}
     if settings["attn_implementation"]:
         options["attn_implementation"] = settings["attn_implementation"]
     if settings.get("config") and not checkpoint:  # which was saved with them
@@ -109,46 +170,30 @@ def load_model(
         options["revision"] = settings["revision"]
     if settings["quantization"]:
         options["quantization_config"] = quantization_config(settings["quantization"], options["dtype"])
-        options.setdefault("device_map", {"": torch.cuda.current_device() if torch.cuda.is_initialized() else "cpu"})
+        device = torch.cuda.current_device() if torch.cuda.is_initialized() else "cpu"
+        options.setdefault("device_map", {"": device})
     if options["dtype"] != "auto":
         options["dtype"] = getattr(torch, options["dtype"])
-
-    def load(**chosen: Any) -> Any:
-        if settings["from_scratch"] and not checkpoint:
-            return _from_scratch(kind, settings["name"], tokenizer, chosen | options)
-        if report is None:
-            return kind.from_pretrained(checkpoint or settings["name"], **(chosen | options))
-        model, found = kind.from_pretrained(
-            checkpoint or settings["name"], output_loading_info=True, **(chosen | options)
-        )
-        report.update(found)
-        return model
-
-    try:
-        model = load(**_flash_attention_if_it_fits(settings, checkpoint, options))
-    except ValueError as error:
-        if "attn_implementation" in options or "flash" not in str(error).lower():
-            raise
-        model = load()  # this architecture has none
-    return with_room_for(model, tokenizer) if settings["special_tokens"] or settings["tokenizer_path"] else model
+    return options
 
 
 def has_new_tokens(settings: Json, tokenizer: Any) -> bool:
-    """Whether the model was not trained on some of them. They may fit in spare rows of its embeddings."""
+    """Whether the tokenizer has tokens that the model was not trained on. They may fit in its spare rows."""
     if settings["special_tokens"]:
         return True
     if not settings["tokenizer_path"]:
         return False
     try:
-        own = load_processor(settings | {"tokenizer_path": None}, None, with_images=False)
+        models_tokenizer = load_processor(settings | {"tokenizer_path": None}, None, with_images=False)
     except (OSError, ValueError):  # it comes without a tokenizer, so only its size tells
         config = stored_config(settings["name"], settings["revision"])
         return bool(len(tokenizer) > config.get("text_config", config)["vocab_size"])
-    return not tokenizer.get_vocab().items() <= own.get_vocab().items()
+    are_all_known = tokenizer.get_vocab().items() <= models_tokenizer.get_vocab().items()
+    return not are_all_known
 
 
 def with_room_for(model: Any, tokenizer: Any) -> Any:
-    """Never shrinks it: many models have spare rows, for speed."""
+    """The model with an embedding for each token. It never shrinks: many models have spare rows, for speed."""
     if len(tokenizer) > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(len(tokenizer))
     return model
@@ -158,7 +203,7 @@ def _flash_attention_if_it_fits(settings: Json, checkpoint: Path | None, options
     fits = (
         options["dtype"] in (torch.bfloat16, torch.float16)
         and torch.cuda.is_initialized()
-        and torch.cuda.get_device_capability()[0] >= 8
+        and devices.is_ampere_or_later()
         and transformers.utils.is_flash_attn_2_available()
     )
     # In Gemma 3 and others, an image's tokens attend both ways. That takes a mask, and FlashAttention has none.
@@ -168,28 +213,41 @@ def _flash_attention_if_it_fits(settings: Json, checkpoint: Path | None, options
 
 
 def quantization_config(choice: str | Json, dtype: str) -> Any:
-    compute = "bfloat16" if dtype == "auto" and torch.cuda.is_initialized() else "float32" if dtype == "auto" else dtype
+    """`choice` is "4bit", "8bit" or the arguments of BitsAndBytesConfig. 4 bits default to QLoRA's settings."""
+    if isinstance(choice, dict):
+        given = choice
+    else:
+        given = {"load_in_8bit": choice == "8bit"}
+    if given.get("load_in_8bit"):
+        return transformers.BitsAndBytesConfig(**given)
+    if dtype == "auto":
+        dtype = "bfloat16" if torch.cuda.is_initialized() else "float32"
     qlora = {
         "load_in_4bit": True,
         "bnb_4bit_quant_type": "nf4",
         "bnb_4bit_use_double_quant": True,
-        "bnb_4bit_compute_dtype": compute,
+        "bnb_4bit_compute_dtype": dtype,
     }
-    given = choice if isinstance(choice, dict) else {"load_in_8bit": choice == "8bit"}
-    return transformers.BitsAndBytesConfig(**(given if given.get("load_in_8bit") else qlora | given))
+    return transformers.BitsAndBytesConfig(**(qlora | given))
 
 
 def _changed_config(settings: Json) -> Json:
     """model.config, as arguments of from_pretrained. Given directly, an older name such as rope_theta would be lost."""
-    name, revision = settings["name"], settings["revision"]
+    name = settings["name"]
+    revision = settings["revision"]
     stored = stored_config(name, revision)
     usual = transformers.AutoConfig.from_pretrained(
         name, revision=revision, trust_remote_code=settings["trust_remote_code"]
     )
-    for key in _unknown_keys(settings["config"], stored, usual):
-        raise Failure("config_mismatch", f"model.config.{key} is not a value of {type(usual).__name__}; remove it")
-    before = type(usual).from_dict(copy.deepcopy(stored)).to_dict()
-    after = type(usual).from_dict(copy.deepcopy(model_config.overridden(stored, settings["config"]))).to_dict()
+    config_class = type(usual)
+    unknown = list(_unknown_keys(settings["config"], stored, usual))
+    if unknown:
+        raise Failure(
+            "config_mismatch", f"model.config.{unknown[0]} is not a value of {config_class.__name__}; remove it"
+        )
+    overridden = model_config.overridden(stored, settings["config"])
+    before = config_class.from_dict(copy.deepcopy(stored)).to_dict()
+    after = config_class.from_dict(copy.deepcopy(overridden)).to_dict()
     return {key: value for key, value in after.items() if value != before.get(key)}
 
 
@@ -197,25 +255,32 @@ def _unknown_keys(overrides: Json, stored: Json, config: Any) -> Iterator[str]:
     for key, value in overrides.items():
         inner = getattr(config, key, None)
         if isinstance(inner, transformers.PreTrainedConfig) and isinstance(value, dict):
-            yield from (f"{key}.{each}" for each in _unknown_keys(value, stored.get(key) or {}, inner))
+            for inner_key in _unknown_keys(value, stored.get(key) or {}, inner):
+                yield f"{key}.{inner_key}"
         elif key not in stored and not hasattr(config, key):
             yield key
 
 
-def _from_scratch(kind: Any, name: str, tokenizer: Any, options: Json) -> Any:
-    building = {
-        key: options.pop(key) for key in ("dtype", "attn_implementation") if options.get(key) not in (None, "auto")
-    }
-    options.pop("dtype", None)
-    config = transformers.AutoConfig.from_pretrained(name, **options)
+def _from_scratch(model_class: Any, name: str, tokenizer: Any, options: Json) -> Any:
+    """A model with random weights, of the architecture that `name` has."""
+    config_options = dict(options)
+    model_options = {}
+    for key in ("dtype", "attn_implementation"):
+        if config_options.get(key) not in (None, "auto"):
+            model_options[key] = config_options.pop(key)
+    config_options.pop("dtype", None)
+    config = transformers.AutoConfig.from_pretrained(name, **config_options)
     config.vocab_size = max(config.vocab_size, len(tokenizer))
-    for role in ("bos", "eos", "pad"):
-        setattr(config, f"{role}_token_id", getattr(tokenizer, f"{role}_token_id"))
-    if hasattr(kind, "from_config"):
-        return kind.from_config(config, trust_remote_code=options["trust_remote_code"], **building)
-    return kind._from_config(config, **building)
+    config.bos_token_id = tokenizer.bos_token_id
+    config.eos_token_id = tokenizer.eos_token_id
+    config.pad_token_id = tokenizer.pad_token_id
+    if hasattr(model_class, "from_config"):  # only the Auto classes have it
+        return model_class.from_config(config, trust_remote_code=options["trust_remote_code"], **model_options)
+    return compat.get(model_class, "_from_config")(config, **model_options)
 
 
 def end_token_ids(model: Any, tokenizer: Any) -> list[int]:
-    own = model.generation_config.eos_token_id
-    return sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None})
+    models_ids = model.generation_config.eos_token_id
+    if not isinstance(models_ids, list):
+        models_ids = [models_ids]
+    return sorted({*models_ids, tokenizer.eos_token_id} - {None})

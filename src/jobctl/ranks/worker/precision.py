@@ -12,8 +12,8 @@ _HALF = ("bfloat16", "float16")
 
 def loading_dtype(args: Any, chosen: str | None, *, frozen: bool, is_training: bool) -> str:
     """`chosen` is the user's. Frozen weights, and those with a float32 copy elsewhere, may have 16 bits."""
-    computed_in = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
-    if not (is_training or frozen):
+    computed_in = _mixed_precision_dtype(args)
+    if not is_training and not frozen:
         return chosen or computed_in or "auto"
     if computed_in is None:
         return "float32"
@@ -24,8 +24,19 @@ def loading_dtype(args: Any, chosen: str | None, *, frozen: bool, is_training: b
     return "float32"
 
 
+def _mixed_precision_dtype(args: Any) -> str | None:
+    if args.bf16:
+        return "bfloat16"
+    if args.fp16:
+        return "float16"
+    return None
+
+
 def keep_master_weights(model: Any, args: Any) -> None:
-    """PEFT leaves whole modules that it trains in the frozen weights' type, and TRL casts QLoRA's adapter down."""
+    """Casts the trained weights to float32, unless DeepSpeed or FSDP keeps such a copy.
+
+    PEFT leaves whole modules that it trains in the frozen weights' type, and TRL casts QLoRA's adapter down.
+    """
     if args.deepspeed or args.fsdp:
         return
     for weight in model.parameters():
@@ -34,7 +45,7 @@ def keep_master_weights(model: Any, args: Any) -> None:
 
 
 def declare_dtype(folder: Path, dtype: str | None) -> None:
-    """The files keep float32 for resuming, and from_pretrained opens them in the type that the user chose."""
+    """Has from_pretrained open a checkpoint in the type that the user chose. Its files keep float32 for resuming."""
     config = files.read_json(folder / "config.json")
     if config and dtype in _HALF and config.get("dtype") != dtype:
         files.write_json(folder / "config.json", config | {"dtype": dtype})

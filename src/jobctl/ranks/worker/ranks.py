@@ -12,27 +12,41 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from accelerate import PartialState
 
+from jobctl.ranks.worker import compat
+
 T = TypeVar("T")
 _turns = itertools.count()
 _thread = threading.local()
 _PATIENCE = timedelta(days=20)
-_wait_for_everyone = PartialState.wait_for_everyone
-PartialState.wait_for_everyone = lambda state: None if getattr(_thread, "alone", False) else _wait_for_everyone(state)
+_wait_for_everyone = compat.get(PartialState, "wait_for_everyone")
+
+
+def _is_alone() -> bool:
+    return getattr(_thread, "alone", False)
+
+
+def _wait_unless_alone(state: Any) -> None:
+    if not _is_alone():
+        _wait_for_everyone(state)
+
+
+compat.replace(PartialState, "wait_for_everyone", _wait_unless_alone)
 
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
     """Lets this thread call library code that would wait for the other ranks."""
-    before, _thread.alone = getattr(_thread, "alone", False), True
+    was_alone = _is_alone()
+    _thread.alone = True
     try:
         yield
     finally:
-        _thread.alone = before
+        _thread.alone = was_alone
 
 
 def on_first(work: Callable[[], T]) -> T:
     """Rank 0 works, and all get the result, through JSON. They wait outside any collective, which would time out."""
-    if getattr(_thread, "alone", False):
+    if _is_alone():
         return work()
     key = f"jobctl/{next(_turns)}"
     if dist.get_rank() == 0:
@@ -44,7 +58,7 @@ def on_first(work: Callable[[], T]) -> T:
 
 
 def wait_for_all() -> None:
-    """Outside any collective, since the last rank may come an hour after the first."""
+    """A barrier outside any collective, since the last rank may come an hour after the first."""
     turn = next(_turns)
     keys = [f"jobctl/{turn}/{rank}" for rank in range(dist.get_world_size())]
     store().set(keys[dist.get_rank()], "")
@@ -57,16 +71,24 @@ def add_to(counter: str, amount: int) -> int:
 
 
 def store() -> Any:
-    return dist.distributed_c10d._get_default_store()
+    """The key-value store of torch's process group."""
+    return compat.get(dist.distributed_c10d, "_get_default_store")()
 
 
 def by_batch(count: int, size: int, work: Callable[[range], T]) -> list[T]:
     """Each batch's result, in order, on every rank. The batches are the same for any number of ranks."""
     batches = [range(start, min(start + size, count)) for start in range(0, count, size)]
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    # With sharded weights every rank must run every forward pass, so one without a batch runs a spare.
-    own = [work(batches[min(turn * ranks + rank, len(batches) - 1)]) for turn in range(math.ceil(len(batches) / ranks))]
+    world_size = dist.get_world_size()
+    own_results = []
+    for turn in range(math.ceil(len(batches) / world_size)):
+        # With sharded weights every rank must run every forward pass, so one without a batch repeats the last.
+        index = min(turn * world_size + dist.get_rank(), len(batches) - 1)
+        own_results.append(work(batches[index]))
     wait_for_all()  # some answers are far longer than others
-    gathered: list[Any] = [None] * ranks
-    dist.all_gather_object(gathered, own)
-    return [gathered[index % ranks][index // ranks] for index in range(len(batches))]
+    results_by_rank: list[Any] = [None] * world_size
+    dist.all_gather_object(results_by_rank, own_results)
+    results = []
+    for index in range(len(batches)):
+        turn, rank = divmod(index, world_size)
+        results.append(results_by_rank[rank][turn])
+    return results

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from jobctl.ranks.worker import compat
+from jobctl.ranks.worker import arguments, compat
 
 _BY_LENGTH = ("batch_rebalance", "group_by_length")
 
@@ -13,7 +13,7 @@ def set_epoch(sampler: Any, args: Any, epoch: int) -> None:
     """Makes the order depend on the seed and the epoch alone."""
     if sampler is None or getattr(args, "train_sampling_strategy", None) not in _BY_LENGTH:
         return
-    seed = args.seed if args.data_seed is None else args.data_seed
+    seed = arguments.data_seed(args)
     kind = type(sampler).__name__
     if kind == "BatchRebalanceSampler":  # the trainer gives it no seed, and after a restart no epoch
         compat.replace(sampler, "seed", seed)

@@ -35,11 +35,13 @@ def claim_gpus(
 
 
 def placement(gpus: range) -> Json:
-    return {"device_map": "balanced", "max_memory": {index: int(_USABLE_SHARE * gpu_sizes()[index]) for index in gpus}}
+    sizes_bytes = gpu_sizes()
+    max_memory = {index: int(_USABLE_SHARE * sizes_bytes[index]) for index in gpus}
+    return {"device_map": "balanced", "max_memory": max_memory}
 
 
 def gpu_sizes() -> list[int]:
-    """In bytes, of those that this rank sees. Empty if it runs on the CPU."""
+    """The memory in bytes of each GPU that this rank sees. Empty if it runs on the CPU."""
     if not torch.cuda.is_initialized():
         return []
     return [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
@@ -48,7 +50,7 @@ def gpu_sizes() -> list[int]:
 def _gpus_for_a_model(
     context: RankContext, settings: Json, checkpoint: Path | None, gpus_per_node: int, computes_in_half: bool
 ) -> int:
-    """It divides the node's GPUs, so that every node has the same groups."""
+    """The number of GPUs for one copy of the model. It divides the node's GPUs, so all nodes have the same groups."""
     sizes = gpu_sizes()
     if gpus_per_node < 2 or not sizes:
         return 1
@@ -61,13 +63,15 @@ def _gpus_for_a_model(
             f"jobctl: warning: the model needs {needed} GPUs, but a rank sees {len(sizes)}; set srun's gpu-bind: none"
         )
         return 1
-    count = next((each for each in range(needed, gpus_per_node) if gpus_per_node % each == 0), gpus_per_node)
+    count = min(needed, gpus_per_node)
+    while gpus_per_node % count != 0:
+        count += 1
     print(f"the model is spread over {count} GPUs")
     return count
 
 
 def _weights_bytes(settings: Json, checkpoint: Path | None, computes_in_half: bool) -> float:
-    """By building the model without its weights. 0 for one that only its own class can build."""
+    """The model's size, found by building it without its weights. 0 for one that only its own class can build."""
     place, revision = models.place_of_config(settings, checkpoint)
     trust = settings["trust_remote_code"]
     try:
@@ -77,8 +81,10 @@ def _weights_bytes(settings: Json, checkpoint: Path | None, computes_in_half: bo
     except ValueError as error:
         print(f"jobctl: warning: the model's size is not known, so each GPU holds all of it: {error}")
         return 0
-    text = config.get_text_config()
+    weights = body.num_parameters()
     has_own_head = not getattr(config, "tie_word_embeddings", False)
-    head = getattr(text, "vocab_size", 0) * getattr(text, "hidden_size", 0) if has_own_head else 0
-    each_bytes = model_size.bytes_per_weight(settings, config.to_dict(), computes_in_half=computes_in_half)
-    return float((body.num_parameters() + head) * each_bytes)
+    if has_own_head:
+        text_config = config.get_text_config()
+        weights += getattr(text_config, "vocab_size", 0) * getattr(text_config, "hidden_size", 0)
+    bytes_per_weight = model_size.bytes_per_weight(settings, config.to_dict(), computes_in_half=computes_in_half)
+    return float(weights * bytes_per_weight)

@@ -27,8 +27,10 @@ class JobTokenizer:
 
     @functools.cached_property
     def chat_template(self) -> str | None:
-        own = self._other_template or self._processor.chat_template
-        return "\n".join(own.values()) if isinstance(own, dict) else own
+        template: str | dict[str, str] | None = self._other_template or self._processor.chat_template
+        if isinstance(template, dict):  # several, by name
+            return "\n".join(template.values())
+        return template
 
     @property
     def bos_token(self) -> str | None:
@@ -53,7 +55,8 @@ class JobTokenizer:
         return [start for start, _ in self._tokenized(chat).encodings[0].offsets]
 
     def assistant_mask(self, chat: Chat) -> list[bool]:
-        return list(map(bool, self._tokenized(chat, return_assistant_tokens_mask=True)["assistant_masks"]))
+        tokenized = self._tokenized(chat, return_assistant_tokens_mask=True)
+        return [bool(flag) for flag in tokenized["assistant_masks"]]
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
@@ -74,17 +77,18 @@ class DataFitting:
         self._training = training
         self.tokenizer = self._load(with_images=False)
         self.chat_template = _template_for_training(self.tokenizer, training)
-        own = JobTokenizer(self.tokenizer, self.chat_template)
-        self._check = TemplateCheck(own, training.get("chat_template_kwargs"))
-        self.traits = ModelTraits(own.chat_template, own.bos_token, adds_bos(own), **traits)
+        tokenizer = JobTokenizer(self.tokenizer, self.chat_template)
+        self._check = TemplateCheck(tokenizer, training.get("chat_template_kwargs"))
+        self.traits = ModelTraits(tokenizer.chat_template, tokenizer.bos_token, adds_bos(tokenizer), **traits)
 
     @functools.cached_property
     def image_processor(self) -> Any:
         return self._load(with_images=True)
 
     def fit(self, record: Record, where: str) -> Record:
-        check = self._check_with_images if "images" in record else self._check
-        return check.fit(record, where)
+        if "images" in record:
+            return self._check_with_images.fit(record, where)
+        return self._check.fit(record, where)
 
     @functools.cached_property
     def _check_with_images(self) -> TemplateCheck:
@@ -93,7 +97,7 @@ class DataFitting:
 
 
 def _template_for_training(processor: Any, training: Json) -> str | None:
-    """The one that TRL would put in place of the processor's own. It is needed before there is a trainer."""
+    """The template that TRL would put in place of the processor's own. It is needed before there is a trainer."""
     template = None
     place = training.get("chat_template_path")
     if place and os.path.isfile(place):
@@ -108,16 +112,18 @@ def _template_for_training(processor: Any, training: Json) -> str | None:
 
 
 def _with_assistant_marks(processor: Any) -> str | None:
-    """None if the processor's own template has them."""
-    from trl.chat_template_utils import get_training_chat_template, has_generation_markers
+    """TRL's version of the template, with the assistant's turns marked. None if the processor's own has marks."""
+    from trl.chat_template_utils import get_training_chat_template, has_generation_markers  # slow to import
 
     if processor.chat_template is None:
         return None
     try:
         if "require_prefix_preservation" in inspect.signature(get_training_chat_template).parameters:
             marked: str | None = get_training_chat_template(processor, require_prefix_preservation=False)
+        elif has_generation_markers(processor.chat_template):  # an older TRL does not look for itself
+            marked = None
         else:
-            marked = None if has_generation_markers(processor.chat_template) else get_training_chat_template(processor)
+            marked = get_training_chat_template(processor)
     except ValueError as error:
         raise Failure("config_mismatch", f"training.assistant_only_loss cannot be used: {error}") from error
     return marked

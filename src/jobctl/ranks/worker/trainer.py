@@ -14,7 +14,7 @@ from jobctl.ranks.worker.meter import Meter
 
 
 class Callback(Protocol):
-    """What the hooks need of jobctl's callback."""
+    """The part of jobctl's callback that the hooks use."""
 
     context: RankContext
     meter: Meter
@@ -34,7 +34,7 @@ class Callback(Protocol):
 
 
 class TrainerHooks:
-    """Mixed in before a Trainer class."""
+    """Overrides of a Trainer's methods, mixed in before its class."""
 
     args: Any
     model: Any
@@ -46,16 +46,15 @@ class TrainerHooks:
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().create_optimizer(*args, **kwargs)  # type: ignore[misc]
         # With an optimizer in DeepSpeed's own config, this is only a placeholder.
-        if (
-            self.jobctl_callback.owns_optimizer
-            and self.optimizer_settings is None
-            and isinstance(optimizer, torch.optim.Optimizer)
-        ):
+        is_real = isinstance(optimizer, torch.optim.Optimizer)
+        if is_real and self.jobctl_callback.owns_optimizer and self.optimizer_settings is None:
             self.optimizer_settings = restore.optimizer_settings(optimizer)
         return optimizer
 
     def get_train_dataloader(self) -> Any:
-        return self.jobctl_callback.feed or super().get_train_dataloader()  # type: ignore[misc]
+        if self.jobctl_callback.feed:
+            return self.jobctl_callback.feed
+        return super().get_train_dataloader()  # type: ignore[misc]
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         self.sampler = super()._get_train_sampler(*args, **kwargs)  # type: ignore[misc]
@@ -73,7 +72,9 @@ class TrainerHooks:
         if self.model.training:
             self.jobctl_callback.meter.count(inputs)
         loss = super().compute_loss(model, inputs, *args, **kwargs)  # type: ignore[misc]
-        return self.own_loss(loss, model, inputs) if self.own_loss else loss
+        if self.own_loss:
+            return self.own_loss(loss, model, inputs)
+        return loss
 
     def _get_output_dir(self, trial: Any) -> str:
         return str(checkpoints.partial_root(self.jobctl_callback.context.run))
@@ -81,20 +82,20 @@ class TrainerHooks:
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         checkpoint = self.jobctl_callback.due
         assert checkpoint is not None
-        self.args.save_only_model = not checkpoint.resumable
+        compat.replace(self.args, "save_only_model", not checkpoint.resumable)
         with self.jobctl_callback.context.saving(checkpoint) as folder:
             super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
             self.jobctl_callback.add_to_checkpoint(folder, checkpoint)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """TRL would write one among the checkpoints at every save."""
-        if self.jobctl_callback.task is None and not getattr(self, "is_in_train", False):
+        """Only for a script that asks after training. TRL would write one among the checkpoints at every save."""
+        if self.jobctl_callback.task is None and not compat.get(self, "is_in_train"):
             super().create_model_card(*args, **kwargs)  # type: ignore[misc]
 
 
 def with_mixins(trainer_class: type, *mixins: type, **methods: Any) -> type:
-    """A method that the trainer no longer has would never be called."""
+    """A subclass with the mixins' methods. It fails if the trainer lacks one, which would then never be called."""
     for mixin in mixins:
-        overrides = inspect.getmembers(mixin, inspect.isfunction)
-        compat.require(trainer_class, *(name for name, _ in overrides))
+        for name, _ in inspect.getmembers(mixin, inspect.isfunction):
+            compat.require(trainer_class, name)
     return type(trainer_class.__name__, (*mixins, trainer_class), methods)

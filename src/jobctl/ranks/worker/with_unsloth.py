@@ -13,14 +13,18 @@ def load_model(settings: Json, dtype: str, max_length: int | None) -> Any:
 
     quantization = settings["quantization"]
     options = {}
+    is_8bit = quantization == "8bit"
     if isinstance(quantization, dict):
         options["quantization_config"] = models.quantization_config(quantization, dtype)
-    is_8bit = quantization == "8bit" or (isinstance(quantization, dict) and bool(quantization.get("load_in_8bit")))
+        is_8bit = bool(quantization.get("load_in_8bit"))
+    torch_dtype = None
+    if dtype != "auto":
+        torch_dtype = getattr(torch, dtype)
     model, _ = FastLanguageModel.from_pretrained(
         model_name=settings["name"],
         revision=settings["revision"],
         max_seq_length=max_length or 2048,
-        dtype=None if dtype == "auto" else getattr(torch, dtype),
+        dtype=torch_dtype,
         load_in_4bit=bool(quantization) and not is_8bit,
         load_in_8bit=is_8bit,
         full_finetuning=settings["lora"] is None,

@@ -1,4 +1,4 @@
-"""What stands in for a trainer's data loader, where jobctl keeps the place in the data itself."""
+"""The stand-in for a trainer's data loader, where jobctl keeps the place in the data itself."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from jobctl.ranks.session.context import RankContext
 
 @dataclass
 class Feed:
-    """Endless, so that no step is short, and never read ahead, so that its state is that of the step."""
+    """Batches for the trainer: endless, so that no step is short, and never read ahead, so that `state` is exact."""
 
     batches: Iterator[Any]
     state: Callable[[], Json]
@@ -23,26 +23,37 @@ class Feed:
         return self.batches
 
     def ends_epoch(self, step: int) -> bool:
-        every = self.steps_per_epoch
-        return bool(every and step // every > (step - 1) // every)
+        if not self.steps_per_epoch:
+            return False
+        return step // self.steps_per_epoch > (step - 1) // self.steps_per_epoch
 
     def save(self, folder: Path, rank: int) -> None:
         if rank == 0 or not self.is_shared:
-            files.write_json(folder / f"{checkpoints.FEED}{rank}.json", self.state())
+            files.write_json(_state_path(folder, rank), self.state())
 
 
 def saved_state(context: RankContext, *, is_shared: bool) -> Json | None:
-    """None at the start. On another number of ranks, all go back to the start of rank 0's window."""
+    """This rank's state in the checkpoint that it goes on from. None at the start."""
     folder = context.resume_from
-    saved = checkpoints.read(folder) if folder and context.resumed_step else None
-    if folder is None or saved is None:
+    if folder is None or not context.resumed_step:
         return None
-    same_ranks = saved.ranks == context.world_size
-    state: Json = files.read_json(
-        folder / f"{checkpoints.FEED}{context.rank if same_ranks and not is_shared else 0}.json"
-    )
-    if is_shared or same_ranks:
-        return state
+    checkpoint = checkpoints.read(folder)
+    if checkpoint is None:
+        return None
+    if is_shared:
+        return _read_state(folder, 0)
+    if checkpoint.ranks == context.world_size:
+        return _read_state(folder, context.rank)
+    # On another number of ranks, all go back to the start of rank 0's window.
     if context.rank == 0:
         print(f"the stream is shared anew among {context.world_size} ranks: a few rows come again or are skipped")
-    return state | {"used": 0, "left_over": []}
+    return _read_state(folder, 0) | {"used": 0, "left_over": []}
+
+
+def _read_state(folder: Path, rank: int) -> Json:
+    state: Json = files.read_json(_state_path(folder, rank))
+    return state
+
+
+def _state_path(folder: Path, rank: int) -> Path:
+    return folder / f"{checkpoints.FEED}{rank}.json"

@@ -13,8 +13,12 @@ from jobctl.core.data.formats import Reader
 from jobctl.core.data.recipe import Recipe
 from jobctl.core.store.spec import DataSource
 
+_START_OF_A_FILE = (0, 0)  # as a Reader's mark
+
 
 class RawRecord(NamedTuple):
+    """A record as it is stored, before its recipe is applied."""
+
     record: Record
     where: str
     folder: str = ""
@@ -24,7 +28,7 @@ class RawRecord(NamedTuple):
 
 
 class SourcePass:
-    """`position` is where a new one would go on, without reading the earlier records again."""
+    """One pass over a source. With a `seed`, it takes the source's files in a shuffled order."""
 
     def __init__(
         self,
@@ -36,50 +40,83 @@ class SourcePass:
         seed: str = "",
         position: Any = None,
     ) -> None:
-        self.source, self.recipe, self.node_dir, self.streamed = source, recipe, node_dir, streamed
-        self._files = random.Random(seed).sample(source.files, len(source.files)) if seed else source.files
-        self._start, self._index = position, 0
+        self._source = source
+        self._recipe = recipe
+        self._node_dir = node_dir
+        self._streamed = streamed
+        self._files = source.files
+        if seed:
+            self._files = random.Random(seed).sample(source.files, len(source.files))
+        self._start = position
+        self._file_index = 0
         self._reader: Reader | None = None
-        self._hub: Any = None
+        self._hub_stream: Any = None
 
     @property
     def position(self) -> Any:
+        """The place where a new pass would go on, without reading the earlier records again."""
         if self._reader:
-            return self._index, self._reader.mark
-        return self._start if self._hub is None else self._hub.state_dict()
+            return self._file_index, self._reader.mark
+        if self._hub_stream is not None:
+            return self._hub_stream.state_dict()
+        return self._start
 
     def __iter__(self) -> Iterator[RawRecord]:
-        return self._from_files() if self.source.files else self._from_hub()
+        if self._source.files:
+            return self._from_files()
+        return self._from_hub()
 
     def _from_files(self) -> Iterator[RawRecord]:
-        first, mark = self._start or (0, (0, 0))
-        for index, file in enumerate(self._files[first:], first):
-            self._index, start = index, mark if index == first else (0, 0)
-            copy, folder = str(file.found_in(self.node_dir)), os.path.dirname(file.path)
-            self._reader = self.recipe.reader(copy, file.path, start)
-            yield from (RawRecord(record, where, folder) for where, record in self._reader)
+        first_index, mark = self._start or (0, _START_OF_A_FILE)
+        for index, file in enumerate(self._files[first_index:], first_index):
+            self._file_index = index
+            self._reader = self._recipe.reader(str(file.found_in(self._node_dir)), file.path, mark)
+            folder = os.path.dirname(file.path)
+            for where, record in self._reader:
+                yield RawRecord(record, where, folder)
+            mark = _START_OF_A_FILE
 
     def _from_hub(self) -> Iterator[RawRecord]:
-        source = self.source
-        if os.path.isdir(saved := source.options.get("saved", "")):
-            rows = datasets.load_from_disk(saved)
-            rows = rows.to_iterable_dataset() if self.streamed else rows
-        else:
-            rows = datasets.load_dataset(
-                source.name, source.config, split=source.split, revision=source.revision, streaming=self.streamed
-            )
-        classes = {}
-        for column, feature in (rows.features or {}).items():
-            if isinstance(feature, datasets.ClassLabel):
-                classes[column] = dict(enumerate(feature.names))
-            elif isinstance(feature, datasets.Image):
-                rows = rows.cast_column(column, datasets.Image(decode=False))
-            elif isinstance(getattr(feature, "feature", None), datasets.Image):
-                rows = rows.cast_column(column, datasets.List(datasets.Image(decode=False)))
-        if self.streamed:
-            self._hub = rows
+        rows = self._open_dataset()
+        class_names = _class_names(rows)
+        rows = _with_undecoded_images(rows)
+        if self._streamed:
+            self._hub_stream = rows
             if self._start:
                 rows.load_state_dict(self._start)
         for number, row in enumerate(rows, 1):
-            named = {column: names.get(row[column]) for column, names in classes.items()}
-            yield RawRecord(row | named, f"{source.name}: row {number}{' since the restart' if self._start else ''}")
+            where = f"{self._source.name}: row {number}"
+            if self._start:
+                where += " since the restart"
+            named_classes = {column: names.get(row[column]) for column, names in class_names.items()}
+            yield RawRecord(row | named_classes, where)
+
+    def _open_dataset(self) -> Any:
+        source = self._source
+        prefetched_folder = source.options.get("saved", "")
+        if not os.path.isdir(prefetched_folder):
+            return datasets.load_dataset(
+                source.name, source.config, split=source.split, revision=source.revision, streaming=self._streamed
+            )
+        rows = datasets.load_from_disk(prefetched_folder)
+        if self._streamed:
+            return rows.to_iterable_dataset()
+        return rows
+
+
+def _class_names(rows: Any) -> dict[str, dict[int, str]]:
+    """For each column of class labels, the name of each number."""
+    names = {}
+    for column, feature in (rows.features or {}).items():
+        if isinstance(feature, datasets.ClassLabel):
+            names[column] = dict(enumerate(feature.names))
+    return names
+
+
+def _with_undecoded_images(rows: Any) -> Any:
+    for column, feature in (rows.features or {}).items():
+        if isinstance(feature, datasets.Image):
+            rows = rows.cast_column(column, datasets.Image(decode=False))
+        elif isinstance(getattr(feature, "feature", None), datasets.Image):
+            rows = rows.cast_column(column, datasets.List(datasets.Image(decode=False)))
+    return rows

@@ -8,111 +8,125 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jobctl.core.debug_log import passing_over
 from jobctl.core.project.paths import Paths
-from jobctl.core.store import checkpoints, files
+from jobctl.core.store import checkpoints, files, rank_variables
 from jobctl.core.store.files import Json
 from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker.failure import Failure
 
 # A command may start ranks of its own.
-_RANK_VARIABLES = (
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "GROUP_RANK",
-    "NODE_RANK",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "JOBCTL_NODE_DIR",
-)
+_ONLY_FOR_RANKS = (*rank_variables.TORCH_PLACE, "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", rank_variables.NODE_DIR)
 
 
 def score(context: RankContext, step: int, model: Any = None, tokenizer: Any = None) -> dict[str, float]:
-    """Without a `model`, lm-eval opens the checkpoint itself."""
-    rule, folder = context.spec.evaluating, checkpoints.openable(checkpoints.path(context.run, step))
+    """The scores of the run's benchmarks. Without a `model`, lm-eval opens the checkpoint itself."""
+    rule = context.spec.evaluating
     assert rule is not None
-    metrics = _lm_eval(context, step, rule.lm_eval, model or str(folder), tokenizer) if rule.lm_eval else {}
+    checkpoint = checkpoints.openable(checkpoints.path(context.run, step))
+    metrics = {}
+    if rule.lm_eval:
+        metrics = _run_lm_eval(context, step, rule.lm_eval, model or str(checkpoint), tokenizer)
     for name, command in rule.commands.items():
-        printed = _run(context, name, command, rule.folder, folder, step)
-        if not (found := dict(_numbers(name, _last_json(printed)))):
+        output = _run_command(context, name, command, rule.folder, checkpoint, step)
+        scores = dict(_named_numbers(name, _last_json(output)))
+        if not scores:
             raise Failure(
                 "user_code", f"the command {name} printed no JSON with a number in it; end it with one object"
             )
-        metrics |= found
+        metrics |= scores
     return metrics
 
 
-def _lm_eval(context: RankContext, step: int, settings: Json, model: Any, tokenizer: Any) -> dict[str, float]:
+def _run_lm_eval(context: RankContext, step: int, settings: Json, model: Any, tokenizer: Any) -> dict[str, float]:
+    # A script's Python may have none of these, and only run commands.
     import lm_eval
     import torch
     from lm_eval.models.huggingface import HFLM
-    from lm_eval.tasks import TaskManager
 
     options = dict(settings)
-    own = options.pop("include_path", None)
-    manager = TaskManager(include_path=own, include_defaults=False) if own else None
-    if manager is None or not set(options["tasks"]) <= set(manager.all_tasks):
-        manager = TaskManager(include_path=own)  # indexing its own takes 17 seconds
-    device = (
-        {"device": "cuda" if torch.cuda.is_available() else "cpu"}
-        if isinstance(model, str)
-        else {"tokenizer": tokenizer}
-    )
-    harness = HFLM(model, batch_size=options.pop("batch_size", 8), **device)
+    manager = _task_manager(options["tasks"], options.pop("include_path", None))
+    batch_size = options.pop("batch_size", 8)
+    if isinstance(model, str):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        harness = HFLM(model, batch_size=batch_size, device=device)
+    else:
+        harness = HFLM(model, batch_size=batch_size, tokenizer=tokenizer)
     harness.model.register_forward_hook(lambda *_: context.journal.pulse())
-    if limit := context.spec.evaluating and context.spec.evaluating.max_samples:
-        options.setdefault("limit", limit)
-    found = lm_eval.simple_evaluate(harness, task_manager=manager, **({"log_samples": False} | options))
-    files.write_text(context.run.evaluation_dir(step) / "lm-eval.json", json.dumps(found, indent=1, default=str))
-    return {
-        f"{task}/{key.removesuffix(',none')}": float(value)
-        for task, results in found["results"].items()
-        for key, value in results.items()
-        if "," in key and "_stderr," not in key and isinstance(value, int | float)
-    }
+
+    rule = context.spec.evaluating
+    if rule and rule.max_samples:
+        options.setdefault("limit", rule.max_samples)
+    options.setdefault("log_samples", False)
+    report = lm_eval.simple_evaluate(harness, task_manager=manager, **options)
+    files.write_text(context.run.evaluation_dir(step) / "lm-eval.json", json.dumps(report, indent=1, default=str))
+    return _scores_in_report(report)
 
 
-def _run(context: RankContext, name: str, command: str, live: str, checkpoint: Path, step: int) -> str:
+def _task_manager(tasks: list[str], include_path: str | None) -> Any:
+    """lm-eval's index of tasks. It leaves out the built-in ones where it can, since they take 17 seconds."""
+    from lm_eval.tasks import TaskManager
+
+    if include_path:
+        manager = TaskManager(include_path=include_path, include_defaults=False)
+        if set(tasks) <= set(manager.all_tasks):
+            return manager
+    return TaskManager(include_path=include_path)
+
+
+def _scores_in_report(report: Json) -> dict[str, float]:
+    scores = {}
+    for task, results in report["results"].items():
+        for key, value in results.items():
+            is_score = "," in key and "_stderr," not in key  # a score's key is "METRIC,FILTER"
+            if is_score and isinstance(value, int | float):
+                scores[f"{task}/{key.removesuffix(',none')}"] = float(value)
+    return scores
+
+
+def _run_command(context: RankContext, name: str, command: str, folder: str, checkpoint: Path, step: int) -> str:
+    """The command's output. It runs in the job's copy of `folder`."""
     project = Paths(context.run, context.spec)
-    command, folder = project.in_text(command), project.folder(live)
-    command = re.sub(r"""(["']?)\{checkpoint\}\1""", '"$JOBCTL_CHECKPOINT"', command).replace("{step}", str(step))
-    env = {key: value for key, value in os.environ.items() if key not in _RANK_VARIABLES} | {
-        "JOBCTL_CHECKPOINT": str(checkpoint)
-    }
-    lines, pipe = [], subprocess.PIPE
+    command = project.in_text(command)
+    # The path goes through a variable, in place of the user's quotes if there are any, so that any path is safe.
+    command = re.sub(r"""(["']?)\{checkpoint\}\1""", '"$JOBCTL_CHECKPOINT"', command)
+    command = command.replace("{step}", str(step))
+    env = {key: value for key, value in os.environ.items() if key not in _ONLY_FOR_RANKS}
+    env["JOBCTL_CHECKPOINT"] = str(checkpoint)
+    lines = []
     with subprocess.Popen(
         ["bash", "-c", command],
-        cwd=folder,
+        cwd=project.folder(folder),
         env=env,
-        stdout=pipe,
+        stdout=subprocess.PIPE,
         text=True,
         errors="replace",
     ) as process:
-        for line in process.stdout or ():
+        assert process.stdout is not None
+        for line in process.stdout:
             print(line, end="")
             context.journal.pulse()
             lines.append(line)
-    if process.returncode:
+    if process.returncode != 0:
         raise Failure("user_code", f"the command {name} exited with code {process.returncode}")
     return "".join(lines)
 
 
-def _last_json(printed: str) -> Any:
-    """Whatever else was printed before and after it."""
-    found, end = None, 0
-    for start in re.finditer(r"^\{", printed, re.M):
-        if start.start() >= end:
-            try:
-                found, end = json.JSONDecoder().raw_decode(printed, start.start())
-            except ValueError:
-                continue
-    return found
+def _last_json(output: str) -> Any:
+    """The last JSON object that starts a line, whatever was printed before and after it. None if there is none."""
+    last_object = None
+    last_end = 0
+    for opening in re.finditer(r"^\{", output, re.M):
+        if opening.start() < last_end:  # inside the object before
+            continue
+        with passing_over(ValueError):
+            last_object, last_end = json.JSONDecoder().raw_decode(output, opening.start())
+    return last_object
 
 
-def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
+def _named_numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _numbers(f"{name}/{key}", item)
+            yield from _named_numbers(f"{name}/{key}", item)
     elif type(value) in (int, float):
         yield name, float(value)

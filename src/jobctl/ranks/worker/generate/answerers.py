@@ -17,7 +17,7 @@ from jobctl.core.store import files, trained_with
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import JobSpec
 from jobctl.core.store.trained_with import TrainedWith
-from jobctl.ranks.worker import adapters, models
+from jobctl.ranks.worker import adapters, devices, models
 from jobctl.ranks.worker.evaluation import generation
 from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.tokenizing import DataFitting, JobTokenizer
@@ -25,7 +25,7 @@ from jobctl.ranks.worker.tokenizing import DataFitting, JobTokenizer
 
 class Answers(NamedTuple):
     values: list[Any]
-    cut_off: int = 0  # by the limit on new tokens
+    cut_off: int = 0  # how many of them reached the limit on new tokens
 
 
 class Answerer:
@@ -36,9 +36,14 @@ class Answerer:
         self.trained = files.build(TrainedWith, _read_json(settings, trained_with.FILE) or {})
         self._arguments = generation.merged_settings(self.trained.generation, spec.generating.arguments)
         adapter = _read_json(settings, adapters.CONFIG)
-        own = settings if adapter is None else adapters.settings_of_base(settings, adapter, self.trained)
-        config = models.stored_config(own["name"], own["revision"])
-        kind = adapter["task_type"] if adapter else model_config.kind_of(config)
+        base = settings
+        if adapter is not None:
+            base = adapters.settings_of_base(settings, adapter, self.trained)
+        config = models.stored_config(base["name"], base["revision"])
+        if adapter:
+            kind = adapter["task_type"]
+        else:
+            kind = model_config.kind_of(config)
         self.fitting = DataFitting(
             settings,
             None,
@@ -48,13 +53,16 @@ class Answerer:
             classifies=kind == "SEQ_CLS",
         )
         self._tokenizer = self.fitting.tokenizer
-        self._model = self._load(own, kind, config, is_adapted=adapter is not None)
+        self._model = self._load(base, kind, config, is_adapted=adapter is not None)
         if adapter:
-            self._model = adapters.loaded_onto(self._model, settings["name"], settings["revision"])
-        self._model = self._model.eval() if settings["quantization"] or placement else self._model.eval().to(device)
+            self._model = adapters.with_saved_adapter(self._model, settings["name"], settings["revision"])
+        self._model.eval()
+        is_placed = settings["quantization"] or placement
+        if not is_placed:
+            self._model = self._model.to(device)
 
     def length_of(self, record: Record, where: str) -> int:
-        """In tokens. Raises InputError for a prompt that leaves the model no room to answer."""
+        """The record's length in tokens. Raises InputError for a prompt that leaves the model no room to answer."""
         length = len(self._encode(record, truncated=False)["input_ids"])
         if self.input_limit is None:
             encoding.require_room(length, generation.positions_of(self._model), where)
@@ -62,27 +70,30 @@ class Answerer:
 
     @property
     def input_limit(self) -> int | None:
-        """An encoder's input is cut as it was in training. A decoder's never is."""
+        """The length that an encoder's input is cut to, as in training. None for a decoder, whose is never cut."""
         traits = self.fitting.traits
         if not (traits.has_encoder or traits.classifies):
             return None
         return encoding.encoder_limit(self.trained.max_length, self._tokenizer.model_max_length)
 
     def answer(self, records: list[Record], pulse: Callable[[], None]) -> Answers:
-        is_on_the_left = self.input_limit is None
+        padding_side = "left" if self.input_limit is None else "right"
         encoded = [self._encode(record, truncated=True) for record in records]
-        inputs = self._tokenizer.pad(encoded, padding_side="left" if is_on_the_left else "right", return_tensors="pt")
-        inputs = inputs.to(self._device)
+        inputs = self._tokenizer.pad(encoded, padding_side=padding_side, return_tensors="pt").to(self._device)
         with torch.no_grad(), torch.autocast(self._device.type, torch.bfloat16, enabled=has_bf16(self._device)):
             if self.fitting.traits.classifies:
-                return Answers([self._label_of(logits) for logits in self._model(**inputs).logits.float()])
-            made = generation.continue_batch(self._model, self._tokenizer, inputs, self._arguments, pulse)
-        return Answers([each.text for each in made], sum(not each.has_ended for each in made))
+                logits = self._model(**inputs).logits.float()
+                return Answers([self._label_of(row) for row in logits])
+            generations = generation.continue_batch(self._model, self._tokenizer, inputs, self._arguments, pulse)
+        texts = [generated.text for generated in generations]
+        return Answers(texts, cut_off=sum(not generated.has_ended for generated in generations))
 
     def _encode(self, record: Record, *, truncated: bool) -> Json:
         if self.input_limit is None:
             return {"input_ids": encoding.encode_prompt(record, JobTokenizer(self._tokenizer))}
-        options: Json = {"truncation": True, "max_length": self.input_limit} if truncated else {"verbose": False}
+        options: Json = {"verbose": False}
+        if truncated:
+            options = {"truncation": True, "max_length": self.input_limit}
         if self.fitting.traits.classifies:
             return dict(self._tokenizer(record["text"], record.get("text_pair"), **options))
         return dict(self._tokenizer(record["prompt"], return_token_type_ids=False, **options))
@@ -96,28 +107,32 @@ class Answerer:
         return config.id2label[int(logits.argmax())]
 
     def _load(self, settings: Json, kind: str, config: Json, *, is_adapted: bool) -> Any:
-        options: Json = {"dtype": settings["dtype"] or self._usual_dtype(config, is_adapted)} | self._placement
-        if is_adapted and kind == "SEQ_CLS":
+        dtype = settings["dtype"] or self._usual_dtype(config, is_adapted)
+        options: Json = {"dtype": dtype} | self._placement
+        head_comes_with_adapter = is_adapted and kind == "SEQ_CLS"
+        if head_comes_with_adapter:
             options |= models.classifier_options(self.trained.labels or [])
         report: Json = {}
         model_class = models.model_class(settings["class"] or adapters.AUTO_CLASSES[kind])
         model = models.load_model(model_class, settings, None, self._tokenizer, options, report)
         missing = sorted(report.get("missing_keys", ()))
-        if missing and not (is_adapted and kind == "SEQ_CLS"):  # whose head comes with the adapter
+        if missing and not head_comes_with_adapter:
             cause = f"{settings['name']} lacks {missing[0]}, so a {type(model).__name__} would answer at random"
             raise Failure("config_mismatch", f"{cause}; name its own class as model.class")
-        if model.config.get_text_config().pad_token_id is None or is_adapted:
-            model.config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
+        text_config = model.config.get_text_config()
+        if text_config.pad_token_id is None or is_adapted:
+            text_config.pad_token_id = self._tokenizer.pad_token_id
         if self.trained.end_token_ids:
             model.generation_config.eos_token_id = self.trained.end_token_ids
         return model
 
     def _usual_dtype(self, config: Json, is_adapted: bool) -> str:
-        if self._device.type == "cpu":  # where an adapter was trained beside float32 weights
-            return "float32" if is_adapted else "auto"
-        # Training saves float32 only so that it can resume.
-        is_float32 = (config.get("dtype") or config.get("torch_dtype")) in (None, "float32")
-        return "bfloat16" if is_float32 and has_bf16(self._device) else "auto"
+        if self._device.type == "cpu" and is_adapted:  # on a CPU, an adapter was trained beside float32 weights
+            return "float32"
+        saved_dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
+        if saved_dtype == "float32" and has_bf16(self._device):  # training saves float32 only so that it can resume
+            return "bfloat16"
+        return "auto"
 
     def with_prompt_options(self, spec: JobSpec) -> JobSpec:
         options = self.trained.prompt_options(has_chat_template=bool(self.fitting.traits.chat_template))
@@ -125,17 +140,19 @@ class Answerer:
 
 
 def has_bf16(device: torch.device) -> bool:
-    return bool(device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8)
+    return device.type == "cuda" and devices.is_ampere_or_later()
 
 
 def base_settings(settings: Json) -> Json:
-    """What names the whole model, which for an adapter is its base."""
+    """The settings that name the whole model, which for an adapter is its base."""
     adapter = _read_json(settings, adapters.CONFIG)
-    return settings if adapter is None else adapters.settings_of_base(settings, adapter, TrainedWith())
+    if adapter is None:
+        return settings
+    return adapters.settings_of_base(settings, adapter, TrainedWith())
 
 
 def _read_json(settings: Json, name: str) -> Any:
-    """Of the model's folder, or of its repository on the hub. None if there is no such file."""
+    """A file of the model's folder, or of its repository on the hub. None if there is no such file."""
     if os.path.isdir(settings["name"]):
         return files.read_json(Path(settings["name"], name))
     try:

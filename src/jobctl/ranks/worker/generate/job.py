@@ -19,7 +19,9 @@ from jobctl.ranks.worker.data.store import DataStore
 from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.generate.answerers import Answerer, base_settings, has_bf16
 
-_NEXT_BATCH, _ROWS_DONE = "next batch", "rows done"
+# Counters that all ranks share.
+_NEXT_BATCH = "next batch"
+_ROWS_DONE = "rows done"
 
 
 def generate(context: RankContext) -> None:
@@ -34,12 +36,12 @@ def generate(context: RankContext) -> None:
         context, base_settings(settings), None, spec.train.gpus_per_node, computes_in_half=has_bf16(device)
     )
     answerer = Answerer(spec, settings, device, placement)
-    prompts = _prepare(context, answerer)
-    done = set(ranks.on_first(lambda: _begin(context)))
+    prompts = _prepare_prompts(context, answerer)
+    done = set(ranks.on_first(lambda: _begin_attempt(context)))
     context.journal.max_steps = len(prompts)
     _warn_of_long_inputs(context, prompts, answerer.input_limit)
 
-    _work_through(context, answerer, prompts, done, generating)
+    _answer_batches(context, answerer, prompts, done, generating)
     ranks.wait_for_all()
     rows_done = len(done) + ranks.add_to(_ROWS_DONE, 0)
     is_complete = rows_done == len(prompts)
@@ -47,19 +49,22 @@ def generate(context: RankContext) -> None:
     context.leave(stopping=not is_complete)
     if is_complete:
         ranks.on_first(lambda: _write_output(context, prompts, generating))
-    context.agreement.on_any_rank()  # rank 0 keeps the counters, so it must be the last to go
+    context.agreement.barrier()  # rank 0 keeps the counters, so it must be the last to go
     devices.tear_down()
 
 
-def _prepare(context: RankContext, answerer: Answerer) -> Any:
+def _prepare_prompts(context: RankContext, answerer: Answerer) -> Any:
     """Every row as it came, with its record and that one's length."""
-    store = DataStore(context, answerer.with_prompt_options(commits.spec_with_pinned_data(context)), answerer.fitting)
+    spec = answerer.with_prompt_options(commits.spec_with_pinned_data(context))
+    store = DataStore(context, spec, answerer.fitting)
 
     def rows() -> Iterator[Record]:
         for source in store.spec.train_data:
             recipe = store.recipe(source, evaluating=False)
-            for raw in store.raw(source):
-                record = recipe.apply(*raw) if raw.lot("fraction") < source.fraction else None
+            for raw in store.raw_records(source):
+                if raw.lot("fraction") >= source.fraction:
+                    continue
+                record = recipe.apply(*raw)
                 if record is not None:
                     length = answerer.length_of(record, raw.where)
                     yield {"row": json.dumps(raw.record, default=str), "record": json.dumps(record), "length": length}
@@ -67,13 +72,13 @@ def _prepare(context: RankContext, answerer: Answerer) -> Any:
     columns = {"row": "large_string", "record": "large_string", "length": "int64"}
     features = datasets.Features({name: datasets.Value(kind) for name, kind in columns.items()})
     prompts = store.cached_rows("prompts", context.spec.model, features, rows)
-    if not len(prompts):
+    if len(prompts) == 0:
         raise Failure("bad_data", "data.prompts is left without a row; see to data.preprocess")
     return prompts
 
 
-def _begin(context: RankContext) -> list[int]:
-    """The rows that are done. Rank 0 makes every rank's file, since NFS is slow to show it a new name."""
+def _begin_attempt(context: RankContext) -> list[int]:
+    """Returns the rows that are done. Rank 0 makes every rank's file here, since NFS is slow to show it a new name."""
     generations.batches_dir(context.run).mkdir(mode=0o700, exist_ok=True)
     for rank in range(context.world_size):
         generations.batches_path(context.run, context.attempt, rank).touch()
@@ -81,14 +86,20 @@ def _begin(context: RankContext) -> list[int]:
 
 
 def _batches(lengths: list[int], size: int, done: set[int]) -> list[list[int]]:
-    """Longest first, so that a lack of memory shows at once. They are the same for any number of ranks."""
+    """The row numbers of each batch that is left. The batches are the same for any number of ranks."""
+    # Longest first, so that a lack of memory shows at once.
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
-    whole = [order[start : start + size] for start in range(0, len(order), size)]
-    left = [[row for row in batch if row not in done] for batch in whole]
-    return [batch for batch in left if batch]
+    batches = []
+    for start in range(0, len(order), size):
+        rows_left = [row for row in order[start : start + size] if row not in done]
+        if rows_left:
+            batches.append(rows_left)
+    return batches
 
 
-def _work_through(context: RankContext, answerer: Answerer, prompts: Any, done: set[int], settings: Generating) -> None:
+def _answer_batches(
+    context: RankContext, answerer: Answerer, prompts: Any, done: set[int], settings: Generating
+) -> None:
     journal = context.journal
     batches = _batches(prompts["length"][:], settings.batch_size, done)
     path = generations.batches_path(context.run, context.attempt, context.rank)
@@ -102,20 +113,24 @@ def _work_through(context: RankContext, answerer: Answerer, prompts: Any, done: 
             return
         rows = batches[index]
         torch.manual_seed(settings.seed + rows[0])
-        answers = answerer.answer([json.loads(text) for text in prompts[rows]["record"]], journal.pulse)
+        records = [json.loads(text) for text in prompts[rows]["record"]]
+        answers = answerer.answer(records, journal.pulse)
         generations.append_batch(path, dict(zip(rows, answers.values, strict=True)), answers.cut_off)
         journal.reach(len(done) + ranks.add_to(_ROWS_DONE, len(rows)))
     ranks.add_to(_NEXT_BATCH, len(batches))  # for the nodes that do not see the request yet
 
 
 def _warn_of_long_inputs(context: RankContext, prompts: Any, limit: int | None) -> None:
-    count = sum(length > limit for length in prompts["length"][:]) if limit else 0
+    if not limit:
+        return
+    count = sum(length > limit for length in prompts["length"][:])
     if count:
         context.journal.warn("rows", f"{count} of {len(prompts)} rows are cut to the model's {limit} tokens")
 
 
 def _write_output(context: RankContext, prompts: Any, settings: Generating) -> None:
-    run, journal = context.run, context.journal
+    run = context.run
+    journal = context.journal
     by_row: dict[int, Any] = {}
     cut_off = 0
     for batch, count in generations.read_batches(run):
@@ -125,7 +140,8 @@ def _write_output(context: RankContext, prompts: Any, settings: Generating) -> N
         remedy = "raise generation.max_new_tokens for longer ones"
         journal.warn("length", f"{cut_off} of {len(prompts)} generations were cut off before their end; {remedy}")
         journal.write_progress()
-    path, mode = generations.output_path(run), context.spec.data_mode
+    path = generations.output_path(run)
+    mode = context.spec.data_mode
     # JSON may hold half a surrogate pair, which only its own escape can write.
     with files.drafted(path, mode) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for number, text in enumerate(prompts["row"]):

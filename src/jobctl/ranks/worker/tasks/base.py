@@ -1,19 +1,13 @@
-"""What the built-in tasks share: building the library's trainer from the spec."""
+"""The class that every built-in task extends, and the order in which it builds the library's trainer."""
 
 import copy
 import functools
 import inspect
-import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
-import pyarrow.compute
-import torch
-import transformers
-
-from jobctl.core.catalog import references
 from jobctl.core.data import Record, conformed, layouts
 from jobctl.core.examples import samples
 from jobctl.core.examples.encoding import IGNORED, Example, encode_prompt
@@ -27,96 +21,270 @@ from jobctl.ranks.worker import (
     commits,
     compat,
     devices,
-    fsdp,
-    heartbeats,
     inherited_adapter,
     models,
     precision,
     spreading,
-    with_unsloth,
 )
-from jobctl.ranks.worker.data import feed, stream
+from jobctl.ranks.worker.data import stream
 from jobctl.ranks.worker.data.feed import Feed
 from jobctl.ranks.worker.data.store import DataStore, in_memory
+from jobctl.ranks.worker.evaluation.totals import Totals
 from jobctl.ranks.worker.failure import Failure
+from jobctl.ranks.worker.health import RowCounts
+from jobctl.ranks.worker.tasks import user_parts
+from jobctl.ranks.worker.tasks.model_loader import ModelLoader, chosen_dtype
 from jobctl.ranks.worker.tokenizing import DataFitting, JobTokenizer
 from jobctl.ranks.worker.trainer import TrainerHooks, with_mixins
 
-_SHAPING_THE_TOKENS = (
-    "max_length max_target_length truncation_mode packing packing_strategy shuffle_dataset seed eos_token pad_token "
-    "completion_only_loss assistant_only_loss chat_template_path dataset_kwargs"
+# Tokenized examples are cached, and made anew if one of these trainer's arguments changes.
+_ARGUMENTS_THAT_SHAPE_TOKENS = (
+    "max_length",
+    "max_target_length",
+    "truncation_mode",
+    "packing",
+    "packing_strategy",
+    "shuffle_dataset",
+    "seed",
+    "eos_token",
+    "pad_token",
+    "completion_only_loss",
+    "assistant_only_loss",
+    "chat_template_path",
+    "dataset_kwargs",
 )
 
 
 class Task:
+    """One rank's part in training or evaluating. Make one, and then call `build`."""
+
     config_class: ClassVar[Any]
     trainer_class: ClassVar[Any]
     trainer_mixins: ClassVar[tuple[type, ...]] = ()
     trainer_prepares_rows = False  # with TRL's _prepare_dataset, which jobctl steps into
     adapter_type = "CAUSAL_LM"
-    needs_original = False  # as a reference, so that a checkpoint's weights are loaded only by `train`
+
+    # `read_inputs` sets these.
+    processor: Any
+    with_images: bool
+    loader: ModelLoader
 
     def __init__(self, context: RankContext) -> None:
-        self.context, self.spec = context, context.spec
+        self.context = context
+        self.spec = context.spec
         self.is_training = context.eval_step is None
-        self.checkpoint = (
-            context.resume_from if context.eval_step is None else checkpoints.path(context.run, context.eval_step)
-        )
-        shape = self.spec.shape(evaluating=not self.is_training)
-        self.on_gpu = devices.set_up(
-            context, shape.gpus_per_node, with_deepspeed=self.is_training and self.spec.deepspeed is not None
-        )
+        self.checkpoint = context.resume_from
+        if context.eval_step is not None:
+            self.checkpoint = checkpoints.path(context.run, context.eval_step)
+
+        gpus_per_node = self.spec.shape(evaluating=not self.is_training).gpus_per_node
+        with_deepspeed = self.is_training and self.spec.deepspeed is not None
+        self.on_gpu = devices.set_up(context, gpus_per_node, with_deepspeed=with_deepspeed)
         self.settings = commits.model_settings(context)
-        self.placement = self._claim_gpus(shape.gpus_per_node)  # empty unless the model is spread over several
+        self.placement = self._claim_gpus(gpus_per_node)  # empty unless the model is spread over several
         self.args = arguments.build(self.config_class, context, self.own_arguments(), on_gpu=self.on_gpu)
+
         takes_images = models.takes_images(self.settings, self.checkpoint)
         self.fitting = DataFitting(self.settings, self.checkpoint, self.spec.training, takes_images=takes_images)
         self.store = DataStore(context, commits.spec_with_pinned_data(context), self.fitting)
-        self.counts: Json = {}  # of the training rows: all, long and kept
-        self.loading: Json = {}  # in a smoke test, which weights did not load
+        self.counts: RowCounts | None = None  # of the training rows
         self.feed: Feed | None = None
         self.examples: Any = []  # the first that training will see
-        self.sets: dict[str, Any] = {}
+        self.evaluation_sets: dict[str, Any] = {}
         self.trainer: Any = None
-        self.processor: Any = None
 
-    # What a task may define for itself.
+    # A task must define these four.
 
-    def own_arguments(self) -> Json:
-        """For the trainer's config, over the user's."""
-        return {}
-
-    def model_options(self) -> Json:
-        return {}
-
-    def make_trainer(self, kind: Any, model: Any, rows: Any) -> Any:
+    def make_trainer(self, trainer_class: Any, model: Any, rows: Any) -> Any:
         raise NotImplementedError
 
-    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, Json]:
-        """The examples, and the counts of rows that were `long` and `kept`."""
+    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, RowCounts | None]:
+        """The rows' examples, and their counts if the task can tell them."""
         raise NotImplementedError
 
-    def measure(self, model: Any, batch: Any) -> Json:
-        """Sums over one batch of examples: `loss`, `right` and their `count`."""
+    def measure(self, model: Any, batch: Any) -> Totals:
+        """The sums over one batch of evaluation examples."""
         raise NotImplementedError
 
     def describe(self, example: Record) -> str:
+        """The example as the log shows it."""
         raise NotImplementedError
+
+    # A task may define these.
+
+    def own_arguments(self) -> Json:
+        """Arguments for the trainer's config, which overrule the user's."""
+        return {}
+
+    def model_options(self) -> Json:
+        """Arguments for from_pretrained."""
+        return {}
 
     def generation_defaults(self) -> Json:
         return {}
 
+    @property
+    def input_limit(self) -> int | None:
+        """The length that an encoder's input is cut to. None for a task without an encoder."""
+        return None
+
+    @property
+    def needs_original(self) -> bool:
+        """Whether the trainer is built with the original weights, and loads a checkpoint's only as it trains."""
+        return False
+
     def on_resume(self) -> None:
-        """Once the checkpoint is loaded."""
+        """Called once the checkpoint is loaded."""
 
     def use_loss(self, function: Any) -> None:
-        self.trainer.compute_loss_func = function
+        compat.replace(self.trainer, "compute_loss_func", function)
 
-    # The rest is shared.
+    def first_rows(self) -> Any:
+        """The training rows or, where they are not all needed, a sample. None if an evaluation set will do."""
+        if self.is_training and not self.store.streamed:
+            return self.store.training_rows()
+        if not self.is_training and self.evaluates_here:
+            return None
+        return self.store.training_sample()
+
+    def training_set(self, rows: Any) -> Any:
+        """The dataset that the trainer is built with."""
+        if self.store.streamed or not self.is_training:
+            return rows
+        examples, self.counts = self.cached_examples(rows, training=True)
+        if len(examples) == 0:
+            raise Failure(
+                "bad_data", f"none of the {len(rows)} rows has a token to learn from within max_length; raise it"
+            )
+        return examples
+
+    def stream_preparer(self) -> stream.Prepare:
+        """The function that turns a window of streamed records into examples."""
+        processor = copy.deepcopy(self.processor)  # a tokenizer cannot serve two threads
+
+        def prepare(records: list[Record], _: list[int]) -> tuple[list[Record], list[int]]:
+            examples, counts = self.tokenize(in_memory(records), processor, training=True)
+            if self.counts is None:
+                self.counts = counts
+            return list(examples), []
+
+        return prepare
+
+    def make_feed(self) -> Feed | None:
+        """The stand-in for the trainer's data loader. None where the trainer's own will do."""
+        if not self.store.streamed:
+            return None
+        prepare = self.stream_preparer()
+        steps_per_epoch = stream.plan_epochs(self.store, prepare, self.args, rows_a_step=self.global_batch_size)
+        opened = stream.open_for_training(self.store, prepare, self.args, is_shared=False)
+        self.examples = opened.examples
+
+        def batches() -> Iterator[Any]:
+            while True:
+                yield self.trainer.data_collator(opened.take(self.args.per_device_train_batch_size))
+
+        return Feed(batches(), lambda: opened.state, steps_per_epoch)
+
+    # Building the trainer.
+
+    def build(self) -> None:
+        rows = self.read_inputs()
+        has_adapter = self.settings["lora"] is not None
+        if has_adapter or (self.needs_original and self.is_training):
+            model = self.loader.load(None)
+        else:
+            model = self.loader.load(self.checkpoint)
+        self.trainer = self.make_trainer(self._trainer_class_with_hooks(), model, rows)
+        self._add_user_parts()
+        if self.is_training:
+            self._prepare_training()
+        elif has_adapter and self.checkpoint:
+            adapters.load_weights(self.trainer.model, self.checkpoint)
+
+    def read_inputs(self) -> Any:
+        """Reads all but the model's weights. Returns the rows that the trainer is built with."""
+        rows = self.first_rows()
+        if self.evaluates_here:
+            self.evaluation_sets = self.store.evaluation_rows()
+        if rows is None:
+            first_set = next(iter(self.evaluation_sets.values()))
+            rows = first_set.select([0])
+
+        self.with_images = "images" in rows.column_names
+        self.processor = self.fitting.tokenizer
+        if self.with_images:
+            self.processor = self.fitting.image_processor
+        self._layout = None
+        first_prompt = conformed.prompt_of(rows[0])
+        if first_prompt:
+            self._layout = layouts.layout_of(first_prompt)
+
+        self.settings = inherited_adapter.merged_settings(
+            self.settings, self.context, self.adapter_type, self.model_options, with_images=self.with_images
+        )
+        self.loader = ModelLoader(
+            context=self.context,
+            args=self.args,
+            settings=self.settings,
+            processor=self.processor,
+            adapter_type=self.adapter_type,
+            task_options=self.model_options(),
+            placement=self.placement,
+            with_images=self.with_images,
+            is_training=self.is_training,
+        )
+        return rows
+
+    def _claim_gpus(self, gpus_per_node: int) -> Json:
+        is_evaluation_job = self.context.attempt == 0
+        if not is_evaluation_job:
+            return {}
+        settings = self.settings | {"dtype": chosen_dtype(self.settings, self.spec)}
+        in_half = any(devices.precision(self.spec.training, self.on_gpu).values())
+        return spreading.claim_gpus(self.context, settings, self.checkpoint, gpus_per_node, computes_in_half=in_half)
+
+    def _trainer_class_with_hooks(self) -> Any:
+        trainer_class = user_parts.trainer_class(self.spec.trainer, self.trainer_class)
+        if not self.trainer_prepares_rows:
+            return with_mixins(trainer_class, TrainerHooks, *self.trainer_mixins)
+
+        def prepare_once(trainer: Any, rows: Any, *_: Any) -> Any:
+            self.trainer = trainer  # TRL asks before it is built
+            return self.training_set(rows)
+
+        # The class's own method stays within reach, as `prepare_rows`.
+        compat.require(trainer_class, "_prepare_dataset")
+        own_preparation = inspect.getattr_static(trainer_class, "_prepare_dataset")
+        return with_mixins(trainer_class, TrainerHooks, _prepare_dataset=prepare_once, prepare_rows=own_preparation)
+
+    def _add_user_parts(self) -> None:
+        parts = self.spec.trainer
+        if parts.get("collator"):
+            compat.replace(self.trainer, "data_collator", user_parts.collator(parts, self.processor))
+        if not self.is_training:
+            return
+        if parts.get("loss"):
+            self.use_loss(user_parts.loss_function(parts))
+        for callback in user_parts.callbacks(parts):
+            self.trainer.add_callback(callback)
+
+    def _prepare_training(self) -> None:
+        precision.keep_master_weights(self.trainer.model, self.args)
+        self.examples = self.trainer.train_dataset
+        self.feed = self.make_feed()
+        if self.feed:  # which goes on from its own state
+            compat.replace(self.args, "ignore_data_skip", True)
+
+    # For the tasks, the callback and the evaluation to use.
 
     @property
     def tokenizer(self) -> Any:
         return models.tokenizer_of(self.processor)
+
+    @functools.cached_property
+    def private_processor(self) -> Any:
+        """A copy to work with. A tokenizer remembers how it last padded and truncated, and would save that."""
+        return copy.deepcopy(self.processor)
 
     @property
     def drops_long_rows(self) -> bool:
@@ -124,16 +292,22 @@ class Task:
 
     @property
     def evaluates_here(self) -> bool:
+        """Whether this job scores the evaluation sets."""
         rule = self.spec.evaluating
-        return (
-            rule is not None
-            and bool(rule.metrics)
-            and not (self.is_training and rule.in_own_job and not self.spec.halving)
-        )
+        if rule is None or not rule.metrics:
+            return False
+        if self.is_training and rule.in_own_job:
+            return bool(self.spec.halving)  # whose rungs are evaluated inside training all the same
+        return True
+
+    @property
+    def global_batch_size(self) -> int:
+        args = self.args
+        return int(args.per_device_train_batch_size * args.gradient_accumulation_steps * self.context.world_size)
 
     @property
     def scoring_batch_size(self) -> int:
-        """By default no larger than training's, which is known to fit."""
+        """The user's evaluation batch size, else one no larger than training's, which is known to fit."""
         given = self.spec.training
         if given.get("per_device_eval_batch_size"):
             return int(given["per_device_eval_batch_size"])
@@ -146,238 +320,76 @@ class Task:
     @property
     def has_own_preparation(self) -> bool:
         """Whether the user's trainer class tokenizes the rows itself."""
-        return self.trainer.prepare_rows.__func__ is not self.trainer_class._prepare_dataset
+        return self.trainer.prepare_rows.__func__ is not compat.get(self.trainer_class, "_prepare_dataset")
+
+    @property
+    def merge_if_asked_for(self) -> Callable[[Path], None] | None:
+        """The function that merges a checkpoint's adapter, if the run has model.merge_lora."""
+        if not self.settings["merge_lora"]:
+            return None
+        return self.loader.merge
+
+    def adapter_for(self, model: Any) -> tuple[Any, Json]:
+        """The model, and the trainer's argument that gives it an adapter."""
+        model, adapter_config = self.loader.prepare_adapter(model, self.checkpoint)
+        if adapter_config is None:
+            return model, {}
+        return model, {"peft_config": adapter_config}
 
     def tokenizer_for(self, processor: Any) -> JobTokenizer:
         return JobTokenizer(processor, self.fitting.chat_template)
 
     def describe_prompt(self, record: Record) -> str:
         tokenizer = JobTokenizer(self.private_processor)
-        return samples.of_prompt(encode_prompt(record, tokenizer, self.template_options), tokenizer, self.spec.task)
+        ids = encode_prompt(record, tokenizer, self.template_options)
+        return samples.of_prompt(ids, tokenizer, self.spec.task)
 
-    def read_inputs(self) -> Any:
-        """All but the model's weights. Returns the rows that the trainer is built with."""
-        rows = self.first_rows()
-        self.sets = self.store.evaluation_rows() if self.evaluates_here else {}
-        rows = rows if rows is not None else next(iter(self.sets.values())).select([0])
-        self.with_images = "images" in rows.column_names
-        self.processor = self.fitting.image_processor if self.with_images else self.fitting.tokenizer
-        first_prompt = conformed.prompt_of(rows[0])
-        self.layout = layouts.layout_of(first_prompt) if first_prompt else None
-        self.settings = inherited_adapter.merged_settings(
-            self.settings, self.context, self.adapter_type, self.model_options, with_images=self.with_images
+    def cached_examples(self, rows: Any, *, training: bool) -> tuple[Any, RowCounts | None]:
+        """The result of `tokenize`, which one rank works out once in a run."""
+        shaping = {name: self.spec.training.get(name) for name in _ARGUMENTS_THAT_SHAPE_TOKENS}
+        users_trainer = None
+        if self.spec.trainer.get("class"):
+            users_trainer = [self.spec.trainer["class"], self.spec.code.snapshot]
+        inputs = [training, shaping, self.spec.model, self.drops_long_rows, users_trainer]
+        return self.store.cached_examples(
+            rows, inputs, lambda: self.tokenize(rows, self.private_processor, training=training)
         )
-        return rows
 
-    def build(self) -> None:
-        rows = self.read_inputs()
-        from_original = self.settings["lora"] is not None or (self.needs_original and self.is_training)
-        model = self.load_model(None if from_original else self.checkpoint)
-        self.trainer = self.make_trainer(self._trainer_class(), model, rows)
-        self._take_own_parts()
-        if not self.is_training:
-            if self.checkpoint and self.settings["lora"] is not None:
-                adapters.load_weights(self.trainer.model, self.checkpoint)
-            return
-        precision.keep_master_weights(self.trainer.model, self.args)
-        self.examples = self.trainer.train_dataset
-        self.feed = self.make_feed()
-        if self.feed:  # which goes on from its own state
-            self.args.ignore_data_skip = True
-
-    def first_rows(self) -> Any:
-        """The training rows or, where they are not all needed, a sample. None if an evaluation set will do."""
-        if self.is_training and not self.store.streamed:
-            return self.store.training_rows()
-        return None if self.evaluates_here and not self.is_training else self.store.training_sample()
-
-    def training_set(self, rows: Any) -> Any:
-        if self.store.streamed or not self.is_training:
-            return rows
-        examples, self.counts = self.tokens(rows, training=True)
-        if not len(examples):
-            raise Failure(
-                "bad_data", f"none of the {len(rows)} rows has a token to learn from within max_length; raise it"
-            )
-        return examples
-
-    def tokens(self, rows: Any, *, training: bool) -> tuple[Any, Json]:
-        shaping = {name: self.spec.training.get(name) for name in _SHAPING_THE_TOKENS.split()}
-        own_class = self.spec.trainer.get("class") and [self.spec.trainer["class"], self.spec.code.snapshot]
-        inputs = [training, shaping, self.spec.model, self.drops_long_rows, own_class]
-        return self.store.tokens(rows, inputs, lambda: self.tokenize(rows, self.private_processor, training=training))
-
-    def mapped(self, rows: Any, function: Callable[[Any], Json], **options: Any) -> Any:
-        """Rows with the function's columns in place of their own. Hashing the function would take seconds."""
+    def map_rows(self, rows: Any, function: Callable[[Any], Json], **options: Any) -> Any:
+        """The rows with the function's columns in place of their own."""
         return rows.map(
             function,
             remove_columns=rows.column_names,
-            new_fingerprint=os.urandom(8).hex(),
+            new_fingerprint=os.urandom(8).hex(),  # hashing the function would take seconds
             num_proc=getattr(self.args, "dataset_num_proc", None),
             **options,
         )
 
-    @functools.cached_property
-    def private_processor(self) -> Any:
-        """A tokenizer remembers how it last padded and truncated, and would save that with the model."""
-        return copy.deepcopy(self.processor)
-
-    def stream_preparer(self) -> stream.Prepare:
-        processor = copy.deepcopy(self.processor)  # a tokenizer cannot serve two threads
-
-        def prepare(records: list[Record], _: list[int]) -> tuple[list[Record], list[int]]:
-            examples, counts = self.tokenize(in_memory(records), processor, training=True)
-            self.counts = self.counts or counts
-            return list(examples), []
-
-        return prepare
-
-    def open_stream(self, *, is_shared: bool, rows_a_step: float) -> tuple[stream.Stream, float | None]:
-        """Also gives the steps of an epoch, if anything depends on them: counting takes a pass over the data."""
-        args, context, prepare = self.args, self.context, self.stream_preparer()
-        intervals = [self.spec.saving.every, self.spec.evaluating and self.spec.evaluating.every]
-        steps_per_epoch = None
-        if args.max_steps <= 0 or any(each and each.epoch for each in intervals):
-            inputs = [self.spec.model, self.spec.training.get("max_length"), self.spec.training.get("packing")]
-            steps_per_epoch = (
-                self.store.cached("count", inputs, lambda: stream.count_examples(self.store, prepare)) / rows_a_step
-            )
-            args.max_steps = (
-                args.max_steps if args.max_steps > 0 else max(1, math.ceil(args.num_train_epochs * steps_per_epoch))
-            )
-        share = (0, 1) if is_shared else (context.rank, context.world_size)
-        seed = args.seed if args.data_seed is None else args.data_seed
-        opened = stream.Stream(self.store, prepare, seed, *share, feed.saved_state(context, is_shared=is_shared))
-        self.examples = opened.examples
-        return opened, steps_per_epoch
-
-    @property
-    def global_batch_size(self) -> int:
-        return int(
-            self.args.per_device_train_batch_size * self.args.gradient_accumulation_steps * self.context.world_size
-        )
-
-    def make_feed(self) -> Feed | None:
-        if not self.store.streamed:
-            return None
-        opened, steps_per_epoch = self.open_stream(is_shared=False, rows_a_step=self.global_batch_size)
-        batches = iter(lambda: self.trainer.data_collator(opened.take(self.args.per_device_train_batch_size)), None)
-        return Feed(batches, lambda: opened.state, steps_per_epoch)
-
-    def load_model(self, checkpoint: Path | None) -> Any:
-        transformers.set_seed(self.args.seed)  # for weights that the model's files lack
-        frozen = self.settings["lora"] is not None
-        dtype = precision.loading_dtype(self.args, self._chosen_dtype, frozen=frozen, is_training=self.is_training)
-        if self._uses_unsloth and checkpoint is None:
-            model = with_unsloth.load_model(self.settings, dtype, getattr(self.args, "max_length", None))
-            return models.with_room_for(model, self.tokenizer)
-        with fsdp.loading_on_every_rank():
-            return self._load(self.settings, checkpoint, self.tokenizer, dtype, **self.placement)
-
-    def adapter_for(self, model: Any) -> tuple[Any, Json]:
-        """The model, and the trainer's argument that gives it an adapter."""
-        if self.settings["lora"] is None:
-            return model, {}
-        if self.checkpoint and not self._uses_unsloth:
-            return model, {"peft_config": adapters.saved_config(self.checkpoint)}
-        lora = adapters.arguments_for(model, self.settings, self.tokenizer)
-        if self._uses_unsloth:
-            return with_unsloth.with_adapter(model, lora, self.args.seed), {}
-        return model, {"peft_config": adapters.new_config(lora, self.adapter_type, models.commit_of(self.settings))}
-
     def add_to_model(self, folder: Path) -> None:
-        """What those who open a checkpoint need, beside what the trainer has saved. Call on one rank."""
+        """Adds to a checkpoint what its users need, beside what the trainer has saved. Call on one rank."""
         model = self.trainer.model
+        end_token_ids = []
+        if model.can_generate():
+            end_token_ids = models.end_token_ids(model, self.tokenizer)
         trained = TrainedWith(
-            layout=self.layout,
+            layout=self._layout,
             system_prompt=self.spec.data.get("system_prompt"),
-            max_length=getattr(self, "max_length", None),
+            max_length=self.input_limit,
             generation=self.generation_defaults(),
             labels=self.store.labels,
-            end_token_ids=models.end_token_ids(model, self.tokenizer) if model.can_generate() else [],
+            end_token_ids=end_token_ids,
             config=self.settings.get("config") or {},
         )
         files.write_json(folder / trained_with.FILE, trained)
-        precision.declare_dtype(folder, self._chosen_dtype)
-
-    def merge(self, folder: Path, draft: Path | None = None) -> None:
-        """Writes the whole model beside a checkpoint's adapter. Call on one rank."""
-        settings = self.settings | {"quantization": None, "attn_implementation": None}
-        load = functools.partial(self._load, settings, None, dtype=self._chosen_dtype or "auto")
-        with heartbeats.while_busy(self.context.journal.pulse):
-            adapters.merge(folder, load, self.processor, folder / checkpoints.MERGED, draft)
-
-    @property
-    def _uses_unsloth(self) -> bool:
-        return bool(self.settings["unsloth"]) and self.is_training
-
-    @property
-    def _loading_options(self) -> Json:
-        return self.spec.training.get("model_init_kwargs") or {}
-
-    @property
-    def _chosen_dtype(self) -> str | None:
-        chosen: str | None = self.settings["dtype"] or self._loading_options.get("dtype")
-        return chosen
-
-    def _claim_gpus(self, gpus_per_node: int) -> Json:
-        if self.context.attempt:  # only an evaluation job has none
-            return {}
-        settings = self.settings | {"dtype": self._chosen_dtype}
-        in_half = any(devices.precision(self.spec.training, self.on_gpu).values())
-        return spreading.claim_gpus(self.context, settings, self.checkpoint, gpus_per_node, computes_in_half=in_half)
-
-    def _load(self, settings: Json, checkpoint: Path | None, tokenizer: Any, dtype: str, **placement: Any) -> Any:
-        usual = "AutoModelForImageTextToText" if self.with_images else adapters.AUTO_CLASSES[self.adapter_type]
-        options = self.model_options() | self._loading_options | {"dtype": dtype} | placement
-        kind = models.model_class(settings["class"] or usual)
-        report = self.loading if self.spec.mode == "smoke" else None
-        return models.load_model(kind, settings, checkpoint, tokenizer, options, report)
-
-    def _trainer_class(self) -> Any:
-        name = self.spec.trainer.get("class")
-        kind = references.load(name) if name else self.trainer_class
-        if not (inspect.isclass(kind) and issubclass(kind, self.trainer_class)):
-            raise Failure("config_mismatch", f"trainer.class must be a subclass of {self.trainer_class.__name__}")
-        if not self.trainer_prepares_rows:
-            return with_mixins(kind, TrainerHooks, *self.trainer_mixins)
-
-        def prepare_once(trainer: Any, rows: Any, *_: Any) -> Any:
-            self.trainer = trainer  # TRL asks before it is built
-            return self.training_set(rows)
-
-        compat.require(kind, "_prepare_dataset")
-        own_preparation = inspect.getattr_static(kind, "_prepare_dataset")
-        return with_mixins(kind, TrainerHooks, _prepare_dataset=prepare_once, prepare_rows=own_preparation)
-
-    def _take_own_parts(self) -> None:
-        own = self.spec.trainer
-        if own.get("collator"):
-            collator = references.load(own["collator"])
-            is_class: bool = inspect.isclass(collator)
-            self.trainer.data_collator = collator(self.processor) if is_class else collator
-        if own.get("loss") and self.is_training:
-            self.use_loss(references.load(own["loss"]))
-        for entry in own.get("callbacks", []) if self.is_training else []:
-            callback = references.load(entry["name"], "callbacks")
-            options = {name: value for name, value in entry.items() if name != "name"}
-            self.trainer.add_callback(callback(**options) if callable(callback) else callback)
+        precision.declare_dtype(folder, chosen_dtype(self.settings, self.spec))
 
 
 def example_in(batch: Json, row: int, has_loss: Any) -> Example:
     """One row of what the collator has made, without its padding."""
     ids = batch["input_ids"][row]
     labels = ids.masked_fill(~has_loss[row].bool(), IGNORED)
-    is_real = batch["attention_mask"][row].bool() if "attention_mask" in batch else slice(None)
-    return Example(ids[is_real].tolist(), labels[is_real].tolist())
-
-
-def lengths(examples: Any, column: str) -> Any:
-    return pyarrow.compute.list_value_length(examples.with_format("arrow")[:][column]).to_numpy()
-
-
-def measure_tokens(logits: Any, labels: Any) -> Json:
-    """Weighted by tokens. Trainer's eval_loss averages batches, and so changes with their size and the ranks."""
-    by_row = zip(logits, labels, strict=True)  # to bound the fp32 copy
-    loss = sum(float(torch.nn.functional.cross_entropy(row.float(), wanted, reduction="sum")) for row, wanted in by_row)
-    return {"loss": loss, "right": int((logits.argmax(-1) == labels).sum()), "count": int((labels != IGNORED).sum())}
+    if "attention_mask" in batch:
+        is_real = batch["attention_mask"][row].bool()
+        ids = ids[is_real]
+        labels = labels[is_real]
+    return Example(ids.tolist(), labels.tolist())

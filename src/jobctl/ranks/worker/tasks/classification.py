@@ -11,37 +11,54 @@ from jobctl.core.data.labels import LabelSet
 from jobctl.core.examples import samples
 from jobctl.core.store.files import Json
 from jobctl.ranks.worker import models
+from jobctl.ranks.worker.evaluation.totals import Totals
 from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.tasks.plain_trainer import PlainTrainerTask, truncated
 
 
 class Classification(PlainTrainerTask):
-    config_class, trainer_class = TrainingArguments, Trainer
+    config_class = TrainingArguments
+    trainer_class = Trainer
     adapter_type = "SEQ_CLS"
 
     def first_rows(self) -> Any:
-        self.store.labels = self.store.labels or self.store.cached("labels", [], self._find_labels)
+        if not self.store.labels:
+            self.store.labels = self.store.cached("labels", [], self._find_labels)
         return super().first_rows()
 
     def _find_labels(self) -> list[str]:
-        """Of all rows, those held out too. A model that knows these labels keeps their order, and so its head."""
+        """The data's labels, in the order of the model's outputs."""
+        labels = self._labels_in_data()
+        if len(labels) < 2:
+            raise Failure("bad_data", f"the training data needs two labels or more, and has: {', '.join(labels)}")
+        # A model that knows these labels keeps their order, and so its head.
+        models_order = [label.lower() for label in self._labels_of_model()]
+        by_lower_case = {label.lower(): label for label in labels}
+        if len(by_lower_case) == len(labels) and sorted(by_lower_case) == sorted(models_order):
+            return [by_lower_case[label] for label in models_order]
+        if all(label.lstrip("-").isdecimal() for label in labels):
+            return sorted(labels, key=int)
+        return sorted(labels)
+
+    def _labels_in_data(self) -> set[str]:
+        """The labels of all training rows, those that are held out too."""
         seen = LabelSet()
         for source in self.store.spec.train_data:
             recipe = self.store.recipe(source, evaluating=False)
-            for raw in self.store.raw(source):
+            for raw in self.store.raw_records(source):
                 record = recipe.apply(*raw)
                 if record:
                     seen.add(record["label"], raw.where)
-        found = set(seen.first_seen_at)
-        if len(found) < 2:
-            raise Failure("bad_data", f"the training data needs two labels or more, and has: {', '.join(found)}")
-        options = {key: self.settings[key] for key in ("revision", "trust_remote_code")}
-        config, _ = PreTrainedConfig.get_config_dict(self.settings["name"], **options)
-        theirs = [name for _, name in sorted((int(index), name) for index, name in config.get("id2label", {}).items())]
-        by_case = {label.lower(): label for label in found}
-        if len(by_case) == len(found) and sorted(by_case) == sorted(name.lower() for name in theirs):
-            return [by_case[name.lower()] for name in theirs]
-        return sorted(found, key=int if all(label.lstrip("-").isdecimal() for label in found) else str)
+        return set(seen.first_seen_at)
+
+    def _labels_of_model(self) -> list[str]:
+        config, _ = PreTrainedConfig.get_config_dict(
+            self.settings["name"],
+            revision=self.settings["revision"],
+            trust_remote_code=self.settings["trust_remote_code"],
+        )
+        by_index = config.get("id2label", {})
+        return [by_index[index] for index in sorted(by_index, key=int)]
 
     def model_options(self) -> Json:
         return models.classifier_options(self.store.labels or [])
@@ -51,22 +68,24 @@ class Classification(PlainTrainerTask):
         return collator
 
     def encode(self, rows: Json, tokenizer: Any) -> tuple[Json, list[bool]]:
-        inputs, long = truncated(tokenizer, self.max_length, rows["text"], rows.get("text_pair"))
+        inputs, long = truncated(tokenizer, self.input_limit, rows["text"], rows.get("text_pair"))
         numbers = self.model_options()["label2id"]
         return inputs | {"labels": [numbers[label] for label in rows["label"]]}, long
 
-    def measure(self, model: Any, batch: Any) -> Json:
+    def measure(self, model: Any, batch: Any) -> Totals:
         labels = batch.pop("labels")
         logits = model(**batch).logits.float()
-        found, names = logits.argmax(-1), self.store.labels or []
-        return {
-            "loss": float(torch.nn.functional.cross_entropy(logits, labels, reduction="sum")),
-            "right": int((found == labels).sum()),
-            "count": len(labels),
-            "predictions": [names[index] for index in found.tolist()],
-            "references": [names[index] for index in labels.tolist()],
-        }
+        predicted = logits.argmax(-1)
+        names = self.store.labels or []
+        return Totals(
+            loss=float(torch.nn.functional.cross_entropy(logits, labels, reduction="sum")),
+            right=int((predicted == labels).sum()),
+            count=len(labels),
+            predicted_labels=[names[index] for index in predicted.tolist()],
+            true_labels=[names[index] for index in labels.tolist()],
+        )
 
     def describe(self, example: Record) -> str:
-        label = (self.store.labels or [])[example["labels"]]
-        return samples.of_target(self.tokenizer_for(self.processor).decode(example["input_ids"]), label)
+        names = self.store.labels or []
+        text = self.tokenizer_for(self.processor).decode(example["input_ids"])
+        return samples.of_target(text, names[example["labels"]])

@@ -1,36 +1,41 @@
 """Direct preference optimisation with TRL's DPOTrainer."""
 
 import copy
+import math
 from typing import Any
 
 import datasets
+import pyarrow.compute
 from trl import DPOConfig, DPOTrainer
 
 from jobctl.core.data import Record
 from jobctl.core.examples import encoding, samples
 from jobctl.core.store.files import Json
 from jobctl.ranks.worker import compat
-from jobctl.ranks.worker.tasks.base import Task, example_in, lengths
+from jobctl.ranks.worker.evaluation.totals import Totals
+from jobctl.ranks.worker.health import RowCounts
+from jobctl.ranks.worker.tasks.base import Task, example_in
 
 
 class Dpo(Task):
-    config_class, trainer_class = DPOConfig, DPOTrainer
+    config_class = DPOConfig
+    trainer_class = DPOTrainer
     trainer_prepares_rows = True
 
     @property
-    def needs_original(self) -> bool:  # type: ignore[override]
-        """TRL then takes the reference's scores from the model itself, as it is built."""
+    def needs_original(self) -> bool:
+        # TRL then takes the reference's scores from the model itself, as it is built.
         return bool(self.args.precompute_ref_log_probs)
 
     def own_arguments(self) -> Json:
-        return {} if self.is_training else {"precompute_ref_log_probs": False}
+        if self.is_training:
+            return {}
+        return {"precompute_ref_log_probs": False}
 
-    def make_trainer(self, kind: Any, model: Any, rows: Any) -> Any:
-        # Left to itself, TRL would take the checkpoint that a restart loads as the reference.
-        does_without = self.settings["lora"] is not None or (self.needs_original and not self.evaluates_here)
-        reference = None if does_without else self.load_model(None)
+    def make_trainer(self, trainer_class: Any, model: Any, rows: Any) -> Any:
+        reference = self._load_reference()
         model, adapter = self.adapter_for(model)
-        return kind(
+        return trainer_class(
             model=model,
             ref_model=reference,
             args=self.args,
@@ -39,43 +44,69 @@ class Dpo(Task):
             **adapter,
         )
 
+    def _load_reference(self) -> Any:
+        """None if TRL needs none. Left to itself, it would take the checkpoint that a restart loads."""
+        if self.settings["lora"] is not None:  # the model without its adapter is the reference
+            return None
+        if self.needs_original and not self.evaluates_here:  # all its scores are computed beforehand
+            return None
+        return self.loader.load(None)
+
     def use_loss(self, function: Any) -> None:
         self.trainer.own_loss = function
 
-    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, Json]:
-        limit = self.args.max_length or float("inf")
+    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, RowCounts]:
+        limit = self.args.max_length or math.inf
         examples = self._encoded(rows, processor)
-        prompt, chosen, rejected = (lengths(examples, column) for column in encoding.Pair._fields)
-        long = prompt + chosen.clip(rejected) > limit
-        lost = long if self.drops_long_rows else (prompt >= limit) & (self.args.truncation_mode == "keep_start")
-        return examples.select((~lost).nonzero()[0]), {
-            "rows": len(rows),
-            "long": int(long.sum()),
-            "kept": int((~lost).sum()),
-        }
+        prompt_lengths, chosen_lengths, rejected_lengths = (
+            _lengths(examples, column) for column in encoding.Pair._fields
+        )
+        longer_answer_lengths = chosen_lengths.clip(min=rejected_lengths)
+        is_long = prompt_lengths + longer_answer_lengths > limit
+        if self.drops_long_rows:
+            is_lost = is_long
+        else:  # only where truncation would leave nothing of the answers
+            is_lost = (prompt_lengths >= limit) & (self.args.truncation_mode == "keep_start")
+        (kept_indices,) = (~is_lost).nonzero()
+        return examples.select(kept_indices), RowCounts(len(rows), long=int(is_long.sum()), kept=len(kept_indices))
 
     def _encoded(self, rows: Any, processor: Any) -> Any:
         if self.has_own_preparation:
-            whole = copy.copy(self.args)
-            whole.max_length = None
-            return self.trainer.prepare_rows(rows, processor, whole, "train").select_columns(encoding.Pair._fields)
+            args_without_limit = copy.copy(self.args)
+            compat.replace(args_without_limit, "max_length", None)
+            examples = self.trainer.prepare_rows(rows, processor, args_without_limit, "train")
+            return examples.select_columns(encoding.Pair._fields)
         tokenizer = self.tokenizer_for(processor)
         features = datasets.Features(dict.fromkeys(encoding.Pair._fields, datasets.List(datasets.Value("int32"))))
-        return self.mapped(rows, lambda row: encoding.encode_pair(dict(row), tokenizer)._asdict(), features=features)
+        return self.map_rows(rows, lambda row: encoding.encode_pair(dict(row), tokenizer)._asdict(), features=features)
 
-    def measure(self, model: Any, batch: Any) -> Json:
+    def measure(self, model: Any, batch: Any) -> Totals:
         """TRL's own loss and accuracy, on this rank's pairs alone."""
-        trainer, pairs = self.trainer, len(batch["input_ids"]) // 2
+        trainer = self.trainer
+        pairs = len(batch["input_ids"]) // 2
         with (
-            compat.replaced(trainer.accelerator, gather=lambda own: own, gather_for_metrics=lambda own: own),
+            compat.replaced(trainer.accelerator, gather=_not_gathered, gather_for_metrics=_not_gathered),
             compat.replaced(trainer, precompute_ref_logps=False, own_loss=None),
         ):
             loss = float(trainer.compute_loss(model, batch))
-        accuracy = trainer._metrics["eval"]["rewards/accuracies"][-1]
-        trainer._metrics["eval"].clear()
-        return {"loss": loss * pairs, "right": round(accuracy * pairs), "count": pairs}
+        logged = compat.get(trainer, "_metrics")["eval"]
+        if not logged.get("rewards/accuracies"):
+            raise compat.unsupported("DPOTrainer logs no rewards/accuracies")
+        accuracy = logged["rewards/accuracies"][-1]
+        logged.clear()
+        return Totals(loss=loss * pairs, right=round(accuracy * pairs), count=pairs)
 
     def describe(self, example: Record) -> str:
         batch = self.trainer.data_collator([example])
         examples = [example_in(batch, row, batch["completion_mask"]) for row in range(2)]
         return samples.of_pair(examples, self.tokenizer_for(self.processor))
+
+
+def _lengths(examples: Any, column: str) -> Any:
+    """The length of each row's list in the column, as a numpy array."""
+    table = examples.with_format("arrow")[:]
+    return pyarrow.compute.list_value_length(table[column]).to_numpy()
+
+
+def _not_gathered(tensor: Any) -> Any:
+    return tensor

@@ -19,29 +19,33 @@ from jobctl.ranks.worker.tasks.base import Task
 
 
 class Grpo(Task):
-    config_class, trainer_class = GRPOConfig, GRPOTrainer
+    config_class = GRPOConfig
+    trainer_class = GRPOTrainer
 
     def own_arguments(self) -> Json:
-        ours: Json = {"reward_weights": [each["weight"] for each in self.spec.rewards], "remove_unused_columns": False}
+        weights = [reward["weight"] for reward in self.spec.rewards]
+        arguments: Json = {"reward_weights": weights, "remove_unused_columns": False}
         if self.is_training:
-            return ours
-        # What would not divide among another number of ranks, or would load more than the model.
-        batches = {
+            return arguments
+        return arguments | {
+            # The user's batches might not divide among an evaluation's number of ranks.
             "num_generations": 2,
             "per_device_train_batch_size": 2,
             "generation_batch_size": None,
             "steps_per_generation": None,
+            # These would load more than the model.
+            "beta": 0.0,
+            "use_vllm": False,
         }
-        return ours | batches | {"beta": 0.0, "use_vllm": False}
 
-    def make_trainer(self, kind: Any, model: Any, rows: Any) -> Any:
+    def make_trainer(self, trainer_class: Any, model: Any, rows: Any) -> Any:
         prompts = self.args.generation_batch_size // self.args.num_generations
         if self.is_training and not self.store.streamed and len(rows) < prompts:
             raise Failure("bad_data", f"a generation batch takes {prompts} prompts, and the data has {len(rows)}")
         model, adapter = self.adapter_for(model)
-        rewards = [weighing.bind_reward(each) for each in self.spec.rewards]
+        rewards = [weighing.bind_reward(reward) for reward in self.spec.rewards]
         with self._own_reference():
-            return kind(
+            return trainer_class(
                 model=model,
                 reward_funcs=rewards,
                 args=self.args,
@@ -52,14 +56,17 @@ class Grpo(Task):
 
     @contextlib.contextmanager
     def _own_reference(self) -> Iterator[None]:
-        """TRL would take the reference from where the model came, which after a restart is the checkpoint."""
+        """A block in which TRL gets the run's original model as its reference.
+
+        TRL would take it from where the model came, which after a restart is the checkpoint.
+        """
         if not self.args.beta or self.settings["lora"] is not None:
             yield  # it needs none
             return
         loaded = []
 
         def load_reference(*_: Any, **__: Any) -> Any:
-            loaded.append(self.load_model(None))
+            loaded.append(self.loader.load(None))
             return loaded[-1]
 
         with compat.replaced(sys.modules[GRPOTrainer.__module__], create_model_from_path=load_reference):
@@ -71,41 +78,45 @@ class Grpo(Task):
         self.trainer.own_loss = function
 
     def on_resume(self) -> None:
-        """TRL's sampler draws each epoch's order from one generator, which it does not save."""
+        """Draws the earlier epochs' orders again. TRL's sampler takes all from one generator, and does not save it."""
         sampler = self.trainer.sampler
         if self.feed or not self.args.shuffle_dataset:
             return
         compat.require(sampler, "num_samples", "generator")
-        for _ in range(int(self.trainer.state.epoch + 1e-9)):
+        finished_epochs = int(self.trainer.state.epoch + 1e-9)
+        for _ in range(finished_epochs):
             torch.randperm(sampler.num_samples, generator=sampler.generator)
 
     def stream_preparer(self) -> stream.Prepare:
         return lambda records, _: (records, [])
 
     def make_feed(self) -> Feed | None:
-        """Laid out as TRL's sampler would: each prompt's generations side by side, across the ranks."""
         if not self.store.streamed:
             return None
-        args, rank = self.args, self.context.rank
-        prompts, share = (
-            args.generation_batch_size // args.num_generations,
-            args.generation_batch_size // args.world_size,
-        )
-        uses = args.steps_per_generation * args.num_iterations
-        opened, steps_per_epoch = self.open_stream(
-            is_shared=True, rows_a_step=prompts * args.gradient_accumulation_steps / uses
-        )
+        args = self.args
+        prompts = args.generation_batch_size // args.num_generations
+        uses = args.steps_per_generation * args.num_iterations  # micro-batches that train on one generation batch
+        prepare = self.stream_preparer()
+        rows_a_step = prompts * args.gradient_accumulation_steps / uses
+        steps_per_epoch = stream.plan_epochs(self.store, prepare, args, rows_a_step)
+        opened = stream.open_for_training(self.store, prepare, args, is_shared=True)
+        self.examples = opened.examples
         compat.replace(self.trainer, "_step", self.context.resumed_step * args.gradient_accumulation_steps)
+        return Feed(self._batches(opened, prompts, uses), lambda: opened.state, steps_per_epoch, is_shared=True)
 
-        def batches() -> Iterator[list[Record]]:
-            used = self.trainer._step % uses
-            while True:
-                rows = [row for row in opened.take(prompts) for _ in range(args.num_generations)]
-                for _ in range(used, uses):
-                    yield self.trainer.data_collator([dict(row) for row in rows[rank * share : (rank + 1) * share]])
-                used = 0
-
-        return Feed(batches(), lambda: opened.state, steps_per_epoch, is_shared=True)
+    def _batches(self, opened: stream.Stream, prompts: int, uses: int) -> Iterator[list[Record]]:
+        """Batches as TRL's sampler lays them out: each prompt's generations side by side, across the ranks."""
+        rows_a_rank = self.args.generation_batch_size // self.args.world_size
+        first_row = self.context.rank * rows_a_rank
+        used = compat.get(self.trainer, "_step") % uses
+        while True:
+            rows = []
+            for prompt in opened.take(prompts):
+                rows += [prompt] * self.args.num_generations
+            own_rows = rows[first_row : first_row + rows_a_rank]
+            for _ in range(used, uses):
+                yield self.trainer.data_collator([dict(row) for row in own_rows])
+            used = 0
 
     def generation_defaults(self) -> Json:
         return {"max_new_tokens": self.args.max_completion_length}

@@ -1,4 +1,4 @@
-"""What the tasks on transformers' own trainers share, since those leave tokenizing and adapters to the caller."""
+"""The base of the tasks on transformers' own trainers, which leave tokenizing and adapters to the caller."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +9,15 @@ from jobctl.core.examples import encoding
 from jobctl.core.examples.encoding import IGNORED
 from jobctl.core.store.files import Json
 from jobctl.ranks.worker import adapters, compat
+from jobctl.ranks.worker.health import RowCounts
 from jobctl.ranks.worker.tasks.base import Task
 
 
 class WeightedByLabels:
-    """Mixed in before a Trainer. A mean of the micro-batches' means would change with how a step is divided."""
+    """A Trainer's mixin that weights each micro-batch's loss by its labels.
+
+    A mean of the micro-batches' means would change with how a step is divided.
+    """
 
     accelerator: Any
     compute_loss_func: Any
@@ -23,9 +27,9 @@ class WeightedByLabels:
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, items = super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
         if batches and all("labels" in batch for batch in batches):
-            own = torch.stack([_count_labels(batch) for batch in batches]).sum().to(self.accelerator.device)
-            counts = self.accelerator.gather(own.reshape(1))
-            self._mean_labels = counts.sum() / (len(counts) * len(batches))
+            own_count = torch.stack([_count_labels(batch) for batch in batches]).sum().to(self.accelerator.device)
+            counts_by_rank = self.accelerator.gather(own_count.reshape(1))
+            self._mean_labels = counts_by_rank.sum() / (len(counts_by_rank) * len(batches))
         return batches, items
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -51,15 +55,16 @@ class PlainTrainerTask(Task):
         raise NotImplementedError
 
     @property
-    def max_length(self) -> int:
+    def input_limit(self) -> int:
         return encoding.encoder_limit(self.spec.training.get("max_length"), self.tokenizer.model_max_length)
 
-    def make_trainer(self, kind: Any, model: Any, rows: Any) -> Any:
+    def make_trainer(self, trainer_class: Any, model: Any, rows: Any) -> Any:
         model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         collator = self.collator(model)
-        model, adapter = self.adapter_for(model)
-        model = adapters.applied(model, adapter["peft_config"]) if adapter else model
-        trainer = kind(
+        model, adapter_config = self.loader.prepare_adapter(model, self.checkpoint)
+        if adapter_config is not None:
+            model = adapters.with_new_adapter(model, adapter_config)
+        trainer = trainer_class(
             model=model,
             args=self.args,
             train_dataset=self.training_set(rows),
@@ -71,21 +76,24 @@ class PlainTrainerTask(Task):
         compat.replace(trainer, "model_accepts_loss_kwargs", False)
         return trainer
 
-    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, Json]:
+    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, RowCounts]:
         def encode(batch: Json) -> Json:
             inputs, long = self.encode(batch, processor)
             return {**inputs, "long": long}
 
-        examples = self.mapped(rows, encode, batched=True)
+        examples = self.map_rows(rows, encode, batched=True)
         long = examples["long"][:]
         examples = examples.remove_columns("long")
         if self.drops_long_rows:
             examples = examples.select([index for index, is_long in enumerate(long) if not is_long])
-        return examples, {"rows": len(rows), "long": sum(long), "kept": len(examples)}
+        return examples, RowCounts(len(rows), long=sum(long), kept=len(examples))
 
 
 def truncated(tokenizer: Any, limit: int, *texts: Any, **named: Any) -> tuple[Json, list[bool]]:
-    """The tokenizer truncates, since it knows which special tokens must stay."""
+    """The texts' tokens, cut to `limit`, and which texts were too long."""
     whole = tokenizer(*texts, verbose=False, **named)
     long = [len(ids) > limit for ids in whole["input_ids"]]
-    return dict(tokenizer(*texts, truncation=True, max_length=limit, **named) if any(long) else whole), long
+    if not any(long):
+        return dict(whole), long
+    # The tokenizer truncates, since it knows which special tokens must stay.
+    return dict(tokenizer(*texts, truncation=True, max_length=limit, **named)), long

@@ -27,22 +27,26 @@ class Pretrain(Sft):
 
         return prepare
 
-    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, Json]:
-        """For evaluation, where the last block may be short."""
+    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, None]:
+        """The blocks of an evaluation set, of which the last may be short. Training is always streamed."""
         blocks = self._blocks(self._joined(list(rows), processor))
-        return datasets.Dataset.from_dict({"input_ids": [block for block in blocks if len(block) > 1]}), {}
+        return datasets.Dataset.from_dict({"input_ids": [block for block in blocks if len(block) > 1]}), None
 
     def _joined(self, records: list[Record], tokenizer: Any) -> list[int]:
         if "input_ids" in records[0]:
             documents = [record["input_ids"] for record in records]
         else:
-            documents = tokenizer([record[self.args.dataset_text_field] for record in records], verbose=False)[
-                "input_ids"
-            ]
-        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        return [token for ids in documents for token in (ids if ids[-1:] == end else ids + end)]
+            texts = [record[self.args.dataset_text_field] for record in records]
+            documents = tokenizer(texts, verbose=False)["input_ids"]
+        end_id = tokenizer.eos_token_id
+        tokens = []
+        for ids in documents:
+            tokens += ids
+            if end_id is not None and ids[-1:] != [end_id]:
+                tokens.append(end_id)
+        return tokens
 
     def _blocks(self, tokens: list[int]) -> list[list[int]]:
-        """The last is what is left over, and may be empty."""
+        """Blocks of max_length. The last holds what is left over, and may be empty."""
         size = self.args.max_length
         return [tokens[start : start + size] for start in range(0, len(tokens) + 1, size)]

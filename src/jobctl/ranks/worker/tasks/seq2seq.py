@@ -8,51 +8,55 @@ from transformers import DataCollatorForSeq2Seq, GenerationConfig, Seq2SeqTraine
 from jobctl.core.data import Record
 from jobctl.core.examples import samples
 from jobctl.core.store.files import Json
+from jobctl.ranks.worker.evaluation.totals import Totals, token_totals
 from jobctl.ranks.worker.failure import Failure
-from jobctl.ranks.worker.tasks.base import measure_tokens
 from jobctl.ranks.worker.tasks.plain_trainer import PlainTrainerTask, truncated
 
 
 class Seq2Seq(PlainTrainerTask):
-    config_class, trainer_class = Seq2SeqTrainingArguments, Seq2SeqTrainer
+    config_class = Seq2SeqTrainingArguments
+    trainer_class = Seq2SeqTrainer
     adapter_type = "SEQ_2_SEQ_LM"
 
     def own_arguments(self) -> Json:
         return {"generation_config": None}  # the trainer would put it in place of the model's, start token and all
 
-    def make_trainer(self, kind: Any, model: Any, rows: Any) -> Any:
+    def make_trainer(self, trainer_class: Any, model: Any, rows: Any) -> Any:
         try:
-            if unknown := model.generation_config.update(**self._generation_config()):
+            unknown = model.generation_config.update(**self._generation_config())
+            if unknown:
                 raise ValueError(f"it has no {', '.join(unknown)}")
             model.generation_config.validate(strict=True)  # as the first save would
         except ValueError as error:
             raise Failure("config_mismatch", f"training.generation_config is refused: {error}") from error
-        return super().make_trainer(kind, model, rows)
+        return super().make_trainer(trainer_class, model, rows)
 
     def collator(self, model: Any) -> Callable[..., Any]:
         collator: Callable[..., Any] = DataCollatorForSeq2Seq(self.tokenizer, model)
         return collator
 
     def encode(self, rows: Json, tokenizer: Any) -> tuple[Json, list[bool]]:
-        limit, end = self.spec.training.get("max_target_length") or self.max_length, tokenizer.eos_token_id
-        inputs, long_inputs = truncated(tokenizer, self.max_length, rows["prompt"], return_token_type_ids=False)
-        targets, long_targets = truncated(tokenizer, limit, text_target=rows["completion"])
-        # Without an end token, which not every tokenizer adds, the model never learns to stop.
-        labels = [
-            ids if end is None or end in ids[-2:] or len(ids) == limit else [*ids, end] for ids in targets["input_ids"]
-        ]
-        return inputs | {"labels": labels}, [any(pair) for pair in zip(long_inputs, long_targets, strict=True)]
+        target_limit = self.spec.training.get("max_target_length") or self.input_limit
+        inputs, long_inputs = truncated(tokenizer, self.input_limit, rows["prompt"], return_token_type_ids=False)
+        targets, long_targets = truncated(tokenizer, target_limit, text_target=rows["completion"])
+        labels = [_with_end_token(ids, tokenizer.eos_token_id, target_limit) for ids in targets["input_ids"]]
+        long = [long_input or long_target for long_input, long_target in zip(long_inputs, long_targets, strict=True)]
+        return inputs | {"labels": labels}, long
 
-    def measure(self, model: Any, batch: Any) -> Json:
-        return measure_tokens(model(**batch, use_cache=False).logits, batch["labels"])
+    def measure(self, model: Any, batch: Any) -> Totals:
+        return token_totals(model(**batch, use_cache=False).logits, batch["labels"])
 
     def generation_defaults(self) -> Json:
-        given = {"max_length": self.args.generation_max_length, "num_beams": self.args.generation_num_beams}
-        settings = self._generation_config() | {name: value for name, value in given.items() if value}
-        limit = self.spec.training.get("max_target_length")
-        return settings | (
-            {"max_new_tokens": limit} if limit and not settings.keys() & {"max_length", "max_new_tokens"} else {}
-        )
+        settings = dict(self._generation_config())
+        if self.args.generation_max_length:
+            settings["max_length"] = self.args.generation_max_length
+        if self.args.generation_num_beams:
+            settings["num_beams"] = self.args.generation_num_beams
+        has_limit = "max_length" in settings or "max_new_tokens" in settings
+        target_limit = self.spec.training.get("max_target_length")
+        if target_limit and not has_limit:
+            settings["max_new_tokens"] = target_limit
+        return settings
 
     def describe(self, example: Record) -> str:
         decode = self.tokenizer_for(self.processor).decode
@@ -68,3 +72,10 @@ class Seq2Seq(PlainTrainerTask):
             for name, value in loaded.to_diff_dict().items()
             if name not in ("transformers_version", "_from_model_config")
         }
+
+
+def _with_end_token(ids: list[int], end_id: int | None, limit: int) -> list[int]:
+    """Not every tokenizer adds an end token to a target, and without one the model never learns to stop."""
+    if end_id is None or end_id in ids[-2:] or len(ids) == limit:
+        return ids
+    return [*ids, end_id]

@@ -10,7 +10,9 @@ from jobctl.core.data import Record
 from jobctl.core.examples import encoding, samples
 from jobctl.core.examples.encoding import IGNORED, LossRules
 from jobctl.core.store.files import Json
-from jobctl.ranks.worker.tasks.base import Task, example_in, measure_tokens
+from jobctl.ranks.worker.evaluation.totals import Totals, token_totals
+from jobctl.ranks.worker.health import RowCounts
+from jobctl.ranks.worker.tasks.base import Task, example_in
 
 _HAS_FUSED_HEAD = hasattr(sft_trainer, "add_fused_lm_head")  # the oldest TRL has none
 _IDS = datasets.List(datasets.Value("int32"))
@@ -20,24 +22,27 @@ _FEATURES = datasets.Features(
 
 
 class Sft(Task):
-    config_class, trainer_class = SFTConfig, SFTTrainer
+    config_class = SFTConfig
+    trainer_class = SFTTrainer
     trainer_prepares_rows = True
 
-    def make_trainer(self, kind: Any, model: Any, rows: Any) -> Any:
+    def make_trainer(self, trainer_class: Any, model: Any, rows: Any) -> Any:
         model, adapter = self.adapter_for(model)
-        return kind(model=model, args=self.args, train_dataset=rows, processing_class=self.processor, **adapter)
+        return trainer_class(
+            model=model, args=self.args, train_dataset=rows, processing_class=self.processor, **adapter
+        )
 
-    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, Json]:
+    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, RowCounts | None]:
         """jobctl makes the tokens and labels, as `plan` has shown them, and TRL packs and shuffles them."""
         args = self.args
         packs = training and args.packing
         if self.with_images or (args.dataset_kwargs or {}).get("skip_prepare_dataset"):
-            return rows, {}  # the collator does it all
+            return rows, None  # the collator does it all
         if self.has_own_preparation:
-            return self.trainer.prepare_rows(rows, processor, args, packs, None, "train"), {}
+            return self.trainer.prepare_rows(rows, processor, args, packs, None, "train"), None
         encoded = self._encoded(rows, processor, packs)
         kept = [index for index, is_kept in enumerate(encoded["is_kept"][:]) if is_kept]
-        counts = {"rows": len(rows), "long": sum(encoded["is_long"][:]), "kept": len(kept)}
+        counts = RowCounts(len(rows), long=sum(encoded["is_long"][:]), kept=len(kept))
         examples = encoded.select_columns(["input_ids", "labels"])
         if len(kept) < len(rows):
             examples = examples.select(kept)
@@ -49,8 +54,10 @@ class Sft(Task):
         tokenizer = self.tokenizer_for(processor)
         rules = LossRules.from_arguments(self.spec.training)
         drops_long_rows = self.drops_long_rows
-        splits = packs and self.args.packing_strategy != "bfd" and not drops_long_rows
-        limit = None if splits else self.args.max_length
+        limit = self.args.max_length
+        packing_splits_long_rows = packs and self.args.packing_strategy != "bfd"
+        if packing_splits_long_rows and not drops_long_rows:
+            limit = None
         truncation_mode = getattr(self.args, "truncation_mode", None)
 
         def encode(record: Record) -> Json:
@@ -61,16 +68,18 @@ class Sft(Task):
             is_kept = example.has_loss and not (is_long and drops_long_rows)
             return example._asdict() | {"is_long": is_long, "is_kept": is_kept}
 
-        return self.mapped(rows, encode, features=_FEATURES)
+        return self.map_rows(rows, encode, features=_FEATURES)
 
-    def measure(self, model: Any, batch: Any) -> Json:
+    def measure(self, model: Any, batch: Any) -> Totals:
         if _HAS_FUSED_HEAD:  # as in training, which never holds a batch's whole logits
-            found = model(**batch, fused_lm_head=True)
-            loss = -float(found.log_probs.double().sum())
-            return {"loss": loss, "right": int(found.is_top1.sum()), "count": int(found.label_mask.sum())}
+            output = model(**batch, fused_lm_head=True)
+            loss = -float(output.log_probs.double().sum())
+            return Totals(loss=loss, right=int(output.is_top1.sum()), count=int(output.label_mask.sum()))
         labels = batch.pop("labels")
-        return measure_tokens(model(**batch, use_cache=False).logits[:, :-1], labels[:, 1:])
+        logits = model(**batch, use_cache=False).logits
+        return token_totals(logits[:, :-1], labels[:, 1:])  # each position predicts the next token
 
     def describe(self, example: Record) -> str:
         batch = self.trainer.data_collator([dict(example)])
-        return samples.of_example(example_in(batch, 0, batch["labels"] != IGNORED), self.tokenizer_for(self.processor))
+        collated = example_in(batch, 0, has_loss=batch["labels"] != IGNORED)
+        return samples.of_example(collated, self.tokenizer_for(self.processor))

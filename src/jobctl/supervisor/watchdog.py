@@ -14,8 +14,8 @@ _Stacks = dict[int, list[str]]  # by rank, innermost call first
 _LONGEST_TICK_S = 5  # a longer gap means that we were suspended too
 _DUMP_PATIENCE_S = 5
 _IN_A_COLLECTIVE = re.compile(
-    r"torch/(distributed|autograd|cuda)/|deepspeed/comm/|accelerate/utils/operations|jobctl/session/agreement"
-    r"|jobctl/worker/ranks"
+    r"torch/(distributed|autograd|cuda)/|deepspeed/comm/|accelerate/utils/operations"
+    r"|jobctl/ranks/session/agreement|jobctl/ranks/worker/ranks"
 )
 _TIMEOUT_KEYS = {
     attempts.STARTING: "startup_timeout",

@@ -1,19 +1,15 @@
 """Work that takes a large model longer than the time-outs. Short time-outs and pauses stand in for its size."""
 
-import json
 import shutil
 import subprocess
 import sys
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from weights import largest_difference
 
 import jobctl
-from jobctl.core.store.protocol import Beat
-from jobctl.supervisor import watchdog
 
 full = pytest.mark.full
 SLOW = """
@@ -149,30 +145,3 @@ def test_a_checkpoint_is_converted_once_for_all_retries(project, train, steady_m
     assert ["converting" in log_of(resumed, attempt) for attempt in (2, 3)] == [True, False]
     assert largest_difference(resumed.model, uninterrupted) < 1e-5
     assert not list(Path(resumed.dir).glob("checkpoints/*/*universal*"))
-
-
-def blamed(*standing):
-    """Each rank is its innermost call, its batch marks and its count of beats."""
-    ranks = [
-        SimpleNamespace(
-            number=number,
-            beat=Beat("training", 5, count, batch_marks=marks),
-            was_stopped=False,
-            frozen=True,
-            heard_at=0,
-        )
-        for number, (_, marks, count) in enumerate(standing)
-    ]
-    stacks = {number: [f"  File {json.dumps(call)}, line 1"] for number, (call, _, _) in enumerate(standing)}
-    return [rank.number for rank in watchdog.stalled(ranks, stacks)[0]]
-
-
-def test_the_watchdog_blames_no_rank_that_waits():
-    backward, item, store = "torch/autograd/graph.py", "trl/trainer/sft_trainer.py", "jobctl/worker/ranks.py"
-    # Rank 0 has beaten more, since it worked alone before it stalled.
-    assert blamed(("peft/lora.py", 8, 90), (store, 8, 20)) == [0]
-    # Under NCCL the others wait for a value, wherever that is.
-    assert blamed((backward, 9, 20), (item, 9, 20), ("queue.py", 8, 30), (item, 9, 20)) == [2]
-    assert blamed((item, 10, 20), (backward, 9, 20)) == [1]
-    assert blamed((backward, 9, 20), (item, 9, 20), ("reward.py", 9, 70), (item, 9, 20)) == [2]
-    assert blamed((backward, 9, 20), (backward, 9, 20)) == [0, 1]

@@ -16,17 +16,6 @@ LOCAL_RANK = "JOBCTL_LOCAL_RANK"
 # torch's names for a rank's place. A process that is not itself a rank must not inherit them.
 TORCH_PLACE = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
 
-_FIELDS_OF_ONE_START = (
-    "attempt",
-    "eval_step",
-    "amendment",
-    "resume_from",
-    "resume_step",
-    "job_id",
-    "local_dir",
-    "code_dir",
-)
-
 
 @dataclass(frozen=True)
 class RankVariables:
@@ -92,8 +81,8 @@ def is_in_a_rank() -> bool:
 
 
 def without_inherited(env: Mapping[str, str]) -> dict[str, str]:
-    """`env` for new ranks. A run that a rank of another run submitted must not inherit that rank's place."""
-    inherited = {_variable_name(field) for field in _FIELDS_OF_ONE_START}
+    """`env` for new ranks. A run that a rank of another run submitted must inherit none of that rank's variables."""
+    inherited = {_variable_name(field.name) for field in dataclasses.fields(RankVariables)}
     return {name: value for name, value in env.items() if name not in inherited}
 
 

@@ -14,6 +14,7 @@ from rich.text import Text
 from jobctl.cli import output, tables, terminal_curves
 from jobctl.core.debug_log import passing_over
 from jobctl.core.units import counted, short_duration
+from jobctl.login.report.status import metric_names
 
 if TYPE_CHECKING:
     from jobctl import Watched
@@ -210,7 +211,7 @@ def _evaluations(run: "Watched", width: int) -> Table:
 
 def _metrics_that_fit(evaluations: "list[Evaluation]", ranking_metric: str | None, width: int) -> list[str]:
     """The metric that ranks, and then others as far as there is room."""
-    names = output.metric_names(evaluations)
+    names = metric_names(evaluations)
     names.sort(key=lambda name: not f"{name}/".startswith(f"{ranking_metric}/"))
     while len(names) > 1 and sum(max(len(name), _METRIC_COLUMNS) + 2 for name in names) > width:
         names.pop()

@@ -16,7 +16,6 @@ import click
 
 if TYPE_CHECKING:
     from jobctl import RunStatus
-    from jobctl.core.state.evaluating import Evaluation
     from jobctl.login.report.comparison import Compared
 
 # How GPU-hours were counted, by gpu_hours_source.
@@ -137,14 +136,6 @@ def figure(value: float | None) -> str | None:
 def score(value: float | None) -> str:
     """A metric's value to four digits. NaN is stored as None."""
     return figure(value) or "nan"
-
-
-def metric_names(evaluations: "list[Evaluation]") -> list[str]:
-    """The evaluations' metrics, in the order in which they first appear."""
-    metrics: dict[str, float | None] = {}
-    for evaluation in evaluations:
-        metrics.update(evaluation.metrics)
-    return list(metrics)
 
 
 def hours(gpu_hours: float) -> str:

@@ -3,6 +3,7 @@ import click
 import jobctl
 from jobctl.cli import estimates, options, output
 from jobctl.core.units import short_duration
+from jobctl.login.report.status import metric_names
 
 _PACKAGES = ("python", "torch", "transformers", "trl", "deepspeed")
 _BREAKDOWN_LABELS = {"startup": "start-up", "redone": "redone work"}
@@ -136,7 +137,7 @@ def _print_evaluations(run: "jobctl.RunDetails") -> None:
 
     if not run.evaluations:
         return
-    names = output.metric_names(run.evaluations)
+    names = metric_names(run.evaluations)
     rows = []
     for evaluation in run.evaluations:
         scores = {name: _score(value) for name, value in evaluation.metrics.items()}

@@ -24,123 +24,187 @@ _NEED_THE_PROFILE = ("submit", "plan", "smoke", "debug", "prefetch", "doctor", "
 _MAKE_A_FILE = ("report", "export")
 _MOST_FILES = 50_000
 _MOST_REMOVED = 500  # at a time, since they are named on the command line
-_NO_SUCH_COMMAND, _SSH_FAILED = 127, 255
+_NO_SUCH_COMMAND = 127
+_SSH_FAILED = 255
 
 
 def run_there(to: Destination, args: list[str], file: Path | None) -> int:
-    command, root = args[0], _root(file)
-    whose = hashlib.sha256(os.fsencode(f"{os.uname().nodename}:{root}")).hexdigest()[:8]
-    there = f"{to.folder}/{re.sub(r'[^A-Za-z0-9_.-]', '_', root.name)}-{whose}"
-    here = Path.cwd() if Path.cwd().is_relative_to(root) else root
-    folder, gone = f"{there}/{os.path.relpath(here, root)}", list[str]()
-    with_code = file or "--new-code" in args or (command == "eval" and any("=" in word for word in args))
-    if with_code:
-        gone = _send_project(to, root, there, file, args)
-        args = [_as_seen_there(word, root, here, is_file=file is not None and Path(word) == file) for word in args]
+    """Runs a command of jobctl on the host, and returns its exit code. `file` is the command's experiment."""
+    command = args[0]
+    root = _project_root(file)
+    remote_root = _remote_root(to, root)
+    cwd = Path.cwd()
+    if not cwd.is_relative_to(root):
+        cwd = root
+    remote_cwd = f"{remote_root}/{os.path.relpath(cwd, root)}"
+
+    has_overrides = any("=" in word for word in args)
+    sends_project = bool(file) or "--new-code" in args or (command == "eval" and has_overrides)
+    stale_files = []
+    if sends_project:
+        stale_files = [f"{remote_root}/{name}" for name in _send_project(to, root, remote_root, file, args)]
+        args = [_as_seen_there(word, root, cwd, file) for word in args]
     elif command in _MAKE_A_FILE:
-        folder = f"{there}.out"
+        remote_cwd = f"{remote_root}.out"
     if command in _NEED_THE_PROFILE:
-        args = [
-            command,
-            f"--cluster={os.path.relpath(_send_profile(to, root if with_code else None, there), folder)}",
-            *args[1:],
-        ]
-    steps = [f"rm -f -- {shlex.join(f'{there}/{name}' for name in gone)}"] if gone else []
-    steps += [f"mkdir -p {shlex.quote(folder)}", f"cd {shlex.quote(folder)}"]
+        if sends_project and to.profile.is_relative_to(root):
+            remote_profile = f"{remote_root}/{os.path.relpath(to.profile, root)}"
+        else:
+            remote_profile = _send_profile(to, f"{remote_root}.clusters")
+        args = [command, f"--cluster={os.path.relpath(remote_profile, remote_cwd)}", *args[1:]]
+
+    exit_code = _run_over_ssh(to, args, remote_cwd, stale_files)
+    if command in _MAKE_A_FILE and exit_code == 0:
+        _rsync(to, ["--remove-source-files", "--backup", f"{to.host}:{remote_cwd}/", "."])
+        print(f"Copied from {to.host} to this folder.", file=sys.stderr)
+    return exit_code
+
+
+def _run_over_ssh(to: Destination, args: list[str], remote_cwd: str, stale_files: list[str]) -> int:
+    steps = []
+    if stale_files:
+        steps.append(f"rm -f -- {shlex.join(stale_files)}")
+    steps += [
+        f"mkdir -p {shlex.quote(remote_cwd)}",
+        f"cd {shlex.quote(remote_cwd)}",
+        "export JOBCTL_ON_HOST=1",
+        f"exec {to.jobctl} {shlex.join(args)} >&3",
+    ]
     # A login shell, for the site's modules; but what it prints must stay out of the results.
-    line = " && ".join([*steps, f"export JOBCTL_ON_HOST=1 && exec {to.jobctl} {shlex.join(args)} >&3"])
-    shell = shlex.join(["sh", "-c", 'exec bash -lc "$0" 3>&1 >&2', line])
-    code = terminal.attend(
-        ["ssh", *(["-q", "-t"] if os.isatty(0) and os.isatty(1) else []), to.host, shell], os.environ
-    )
-    if code == _NO_SUCH_COMMAND:
+    shell = shlex.join(["sh", "-c", 'exec bash -lc "$0" 3>&1 >&2', " && ".join(steps)])
+    ssh = ["ssh"]
+    if os.isatty(0) and os.isatty(1):
+        ssh += ["-q", "-t"]
+    exit_code = terminal.attend([*ssh, to.host, shell], os.environ)
+    if exit_code == _NO_SUCH_COMMAND:
         raise JobctlError(
             f"{to.host} has no {to.jobctl}\n  install jobctl there, and give its path as host_jobctl in {to.profile}"
         )
-    if code == _SSH_FAILED:
+    if exit_code == _SSH_FAILED:
         raise JobctlError(f"ssh to {to.host} failed\n  see that `ssh {to.host}` works; a job that was queued goes on")
-    if command in _MAKE_A_FILE and code == 0:
-        _rsync(to, ["--remove-source-files", "--backup", f"{to.host}:{folder}/", "."])
-        print(f"Copied from {to.host} to this folder.", file=sys.stderr)
-    return code
+    return exit_code
 
 
-def _root(file: Path | None) -> Path:
-    folder = file.absolute().parent if file else Path.cwd()
-    return git.top_level(folder) or (
-        Path.cwd() if folder.is_relative_to(Path.cwd()) and Path.cwd() != Path.home() else folder
-    )
+def _project_root(file: Path | None) -> Path:
+    cwd = Path.cwd()
+    folder = file.absolute().parent if file else cwd
+    repository = git.top_level(folder)
+    if repository:
+        return repository
+    if folder.is_relative_to(cwd) and cwd != Path.home():
+        return cwd
+    return folder
 
 
-def _as_seen_there(word: str, root: Path, here: Path, *, is_file: bool) -> str:
-    if is_file:
-        return os.path.relpath(word, here)
+def _remote_root(to: Destination, root: Path) -> str:
+    """The project's folder on the host, which no other machine or checkout shares."""
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", root.name)
+    digest = hashlib.sha256(os.fsencode(f"{os.uname().nodename}:{root}")).hexdigest()[:8]
+    return f"{to.folder}/{name}-{digest}"
+
+
+def _as_seen_there(word: str, root: Path, cwd: Path, file: Path | None) -> str:
+    """An argument with a path into the project made relative."""
+    if Path(word) == file:
+        return os.path.relpath(word, cwd)
     key, equals, value = word.partition("=")
-    is_ours = equals and os.path.isabs(value) and Path(value).is_relative_to(root)
-    return f"{key}=./{os.path.relpath(value, here)}" if is_ours else word
+    if equals and os.path.isabs(value) and Path(value).is_relative_to(root):
+        return f"{key}=./{os.path.relpath(value, cwd)}"
+    return word
 
 
-def _send_project(to: Destination, root: Path, there: str, file: Path | None, args: list[str]) -> list[str]:
-    """Returns the files that were sent before and are gone now. What jobs have written there is left alone."""
-    written = (
-        read(file, [word for word in args[1:] if re.match(r"[\w.-]+=", word) and word[0] != "-"]).root if file else None
-    )
-    excluded = written.find("code", "exclude") if written else None
-    secret, names = any_of(SECRET_FILES), set()
-    for name in ProjectFiles(root, [], [str(each.value) for _, each in excluded.scalars()] if excluded else []):
-        names.add(name)
-        if len(names) > _MOST_FILES:
-            raise refuse(
-                f"{root} has over {_MOST_FILES} files to copy", "list what the job does not need in .gitignore"
-            )
-    named = [*_named_in(written, root), *map(str, [to.profile, root / ".git", *([file.absolute()] if file else [])])]
-    for path in (each for each in named if Path(each).is_relative_to(root)):  # ignored by git or not
-        inside = (os.path.join(folder, name) for folder, _, found in os.walk(path) for name in found)
-        names.update(os.path.relpath(each, root) for each in ([path] if os.path.isfile(path) else inside))
-    names = {name for name in names if not secret.match(os.path.basename(name)) and name not in (".git", ".git/config")}
-    _rsync(to, [*_making(there), "--files-from=-", "--from0", f"{root}/", f"{to.host}:{there}/"], sorted(names))
-    record = homes.config_dir() / "sent" / f"{to.host}-{os.path.basename(there)}.json"
+def _send_project(to: Destination, root: Path, remote_root: str, file: Path | None, args: list[str]) -> list[str]:
+    """Copies the project, and returns the files that were sent before and are gone now.
+
+    What jobs have written there is left alone.
+    """
+    names = _files_to_send(to, root, file, args)
+    _send_files(to, root, remote_root, sorted(names))
+    record = homes.config_dir() / "sent" / f"{to.host}-{os.path.basename(remote_root)}.json"
     gone = sorted(set(files.read_json(record) or []) - names)
     files.write_json(record, [*names, *gone[_MOST_REMOVED:]])
     return gone[:_MOST_REMOVED]
 
 
-def _named_in(written: Node | None, root: Path) -> list[str]:
+def _files_to_send(to: Destination, root: Path, file: Path | None, args: list[str]) -> set[str]:
+    """The names of the files to copy, relative to the project's root."""
+    excluded = []
+    needed = [to.profile, root / ".git"]  # whether git ignores them or not
+    if file:
+        overrides = [word for word in args[1:] if re.match(r"[\w.-]+=", word) and not word.startswith("-")]
+        experiment = read(file, overrides).root
+        excluded = _excluded_patterns(experiment)
+        needed += [file.absolute(), *_inputs_in_project(experiment, root)]
+
+    names = set()
+    for name in ProjectFiles(root, [], excluded):
+        names.add(name)
+        if len(names) > _MOST_FILES:
+            remedy = "list what the job does not need in .gitignore"
+            raise refuse(f"{root} has over {_MOST_FILES} files to copy", remedy)
+    for path in needed:
+        if path.is_relative_to(root):
+            names.update(os.path.relpath(inner, root) for inner in _files_at(path))
+    names -= {".git", ".git/config"}
+    secret_file = any_of(SECRET_FILES)
+    return {name for name in names if not secret_file.match(os.path.basename(name))}
+
+
+def _excluded_patterns(experiment: Node) -> list[str]:
+    exclude = experiment.find("code", "exclude")
+    if exclude is None:
+        return []
+    return [str(node.value) for _, node in exclude.scalars()]
+
+
+def _inputs_in_project(experiment: Node, root: Path) -> list[Path]:
     """The data and models in the project that the experiment names."""
-    found = []
-    for path, node in written.scalars() if written else ():
-        if node.text and {"data", "model"} & set(map(str, path)) and "${" not in node.text:
-            matches = glob.glob(
-                str(compose.absolute(node.text, Path(glob.escape(str(node.origin.folder))))), recursive=True
-            )
-            found += [each for each in matches if Path(each).is_relative_to(root) and Path(each) != root]
-    return found
+    inputs = []
+    for key_path, node in experiment.scalars():
+        is_input = "data" in key_path or "model" in key_path
+        if not is_input or not node.text or "${" in node.text:
+            continue
+        pattern = compose.absolute(node.text, Path(glob.escape(str(node.origin.folder))))
+        for match in glob.glob(str(pattern), recursive=True):
+            path = Path(match)
+            if path.is_relative_to(root) and path != root:
+                inputs.append(path)
+    return inputs
 
 
-def _send_profile(to: Destination, sent: Path | None, there: str) -> str:
-    """Its path there. One from outside the project goes beside it, with those that it may extend."""
-    if sent and to.profile.is_relative_to(sent):
-        return f"{there}/{os.path.relpath(to.profile, sent)}"
-    extends = b"extends" in to.profile.read_bytes()
+def _files_at(path: Path) -> list[Path]:
+    """The file itself, or all files below the folder."""
+    if os.path.isfile(path):
+        return [path]
+    paths = []
+    for folder, _, names in os.walk(path):
+        paths += [Path(folder, name) for name in names]
+    return paths
+
+
+def _send_profile(to: Destination, remote_folder: str) -> str:
+    """Copies the profile with those that it may extend, and returns its path on the host."""
+    may_extend = b"extends" in to.profile.read_bytes()
     names = [
-        each.name
-        for each in to.profile.parent.iterdir()
-        if each == to.profile or (extends and each.suffix in profiles.SUFFIXES)
+        path.name
+        for path in to.profile.parent.iterdir()
+        if path == to.profile or (may_extend and path.suffix in profiles.SUFFIXES)
     ]
-    target = f"{there}.clusters"
-    _rsync(to, [*_making(target), "--files-from=-", "--from0", f"{to.profile.parent}/", f"{to.host}:{target}/"], names)
-    return f"{target}/{to.profile.name}"
+    _send_files(to, to.profile.parent, remote_folder, names)
+    return f"{remote_folder}/{to.profile.name}"
 
 
-def _making(folder: str) -> list[str]:
-    return [f"--rsync-path=mkdir -p {shlex.quote(folder)} && rsync"]
+def _send_files(to: Destination, folder: Path, remote_folder: str, names: list[str]) -> None:
+    making_folder = f"--rsync-path=mkdir -p {shlex.quote(remote_folder)} && rsync"
+    listing = b"\0".join(os.fsencode(name) for name in names)
+    _rsync(to, [making_folder, "--files-from=-", "--from0", f"{folder}/", f"{to.host}:{remote_folder}/"], listing)
 
 
-def _rsync(to: Destination, args: list[str], names: list[str] | None = None) -> None:
-    listing = b"\0".join(map(os.fsencode, names or []))
+def _rsync(to: Destination, args: list[str], stdin: bytes = b"") -> None:
+    argv = ["rsync", "--recursive", "--links", "--perms", "--times", *args]
     try:
-        done = subprocess.run(["rsync", "--recursive", "--links", "--perms", "--times", *args], input=listing, stdout=2)
+        process = subprocess.run(argv, input=stdin, stdout=2)
     except FileNotFoundError:
         raise JobctlError("rsync was not found on this machine\n  install it") from None
-    if done.returncode:
+    if process.returncode:
         raise JobctlError(f"copying to or from {to.host} failed\n  see that `ssh {to.host} rsync --version` works")

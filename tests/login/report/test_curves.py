@@ -8,13 +8,12 @@ from project import REPOSITORY
 import jobctl
 from jobctl.core.store import curves, facts
 from jobctl.core.store.run import Run
-from jobctl.login.report.curves import Losses, Point, thinned
-from jobctl.login.report.curves import of as curves_in
+from jobctl.login.report.curves import Losses, Point, read_all, thinned
 from jobctl.ranks.session.journal import Journal
 
 
 def curves_of(folder):
-    return curves_in(facts.read(Run.open(Path(folder))))
+    return read_all(facts.read(Run.open(Path(folder))))
 
 
 @pytest.fixture
@@ -83,9 +82,9 @@ def test_a_huge_log_is_sampled_from_end_to_end(stored):
 def test_torn_lines_are_passed_over_and_growth_is_seen(stored):
     path, history, known = stored / "attempts/1" / curves.CURVES, Losses(10), facts.read(Run.open(stored))
     path.write_text('{"loss": 3, "step": 1}\n{"loss": 2, "st')
-    assert history.of(known) == [(1, 3)]
+    assert history.curve(known) == [(1, 3)]
     path.write_text(path.read_text() + "".join(json.dumps({"loss": 1, "step": step}) + "\n" for step in (3, 4)))
-    assert history.of(known) == [(1, 3), (4, 1)]
+    assert history.curve(known) == [(1, 3), (4, 1)]
 
 
 def test_thinning_averages_over_equal_stretches():

@@ -1,9 +1,7 @@
 """Runs ranked by a metric, with the settings that set them apart."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from jobctl.core import catalog
 from jobctl.core.errors import refuse, suggest
@@ -40,55 +38,101 @@ class Comparison:
 
 
 def of(run_states: list[RunState], metric: str | None) -> Comparison:
-    ranking, settings = _ranking(run_states, metric), [_settings_of(run_state) for run_state in run_states]
-    keys = list(dict.fromkeys(key for each in settings for key in each))
-    known = list(filter(None, settings))  # a damaged run has none
-    differing = [key for key in keys if len({json.dumps(each.get(key), sort_keys=True) for each in known}) > 1]
-    # Within one sweep, the rest follows from what it varies.
-    if len({run_state.facts.run.group_id for run_state in run_states}) == 1 and all(
-        run_state.facts.launch == 1 for run_state in run_states
-    ):
-        varied = [key for run_state in run_states for key in run_state.facts.run.identity.origin.get("varied", [])]
-        differing = [key for key in differing if any(f"{key}.".startswith(f"{each}.") for each in varied)] or differing
-    rows = [
-        _row(run_state, ranking, {key: own.get(key) for key in differing})
-        for run_state, own in zip(run_states, settings, strict=True)
-    ]
-    sign = -1 if ranking and ranking.higher_is_better else 1
+    ranking = _ranking(run_states, metric)
+    all_settings = [_settings(run_state) for run_state in run_states]
+    keys = _narrow_to_sweep(_differing_keys(all_settings), run_states)
+    rows = []
+    for run_state, settings in zip(run_states, all_settings, strict=True):
+        rows.append(_row(run_state, ranking, {key: settings.get(key) for key in keys}))
+    if ranking is None:
+        return Comparison(None, None, rows, _total_gpu_hours(rows))
+    sign = -1 if ranking.higher_is_better else 1
     rows.sort(key=lambda row: (row.score is None, sign * (row.score or 0)))
-    total = sum(row.gpu_hours.total for row in rows)
-    return Comparison(ranking.best if ranking else None, ranking.higher_is_better if ranking else None, rows, total)
+    return Comparison(ranking.best, ranking.higher_is_better, rows, _total_gpu_hours(rows))
+
+
+def flatten(section: Json, prefix: str = "") -> Json:
+    """Nested settings by dotted keys, as overrides name them."""
+    settings: Json = {}
+    for key, value in section.items():
+        if isinstance(value, dict) and value:
+            settings |= flatten(value, f"{prefix}{key}.")
+        else:
+            settings[f"{prefix}{key}"] = value
+    return settings
+
+
+def is_within(key: str, section: str) -> bool:
+    """Whether a dotted key is `section` itself or lies below it."""
+    return key == section or key.startswith(f"{section}.")
+
+
+def _total_gpu_hours(rows: list[Compared]) -> float:
+    return sum(row.gpu_hours.total for row in rows)
+
+
+def _differing_keys(all_settings: list[Json]) -> list[str]:
+    readable = [settings for settings in all_settings if settings]  # a damaged run has none
+    all_keys: Json = {}
+    for settings in readable:
+        all_keys |= settings
+    differing = []
+    for key in all_keys:
+        values = {json.dumps(settings.get(key), sort_keys=True) for settings in readable}
+        if len(values) > 1:
+            differing.append(key)
+    return differing
+
+
+def _narrow_to_sweep(keys: list[str], run_states: list[RunState]) -> list[str]:
+    """Within one sweep, only the keys that it varies, since the others follow from those."""
+    groups = {run_state.facts.run.group_id for run_state in run_states}
+    any_resumed = any(run_state.facts.launch != 1 for run_state in run_states)
+    if len(groups) != 1 or any_resumed:
+        return keys
+    varied = set()
+    for run_state in run_states:
+        varied.update(run_state.facts.run.identity.origin.get("varied", []))
+    varied_keys = [key for key in keys if any(is_within(key, section) for section in varied)]
+    return varied_keys or keys
 
 
 def _ranking(run_states: list[RunState], metric: str | None) -> Ranking | None:
-    own = [run_state.facts.ranking for run_state in run_states if run_state.facts.ranking]
+    rankings = [run_state.facts.ranking for run_state in run_states if run_state.facts.ranking]
     if metric is None:
-        return next(iter(own), None)
-    ranking = next((each for each in own if each.best == metric), Ranking(metric, catalog.higher_is_better(metric)))
-    scored = [each.metrics for run_state in run_states for each in run_state.evaluations.all if each.metrics]
-    if scored and not any(name == metric or name.startswith(f"{metric}/") for each in scored for name in each):
-        raise refuse(
-            f"none of these runs has a score named {metric}",
-            suggest(metric, {name for each in scored for name in each}),
-        )
-    return ranking
+        return next(iter(rankings), None)
+    evaluations = []
+    for run_state in run_states:
+        evaluations += run_state.evaluations.all
+    names = status.metric_names(evaluations)
+    if names and not status.includes_metric(names, metric):
+        raise refuse(f"none of these runs has a score named {metric}", suggest(metric, names))
+    for ranking in rankings:
+        if ranking.best == metric:
+            return ranking
+    return Ranking(metric, catalog.higher_is_better(metric))
 
 
 def _row(run_state: RunState, ranking: Ranking | None, settings: Json) -> Compared:
-    now, found = status.of(run_state), run_state.evaluations.all
-    step = evaluating.best_step(found, ranking)
-    if step is None and run_state.facts.spec.evaluating and run_state.facts.spec.evaluating.only:
-        step = 0
-    score = next((ranking.score_in(each.metrics) for each in found if each.step == step), None) if ranking else None
-    missing = sorted(run_state.evaluations.without_score)
-    return Compared(now.id, now.name, now.state, now.cause, now.step, score, step, settings, now.gpu_hours, missing)
+    run = status.of(run_state)
+    rule = run_state.facts.spec.evaluating
+    best_step = evaluating.best_step(run_state.evaluations.all, ranking)
+    if best_step is None and rule and rule.only:
+        best_step = 0
+    return Compared(
+        id=run.id,
+        name=run.name,
+        state=run.state,
+        cause=run.cause,
+        step=run.step,
+        score=status.score_at(best_step, run_state.evaluations.all, ranking),
+        best_step=best_step,
+        settings=settings,
+        gpu_hours=run.gpu_hours,
+        missing_scores=sorted(run_state.evaluations.without_score),
+    )
 
 
-def _settings_of(run_state: RunState) -> Json:
+def _settings(run_state: RunState) -> Json:
     experiment = placeholders.from_stored(run_state.facts.launch_record.get("experiment", {}), {})
-    return dict(_flat({key: value for key, value in experiment.items() if key not in _NOT_SETTINGS}))
-
-
-def _flat(section: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) and value else [(f"{prefix}{key}", value)]
+    return flatten({key: value for key, value in experiment.items() if key not in _NOT_SETTINGS})

@@ -23,21 +23,35 @@ class Point(NamedTuple):
     value: float
 
 
-def of(facts: Facts) -> dict[str, list[Point]]:
-    """Steps that a later attempt did again count once, as it did them. NaN and infinity are left out."""
-    kept: list[Event] = []
-    for attempt in facts.attempts:
-        for index, event in enumerate(_events(facts.run.attempt_dir(attempt.number))):
-            redone_from = event["step"] if index else min(event["step"], (attempt.resumed_from_step or 0) + 1)
-            while kept and kept[-1]["step"] >= redone_from:
-                kept.pop()
-            kept.append(event)
-    found: dict[str, list[Point]] = {}
-    for event in kept:
+def read_all(facts: Facts) -> dict[str, list[Point]]:
+    """The run's curves by name. NaN and infinity are left out."""
+    by_name: dict[str, list[Point]] = {}
+    for event in _final_events(facts):
         for name, value in event.items():
             if name != "step" and value is not None and math.isfinite(value):
-                found.setdefault(name, []).append(Point(event["step"], value))
-    return found
+                by_name.setdefault(name, []).append(Point(event["step"], value))
+    return by_name
+
+
+def thinned(points: list[Point], most: int) -> list[Point]:
+    """The mean over each of `most` equal stretches of steps, at the stretch's last step."""
+    if len(points) <= most:
+        return points
+    first_step = points[0].step
+    steps = points[-1].step - first_step + 1
+    stretches: dict[int, list[Point]] = {}
+    for point in points:
+        stretches.setdefault((point.step - first_step) * most // steps, []).append(point)
+    means = []
+    for stretch in stretches.values():
+        mean = sum(point.value / len(stretch) for point in stretch)
+        means.append(Point(stretch[-1].step, mean))
+    return means
+
+
+class _CachedCurve(NamedTuple):
+    size_bytes: int  # of the files that it was read from
+    points: list[Point]
 
 
 class Losses:
@@ -45,46 +59,60 @@ class Losses:
 
     def __init__(self, most_points: int) -> None:
         self._most_points = most_points
-        self._known: dict[Path, tuple[int, list[Point]]] = {}
+        self._cache: dict[Path, _CachedCurve] = {}
 
-    def of(self, facts: Facts) -> list[Point]:
+    def curve(self, facts: Facts) -> list[Point]:
         sources = (_source(facts.run.attempt_dir(attempt.number)) for attempt in facts.attempts)
-        size = sum(path.stat().st_size for path in sources if path)
-        known = self._known.get(facts.run.dir)
-        if known is None or size > known[0] * _VISIBLE_GROWTH:
-            known = self._known[facts.run.dir] = size, thinned(of(facts).get("loss", []), self._most_points)
-        return known[1]
+        size_bytes = sum(path.stat().st_size for path in sources if path)
+        cached = self._cache.get(facts.run.dir)
+        if cached is None or size_bytes > cached.size_bytes * _VISIBLE_GROWTH:
+            cached = _CachedCurve(size_bytes, thinned(read_all(facts).get("loss", []), self._most_points))
+            self._cache[facts.run.dir] = cached
+        return cached.points
+
+
+def _final_events(facts: Facts) -> list[Event]:
+    """The events of all attempts. Steps that a later attempt did again count once, as it did them."""
+    events: list[Event] = []
+    for attempt in facts.attempts:
+        for index, event in enumerate(_events(facts.run.attempt_dir(attempt.number))):
+            first_redone_step = event["step"]
+            if index == 0:
+                first_redone_step = min(first_redone_step, (attempt.resumed_from_step or 0) + 1)
+            while events and events[-1]["step"] >= first_redone_step:
+                events.pop()
+            events.append(event)
+    return events
 
 
 def _source(folder: Path) -> Path | None:
-    return next(
-        (path for path in (folder / curves.CURVES, attempts.rank_log(folder, 0)) if os.access(path, os.R_OK)), None
-    )
+    """The file that an attempt's curves are read from."""
+    for path in (folder / curves.CURVES, attempts.rank_log(folder, 0)):
+        if os.access(path, os.R_OK):
+            return path
+    return None
 
 
 def _events(folder: Path) -> Iterator[Event]:
-    if path := _source(folder):
-        yield from curves.read(path) if path.name == curves.CURVES else _from_log(path)
+    path = _source(folder)
+    if path is None:
+        return
+    if path.name == curves.CURVES:
+        yield from curves.read(path)
+    else:
+        yield from _events_in_log(path)
 
 
-def thinned(points: list[Point], most: int) -> list[Point]:
-    """The mean over each of `most` equal stretches of steps, at the stretch's last step."""
-    if len(points) <= most:
-        return points
-    first, span = points[0].step, points[-1].step - points[0].step + 1
-    stretches: dict[int, list[Point]] = {}
-    for point in points:
-        stretches.setdefault((point.step - first) * most // span, []).append(point)
-    return [Point(each[-1].step, sum(point.value / len(each) for point in each)) for each in stretches.values()]
-
-
-def _from_log(path: Path) -> Iterator[Event]:
-    """For a script that has not joined: lines like `step 10/90  loss 4.7  grad_norm 2.7`."""
+def _events_in_log(path: Path) -> Iterator[Event]:
+    """The events of a script that has not joined, from lines like `step 10/90  loss 4.7  grad_norm 2.7`."""
     for line in curves.sampled_lines(path):
-        if found := _LOGGED_STEP.match(line):
-            event: Event = {}
-            for name, value in _LOGGED_VALUE.findall(found[2]):
-                with passing_over(ValueError):
-                    event.setdefault(name.decode(), float(value.rstrip(b",")))
-            if "loss" in event:
-                yield event | {"step": int(found[1])}
+        match = _LOGGED_STEP.match(line)
+        if not match:
+            continue
+        step, values = match.groups()
+        event: Event = {}
+        for name, value in _LOGGED_VALUE.findall(values):
+            with passing_over(ValueError):
+                event.setdefault(name.decode(), float(value.rstrip(b",")))
+        if "loss" in event:
+            yield event | {"step": int(step)}

@@ -77,60 +77,85 @@ class RunDetails(RunStatus):
 
 
 def of(run_state: RunState) -> RunDetails:
-    facts, run = run_state.facts, run_state.facts.run
-    launches = [_launch(run, number, 0) for number in range(1, facts.launch + 1)]
+    facts = run_state.facts
+    run = facts.run
+    launches = [_read_launch(run, number, 0) for number in range(1, facts.launch + 1)]
     launches[-1] |= facts.launch_record  # which may have been masked
-    traces = [
-        hours.Trace(each, attempts.read_timeline(run, each.number), attempts.read_progress(run, each.number))
-        for each in facts.attempts
-    ]
-    best = (
-        None
-        if run_state.best_step is None
-        else Best(run_state.best_step, str(checkpoints.path(run, run_state.best_step)))
-    )
-    # The job's own Python is the one that counts, once it has run.
-    sources = [*(run.attempt_dir(each.number) for each in reversed(facts.attempts)), run.launch_dir(facts.launch)]
-    started = [_attempt(run_state, each) for each in facts.attempts]
+    amendments = [_read_launch(run, facts.launch, number) for number in files.numbers_in(run.dir / "amendments")]
+    all_attempts = [_attempt(run_state, attempt) for attempt in facts.attempts]
     return RunDetails(
         **vars(status.of(run_state)),
         command=launches[0]["command"],
         cwd=launches[0]["cwd"],
-        launches=[_command_of(each) for each in launches],
+        launches=[_launch_summary(launch) for launch in launches],
         origin=run.identity.origin | files.read_mapping(run.dir / INHERITED),
         experiment=placeholders.from_stored(launches[-1]["experiment"], placeholders.run_values(run)),
         git=launches[-1]["git"],
-        packages=next(filter(None, (files.read_mapping(folder / "packages.json") for folder in sources)), {}),
+        packages=recorded_packages(run, facts.launch, facts.attempts),
         data=_data(run_state),
         model_revision=facts.commit_of(hub_commits.of_model(facts.spec)),
-        attempts=started,
+        attempts=all_attempts,
         checkpoints=[
-            Checkpoint(each.step, str(checkpoints.path(run, each.step)), each.resumable, iso_time(each.saved_at))
-            for each in facts.checkpoints
+            Checkpoint(saved.step, str(checkpoints.path(run, saved.step)), saved.resumable, iso_time(saved.saved_at))
+            for saved in facts.checkpoints
         ],
         evaluations=run_state.evaluations.all,
-        best=best,
-        model=str(checkpoints.openable(run_state.model_dir)) if run_state.model_dir else None,
+        best=_best(run_state),
+        model=_model(run_state),
         allocations=_allocations(run_state),
-        gpu_hours_breakdown=hours.breakdown(list(run_state.job_states.values()), traces),
+        gpu_hours_breakdown=_breakdown(run_state),
         excluded_nodes=[fact.node for fact in bad_nodes.own(run)],
-        latest=next((Best(each.step, str(checkpoints.path(run, each.step))) for each in facts.checkpoints[-1:]), None),
-        amendments=[
-            _command_of(_launch(run, facts.launch, number)) for number in files.numbers_in(run.dir / "amendments")
-        ],
-        performance=performance.of(run, [(each.number, each.elapsed_s) for each in started]),
+        latest=_latest(run_state),
+        amendments=[_launch_summary(amendment) for amendment in amendments],
+        performance=performance.of(run, [(attempt.number, attempt.elapsed_s) for attempt in all_attempts]),
         estimate=files.read_json(run.launch_dir(1) / "estimate.json"),
         output=_output(run_state),
         published=files.read_json(run.publication(facts.launch)),
     )
 
 
-def _launch(run: Run, number: int, amendment: int) -> Json:
+def recorded_packages(run: Run, launch: int, its_attempts: list[attempts.Attempt]) -> Json:
+    """The packages by the newest attempt, since the job's own Python is the one that counts, or else by the launch."""
+    folders = [run.attempt_dir(attempt.number) for attempt in reversed(its_attempts)]
+    for folder in [*folders, run.launch_dir(launch)]:
+        packages = files.read_mapping(folder / "packages.json")
+        if packages:
+            return packages
+    return {}
+
+
+def _read_launch(run: Run, number: int, amendment: int) -> Json:
     try:
         return run.read_launch(number, amendment)
     except Damaged:
         unknown = dict.fromkeys(("command", "cwd", "host", "user"), "")
         return unknown | {"git": None, "at": run.identity.created_at, "experiment": {}}
+
+
+def _launch_summary(launch: Json) -> Json:
+    summary = {key: launch[key] for key in ("command", "cwd", "host", "user", "git")}
+    summary["at"] = iso_time(launch["at"])
+    return summary
+
+
+def _best(run_state: RunState) -> Best | None:
+    step = run_state.best_step
+    if step is None:
+        return None
+    return Best(step, str(checkpoints.path(run_state.facts.run, step)))
+
+
+def _latest(run_state: RunState) -> Best | None:
+    if not run_state.facts.checkpoints:
+        return None
+    step = run_state.facts.checkpoints[-1].step
+    return Best(step, str(checkpoints.path(run_state.facts.run, step)))
+
+
+def _model(run_state: RunState) -> str | None:
+    if run_state.model_dir is None:
+        return None
+    return str(checkpoints.openable(run_state.model_dir))
 
 
 def _output(run_state: RunState) -> str | None:
@@ -140,16 +165,18 @@ def _output(run_state: RunState) -> str | None:
     return generating.output or str(generations.output_path(run_state.facts.run))
 
 
-def _command_of(launch: Json) -> Json:
-    return {key: launch[key] for key in ("command", "cwd", "host", "user", "git")} | {"at": iso_time(launch["at"])}
+def _breakdown(run_state: RunState) -> Breakdown:
+    run = run_state.facts.run
+    traces = [
+        hours.Trace(attempt, attempts.read_timeline(run, attempt.number), attempts.read_progress(run, attempt.number))
+        for attempt in run_state.facts.attempts
+    ]
+    return hours.breakdown(list(run_state.job_states.values()), traces)
 
 
 def _attempt(run_state: RunState, attempt: attempts.Attempt) -> Attempt:
-    job = run_state.job_states[attempt.job_key]
-    until = hours.end_of(attempt, job.allocations)
-    state = attempt.state
-    if state == "running" and (job.phase == OVER or run_state.training.state == "pending"):  # its supervisor died
-        state = "cancelled" if run_state.training.state == "cancelled" else "interrupted"
+    ended_at = hours.end_of(attempt, run_state.job_states[attempt.job_key].allocations)
+    state = _attempt_state(run_state, attempt)
     device = files.read_mapping(run_state.facts.run.attempt_dir(attempt.number) / "device.json")
     return Attempt(
         number=attempt.number,
@@ -162,34 +189,44 @@ def _attempt(run_state: RunState, attempt: attempts.Attempt) -> Attempt:
         device=device.get("name"),
         ranks=attempt.ranks,
         started_at=iso_time(attempt.started_at),
-        ended_at=None if state == "running" else iso_time(until),
-        elapsed_s=until - attempt.started_at,
+        ended_at=None if state == "running" else iso_time(ended_at),
+        elapsed_s=ended_at - attempt.started_at,
         resumed_from_step=attempt.resumed_from_step,
     )
+
+
+def _attempt_state(run_state: RunState, attempt: attempts.Attempt) -> str:
+    has_left_its_nodes = run_state.job_states[attempt.job_key].phase == OVER or run_state.training.state == "pending"
+    supervisor_died = attempt.state == "running" and has_left_its_nodes
+    if not supervisor_died:
+        return attempt.state
+    if run_state.training.state == "cancelled":
+        return "cancelled"
+    return "interrupted"
 
 
 def _data(run_state: RunState) -> list[Json]:
     facts = run_state.facts
     hashed_in_job = files.read_mapping(facts.run.launch_dir(facts.launch) / in_place.HASHES)
-    found = []
+    data = []
     for file in facts.spec.data_files():
-        known = {"size_bytes": file.size_bytes, "sha256": file.sha256} | hashed_in_job.get(file.path, {})
-        found.append(
+        hashed = hashed_in_job.get(file.path, {})
+        data.append(
             {
                 "path": file.path,
-                "size_bytes": known["size_bytes"],
-                "sha256": known["sha256"],
+                "size_bytes": hashed.get("size_bytes", file.size_bytes),
+                "sha256": hashed.get("sha256", file.sha256),
                 "copied": bool(file.snapshot),
             }
         )
-    return found
+    return data
 
 
 def _allocations(run_state: RunState) -> list[Json]:
-    return [
-        vars(each)
-        | {name: iso_time(getattr(each, name)) for name in ("submitted_at", "started_at", "ended_at")}
-        | {"kind": "train" if job.job.submission.step is None else "eval", "gpu_hours": each.gpu_hours}
-        for job in run_state.job_states.values()
-        for each in job.allocations
-    ]
+    allocations = []
+    for job in run_state.job_states.values():
+        kind = "train" if status.is_training(job) else "eval"
+        for allocation in job.allocations:
+            times = {name: iso_time(getattr(allocation, name)) for name in ("submitted_at", "started_at", "ended_at")}
+            allocations.append(vars(allocation) | times | {"kind": kind, "gpu_hours": allocation.gpu_hours})
+    return allocations

@@ -11,7 +11,8 @@ from jobctl.login.report import logs, status
 from jobctl.login.report.curves import Losses, Point
 from jobctl.login.report.status import RunStatus
 
-CURVE_POINTS, _LOG_LINES = 400, 50
+CURVE_POINTS = 400
+_LOG_LINES = 50
 
 
 @dataclass(frozen=True)
@@ -29,29 +30,39 @@ class Watched(RunStatus):
 
 
 def of(run_state: RunState, losses: Losses | None) -> Watched:
-    """Without `losses`, the curve and the log are not read."""
-    facts, ranking = run_state.facts, run_state.facts.ranking
-    best = next((each for each in run_state.evaluations.all if each.step == run_state.best_step), None)
-    log = _log_of(run_state) if losses else None
+    """The run as `watch` shows it. Without `losses`, the curve and the log are not read."""
+    facts = run_state.facts
+    loss_curve = []
+    log_tail = []
+    if losses:
+        loss_curve = losses.curve(facts)
+        log = _log_to_show(run_state)
+        if log:
+            log_tail = logs.last_lines(log, _LOG_LINES)
     return Watched(
         **vars(status.of(run_state)),
         group_name=facts.run.identity.origin.get("group_name"),
         attempt=facts.attempts[-1].number if facts.attempts else None,
         evaluations=run_state.evaluations.all,
-        metric=ranking.best if ranking else None,
+        metric=facts.ranking.best if facts.ranking else None,
         best_step=run_state.best_step,
-        best_score=ranking.score_in(best.metrics) if ranking and best else None,
+        best_score=status.score_at(run_state.best_step, run_state.evaluations.all, facts.ranking),
         budget_gpu_hours=facts.spec.budget_gpu_hours,
         reserved_gpu_hours=budget.reserved_gpu_hours(run_state),
-        loss_curve=losses.of(facts) if losses else [],
-        log_tail=logs.last_lines(log, _LOG_LINES) if log else [],
+        loss_curve=loss_curve,
+        log_tail=log_tail,
     )
 
 
-def _log_of(run_state: RunState) -> Path | None:
-    """Rank 0's, unless another rank or the batch script holds the cause of a failure."""
-    run, training = run_state.facts.run, run_state.training
-    if run_state.facts.attempts:
-        culprit = training.diagnosis.rank if training.diagnosis else None
-        return attempts.rank_log(run.attempt_dir(run_state.facts.attempts[-1].number), culprit or 0)
-    return jobs.log_path(run, training.job.job.key) if training.job else None
+def _log_to_show(run_state: RunState) -> Path | None:
+    """Rank 0's log, unless another rank or the batch script holds the cause of a failure."""
+    facts = run_state.facts
+    training = run_state.training
+    if facts.attempts:
+        rank = 0
+        if training.diagnosis and training.diagnosis.rank:
+            rank = training.diagnosis.rank
+        return attempts.rank_log(facts.run.attempt_dir(facts.attempts[-1].number), rank)
+    if training.job:
+        return jobs.log_path(facts.run, training.job.job.key)
+    return None

@@ -27,36 +27,45 @@ class Performance:
 
 
 def of(run: Run, elapsed_s: list[tuple[int, float]]) -> Performance | None:
-    """`elapsed_s` is by the attempt's number."""
-    used = [each for number, _ in elapsed_s if (each := files.read_as(Usage, run.attempt_dir(number) / attempts.USAGE))]
-    if not used:
+    """The run's performance, if any attempt has measured it. `elapsed_s` has each attempt's number and time."""
+    usages = []
+    for number, _ in elapsed_s:
+        usage = files.read_as(Usage, run.attempt_dir(number) / attempts.USAGE)
+        if usage:
+            usages.append(usage)
+    if not usages:
         return None
-    fullest = max(used, key=lambda each: each.peak_reserved_gib or 0)
-    start, peak, total = fullest.start_reserved_gib, fullest.peak_reserved_gib, fullest.gpu_memory_gib
-    training = None if start is None or peak is None else peak - start
-    training_s = sum(each.training_s for each in used)
 
-    def share(gib: float | None) -> float | None:
-        return gib / total if gib is not None and total else None
-
-    def mean_over_time(name: str) -> float | None:
-        known = [
-            (value, each.training_s) for each in used if (value := getattr(each, name)) is not None and each.training_s
-        ]
-        return sum(value * span for value, span in known) / sum(span for _, span in known) if known else None
-
+    fullest = max(usages, key=lambda usage: usage.peak_reserved_gib or 0)
+    training_gib = None
+    if fullest.start_reserved_gib is not None and fullest.peak_reserved_gib is not None:
+        training_gib = fullest.peak_reserved_gib - fullest.start_reserved_gib
+    tokens = sum(usage.tokens for usage in usages)
+    training_s = sum(usage.training_s for usage in usages)
     return Performance(
-        run_time_s=sum(span for _, span in elapsed_s),
-        tokens_per_s=sum(each.tokens for each in used) / training_s if training_s else None,
-        peak_host_memory_gib=max(each.peak_host_memory_gib for each in used),
+        run_time_s=sum(attempt_s for _, attempt_s in elapsed_s),
+        tokens_per_s=_ratio(tokens, training_s),
+        peak_host_memory_gib=max(usage.peak_host_memory_gib for usage in usages),
         gpu_name=fullest.gpu_name,
-        gpu_memory_gib=total,
-        start_reserved_gib=start,
-        start_reserved_share=share(start),
-        peak_reserved_gib=peak,
-        peak_reserved_share=share(peak),
-        training_reserved_gib=training,
-        training_reserved_share=share(training),
-        gpu_utilisation=mean_over_time("gpu_utilisation"),
-        model_flops_utilisation=mean_over_time("model_flops_utilisation"),
+        gpu_memory_gib=fullest.gpu_memory_gib,
+        start_reserved_gib=fullest.start_reserved_gib,
+        start_reserved_share=_ratio(fullest.start_reserved_gib, fullest.gpu_memory_gib),
+        peak_reserved_gib=fullest.peak_reserved_gib,
+        peak_reserved_share=_ratio(fullest.peak_reserved_gib, fullest.gpu_memory_gib),
+        training_reserved_gib=training_gib,
+        training_reserved_share=_ratio(training_gib, fullest.gpu_memory_gib),
+        gpu_utilisation=_mean_over_time(usages, "gpu_utilisation"),
+        model_flops_utilisation=_mean_over_time(usages, "model_flops_utilisation"),
     )
+
+
+def _ratio(part: float | None, whole: float | None) -> float | None:
+    if part is None or not whole:
+        return None
+    return part / whole
+
+
+def _mean_over_time(usages: list[Usage], field: str) -> float | None:
+    measured = [usage for usage in usages if getattr(usage, field) is not None]
+    weighted_sum = sum(getattr(usage, field) * usage.training_s for usage in measured)
+    return _ratio(weighted_sum, sum(usage.training_s for usage in measured))

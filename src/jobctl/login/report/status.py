@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 
+from jobctl.core.state.evaluating import Evaluation
+from jobctl.core.state.job_state import JobState
 from jobctl.core.state.run_state import RunState
 from jobctl.core.store import jobs, requests
 from jobctl.core.store.attempts import Diagnosis
+from jobctl.core.store.evaluations import Ranking
 from jobctl.core.units import counted, iso_time
 
-_SLOWDOWN = 2
-_FALLEN, _TELLING_EVALUATIONS = 0.9, 3
+_SLOWDOWN = 2  # steps that take this many times as long as earlier get a warning
+_FALLEN_LOSS_SHARE = 0.9  # of the first loss
+_EVALUATIONS_TO_JUDGE = 3
 
 
 @dataclass(frozen=True)
@@ -44,54 +48,40 @@ class RunStatus:
 
 
 def of(run_state: RunState) -> RunStatus:
-    facts, training = run_state.facts, run_state.training
-    progress, job, diagnosis = facts.progress, training.job, diagnosis_of(run_state)
-    row = job.row if job else None
-    time_left_s = None
-    if training.state == "running" and progress and progress.max_steps and progress.step_s:
-        time_left_s = max(0, progress.max_steps - progress.step) * progress.step_s
+    run = run_state.facts.run
+    progress = run_state.facts.progress
+    training = run_state.training
+    diagnosis = diagnosis_of(run_state)
+    cause = None
+    if diagnosis and training.state != "pending":
+        cause = diagnosis.cause
     return RunStatus(
-        id=facts.run.id,
-        name=facts.run.identity.name,
-        dir=str(facts.run.dir),
-        user=facts.run.identity.user,
-        created_at=iso_time(facts.run.identity.created_at),
+        id=run.id,
+        name=run.identity.name,
+        dir=str(run.dir),
+        user=run.identity.user,
+        created_at=iso_time(run.identity.created_at),
         state=training.state,
-        reason=diagnosis.summary
-        if diagnosis and diagnosis is not training.diagnosis
-        else training.reason or _early_end(run_state),
-        cause=diagnosis.cause if diagnosis and training.state != "pending" else None,
+        reason=_reason(run_state, diagnosis),
+        cause=cause,
         settled=run_state.settled,
         stale=run_state.staleness is not None,
-        job_id=job.job_id if job else None,
-        expected_start=iso_time(row.allocation.started_at)
-        if row and row.state == training.state.upper() == "PENDING"
-        else None,
+        job_id=training.job.job_id if training.job else None,
+        expected_start=_expected_start(run_state),
         step=progress.step if progress else None,
         max_steps=progress.max_steps if progress else None,
         loss=progress.loss if progress else None,
-        time_left_s=time_left_s,
+        time_left_s=_time_left_s(run_state),
         evaluations_left=len(run_state.evaluations.outstanding),
-        gpu_hours=gpu_hours_of(run_state),
-        gpu_hours_source=source_of([each for job in run_state.job_states.values() for each in job.allocations]),
-        warnings=_warnings(run_state),
-        group=facts.run.group_id,
+        gpu_hours=_gpu_hours(run_state),
+        gpu_hours_source=_gpu_hours_source(run_state),
+        warnings=_learning_warnings(run_state) + _job_warnings(run_state) + _unfinished_work(run_state),
+        group=run.group_id,
     )
 
 
-def gpu_hours_of(run_state: RunState) -> GpuHours:
-    train = sum(job.gpu_hours for job in run_state.job_states.values() if job.job.submission.step is None)
-    evaluation = sum(job.gpu_hours for job in run_state.job_states.values() if job.job.submission.step is not None)
-    return GpuHours(train + evaluation, train, evaluation)
-
-
-def source_of(allocations: list[jobs.Allocation]) -> str:
-    by_clock = [each.source == "clock" for each in allocations]
-    return "slurm" if not any(by_clock) else "clock" if all(by_clock) else "mixed"
-
-
 def diagnosis_of(run_state: RunState) -> Diagnosis | None:
-    """Where no supervisor had the last word, the job's own log may know more than SLURM."""
+    """The run's diagnosis. Where no supervisor had the last word, the job's own log may know more than SLURM."""
     training = run_state.training
     diagnosis = training.diagnosis
     if run_state.facts.outcome or training.state != "failed" or diagnosis is None or training.job is None:
@@ -100,66 +90,148 @@ def diagnosis_of(run_state: RunState) -> Diagnosis | None:
 
     log = jobs.log_path(run_state.facts.run, training.job.job.key)
     evidence = [*diagnosis.evidence, *first_cause.last_lines(log)]
-    if not training.job.job.stays and (clue := first_cause.in_tail(log)):
-        summary, advice = clue.stated or diagnosis.summary, diagnosis.advice
-        return Diagnosis(clue.cause, summary, advice, evidence)
+    if not training.job.job.stays:  # no supervisor ever started
+        clue = first_cause.in_tail(log)
+        if clue:
+            return Diagnosis(clue.cause, clue.stated or diagnosis.summary, diagnosis.advice, evidence)
     return Diagnosis(diagnosis.cause, diagnosis.summary, diagnosis.advice, evidence)
 
 
-def _early_end(run_state: RunState) -> str | None:
-    facts, progress = run_state.facts, run_state.facts.progress
-    short = progress and progress.max_steps and progress.step < progress.max_steps
-    if (
-        run_state.training.state == "completed"
-        and short
-        and facts.ranking
-        and requests.enough(facts.launch) in facts.requests
-    ):
+def is_training(job: JobState) -> bool:
+    """Whether the job trains, and is not an evaluation job."""
+    return job.job.submission.step is None
+
+
+def metric_names(evaluations: list[Evaluation]) -> list[str]:
+    """The evaluations' metrics, in the order in which they first appear."""
+    metrics: dict[str, float | None] = {}
+    for evaluation in evaluations:
+        metrics.update(evaluation.metrics)
+    return list(metrics)
+
+
+def includes_metric(names: list[str], metric: str) -> bool:
+    """Whether one of the names is the metric itself, or the metric on one of several sets."""
+    return any(name == metric or name.startswith(f"{metric}/") for name in names)
+
+
+def score_at(step: int | None, evaluations: list[Evaluation], ranking: Ranking | None) -> float | None:
+    if ranking is None:
+        return None
+    for evaluation in evaluations:
+        if evaluation.step == step:
+            return ranking.score_in(evaluation.metrics)
+    return None
+
+
+def _reason(run_state: RunState, diagnosis: Diagnosis | None) -> str | None:
+    is_from_job_log = diagnosis is not run_state.training.diagnosis
+    if diagnosis and is_from_job_log:
+        return diagnosis.summary
+    return run_state.training.reason or _early_stop(run_state)
+
+
+def _early_stop(run_state: RunState) -> str | None:
+    facts = run_state.facts
+    if run_state.training.state != "completed" or not facts.ranking:
+        return None
+    progress = facts.progress
+    is_short = progress and progress.max_steps and progress.step < progress.max_steps
+    if is_short and requests.enough(facts.launch) in facts.requests:
         return f"stopped early, since {facts.ranking.best} no longer improved"
     return None
 
 
+def _expected_start(run_state: RunState) -> str | None:
+    job = run_state.training.job
+    if run_state.training.state == "pending" and job and job.row and job.row.state == "PENDING":
+        return iso_time(job.row.allocation.started_at)
+    return None
+
+
+def _time_left_s(run_state: RunState) -> float | None:
+    progress = run_state.facts.progress
+    if run_state.training.state == "running" and progress and progress.max_steps and progress.step_s:
+        return max(0, progress.max_steps - progress.step) * progress.step_s
+    return None
+
+
+def _gpu_hours(run_state: RunState) -> GpuHours:
+    train = sum(job.gpu_hours for job in run_state.job_states.values() if is_training(job))
+    evaluation = sum(job.gpu_hours for job in run_state.job_states.values() if not is_training(job))
+    return GpuHours(train + evaluation, train, evaluation)
+
+
+def _gpu_hours_source(run_state: RunState) -> str:
+    sources: set[str] = set()
+    for job in run_state.job_states.values():
+        sources.update(allocation.source for allocation in job.allocations)
+    if "clock" not in sources:
+        return "slurm"
+    if sources == {"clock"}:
+        return "clock"
+    return "mixed"
+
+
 def _learning_warnings(run_state: RunState) -> list[str]:
-    progress, ranking = run_state.facts.progress, run_state.facts.ranking
-    found = list(progress.warnings) if progress else []
-    done = [each.metrics for each in run_state.evaluations.all if each.state == "completed"]
-    if ranking is None or not done:
-        return found
-    if not any(name == ranking.best or name.startswith(f"{ranking.best}/") for metrics in done for name in metrics):
-        return [*found, f"no evaluation gave {ranking.best}; choose the best by `jobctl eval RUN evaluation.best=…`"]
-    scores = [score for metrics in done if (score := ranking.score_in(metrics)) is not None]
-    first, now = (progress.first_loss, progress.loss) if progress else (None, None)
-    falls = first is not None and now is not None and now < _FALLEN * first
-    if falls and len(scores) >= _TELLING_EVALUATIONS and ranking.waited(scores) == len(scores) - 1:
-        found.append(
+    progress = run_state.facts.progress
+    ranking = run_state.facts.ranking
+    warnings = list(progress.warnings) if progress else []
+    completed = [evaluation for evaluation in run_state.evaluations.all if evaluation.state == "completed"]
+    if ranking is None or not completed:
+        return warnings
+    if not includes_metric(metric_names(completed), ranking.best):
+        warnings.append(f"no evaluation gave {ranking.best}; choose the best by `jobctl eval RUN evaluation.best=…`")
+        return warnings
+
+    scores_or_none = [ranking.score_in(evaluation.metrics) for evaluation in completed]
+    scores = [score for score in scores_or_none if score is not None]
+    never_improved = len(scores) >= _EVALUATIONS_TO_JUDGE and ranking.waited(scores) == len(scores) - 1
+    if never_improved and _loss_has_fallen(run_state):
+        warnings.append(
             f"the loss falls, but {ranking.best} has not improved in {len(scores)} evaluations: the model overfits, "
             "or training and evaluation differ in their data, template or end token"
         )
-    return found
+    return warnings
 
 
-def _warnings(run_state: RunState) -> list[str]:
-    found = _learning_warnings(run_state)
-    lost = [job.key for job in run_state.facts.jobs if job.submission.is_rebuilt]
-    if lost:
-        found.append(f"damaged: jobs/{lost[0]}.json is lost, so that job's hours come from its other traces")
-    if run_state.training.state == "running":
-        found += [attempt.warning for attempt in run_state.facts.attempts[-1:] if attempt.warning]
-    if run_state.staleness:
-        found.append(f"last known state; SLURM does not answer: {run_state.staleness}")
+def _loss_has_fallen(run_state: RunState) -> bool:
     progress = run_state.facts.progress
-    pace = progress and progress.step_s and progress.usual_step_s and (progress.step_s, progress.usual_step_s)
-    if run_state.training.state == "running" and pace and pace[0] > _SLOWDOWN * pace[1]:
-        found.append(f"slow: a step takes {pace[0]:.3g} s, against {pace[1]:.3g} s earlier")
+    if progress is None or progress.first_loss is None or progress.loss is None:
+        return False
+    return progress.loss < _FALLEN_LOSS_SHARE * progress.first_loss
+
+
+def _job_warnings(run_state: RunState) -> list[str]:
+    facts = run_state.facts
+    is_running = run_state.training.state == "running"
+    warnings = []
+    lost = [job.key for job in facts.jobs if job.submission.is_rebuilt]
+    if lost:
+        warnings.append(f"damaged: jobs/{lost[0]}.json is lost, so that job's hours come from its other traces")
+    if is_running and facts.attempts and facts.attempts[-1].warning:
+        warnings.append(facts.attempts[-1].warning)
+    if run_state.staleness:
+        warnings.append(f"last known state; SLURM does not answer: {run_state.staleness}")
+    progress = facts.progress
+    if is_running and progress and progress.step_s and progress.usual_step_s:
+        if progress.step_s > _SLOWDOWN * progress.usual_step_s:
+            warnings.append(
+                f"slow: a step takes {progress.step_s:.3g} s, against {progress.usual_step_s:.3g} s earlier"
+            )
+    return warnings
+
+
+def _unfinished_work(run_state: RunState) -> list[str]:
+    """Warnings about what will not get done without the user."""
+    facts = run_state.facts
+    warnings = []
     if run_state.evaluations.unsubmitted and not run_state.live_jobs:
-        found.append("evaluations wait to be submitted; `jobctl eval` or `jobctl wait` does it")
-    if (
-        run_state.facts.spec.publishing
-        and run_state.settled
-        and run_state.model_dir
-        and not run_state.facts.run.publication(run_state.facts.launch).exists()
-    ):
-        found.append("the model is not on the hub yet; `jobctl publish` pushes it")
-    if failed := sum(each.state == "failed" for each in run_state.evaluations.all):
-        found.append(f"{counted(failed, 'evaluation')} failed; `jobctl eval` tries again")
-    return found
+        warnings.append("evaluations wait to be submitted; `jobctl eval` or `jobctl wait` does it")
+    is_due_on_hub = facts.spec.publishing and run_state.settled and run_state.model_dir
+    if is_due_on_hub and not facts.run.publication(facts.launch).exists():
+        warnings.append("the model is not on the hub yet; `jobctl publish` pushes it")
+    failed = [evaluation for evaluation in run_state.evaluations.all if evaluation.state == "failed"]
+    if failed:
+        warnings.append(f"{counted(len(failed), 'evaluation')} failed; `jobctl eval` tries again")
+    return warnings

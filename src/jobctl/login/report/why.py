@@ -22,9 +22,10 @@ def of_diagnosis(diagnosis: Diagnosis, prefix: str = "") -> Explanation:
 
 
 def of(run_state: RunState, *, is_stalled: bool = False) -> Explanation:
-    """`is_stalled` says that it waits its turn in a group of which nothing is queued or running."""
+    """Why the run failed or waits. With `is_stalled`, it is in a group of which nothing is queued or running."""
     state = run_state.training.state
-    if diagnosis := diagnosis_of(run_state):
+    diagnosis = diagnosis_of(run_state)
+    if diagnosis:
         return of_diagnosis(diagnosis)
     if run_state.staleness:
         return Explanation(None, f"the run was last known to be {state}", "try again later", [run_state.staleness])
@@ -36,10 +37,12 @@ def of(run_state: RunState, *, is_stalled: bool = False) -> Explanation:
         return Explanation("not_queued", "it waits for a job, and no other job is left to queue one", advice, missing)
     if state == "pending" and run_state.training.awaits_first_job:
         return Explanation(None, run_state.training.reason or "")
-    troubled = [attempt for attempt in run_state.facts.attempts if attempt.diagnosis]
-    if troubled and (last := troubled[-1]).diagnosis:
-        return of_diagnosis(last.diagnosis, f"the run is {state}; attempt {last.number} ended because: ")
-    failed = [f"step {each.step}: {each.reason}" for each in run_state.evaluations.all if each.state == "failed"]
+    for attempt in reversed(run_state.facts.attempts):
+        if attempt.diagnosis:
+            return of_diagnosis(attempt.diagnosis, f"the run is {state}; attempt {attempt.number} ended because: ")
+    failed = [evaluation for evaluation in run_state.evaluations.all if evaluation.state == "failed"]
     if failed:
-        return Explanation(None, f"the run is {state}, but evaluations failed", "`jobctl eval RUN` tries again", failed)
+        evidence = [f"step {evaluation.step}: {evaluation.reason}" for evaluation in failed]
+        summary = f"the run is {state}, but evaluations failed"
+        return Explanation(None, summary, "`jobctl eval RUN` tries again", evidence)
     return Explanation(None, f"nothing went wrong: the run is {state}")

@@ -4,7 +4,7 @@ import difflib
 import filecmp
 import os
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from jobctl.core.store import hub_commits, placeholders
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import DataFile, DataSource, JobSpec
 from jobctl.login.report import details
+from jobctl.login.report.comparison import flatten
 from jobctl.login.report.details import RunDetails
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf", ".pt", ".pth", ".ckpt")
@@ -47,28 +48,28 @@ class Diff:
 
 
 def between(first: RunState, second: RunState, *, with_patch: bool) -> Diff:
-    run_states = (first, second)
-    a, b = map(details.of, run_states)
-    code = [_code(run_state) for run_state in run_states]
-    changed, patch = None, None
-    if first.facts.spec.code.snapshot == second.facts.spec.code.snapshot:
-        changed, patch = [], ""
-    elif code[0] is not None and code[1] is not None:
-        changed = [
-            ChangedFile(each.name, "added" if each.a is None else "removed" if each.b is None else "changed")
-            for each in changes(code[0], code[1])
-        ]
-        patch = "".join(map(_patch, changes(code[0], code[1]))) if with_patch else None
+    a = details.of(first)
+    b = details.of(second)
+    code_changes = _code_changes(first, second)
+    changed_files = None
+    patch = None
+    if code_changes is not None:
+        changed_files = [_changed_file(change) for change in code_changes]
+        if with_patch:
+            patch = "".join(_patch(change) for change in code_changes)
+    same_weights = None
+    if a.model and b.model:
+        same_weights = _same_weights(Path(a.model), Path(b.model))
     return Diff(
         a={"id": a.id, "name": a.name},
         b={"id": b.id, "name": b.name},
         settings=changes(_settings(first, a), _settings(second, b)),
-        code=changed,
+        code=changed_files,
         packages=changes(_packages(first, a), _packages(second, b)),
         data=changes(_data(first, a), _data(second, b)),
         results=changes(_results(a), _results(b)),
-        same_weights=_same_weights(Path(a.model), Path(b.model)) if a.model and b.model else None,
-        patch=patch if with_patch else None,
+        same_weights=same_weights,
+        patch=patch,
     )
 
 
@@ -76,121 +77,170 @@ def changes(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Change]:
     return [Change(name, a.get(name), b.get(name)) for name in {**a, **b} if a.get(name) != b.get(name)]
 
 
-def flat(data: Json, prefix: str = "") -> Json:
-    """By dotted keys, as overrides name them."""
-    found: Json = {}
-    for key, value in data.items():
-        found |= flat(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
-    return found
-
-
-def jobctl_of(version: str, runtime: str) -> str:
-    """With the snapshot's hash, since a checkout of jobctl changes while its version stays."""
+def jobctl_version(version: str, runtime: str) -> str:
+    """The version with the snapshot's hash, since a checkout of jobctl changes while its version stays."""
     return f"{version} ({runtime.removeprefix('jobctl-')[:7]})"
 
 
-def _settings(run_state: RunState, shown: RunDetails) -> Json:
+def sources_by_key(
+    task: str, train_data: list[DataSource], eval_data: Mapping[str, list[DataSource]]
+) -> dict[str, list[DataSource]]:
+    """The sets of data by their keys in the experiment."""
+    sets = {f"data.{input_key(task)}": train_data}
+    for name, sources in eval_data.items():
+        key = f"data.eval.{name}" if name else "data.eval"
+        sets[key] = sources
+    return sets
+
+
+def data_sets(spec: JobSpec) -> dict[str, list[DataSource]]:
+    return sources_by_key(spec.task, spec.train_data, spec.eval_data)
+
+
+def _settings(run_state: RunState, run: RunDetails) -> Json:
     spec = run_state.facts.spec
-    # As stored, so that ${run.dir} is the same in both. A file that the experiment names counts by its content.
-    stored = run_state.facts.launch_record["experiment"]
-    found = flat(placeholders.from_stored(stored, {}))
-    found.pop("cluster", None)
-    found |= {
-        "model.revision": shown.model_revision or found.get("model.revision"),
-        "model.chat_template": spec.model.get("chat_template"),
-        "resumed from steps": _resumed_from(run_state) or None,
-    }
+    stored = run_state.facts.launch_record["experiment"]  # as stored, so that ${run.dir} is the same in both runs
+    settings = flatten(placeholders.from_stored(stored, {}))
+    settings.pop("cluster", None)
+    settings["model.revision"] = run.model_revision or settings.get("model.revision")
+    settings["model.chat_template"] = spec.model.get("chat_template")
+    settings["resumed from steps"] = _resumed_from_steps(run_state) or None
     for key, config in (("deepspeed", spec.deepspeed), ("accelerate", spec.accelerate)):
-        if os.path.isabs(str(stored.get(key))):
-            found |= flat({key: config or {}})
-    for key, name in (("model", "model.name"), ("start_from", "start_from")):
-        if parent := shown.origin.get(key):  # what @best stood for
-            found[name] = f"{'run:' * (key == 'model')}{parent['run']}@{parent['step']}"
-    return found | flat({"env": spec.train.env} if spec.train.env else {}) | {"device": spec.device}
+        if os.path.isabs(str(stored.get(key))):  # a file that the experiment names counts by its content
+            settings |= flatten({key: config or {}})
+    # The steps that @best stood for.
+    parent = run.origin.get("model")
+    if parent:
+        settings["model.name"] = f"run:{parent['run']}@{parent['step']}"
+    parent = run.origin.get("start_from")
+    if parent:
+        settings["start_from"] = f"{parent['run']}@{parent['step']}"
+    settings |= flatten(spec.train.env, "env.")
+    settings["device"] = spec.device
+    return settings
 
 
-def _resumed_from(run_state: RunState) -> list[int]:
-    firsts = {
-        each.launch: each.resumed_from_step or 0 for each in reversed(run_state.facts.attempts) if each.launch > 1
-    }
-    return [firsts[launch] for launch in sorted(firsts)]
+def _resumed_from_steps(run_state: RunState) -> list[int]:
+    """The step at which each resume began."""
+    step_by_launch: dict[int, int] = {}
+    for attempt in run_state.facts.attempts:
+        if attempt.launch > 1:
+            step_by_launch.setdefault(attempt.launch, attempt.resumed_from_step or 0)
+    return [step_by_launch[launch] for launch in sorted(step_by_launch)]
 
 
-def _code(run_state: RunState) -> dict[str, bytes] | None:
+def _code_changes(first: RunState, second: RunState) -> list[Change] | None:
+    """The files whose content differs, or None if a snapshot is gone."""
+    if first.facts.spec.code.snapshot == second.facts.spec.code.snapshot:
+        return []
+    first_files = _read_code(first)
+    second_files = _read_code(second)
+    if first_files is None or second_files is None:
+        return None
+    return changes(first_files, second_files)
+
+
+def _read_code(run_state: RunState) -> dict[str, bytes] | None:
     name = run_state.facts.spec.code.snapshot
+    if not name:
+        return None
     try:
-        with zipfile.ZipFile(run_state.facts.run.snapshot(name or "-")) as archive:
+        with zipfile.ZipFile(run_state.facts.run.snapshot(name)) as archive:
             return {member: archive.read(member) for member in archive.namelist()}
     except (FileNotFoundError, zipfile.BadZipFile):
         return None
 
 
+def _changed_file(change: Change) -> ChangedFile:
+    if change.a is None:
+        return ChangedFile(change.name, "added")
+    if change.b is None:
+        return ChangedFile(change.name, "removed")
+    return ChangedFile(change.name, "changed")
+
+
 def _patch(change: Change) -> str:
-    names = [
-        "/dev/null" if content is None else f"{side}/{change.name}"
-        for side, content in (("a", change.a), ("b", change.b))
-    ]
-    if any(b"\0" in (content or b"") for content in (change.a, change.b)):
-        return f"Binary files {names[0]} and {names[1]} differ\n"
-    old, new = (list(_lines((content or b"").decode(errors="replace"))) for content in (change.a, change.b))
-    lines = difflib.unified_diff(old, new, names[0], names[1])
-    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+    old_name = "/dev/null" if change.a is None else f"a/{change.name}"
+    new_name = "/dev/null" if change.b is None else f"b/{change.name}"
+    old = change.a or b""
+    new = change.b or b""
+    if b"\0" in old or b"\0" in new:
+        return f"Binary files {old_name} and {new_name} differ\n"
+    patch = []
+    for line in difflib.unified_diff(_lines(old), _lines(new), old_name, new_name):
+        patch.append(line)
+        if not line.endswith("\n"):
+            patch.append("\n\\ No newline at end of file\n")
+    return "".join(patch)
 
 
-def _lines(text: str) -> Iterator[str]:
-    """As `patch` sees them; splitlines would also break at a form feed."""
-    *whole, last = text.split("\n")
-    yield from (f"{line}\n" for line in whole)
-    yield from filter(None, [last])
+def _lines(content: bytes) -> list[str]:
+    """The lines as `patch` sees them; splitlines would also break at a form feed."""
+    *whole, last = content.decode(errors="replace").split("\n")
+    lines = [f"{line}\n" for line in whole]
+    if last:
+        lines.append(last)
+    return lines
 
 
-def _packages(run_state: RunState, shown: RunDetails) -> Json:
-    launch = run_state.facts.launch_record
-    return dict(sorted(shown.packages.items())) | {
-        "jobctl": jobctl_of(launch["jobctl_version"], run_state.facts.spec.runtime)
-    }
+def _packages(run_state: RunState, run: RunDetails) -> Json:
+    facts = run_state.facts
+    packages = dict(sorted(run.packages.items()))
+    packages["jobctl"] = jobctl_version(facts.launch_record["jobctl_version"], facts.spec.runtime)
+    return packages
 
 
-def _data(run_state: RunState, shown: RunDetails) -> Json:
-    """By content and place in the set, so that a file which has only moved is the same."""
-    hashes, found = {each["path"]: each["sha256"] for each in shown.data}, dict[str, str]()
-
-    def described(file: DataFile) -> str:
-        digest = hashes[file.path]
-        return f"{file.size_bytes} bytes, " + (f"sha256 {digest[:12]}" if digest else f"dated {file.modified_at:.0f}")
-
-    for key, sources in sets_of(run_state.facts.spec).items():
-        parts: list[str] = []
+def _data(run_state: RunState, run: RunDetails) -> Json:
+    """The data by content and by place in its set, so that a file which has only moved is the same."""
+    hashes = {file["path"]: file["sha256"] for file in run.data}
+    data = {}
+    for key, sources in data_sets(run_state.facts.spec).items():
+        parts = []
         for source in sources:
-            on_hub = "/".join(filter(None, [source.name, source.config, source.split]))
-            commit = run_state.facts.commit_of(hub_commits.of_source(source)) or source.revision
-            parts += map(described, source.files) if source.files else [f"{on_hub}@{commit or 'unknown'}"]
-        found |= {key if number == 1 else f"{key}, file {number}": part for number, part in enumerate(parts, 1)}
-    return found
+            if source.files:
+                parts += [_describe_file(file, hashes[file.path]) for file in source.files]
+            else:
+                parts.append(_describe_hub_source(run_state, source))
+        for number, part in enumerate(parts, 1):
+            name = key if number == 1 else f"{key}, file {number}"
+            data[name] = part
+    return data
 
 
-def sets_of(spec: JobSpec) -> dict[str, list[DataSource]]:
-    """By their keys in the experiment."""
-    named = {f"data.eval.{name}" if name else "data.eval": sources for name, sources in spec.eval_data.items()}
-    return {f"data.{input_key(spec.task)}": spec.train_data} | named
+def _describe_file(file: DataFile, sha256: str | None) -> str:
+    if sha256:
+        return f"{file.size_bytes} bytes, sha256 {sha256[:12]}"
+    return f"{file.size_bytes} bytes, dated {file.modified_at:.0f}"
 
 
-def _results(shown: RunDetails) -> Json:
-    found: Json = {"state": shown.state, "step": shown.step, "training loss": shown.loss}
-    scored = {each.step: each.metrics for each in shown.evaluations if each.metrics}
-    if shown.best:
-        found |= {"best step": shown.best.step} | flat(scored[shown.best.step], "best ")
-    if scored:
-        found |= flat(scored[max(scored)], "last ")
-    return found | {"gpu_hours": shown.gpu_hours.total}
+def _describe_hub_source(run_state: RunState, source: DataSource) -> str:
+    name = "/".join(part for part in (source.name, source.config, source.split) if part)
+    commit = run_state.facts.commit_of(hub_commits.of_source(source)) or source.revision
+    return f"{name}@{commit or 'unknown'}"
+
+
+def _results(run: RunDetails) -> Json:
+    results: Json = {"state": run.state, "step": run.step, "training loss": run.loss}
+    metrics_by_step = {evaluation.step: evaluation.metrics for evaluation in run.evaluations if evaluation.metrics}
+    if run.best:
+        results["best step"] = run.best.step
+        results |= flatten(metrics_by_step[run.best.step], "best ")
+    if metrics_by_step:
+        results |= flatten(metrics_by_step[max(metrics_by_step)], "last ")
+    results["gpu_hours"] = run.gpu_hours.total
+    return results
 
 
 def _same_weights(first: Path, second: Path) -> bool:
-    """Byte for byte. A program's model with no file of a known kind counts whole."""
+    """Whether two models' weights are the same, byte for byte."""
+    names = _weight_files(first)
+    if names != _weight_files(second):
+        return False
+    return all(filecmp.cmp(first / name, second / name, shallow=False) for name in names)
 
-    def weights(folder: Path) -> set[Path]:
-        found = {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
-        return {name for name in found if name.suffix in WEIGHT_SUFFIXES and name.stem != "training_args"} or found
 
-    names = weights(first)
-    return names == weights(second) and all(filecmp.cmp(first / name, second / name, shallow=False) for name in names)
+def _weight_files(folder: Path) -> set[Path]:
+    """The names of a model's weights. A program's model with no file of a known kind counts whole."""
+    names = {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+    weights = {name for name in names if name.suffix in WEIGHT_SUFFIXES and name.stem != "training_args"}
+    return weights or names

@@ -45,31 +45,38 @@ class Contents:
     card: str = ""
     written: dict[str, bytes] = field(default_factory=dict)  # by their names in the archive
     copied: dict[str, Path] = field(default_factory=dict)
-    packed: dict[str, str] = field(default_factory=dict)
+    packed: dict[str, str] = field(default_factory=dict)  # the folder in the archive, by key in the experiment
     left_out: list[LeftOut] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    sources: list[Path] = field(default_factory=list)  # of what is written
+    sources: list[Path] = field(default_factory=list)  # the files that `written` was made from
 
 
 def gather(run_state: RunState, *, with_inputs: bool, with_model: bool) -> Contents:
-    original, contents = Original.of(Source(run_state.facts.run)), Contents()
-    run, mask = original.run, Mask([run_state], kept=_paths_of_inputs(original))
-    record = {path: _masked(path, mask) for path in _record_files(run.dir)}
-    renamed = _add_snapshots(contents, original, mask)
+    run = run_state.facts.run
+    original = Original.of(Source(run))
+    contents = Contents()
+    mask = Mask([run_state], kept=_paths_of_inputs(original))
+    # The record is masked first, since a file of the code is left out if it holds what was masked there.
+    record = {path: _masked_text(path, mask) for path in _record_files(run.dir)}
+    launches = [Original.of(original.source, number) for number in range(1, original.facts.launch + 1)]
+    new_names = _add_code(contents, original, launches, mask)
+    _add_small_data(contents, original, launches, mask)
     for path, text in record.items():
-        for old, new in renamed.items():
-            text = text.replace(old, new)
+        for old_name, new_name in new_names.items():
+            text = text.replace(old_name, new_name)
         contents.written[f"runs/{run.id}/{path.relative_to(run.dir)}"] = os.fsencode(text)
     contents.sources += record
     _add_inputs(contents, original, with_inputs)
     _add_model(contents, run_state, with_model)
-    contents.card = model_card.of(run_state).encode(errors="replace").decode()
+
+    contents.card = model_card.render(run_state).encode(errors="replace").decode()
     manifest = {"format": export_archive.FORMAT_VERSION, "packed": contents.packed, "left_out": contents.left_out}
     contents.written[export_archive.MANIFEST] = json.dumps(manifest, indent=1, default=vars).encode()
     contents.written[export_archive.CARD] = contents.card.encode()
-    if needed := sorted({*original.spec.secrets, *mask.variables}):
+    variables = sorted({*original.spec.secrets, *mask.variables})
+    if variables:
         contents.notes.append(
-            f"the archive has references in place of these, which a rerun may need exported: {', '.join(needed)}"
+            f"the archive has references in place of these, which a rerun may need exported: {', '.join(variables)}"
         )
     if not run_state.settled:
         contents.notes.append(f"{run.id} has not ended, so its results and GPU-hours are those so far")
@@ -80,7 +87,7 @@ def write(contents: Contents, path: Path) -> None:
     draft = files.aside(path)
     sources = [*contents.sources, *contents.copied.values()]
     try:
-        draft.touch(Readers(path.parent).by_own_mode(map(str, sources)))
+        draft.touch(Readers(path.parent).by_own_mode(str(source) for source in sources))
         with zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
             for name, content in contents.written.items():
                 archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
@@ -93,89 +100,117 @@ def write(contents: Contents, path: Path) -> None:
 
 
 def _record_files(folder: Path) -> Iterator[Path]:
-    for path in (each for pattern in _RECORD for each in sorted(folder.glob(pattern))):
-        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts):
-            yield path
+    for pattern in _RECORD:
+        for path in sorted(folder.glob(pattern)):
+            is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+            if path.is_file() and not is_hidden:
+                yield path
 
 
 def _paths_of_inputs(original: Original) -> list[str]:
-    """A rerun finds its inputs by these."""
+    """The paths by which a rerun finds its inputs."""
     spec = original.spec
-    models = [spec.model.get("name"), spec.model.get("tokenizer_path"), spec.start_from]
-    data = [*(each.source.name for each in rerun_data.sources_of(original)), *(file.path for file in spec.data_files())]
-    return list(filter(None, [spec.code.root, spec.workdir, str(original.run.storage), *models, *data]))
+    paths = [spec.code.root, spec.workdir, str(original.run.storage)]
+    paths += [spec.model.get("name", ""), spec.model.get("tokenizer_path", ""), spec.start_from or ""]
+    paths += [entry.source.name for entry in rerun_data.data_entries(original)]
+    paths += [file.path for file in spec.data_files()]
+    return [path for path in paths if path]
 
 
-def _masked(path: Path, mask: Mask) -> str:
+def _masked_text(path: Path, mask: Mask) -> str:
     if path.name == "experiment.yaml":
-        return dump.to_yaml(mask.launch(files.read_json(path.with_name("launch.json")))["experiment"])
+        launch = mask.launch(files.read_json(path.with_name("launch.json")))
+        return dump.to_yaml(launch["experiment"])
     if path.name == "profile.yaml":
         return dump.to_yaml(mask.value(yaml.safe_load(path.read_bytes())))
+    if path.suffix == ".jsonl":
+        return mask.secrets.redact(os.fsdecode(path.read_bytes()))
     if path.suffix != ".json":
-        text = os.fsdecode(path.read_bytes())
-        return mask.secrets.redact(text) if path.suffix == ".jsonl" else mask.text(text)
+        return mask.text(os.fsdecode(path.read_bytes()))
+
     stored = files.read_json(path)
     if path.name in ("attempt.json", "outcome.json") and stored and stored["diagnosis"]:
         stored["diagnosis"]["evidence"] = []  # which quotes the logs
     if path.name == "launch.json":
-        return json.dumps(mask.launch(stored), indent=1)
-    return json.dumps(mask.spec(stored) if path.name == "spec.json" else mask.value(stored), indent=1)
+        masked = mask.launch(stored)
+    elif path.name == "spec.json":
+        masked = mask.spec(stored)
+    else:
+        masked = mask.value(stored)
+    return json.dumps(masked, indent=1)
 
 
-def _add_snapshots(contents: Contents, original: Original, mask: Mask) -> dict[str, str]:
-    """Those of every launch. Returns the name of each in the archive."""
-    run, renamed = original.run, {}
-    launches = [Original.of(original.source, number) for number in range(1, original.facts.launch + 1)]
-    for name in {each.spec.code.snapshot for each in launches}:
-        if name and (found := original.snapshot(name)):
-            kept = [each for each in found.members if not mask.finds_in(each.content, is_program=is_program(each.name))]
-            clean = archives.of("code", kept)
-            with tempfile.TemporaryDirectory() as folder:
-                clean.store(Path(folder))
-                contents.written[f"snapshots/{clean.name}"] = Path(folder, "snapshots", clean.name).read_bytes()
-            contents.sources.append(run.snapshot(name))
-            renamed[name] = clean.name
-            if dropped := sorted(each.name for each in set(found.members) - set(kept)):
-                contents.notes.append(f"left out of the archive, for holding a secret: {', '.join(dropped)}")
-        elif name == original.spec.code.snapshot and (original.spec.program or original.spec.runs_own_code):
-            raise refuse(f"the snapshot of the code, {run.snapshot(str(name))}, is gone", "restore it from a backup")
-    sources = {
-        each.source.files[0].snapshot: each
-        for one in launches
-        for each in rerun_data.sources_of(one)
-        if each.source.files
-    }
-    for name, each in sources.items():
-        if name and (found := original.snapshot(name)):
-            if any(mask.secrets.is_in(member.content, beyond_doubt=False) for member in found.members):
-                contents.left_out.append(LeftOut(each.key, each.source.name, each.source.size_bytes, "holds a secret"))
-            else:
-                contents.copied[f"snapshots/{name}"] = run.snapshot(name)
-    return renamed
+def _add_code(contents: Contents, original: Original, launches: list[Original], mask: Mask) -> dict[str, str]:
+    """Adds the code of every launch, less files that hold a secret. Returns each snapshot's name in the archive."""
+    run = original.run
+    needs_code = original.spec.program or original.spec.runs_own_code
+    new_names = {}
+    for name in {launch.spec.code.snapshot for launch in launches}:
+        snapshot = original.snapshot(name)
+        if snapshot is None:
+            if needs_code and name == original.spec.code.snapshot:
+                raise refuse(
+                    f"the snapshot of the code, {run.snapshot(str(name))}, is gone", "restore it from a backup"
+                )
+            continue
+        kept = [file for file in snapshot.members if not mask.finds_in(file.content, is_program=is_program(file.name))]
+        clean = archives.of("code", kept)
+        with tempfile.TemporaryDirectory() as folder:
+            clean.store(Path(folder))
+            contents.written[f"snapshots/{clean.name}"] = Path(folder, "snapshots", clean.name).read_bytes()
+        contents.sources.append(run.snapshot(snapshot.name))
+        new_names[snapshot.name] = clean.name
+        dropped = sorted(file.name for file in set(snapshot.members) - set(kept))
+        if dropped:
+            contents.notes.append(f"left out of the archive, for holding a secret: {', '.join(dropped)}")
+    return new_names
+
+
+def _add_small_data(contents: Contents, original: Original, launches: list[Original], mask: Mask) -> None:
+    """Adds the snapshots of the data of every launch."""
+    entries_by_snapshot = {}
+    for launch in launches:
+        for entry in rerun_data.data_entries(launch):
+            if entry.source.files:
+                entries_by_snapshot[entry.snapshot_name] = entry
+    for name, entry in entries_by_snapshot.items():
+        snapshot = original.snapshot(name)
+        if snapshot is None:
+            continue
+        if any(mask.secrets.is_in(file.content, beyond_doubt=False) for file in snapshot.members):
+            contents.left_out.append(LeftOut(entry.key, entry.source.name, entry.source.size_bytes, "holds a secret"))
+        else:
+            contents.copied[f"snapshots/{snapshot.name}"] = original.run.snapshot(snapshot.name)
 
 
 def _add_inputs(contents: Contents, original: Original, with_inputs: bool) -> None:
-    def add(key: str, path: str, found: dict[str, Path]) -> None:
-        size_bytes = sum(file.stat().st_size for file in found.values())
-        if with_inputs or size_bytes < SMALL_DATA_BYTES:
-            contents.packed[key] = folder = f"inputs/{len(contents.packed) + 1}"
-            contents.copied |= {f"{folder}/{name}": file for name, file in found.items()}
-        else:
-            contents.left_out.append(LeftOut(key, path, size_bytes, "is large", "--with-inputs"))
+    """Adds the local models, and the data that has no snapshot."""
 
-    for need in rerun_weights.needs(original):
-        if need.exact is None:
-            contents.left_out.append(LeftOut(need.key, str(need.path), None, str(need.flaw)))
+    def add(key: str, path: str, files_by_name: dict[str, Path]) -> None:
+        size_bytes = sum(file.stat().st_size for file in files_by_name.values())
+        if size_bytes >= SMALL_DATA_BYTES and not with_inputs:
+            contents.left_out.append(LeftOut(key, path, size_bytes, "is large", "--with-inputs"))
+            return
+        folder = f"inputs/{len(contents.packed) + 1}"
+        contents.packed[key] = folder
+        contents.copied |= {f"{folder}/{name}": file for name, file in files_by_name.items()}
+
+    for model in rerun_weights.model_inputs(original):
+        if model.exact is None:
+            contents.left_out.append(LeftOut(model.key, str(model.path), None, str(model.flaw)))
         else:
-            add(need.key, str(need.path), need.files())
-    for each in rerun_data.sources_of(original):
-        source = each.source
-        if not source.files or original.run.snapshot(source.files[0].snapshot or "-").is_file():
+            add(model.key, str(model.path), model.files())
+    for entry in rerun_data.data_entries(original):
+        source = entry.source
+        if not source.files or original.has_snapshot(entry.snapshot_name):
             continue
-        if flaw := rerun_data.flaw_of(original, source):
-            contents.left_out.append(LeftOut(each.key, source.name, None, flaw.removeprefix(f"{source.name} ")))
+        flaw = rerun_data.first_flaw(original, source)
+        if flaw is None:
+            add(entry.key, source.name, {name: Path(file.path) for name, file in entry.files().items()})
+        elif flaw.path == source.name:
+            contents.left_out.append(LeftOut(entry.key, source.name, None, flaw.problem))
         else:
-            add(each.key, source.name, {name: Path(file.path) for name, file in each.files().items()})
+            contents.left_out.append(LeftOut(entry.key, source.name, None, str(flaw)))
 
 
 def _add_model(contents: Contents, run_state: RunState, with_model: bool) -> None:
@@ -185,13 +220,13 @@ def _add_model(contents: Contents, run_state: RunState, with_model: bool) -> Non
             raise refuse(cause, "leave out --with-model")
         return
     folder = checkpoints.openable(run_state.model_dir)
-    found = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
-    found.pop(model_folder.SOURCE, None)
+    paths = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    paths.pop(model_folder.SOURCE, None)
     if folder != run_state.facts.run.model_dir:  # the best checkpoint
-        found = {name: path for name, path in found.items() if not name.startswith(checkpoints.NOT_THE_MODEL)}
+        paths = {name: path for name, path in paths.items() if not name.startswith(checkpoints.NOT_THE_MODEL)}
     if with_model:
-        contents.copied |= {f"model/{name}": path for name, path in found.items()}
+        contents.copied |= {f"model/{name}": path for name, path in paths.items()}
     else:
-        size_bytes = sum(path.stat().st_size for path in found.values())
+        size_bytes = sum(path.stat().st_size for path in paths.values())
         reason = "is not needed for a rerun"
         contents.left_out.append(LeftOut("trained model", str(folder), size_bytes, reason, "--with-model"))

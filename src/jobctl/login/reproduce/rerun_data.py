@@ -4,146 +4,208 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from jobctl.core.catalog import input_key
 from jobctl.core.store import files, hub_commits, in_place
 from jobctl.core.store.spec import DataFile, DataSource
 from jobctl.login.config.inputs import Inputs
-from jobctl.login.reproduce.differences import sets_of
+from jobctl.login.reproduce.differences import data_sets, sources_by_key
 from jobctl.login.reproduce.rerun_original import Draft, Original
 from jobctl.login.snapshot.archives import Archive
 
 
 @dataclass(frozen=True)
-class Named:
+class DataEntry:
+    """A source of data, and where the experiment names it."""
+
     source: DataSource
-    key: str  # that names its path in the experiment
+    key: str  # that names its path
     split_key: str | None
 
     @property
     def section(self) -> str:
+        """data.train or data.eval, say."""
         return ".".join(self.key.split(".")[:2])
 
+    @property
+    def snapshot_name(self) -> str | None:
+        """The snapshot that holds a local source, if it was small enough for one."""
+        return self.source.files[0].snapshot
+
     def files(self) -> dict[str, DataFile]:
-        """By their names in a copy, which sort as their paths do."""
+        """The source's files by their names in a copy, which sort as their paths do."""
         paths = [os.path.normpath(file.path) for file in self.source.files]
         top = os.path.commonpath([os.path.dirname(path) for path in paths])
         return {os.path.relpath(path, top): file for path, file in zip(paths, self.source.files, strict=True)}
 
 
-def sources_of(original: Original) -> Iterator[Named]:
-    for key, sources in sets_of(original.spec).items():
+class Flaw(NamedTuple):
+    """Why a file cannot be trusted where it lay."""
+
+    path: str
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.problem}"
+
+
+def data_entries(original: Original) -> Iterator[DataEntry]:
+    for key, sources in data_sets(original.spec).items():
         written: Any = original.experiment
         for part in key.split(".", 2):
             written = written.get(part, {})
         for index, source in enumerate(sources):
-            own, own_key = (written[index], f"{key}.{index}") if isinstance(written, list) else (written, key)
-            if isinstance(own, dict):
-                yield Named(source, f"{own_key}.name", f"{own_key}.split" if "split" in own else None)
+            if isinstance(written, list):
+                yield _entry(source, f"{key}.{index}", written[index])
             else:
-                yield Named(source, own_key, None)
+                yield _entry(source, key, written)
 
 
 def restore(draft: Draft) -> list[Archive]:
-    """Returns the snapshots that the new run needs."""
-    original, needed = draft.original, []
-    kept = [each for each in sources_of(original) if not draft.replaces(each.key)]
-    for each in kept:
-        if not each.source.files and os.path.isabs(each.source.name):
-            draft.lacks(f"{each.key}: no earlier stage wrote {each.source.name}", f"add {each.key}=PATH")
-        elif hub_commits.of_source(as_it_was_read(original, each.source)).may_move:
-            draft.differs("data", each.source.name, "its commit on the hub was not recorded; today's is used")
-    local = [(each, original.snapshot(each.source.files[0].snapshot)) for each in kept if each.source.files]
+    """Points the draft at the recorded data, and returns the snapshots that the new run needs."""
+    original = draft.original
+    entries = [entry for entry in data_entries(original) if not draft.replaces(entry.key)]
+    for entry in entries:
+        _check_recorded(draft, entry)
+    local = [(entry, original.snapshot(entry.snapshot_name)) for entry in entries if entry.source.files]
     # An override within train or eval has all of that read again from its paths, so small data needs one too.
-    read_again = {each.section for each, copy in local if draft.touches(each.section) or _is_lost(draft, each, copy)}
-    for number, (each, copy) in enumerate(local):
-        if each.key in original.source.packed:
-            _point(draft, each, original.source.unpack(each.key, draft.staging))
-        elif copy is None:
-            _check_in_place(draft, each)
+    sections_read_again = {
+        entry.section for entry, snapshot in local if draft.touches(entry.section) or _is_lost(draft, entry, snapshot)
+    }
+    needed = []
+    for number, (entry, snapshot) in enumerate(local):
+        if entry.key in original.source.packed:
+            _read_from(draft, entry, original.source.unpack(entry.key, draft.staging))
+        elif snapshot is None:
+            _check_in_place(draft, entry)
         else:
-            _note_changes(draft, each)
-            if each.section in read_again:
-                _point(draft, each, _unpack(each, copy, draft.staging / "data" / str(number)))
+            _note_changes(draft, entry)
+            if entry.section in sections_read_again:
+                folder = draft.staging / "data" / str(number)
+                _unpack(entry, snapshot, folder)
+                _read_from(draft, entry, folder)
             else:
-                needed.append(copy)
+                needed.append(snapshot)
     return needed
 
 
 def as_it_was_read(original: Original, source: DataSource) -> DataSource:
+    """The source at the commit that the original's job found."""
     commit = original.facts.commit_of(hub_commits.of_source(source))
-    return replace(source, revision=commit) if commit and commit != source.revision else source
+    if commit and commit != source.revision:
+        return replace(source, revision=commit)
+    return source
 
 
 def compare_replaced(draft: Draft, inputs: Inputs) -> None:
-    """A path that the user gives may be a copy of the recorded data, or other data."""
-    now = {f"data.eval.{name}".rstrip("."): each for name, each in inputs.eval_data.items()}
-    now[f"data.{input_key(draft.original.spec.task)}"] = inputs.train_data
-    for key, sources in sets_of(draft.original.spec).items():
-        before, after = ([file for each in listed for file in each.files] for listed in (sources, now.get(key, [])))
-        if before and draft.touches(key):
-            flaws = [_flaw(draft.original, old, new.path) for old, new in zip(before, after, strict=False)]
-            if flaw := next(filter(None, flaws), None if len(before) == len(after) else "has other files"):
-                draft.differs("data", key, flaw)
+    """Notes where a path that the user gives holds other data, and not a copy of the recorded data."""
+    original = draft.original
+    new_sets = sources_by_key(original.spec.task, inputs.train_data, inputs.eval_data)
+    for key, sources in data_sets(original.spec).items():
+        old_files = _all_files(sources)
+        if old_files and draft.touches(key):
+            problem = _first_mismatch(original, old_files, _all_files(new_sets.get(key, [])))
+            if problem:
+                draft.note_difference("data", key, problem)
 
 
-def flaw_of(original: Original, source: DataSource) -> str | None:
-    """Why its files cannot be trusted where they lay."""
-    flaws = (f"{file.path} {flaw}" for file in source.files if (flaw := _flaw(original, file, file.path)))
-    return next(flaws, None)
+def first_flaw(original: Original, source: DataSource) -> Flaw | None:
+    for file in source.files:
+        problem = _mismatch(original, file, file.path)
+        if problem:
+            return Flaw(file.path, problem)
+    return None
 
 
-def _is_lost(draft: Draft, named: Named, copy: Archive | None) -> bool:
-    return named.key in draft.original.source.packed or (copy is None and bool(named.source.files[0].snapshot))
+def _entry(source: DataSource, key: str, written: Any) -> DataEntry:
+    if not isinstance(written, dict):
+        return DataEntry(source, key, split_key=None)
+    split_key = f"{key}.split" if "split" in written else None
+    return DataEntry(source, f"{key}.name", split_key)
 
 
-def _point(draft: Draft, named: Named, folder: Path) -> None:
-    names = list(named.files())
-    draft.set(named.key, folder / names[0] if len(names) == 1 else folder)
-    if named.split_key:  # the copy has only that split
-        draft.set(named.split_key, None)
+def _all_files(sources: list[DataSource]) -> list[DataFile]:
+    data_files = []
+    for source in sources:
+        data_files += source.files
+    return data_files
 
 
-def _unpack(named: Named, copy: Archive, folder: Path) -> Path:
-    contents = {member.name: member.content for member in copy.members}
-    for name, file in named.files().items():
+def _check_recorded(draft: Draft, entry: DataEntry) -> None:
+    source = entry.source
+    if not source.files and os.path.isabs(source.name):
+        draft.add_problem(f"{entry.key}: no earlier stage wrote {source.name}", f"add {entry.key}=PATH")
+    elif hub_commits.of_source(as_it_was_read(draft.original, source)).may_move:
+        draft.note_difference("data", source.name, "its commit on the hub was not recorded; today's is used")
+
+
+def _is_lost(draft: Draft, entry: DataEntry, snapshot: Archive | None) -> bool:
+    """Whether the data is no longer where the original's spec has it."""
+    return entry.key in draft.original.source.packed or (snapshot is None and bool(entry.snapshot_name))
+
+
+def _read_from(draft: Draft, entry: DataEntry, folder: Path) -> None:
+    names = list(entry.files())
+    if len(names) == 1:
+        draft.set(entry.key, folder / names[0])
+    else:
+        draft.set(entry.key, folder)
+    if entry.split_key:  # the copy has only that split
+        draft.set(entry.split_key, None)
+
+
+def _unpack(entry: DataEntry, snapshot: Archive, folder: Path) -> None:
+    contents = {member.name: member.content for member in snapshot.members}
+    for name, file in entry.files().items():
         files.write_bytes(folder / name, contents[file.member])
-    return folder
 
 
-def _note_changes(draft: Draft, named: Named) -> None:
-    if not draft.original.is_archive and flaw_of(draft.original, named.source):
-        state = "has changed" if os.path.exists(named.source.files[0].path) else "is gone"
-        draft.differs("data", named.source.name, state, held=True)
+def _note_changes(draft: Draft, entry: DataEntry) -> None:
+    if not draft.original.is_archive and first_flaw(draft.original, entry.source):
+        change = "has changed" if os.path.exists(entry.source.files[0].path) else "is gone"
+        draft.note_difference("data", entry.source.name, change, held=True)
 
 
-def _check_in_place(draft: Draft, named: Named) -> None:
-    original, source = draft.original, named.source
-    is_there = all(os.access(file.path, os.R_OK) for file in source.files)
-    if flaw := flaw_of(original, source):
-        if draft.force and is_there:
-            draft.differs("data", named.key, f"{flaw}, and is used as it is")
-        else:
-            other = ", or export the run again with --with-inputs" if original.is_archive else ""
-            other = ", or --force to use it as it is" if is_there else other
-            draft.lacks(
-                f"{named.key}: {flaw}, and the run has no copy", f"add {named.key}=PATH for a copy of it{other}"
-            )
-            return
-    if source.files[0].snapshot:  # which is lost, so that one is taken anew
-        draft.set(named.key, source.name)
+def _check_in_place(draft: Draft, entry: DataEntry) -> None:
+    is_there = all(os.access(file.path, os.R_OK) for file in entry.source.files)
+    flaw = first_flaw(draft.original, entry.source)
+    if flaw and draft.force and is_there:
+        draft.note_difference("data", entry.key, f"{flaw}, and is used as it is")
+    elif flaw:
+        remedy = f"add {entry.key}=PATH for a copy of it"
+        if is_there:
+            remedy += ", or --force to use it as it is"
+        elif draft.original.is_archive:
+            remedy += ", or export the run again with --with-inputs"
+        draft.add_problem(f"{entry.key}: {flaw}, and the run has no copy", remedy)
+        return
+    if entry.snapshot_name:  # which is lost, so that one is taken anew
+        draft.set(entry.key, entry.source.name)
 
 
-def _flaw(original: Original, file: DataFile, path: str) -> str | None:
+def _first_mismatch(original: Original, old_files: list[DataFile], new_files: list[DataFile]) -> str | None:
+    for old, new in zip(old_files, new_files, strict=False):
+        problem = _mismatch(original, old, new.path)
+        if problem:
+            return problem
+    if len(old_files) != len(new_files):
+        return "has other files"
+    return None
+
+
+def _mismatch(original: Original, file: DataFile, path: str) -> str | None:
+    """How the file at `path` differs from the one that the original read, if it does."""
     if not os.access(path, os.R_OK):
-        return "is not here" if original.is_archive else "is gone, or cannot be read"
-    hashed = files.read_json(original.run.launch_dir(original.facts.launch) / in_place.HASHES) or {}
-    known, status = vars(file) | hashed.get(file.path, {}), os.stat(path)
-    if status.st_size != known["size_bytes"]:
-        return f"has {status.st_size} bytes, where the run had {known['size_bytes']}"
-    if path == file.path and status.st_mtime == known["modified_at"]:
+        return original.words_for_missing
+    hashed_in_job = files.read_json(original.run.launch_dir(original.facts.launch) / in_place.HASHES) or {}
+    recorded = vars(file) | hashed_in_job.get(file.path, {})
+    now = os.stat(path)
+    if now.st_size != recorded["size_bytes"]:
+        return f"has {now.st_size} bytes, where the run had {recorded['size_bytes']}"
+    if path == file.path and now.st_mtime == recorded["modified_at"]:
         return None
-    if known["sha256"] is None:
+    if recorded["sha256"] is None:
         return "may differ, since the run ended before it was hashed"
-    return None if in_place.sha256_of(path) == known["sha256"] else "has other content than the run read"
+    if in_place.sha256_of(path) != recorded["sha256"]:
+        return "has other content than the run read"
+    return None

@@ -6,10 +6,10 @@ from typing import Any
 
 import yaml
 
-from jobctl.core.store.run import current_user
+from jobctl.core.store.files import Json
 from jobctl.login.config.load import load_profile
 from jobctl.login.config.profile_schema import Profile
-from jobctl.login.reproduce.differences import flat
+from jobctl.login.report.comparison import flatten
 from jobctl.login.reproduce.rerun_original import Draft, Original
 
 _LOCAL_NAMES = ("partition", "account", "qos", "constraint", "exclude")
@@ -18,40 +18,58 @@ _PART_OF_THE_EXPERIMENT = ("nodes", "gpus_per_node", "time")
 
 def choose(original: Original, cluster: str | None) -> tuple[str | None, Profile]:
     """The profile to use in place of the recorded one, if any, and what the chosen one says."""
-    is_colleagues = original.run.identity.user != current_user()
-    if original.is_archive or is_colleagues:
+    if original.is_archive or original.is_colleagues:
         cluster = cluster or os.environ.get("JOBCTL_CLUSTER") or None
-    recorded = None if original.is_archive else str(original.run.launch_dir(original.facts.launch) / "profile.yaml")
-    profile = load_profile(cluster or recorded, Path.cwd())
-    if is_colleagues and not cluster:
-        profile.home, profile.scratch = (
-            folder if folder and os.access(folder, os.W_OK) else None for folder in (profile.home, profile.scratch)
-        )
+    if cluster or original.is_archive:
+        profile = load_profile(cluster, Path.cwd())
+    else:
+        profile = load_profile(str(original.profile_path), Path.cwd())
+    if original.is_colleagues and not cluster:
+        profile.home = _if_writable(profile.home)
+        profile.scratch = _if_writable(profile.scratch)
     return cluster, profile
 
 
-def adapt(draft: Draft, cluster: str | None, profile: Profile) -> None:
-    """Forgets what the old profile gave, and on another cluster also the names that only the old one knows."""
+def forget_old_site(draft: Draft, cluster: str | None, profile: Profile) -> None:
+    """Unsets what the old profile gave, and on another cluster also the names that only the old one knows."""
     original = draft.original
     if not (cluster or original.is_archive):
         return
-    settings = flat(original.experiment)
-    moves = original.is_archive or Path(cluster or "").stem != Path(settings.get("cluster") or cluster or "").stem
-    old = yaml.safe_load((original.run.launch_dir(original.facts.launch) / "profile.yaml").read_bytes()) or {}
-    defaults = [old.get("resources"), old.get("evaluation_resources")]
-    defaults += [each.get("resources") for each in old.get("gpu_types", {}).values()]
-    layers = [flat(each) for each in defaults if each]
+    settings = flatten(original.experiment)
+    moves = original.is_archive or _is_another_cluster(settings.get("cluster"), cluster)
+    old_defaults = _default_resources(original)
 
-    def is_the_old_sites(name: str, value: Any) -> bool:
-        if name == "gpu_type" and moves and profile.gpu_types:
+    def belongs_to_old_site(name: str, value: Any) -> bool:
+        if moves and name == "gpu_type" and profile.gpu_types:
             return value not in profile.gpu_types
-        given = name not in _PART_OF_THE_EXPERIMENT and any(layer.get(name) == value for layer in layers)
-        return given or (moves and name in _LOCAL_NAMES)
+        if moves and name in _LOCAL_NAMES:
+            return True
+        return name not in _PART_OF_THE_EXPERIMENT and any(layer.get(name) == value for layer in old_defaults)
 
     for key, value in settings.items():
-        name = key.removeprefix("evaluation.").removeprefix("resources.")
-        if "resources." in key and key.startswith(("resources.", "evaluation.resources.")):
-            if is_the_old_sites(name, value):
+        if key.startswith(("resources.", "evaluation.resources.")):
+            name = key.removeprefix("evaluation.").removeprefix("resources.")
+            if belongs_to_old_site(name, value):
                 draft.set(key, None)
         elif moves and (key == "evaluation.python" or (key, value) == ("backend", "local")):
             draft.set(key, None)
+
+
+def _if_writable(folder: str | None) -> str | None:
+    if folder and os.access(folder, os.W_OK):
+        return folder
+    return None
+
+
+def _is_another_cluster(old: str | None, new: str | None) -> bool:
+    if not old or not new:
+        return False
+    return Path(old).stem != Path(new).stem
+
+
+def _default_resources(original: Original) -> list[Json]:
+    """Each section of resources in the original's profile, by dotted keys."""
+    profile = yaml.safe_load(original.profile_path.read_bytes()) or {}
+    sections = [profile.get("resources"), profile.get("evaluation_resources")]
+    sections += [gpu_type.get("resources") for gpu_type in profile.get("gpu_types", {}).values()]
+    return [flatten(section) for section in sections if section]

@@ -7,19 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jobctl.core.store import checkpoints, files
+from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
 from jobctl.login.config.inputs import RUN_PREFIX
 from jobctl.login.reproduce.differences import WEIGHT_SUFFIXES
 from jobctl.login.reproduce.rerun_original import Draft, Original
 from jobctl.login.submit.inherit import Parent
 
-MODEL, TOKENIZER, START = "model.name", "model.tokenizer_path", "start_from"
+_MODEL = "model.name"
+_TOKENIZER = "model.tokenizer_path"
+_START = "start_from"
 _KEEP_A_REFERENCE = ("dpo", "grpo")
 
 
 @dataclass(frozen=True)
-class Need:
-    """A folder that the run read."""
+class ModelInput:
+    """A local model, tokenizer or checkpoint that the run read."""
 
     key: str
     path: Path
@@ -28,143 +31,226 @@ class Need:
     exact: Path | None  # `path`, or what stands in for it
 
     def files(self) -> dict[str, Path]:
-        """Of `exact`, by their names in a copy."""
+        """The files of `exact`, by their names in a copy."""
         assert self.exact is not None
         if self.exact.is_file():
             return {"config.json": self.exact}
-        skipped = (checkpoints.FEED, checkpoints.MERGED) if self.key == START else checkpoints.NOT_THE_MODEL
-        found = {str(path.relative_to(self.exact)): path for path in _files_in(self.exact, deep=self.with_weights)}
-        return {
-            name: path
-            for name, path in found.items()
-            if not name.startswith(skipped) and (self.with_weights or path.suffix not in WEIGHT_SUFFIXES)
-        }
+        skipped: tuple[str, ...] = checkpoints.NOT_THE_MODEL
+        if self.key == _START:
+            skipped = (checkpoints.FEED, checkpoints.MERGED)
+        paths = {}
+        for path in _files_in(self.exact, deep=self.with_weights):
+            name = str(path.relative_to(self.exact))
+            if not name.startswith(skipped) and (self.with_weights or not _is_weights(path)):
+                paths[name] = path
+        return paths
 
 
-def needs(original: Original) -> Iterator[Need]:
-    spec, model = original.spec, original.spec.model
+def model_inputs(original: Original) -> Iterator[ModelInput]:
+    spec = original.spec
+    model = spec.model
+    if spec.start_from:
+        stand_in = _parent_checkpoint(original, "start_from")
+        yield _examine(original, _START, spec.start_from, stand_in, with_weights=True)
+    if _is_local(model.get("tokenizer_path")):
+        yield _examine(original, _TOKENIZER, model["tokenizer_path"], _any_save(original), with_weights=False)
     # A checkpoint to start from has the tokenizer, and the weights too unless they are adapted or referred to.
     reads_model = not spec.start_from or model.get("lora") is not None or spec.task in _KEEP_A_REFERENCE
-    if spec.start_from:
-        yield _need(original, START, spec.start_from, True, _parent_checkpoint(original, "start_from"))
-    if os.path.isabs(model.get("tokenizer_path") or ""):
-        yield _need(original, TOKENIZER, model["tokenizer_path"], False, _any_save(original))
-    if not (reads_model and os.path.isabs(model.get("name") or "")):
+    if not reads_model or not _is_local(model.get("name")):
         return
     if model.get("from_scratch"):
-        yield _need(original, MODEL, model["name"], False, _any_save(original))
-    else:
-        parent = _parent_checkpoint(original, "model")
-        yield _need(original, MODEL, model["name"], True, parent and checkpoints.openable(parent))
+        yield _examine(original, _MODEL, model["name"], _any_save(original), with_weights=False)
+        return
+    stand_in = _parent_checkpoint(original, "model")
+    if stand_in:
+        stand_in = checkpoints.openable(stand_in)
+    yield _examine(original, _MODEL, model["name"], stand_in, with_weights=True)
 
 
 def restore(draft: Draft) -> Parent | None:
-    """Returns the other run's checkpoint that the run began from, unless the user names another beginning."""
-    original, parent = draft.original, None
-    written, origin = original.experiment.get("model", {}), original.origin
-    model = dict(original.spec.model)
-    found = {need.key: _at_hand(draft, need) for need in needs(original) if not draft.replaces(need.key)}
-    if folder := found.get(TOKENIZER):
-        draft.set(TOKENIZER, folder)
-    if (folder := found.get(MODEL)) and _inherits_model(original) and not draft.replaces(START):
-        parent = Parent(folder, {key: origin[key] for key in origin.keys() & {"model"}}, None)
-    elif folder and os.path.isabs(written.get("name") or ""):
-        draft.set(MODEL, folder)
-    if folder := found.get(START):
-        if found.get(MODEL):
-            model["name"] = str(found[MODEL])
-        elif os.path.isabs(name := written.get("name") or "") and not os.path.exists(name):
-            draft.set(MODEL, None)  # the checkpoint has all that is needed of it
-        parent = Parent(folder, {key: origin[key] for key in origin.keys() & {"start_from"}}, model)
-    for key, name in (("model", MODEL), ("start_from", START)):
-        if parent and (began := parent.origin.get(key)):  # @best may be another step by now
-            draft.set(name, f"{RUN_PREFIX * (key == 'model')}{began['run']}@{began['step']}")
-    if model.get("chat_template") and "{" not in written.get("chat_template", "{"):
-        files.write_text(draft.staging / "chat_template.jinja", model["chat_template"])
-        draft.set("model.chat_template", draft.staging / "chat_template.jinja")
+    """Points the draft at the recorded model. Returns the other run's checkpoint that the rerun begins from, if any."""
+    original = draft.original
+    folders = {
+        model_input.key: _folder_to_read(draft, model_input)
+        for model_input in model_inputs(original)
+        if not draft.replaces(model_input.key)
+    }
+    tokenizer_folder = folders.get(_TOKENIZER)
+    model_folder = folders.get(_MODEL)
+    start_folder = folders.get(_START)
+
+    parent = None
+    if tokenizer_folder:
+        draft.set(_TOKENIZER, tokenizer_folder)
+    if model_folder and _inherits_model(original) and not draft.replaces(_START):
+        parent = Parent(model_folder, _part_of_origin(original, "model"), None)
+    elif model_folder and _is_local(_written_model(original).get("name")):
+        draft.set(_MODEL, model_folder)
+    if start_folder:
+        parent = _start_from(draft, start_folder, model_folder)
+    if parent:
+        _pin_step(draft, parent)
+    _restore_chat_template(draft)
     return parent
 
 
+def _start_from(draft: Draft, start_folder: Path, model_folder: Path | None) -> Parent:
+    original = draft.original
+    model = dict(original.spec.model)
+    written_name = _written_model(original).get("name") or ""
+    if model_folder:
+        model["name"] = str(model_folder)
+    elif _is_local(written_name) and not os.path.exists(written_name):
+        draft.set(_MODEL, None)  # the checkpoint has all that is needed of it
+    return Parent(start_folder, _part_of_origin(original, "start_from"), model)
+
+
+def _pin_step(draft: Draft, parent: Parent) -> None:
+    """Names the step that the original took, since @best may be another by now."""
+    taken = parent.origin.get("model")
+    if taken:
+        draft.set(_MODEL, f"{RUN_PREFIX}{taken['run']}@{taken['step']}")
+    taken = parent.origin.get("start_from")
+    if taken:
+        draft.set(_START, f"{taken['run']}@{taken['step']}")
+
+
+def _restore_chat_template(draft: Draft) -> None:
+    """Writes a template that came from a file into a file of the rerun's own."""
+    template = draft.original.spec.model.get("chat_template")
+    written = _written_model(draft.original).get("chat_template")
+    came_from_file = written is not None and "{" not in written
+    if template and came_from_file:
+        path = draft.staging / "chat_template.jinja"
+        files.write_text(path, template)
+        draft.set("model.chat_template", path)
+
+
+def _written_model(original: Original) -> Json:
+    section: Json = original.experiment.get("model", {})
+    return section
+
+
+def _part_of_origin(original: Original, key: str) -> Json:
+    return {name: value for name, value in original.origin.items() if name == key}
+
+
 def _inherits_model(original: Original) -> bool:
-    return str(original.experiment.get("model", {}).get("name")).startswith(RUN_PREFIX)
+    return str(_written_model(original).get("name")).startswith(RUN_PREFIX)
 
 
-def _at_hand(draft: Draft, need: Need) -> Path | None:
-    """Where the rerun is to read it."""
-    original, source = draft.original, draft.original.source
-    if need.key in source.packed:
-        return source.unpack(need.key, draft.staging)
-    if need.exact is None:
-        if draft.force and need.path.exists():
-            draft.differs("model", str(need.path), f"{need.flaw}, and is used as it is")
-            return need.path
-        example = "RUN@STEP" if need.key == START else "PATH"
-        remedy = f"add {need.key}={example} for a copy of it"
-        if original.is_archive:
-            remedy += ", or export the run again with --with-inputs"
-        elif need.path.exists():
-            remedy += ", or --force to use it as it is"
-        draft.lacks(f"{need.key}: {need.path} {need.flaw}, and the run has no exact copy", remedy)
-        return None
-    if need.flaw:
-        draft.differs("model", str(need.path), f"{need.flaw}; {need.exact} stands in", held=True)
-    is_inherited = need.key == START or _inherits_model(original)
-    if (is_inherited and need.key != TOKENIZER) or not (need.flaw or need.exact.is_relative_to(original.run.storage)):
-        return need.exact
-    target = draft.staging / need.key.removeprefix("model.")  # our own links, which outlive the other run
-    for name, path in need.files().items():
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(path, target / name)
-        except OSError:  # another file system, or a colleague's file
-            shutil.copyfile(path, target / name)
+def _is_local(name: str | None) -> bool:
+    return os.path.isabs(name or "")
+
+
+def _is_weights(path: Path) -> bool:
+    return path.suffix in WEIGHT_SUFFIXES
+
+
+def _folder_to_read(draft: Draft, model_input: ModelInput) -> Path | None:
+    original = draft.original
+    key = model_input.key
+    if key in original.source.packed:
+        return original.source.unpack(key, draft.staging)
+    exact = model_input.exact
+    if exact is None:
+        return _accept_or_refuse_flaw(draft, model_input)
+    if model_input.flaw:
+        draft.note_difference("model", str(model_input.path), f"{model_input.flaw}; {exact} stands in", held=True)
+
+    is_inherited = key == _START or (key == _MODEL and _inherits_model(original))
+    belongs_to_a_run = model_input.flaw or exact.is_relative_to(original.run.storage)
+    if is_inherited or not belongs_to_a_run:
+        return exact
+    target = draft.staging / key.removeprefix("model.")
+    _link_or_copy(model_input.files(), target)  # so that the files outlive the other run
     return target
 
 
-def _need(original: Original, key: str, name: str, with_weights: bool, stand_in: Path | None) -> Need:
-    path, run = Path(name), original.run
+def _accept_or_refuse_flaw(draft: Draft, model_input: ModelInput) -> Path | None:
+    """The flawed folder itself under --force. Otherwise None, with a problem added to the draft."""
+    path = model_input.path
+    if draft.force and path.exists():
+        draft.note_difference("model", str(path), f"{model_input.flaw}, and is used as it is")
+        return path
+    example = "RUN@STEP" if model_input.key == _START else "PATH"
+    remedy = f"add {model_input.key}={example} for a copy of it"
+    if draft.original.is_archive:
+        remedy += ", or export the run again with --with-inputs"
+    elif path.exists():
+        remedy += ", or --force to use it as it is"
+    draft.add_problem(f"{model_input.key}: {path} {model_input.flaw}, and the run has no exact copy", remedy)
+    return None
+
+
+def _link_or_copy(paths: dict[str, Path], folder: Path) -> None:
+    for name, path in paths.items():
+        target = folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(path, target)
+        except OSError:  # another file system, or a colleague's file
+            shutil.copyfile(path, target)
+
+
+def _examine(original: Original, key: str, name: str, stand_in: Path | None, *, with_weights: bool) -> ModelInput:
+    path = Path(name)
     flaw = _flaw(original, path, with_weights)
-    # An adapter is merged into its own base first, and that is what was trained.
-    merged = run.storage / "base-merged"
-    if key == MODEL and (merged / "config.json").exists():
-        return Need(key, path, with_weights, flaw, merged)
-    return Need(key, path, with_weights, flaw, stand_in if flaw else path)
+    merged = original.run.storage / "base-merged"
+    exact: Path | None = path
+    if key == _MODEL and (merged / "config.json").exists():
+        exact = merged  # an adapter is merged into its own base first, and that is what was trained
+    elif flaw:
+        exact = stand_in
+    return ModelInput(key, path, with_weights, flaw, exact)
 
 
 def _flaw(original: Original, path: Path, with_weights: bool) -> str | None:
-    """No hash of weights is recorded, so a change is told by the files' dates."""
-    found = [path] if os.path.isfile(path) else list(_files_in(path, deep=False))
-    is_purged = with_weights and not any(each.suffix in WEIGHT_SUFFIXES for each in found)
-    if not found or is_purged:
-        return "is not here" if original.is_archive else "is gone, or cannot be read"
-    read = (each for each in found if each.suffix != ".md" and (with_weights or each.suffix not in WEIGHT_SUFFIXES))
-    is_newer = any(each.stat().st_mtime > original.began_at for each in read)
-    return "has been written to since the run" if is_newer else None
+    """Why the folder cannot be trusted. No hash of weights is recorded, so a change is told by the files' dates."""
+    if os.path.isfile(path):
+        paths = [path]
+    else:
+        paths = list(_files_in(path, deep=False))
+    is_purged = with_weights and not any(_is_weights(file) for file in paths)
+    if not paths or is_purged:
+        return original.words_for_missing
+    for file in paths:
+        was_read = file.suffix != ".md" and (with_weights or not _is_weights(file))
+        if was_read and file.stat().st_mtime > original.began_at:
+            return "has been written to since the run"
+    return None
 
 
 def _files_in(folder: Path, *, deep: bool) -> Iterator[Path]:
-    for above, folders, names in os.walk(folder):
+    for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if deep and not name.startswith((".", "checkpoint-"))]
-        paths = (Path(above, name) for name in sorted(names) if not name.startswith("."))
-        yield from (path for path in paths if os.access(path, os.R_OK))
+        for name in sorted(names):
+            path = Path(parent, name)
+            if not name.startswith(".") and os.access(path, os.R_OK):
+                yield path
 
 
 def _parent_checkpoint(original: Original, key: str) -> Path | None:
-    run, began = original.run, original.origin.get(key)
-    if not began or not os.path.isfile(run.dir.parent / began["run"] / "run.json"):
+    """The other run's checkpoint that the original began from, if it is still the same."""
+    run = original.run
+    taken = original.origin.get(key)
+    if not taken or not os.path.isfile(run.dir.parent / taken["run"] / "run.json"):
         return None
-    parent = Run.open(run.dir.parent / began["run"])
-    folder = checkpoints.path(parent, began["step"])
+    parent = Run.open(run.dir.parent / taken["run"])
+    folder = checkpoints.path(parent, taken["step"])
     saved = checkpoints.read(folder)
-    if saved is None or checkpoints.damage(folder, saved) or not (saved.resumable or key == "model"):
+    if saved is None or checkpoints.damage(folder, saved):
         return None
-    # A resume from an earlier step may have saved another under that number.
+    if key == "start_from" and not saved.resumable:
+        return None
     taken_at = run.identity.created_at if key in run.identity.origin else original.began_at
-    return folder if saved.saved_at <= taken_at else None
+    if saved.saved_at > taken_at:  # a resume from an earlier step has saved another under that number
+        return None
+    return folder
 
 
 def _any_save(original: Original) -> Path | None:
-    """Training changes neither the tokenizer nor the config, so every save has them."""
+    """A folder with the tokenizer and the config. Training changes neither, so every save has them."""
     run = original.run
-    saves = [run.model_dir, *(checkpoints.path(run, each.step) for each in original.facts.checkpoints)]
+    saves = [run.model_dir, *(checkpoints.path(run, saved.step) for saved in original.facts.checkpoints)]
     return next((folder for folder in saves if os.path.isfile(folder / "tokenizer_config.json")), None)

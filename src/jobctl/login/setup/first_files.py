@@ -1,5 +1,6 @@
 """What `jobctl init` writes: a profile from the cluster's layout, and an experiment that downloads nothing."""
 
+import itertools
 import json
 import os
 import re
@@ -8,10 +9,11 @@ from collections import Counter
 
 from jobctl.core.backends.layout import Layout, Nodes, Partition
 from jobctl.core.units import short_duration
-from jobctl.login.checks.misfits import Misfit, in_partition
+from jobctl.login.checks.misfits import in_partition
 from jobctl.login.config.schema import Resources
 
 _FOR_SHORT_JOBS = re.compile(r"debug|dev|test|interactive|viz", re.I)
+_GPU_MEMORY = re.compile(r"(?<!\d)(16|32|40|48|64|80|94|96|141)g", re.I)
 _MODEL = {
     "model_type": "llama",
     "vocab_size": 384,
@@ -39,85 +41,127 @@ resources: {{nodes: 1, gpus_per_node: {gpus}, time: 10m}}
 
 
 def profile(name: str, layout: Layout) -> str:
-    account = layout.default_account or next((each.account for each in layout.associations), None)
-    usable = [each for each in layout.partitions if each.nodes and not _is_closed(each, account, layout)]
-    partition = max(usable or layout.partitions, key=_merit)
-    nodes = _typical(partition)
-    gpus = sum(nodes.gpus.values()) if nodes else 0
+    account = layout.default_account
+    if not account and layout.associations:
+        account = layout.associations[0].account
+    usable = [partition for partition in layout.partitions if _is_usable(partition, account, layout)]
+    chosen = max(usable or layout.partitions, key=_merit)
     lines = [
         f"# {name}, as sinfo and sacctmgr describe it. `jobctl doctor` tests these settings in a job.",
         "resources:",
+        *(f"  # {_summary(partition)}" for partition in usable),
+        f"  partition: {_yaml_word(chosen.name)}",
+        *_account_lines(account, layout),
+        *_gpu_lines(chosen),
+        *_machine_lines(layout),
     ]
-    lines += [f"  # {_summary(each)}" for each in usable]
-    lines.append(f"  partition: {_word(partition.name)}")
-    if account:
-        others = sorted({each.account for each in layout.associations} - {account})
-        lines.append(f"  account: {_word(account)}" + (f"  # or {', '.join(others)}" if others else ""))
-    if len(allowed := sorted({qos for each in layout.associations if each.account == account for qos in each.qos})) > 1:
-        lines.append(f"  # qos: {' | '.join(allowed)}")
-    if nodes and gpus:
-        if kind := max(nodes.gpus, key=nodes.gpus.__getitem__):
-            lines.append(f"  gpu_type: {_word(kind)}")
-        lines += [f"  gpus_per_node: {gpus}", f"  cpus_per_gpu: {max(1, nodes.cpus // gpus)}"]
-        lines += _gpu_memory(kind, nodes)
-    else:
-        lines += [
-            "  gpus_per_node: 0",
-            "# SLURM lists no GPUs. If nodes come whole with theirs, set gpus_per_node, and:",
-            "# gpu_request: none",
-        ]
-    is_here = all(group.is_this_machine for each in layout.partitions for group in each.nodes)
-    if is_here and not os.path.exists("/dev/nvidiactl"):
-        lines += ["device: cpu  # the nodes are this machine, which has no GPU"]
-    lines += ["interface: lo"] if is_here else ["# interface: ib0  # of the fast network"]
-    lines += [f"# python: {sys.executable}  # or venv, uv, conda or container; and modules: [cuda]"]
-    lines += [
-        "scratch: ${env:SCRATCH}/jobctl"
-        if os.environ.get("SCRATCH")
-        else "# scratch: /scratch/you/jobctl  # for checkpoints"
-    ]
-    return "\n".join([*lines, ""])
+    return "".join(f"{line}\n" for line in lines)
 
 
 def first_experiment(name: str, layout: Layout) -> dict[str, str]:
-    """By file name."""
-    has_gpus = any(group.gpus for each in layout.partitions for group in each.nodes)
-    sums = ({"prompt": f"{a}+{b}=", "completion": str(a + b)} for a in range(20) for b in range(20))
+    """The text of each file, by its name."""
+    gpus = 1 if any(nodes.gpus for nodes in _all_nodes(layout)) else 0
+    sums = [{"prompt": f"{a}+{b}=", "completion": str(a + b)} for a, b in itertools.product(range(20), repeat=2)]
     return {
-        "first.yaml": _EXPERIMENT.format(cluster=_word(name), gpus=int(has_gpus)),
+        "first.yaml": _EXPERIMENT.format(cluster=_yaml_word(name), gpus=gpus),
         "first/sums.jsonl": "".join(json.dumps(row) + "\n" for row in sums),
         "first/model/config.json": json.dumps(_MODEL, indent=1) + "\n",
         "first/model/tokenizer_config.json": '{"tokenizer_class": "ByT5Tokenizer"}\n',  # bytes need no vocabulary
     }
 
 
-def _is_closed(partition: Partition, account: str | None, layout: Layout) -> list[Misfit]:
-    return in_partition(Resources(account=account), partition, layout, counts_gpus=False)
+def _account_lines(account: str | None, layout: Layout) -> list[str]:
+    lines = []
+    if account:
+        line = f"  account: {_yaml_word(account)}"
+        others = sorted({association.account for association in layout.associations} - {account})
+        if others:
+            line += f"  # or {', '.join(others)}"
+        lines.append(line)
+    allowed_qos = set()
+    for association in layout.associations:
+        if association.account == account:
+            allowed_qos.update(association.qos)
+    if len(allowed_qos) > 1:
+        lines.append(f"  # qos: {' | '.join(sorted(allowed_qos))}")
+    return lines
+
+
+def _gpu_lines(partition: Partition) -> list[str]:
+    nodes = max(partition.nodes, key=lambda nodes: (bool(nodes.gpus), nodes.count), default=None)  # the typical ones
+    if nodes is None or _gpus_per_node(nodes) == 0:
+        return [
+            "  gpus_per_node: 0",
+            "# SLURM lists no GPUs. If nodes come whole with theirs, set gpus_per_node, and:",
+            "# gpu_request: none",
+        ]
+    gpus = _gpus_per_node(nodes)
+    gpu_type = max(nodes.gpus, key=lambda name: nodes.gpus[name])
+    lines = [f"  gpus_per_node: {gpus}", f"  cpus_per_gpu: {max(1, nodes.cpus // gpus)}"]
+    if not gpu_type:
+        return lines
+    lines.insert(0, f"  gpu_type: {_yaml_word(gpu_type)}")
+    size = _GPU_MEMORY.search(" ".join([gpu_type, *nodes.features]))  # sites often name it among a node's features
+    if size:
+        lines.append(f"gpu_types: {{{_yaml_word(gpu_type)}: {{memory_gib: {size[1]}}}}}")
+    return lines
+
+
+def _machine_lines(layout: Layout) -> list[str]:
+    lines = []
+    if all(nodes.is_this_machine for nodes in _all_nodes(layout)):
+        if not os.path.exists("/dev/nvidiactl"):
+            lines.append("device: cpu  # the nodes are this machine, which has no GPU")
+        lines.append("interface: lo")
+    else:
+        lines.append("# interface: ib0  # of the fast network")
+    lines.append(f"# python: {sys.executable}  # or venv, uv, conda or container; and modules: [cuda]")
+    if os.environ.get("SCRATCH"):
+        lines.append("scratch: ${env:SCRATCH}/jobctl")
+    else:
+        lines.append("# scratch: /scratch/you/jobctl  # for checkpoints")
+    return lines
+
+
+def _all_nodes(layout: Layout) -> list[Nodes]:
+    nodes = []
+    for partition in layout.partitions:
+        nodes += partition.nodes
+    return nodes
+
+
+def _gpus_per_node(nodes: Nodes) -> int:
+    return sum(nodes.gpus.values())
+
+
+def _is_usable(partition: Partition, account: str | None, layout: Layout) -> bool:
+    if not partition.nodes:
+        return False
+    misfits = in_partition(Resources(account=account), partition, layout, counts_gpus=False)
+    return not misfits
 
 
 def _merit(partition: Partition) -> tuple[bool, bool, bool, bool, int]:
-    gpus = sum(group.count * sum(group.gpus.values()) for group in partition.nodes)
-    return gpus > 0, not partition.preemptable, not _FOR_SHORT_JOBS.search(partition.name), partition.is_default, gpus
-
-
-def _typical(partition: Partition) -> Nodes | None:
-    return max(partition.nodes, key=lambda group: (bool(group.gpus), group.count), default=None)
+    """A sort key under which the best partition for training is the greatest."""
+    gpus = sum(nodes.count * _gpus_per_node(nodes) for nodes in partition.nodes)
+    is_for_long_jobs = not _FOR_SHORT_JOBS.search(partition.name)
+    return gpus > 0, not partition.preemptable, is_for_long_jobs, partition.is_default, gpus
 
 
 def _summary(partition: Partition) -> str:
     gpus = Counter[str]()
-    for group in partition.nodes:
-        gpus.update({kind or "GPU": count * group.count for kind, count in group.gpus.items()})
-    parts = [", ".join(f"{count} {kind}" for kind, count in gpus.items()) or "no GPUs"]
-    parts += [f"up to {short_duration(partition.max_time_s)}"] if partition.max_time_s else []
-    return f"{partition.name}: {', '.join([*parts, *(['preemptable'] if partition.preemptable else [])])}"
+    for nodes in partition.nodes:
+        gpus.update({gpu_type or "GPU": count * nodes.count for gpu_type, count in nodes.gpus.items()})
+    parts = [f"{count} {gpu_type}" for gpu_type, count in gpus.items()] or ["no GPUs"]
+    if partition.max_time_s:
+        parts.append(f"up to {short_duration(partition.max_time_s)}")
+    if partition.preemptable:
+        parts.append("preemptable")
+    return f"{partition.name}: {', '.join(parts)}"
 
 
-def _gpu_memory(kind: str, nodes: Nodes) -> list[str]:
-    """Sites often name it among a node's features."""
-    size = re.search(r"(?<!\d)(16|32|40|48|64|80|94|96|141)g", " ".join([kind, *nodes.features]), re.I)
-    return [f"gpu_types: {{{_word(kind)}: {{memory_gib: {size[1]}}}}}"] if kind and size else []
-
-
-def _word(text: str) -> str:
-    return text if re.fullmatch(r"[A-Za-z][\w.-]*", text) and text.lower() != "null" else json.dumps(text)
+def _yaml_word(text: str) -> str:
+    """The text, in quotes if YAML would not read it as it stands."""
+    if re.fullmatch(r"[A-Za-z][\w.-]*", text) and text.lower() != "null":
+        return text
+    return json.dumps(text)

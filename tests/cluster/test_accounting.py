@@ -21,7 +21,7 @@ def test_requeued_job_counts_every_allocation_and_outlives_slurms_records(slurm,
     details = project.finish(run)
     rows = slurm.rows([run.job_id])
     assert [row["State"] for row in rows] == ["REQUEUED", "COMPLETED"]
-    assert [(each.state, each.resumed_from_step) for each in details.attempts] == [
+    assert [(attempt.state, attempt.resumed_from_step) for attempt in details.attempts] == [
         ("interrupted", None),
         ("completed", 100),
     ]

@@ -30,7 +30,8 @@ def test_a_waiting_evaluation_holds_its_time_limit_and_gets_no_more_than_is_left
     project.countdown(f"args: {{steps: 9000, step-seconds: 0.01}}\nbudget: {{gpu_hours: 0.1}}\n{evaluation}")
     run = project.submit()
     assert "a waiting evaluation holds" in run.notes[-1]
-    stopped = until(lambda: (found := jobctl.show(run.id)).state == "stopped" and found)
+    until(lambda: jobctl.show(run.id).state == "stopped")
+    stopped = jobctl.show(run.id)
     assert "held for evaluations" in stopped.reason
     assert gpu_seconds(stopped) < 60
     assert slurm.field(stopped.evaluations[0].job_id, "TimeLimit") == "5:00"

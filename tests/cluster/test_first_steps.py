@@ -11,7 +11,7 @@ import jobctl
 
 
 def by_name(checkup):
-    return {each["name"]: each for each in checkup["findings"]}
+    return {finding["name"]: finding for finding in checkup["findings"]}
 
 
 @pytest.fixture
@@ -28,16 +28,16 @@ def test_a_newcomers_path_works_from_an_empty_folder(from_the_wheel, project, sl
     monkeypatch.delenv("JOBCTL_CLUSTER")
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")
     assert "clusters/sandbox.yaml" in project.json("init")["written"]
-    found = by_name(project.json("doctor"))
-    assert [name for name, each in found.items() if each["ok"] is not True] == ["gpus"]
-    assert "among 2 ranks" in found["all_reduce"]["detail"]
+    findings = by_name(project.json("doctor"))
+    assert [name for name, each in findings.items() if each["ok"] is not True] == ["gpus"]
+    assert "among 2 ranks" in findings["all_reduce"]["detail"]
     assert "/api/whoami-v2" in hub.requests
     assert not slurm("squeue", "-h", "-t", "pending", "-o", "%j").count("doctor")
     assert "note:" not in project.cli("submit", "first.yaml").stderr
     assert "completed" in project.cli("watch").stdout
     project.cli("report", "-o", "first.html")
     assert "jobctl submit first.yaml" in (project.dir / "first.html").read_text()
-    first, last = (each.metrics["loss"] for each in jobctl.show().evaluations)
+    first, last = (evaluation.metrics["loss"] for evaluation in jobctl.show().evaluations)
     assert last < first < 4
     assert jobctl.show().estimate["steps"] == 40
     (project.dir / "first.yaml").write_text("mine")
@@ -56,8 +56,8 @@ def test_doctor_gives_the_profile_line_for_each_failure(project, slurm, hub, mon
         "scontrol",
         '[[ $1 != requeue ]] || { echo "Requested operation is presently disabled" >&2; exit 1; }; exec $real "$@"',
     )
-    found = by_name(project.json("doctor", "--cluster", "site.yaml", code=1))
-    remedies = {name: each["remedy"] for name, each in found.items() if each["ok"] is False}
+    findings = by_name(project.json("doctor", "--cluster", "site.yaml", code=1))
+    remedies = {name: each["remedy"] for name, each in findings.items() if each["ok"] is False}
     assert remedies.pop("all_reduce").startswith("interface: ")
     assert "device: cpu" in remedies.pop("gpus")
     assert remedies == {"hub": "offline: true", "submit": "submit_from_job: false", "requeue": "requeue: false"}
@@ -118,7 +118,7 @@ def test_a_shell_has_the_running_jobs_node_setup_and_variables(project, slurm):
     run = project.submit(cluster="site.yaml")
     project.reach_step(run, 1)
     second = jobctl.show().attempts[0].nodes[1]
-    said = project.cli(
+    shell = project.cli(
         "shell",
         "--node",
         second,
@@ -130,7 +130,7 @@ def test_a_shell_has_the_running_jobs_node_setup_and_variables(project, slurm):
         code=3,
         stdin=subprocess.DEVNULL,
     )
-    assert said.stdout.split() == [second, "1", "a", "b"]
+    assert shell.stdout.split() == [second, "1", "a", "b"]
     terminal = Terminal("shell")
     terminal.answer(f"({run.id})", "echo job$SLURM_JOB_ID")
     terminal.answer(f"job{run.job_id}", "exit")

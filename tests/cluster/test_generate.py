@@ -34,7 +34,10 @@ def test_smollm2_learns_from_an_unchanged_file_and_answers_new_prompts(slurm, pr
         FILES[name](f"The {thing} is {colour}.", f"What colour is the {thing}?", f"{SIGNATURE} It is {colour}.")
         for thing, colour in COLOURS.items()
     ]
-    project.write(name, json.dumps(rows, indent=1) if name.endswith(".json") else "\n".join(map(json.dumps, rows)))
+    if name.endswith(".json"):
+        project.write(name, json.dumps(rows, indent=1))
+    else:
+        project.write(name, "\n".join(map(json.dumps, rows)))
     settings = f"""
         name: pirate
         model: {{name: HuggingFaceTB/SmolLM2-135M-Instruct}}
@@ -72,7 +75,7 @@ def test_each_row_is_written_once_through_a_preemption_and_a_time_limit(slurm, p
     slurm.preempt(jobctl.show(run.id).attempts[0].nodes[1])
     details = project.finish(run)
 
-    assert [each.cause for each in details.attempts[:2]] == ["preempted", "time_limit"]
+    assert [attempt.cause for attempt in details.attempts[:2]] == ["preempted", "time_limit"]
     assert details.gpu_hours_breakdown.redone == 0
     at_once = project.finish(jobctl.generate(tiny_model, "prompts.jsonl", settings)[0])
     assert rows_in(details.output) == rows_in(at_once.output)

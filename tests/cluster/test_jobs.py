@@ -12,7 +12,7 @@ from project import until
 
 import jobctl
 
-BOTH = pytest.mark.parametrize("backend", ["sbatch", "submitit"])
+BOTH_BACKENDS = pytest.mark.parametrize("backend", ["sbatch", "submitit"])
 REPORT = """
     import json, os, sys
     print(json.dumps({"argv": sys.argv[1:], "cwd": os.getcwd(), **os.environ}))
@@ -28,12 +28,12 @@ def test_one_rank_starts_on_each_gpu_and_two_jobs_get_their_own_ports(slurm, pro
         seen = [json.loads(project.output(run, rank=rank)) for rank in range(4)]
         places = [(env["RANK"], env["LOCAL_RANK"], env["SLURMD_NODENAME"], env["WORLD_SIZE"]) for env in seen]
         assert places == [(str(rank), str(rank % 2), f"gpu0{rank // 2 + 1}", "4") for rank in range(4)]
-        assert len({(each["node"], each["gpu"]) for each in details.attempts[0].ranks}) == 4
+        assert len({(rank["node"], rank["gpu"]) for rank in details.attempts[0].ranks}) == 4
         ports |= {env["MASTER_PORT"] for env in seen}
     assert len(ports) == 2
 
 
-@BOTH
+@BOTH_BACKENDS
 def test_awkward_text_stays_text(slurm, project, monkeypatch, backend):
     text = "a b 'c' \"d\" $HOME `id` $(id) %j 100% #x \\n\nsecond line"
     monkeypatch.setenv("JOBCTL_HOME", str(project.home / "it's 50%j %a $x:\n[y]"))
@@ -51,7 +51,7 @@ def test_awkward_text_stays_text(slurm, project, monkeypatch, backend):
     assert jobctl.show(text).id == run.id
 
 
-@BOTH
+@BOTH_BACKENDS
 def test_a_waiting_job_runs_what_was_submitted_and_gets_its_secrets(slurm, project, monkeypatch, backend):
     monkeypatch.setenv("HF_TOKEN", "exported-secret-1")
     monkeypatch.setenv("SBATCH_PARTITION", "no-such-partition")
@@ -77,7 +77,7 @@ def test_a_waiting_job_runs_what_was_submitted_and_gets_its_secrets(slurm, proje
         assert not any(b"-secret-" in content for content in contents), file
 
 
-@BOTH
+@BOTH_BACKENDS
 def test_a_refusal_is_shown_in_slurms_words_and_leaves_no_run(slurm, project, backend):
     project.script("", f"resources: {{gpus_per_node: 9}}\nbackend: {backend}")
     message = project.cli("submit", "exp.yaml", "--no-check", code=1).stderr
@@ -124,7 +124,7 @@ def test_cancel_ends_a_running_job_and_ctrl_c_does_not(slurm, project):
     project.cli("cancel", run.id)
     details = project.finish(run, "cancelled")
     assert [row["State"].split()[0] for row in slurm.rows([run.job_id])] == ["CANCELLED"]
-    assert [each.state for each in details.attempts] == ["cancelled"]
+    assert [attempt.state for attempt in details.attempts] == ["cancelled"]
     assert project.rank_process(run, 0) is None
 
 
@@ -135,8 +135,8 @@ def test_logs_follow_until_the_run_ends(slurm, project):
 
 
 def test_an_sbatch_that_times_out_yet_queues_gives_one_job(slurm, project, monkeypatch):
-    lament = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
-    project.wrap(monkeypatch, "sbatch", f'$real "$@" >/dev/null; echo "{lament}" >&2; exit 1')
+    error_line = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
+    project.wrap(monkeypatch, "sbatch", f'$real "$@" >/dev/null; echo "{error_line}" >&2; exit 1')
     project.script("")
     run = project.submit()
     project.finish(run)
@@ -163,8 +163,8 @@ def test_with_the_controller_down_the_last_known_state_is_marked(slurm, project,
     project.countdown("args: {steps: 9999, step-seconds: 0.1}")
     run = project.submit()
     project.reach_step(run, 1)
-    lament = "slurm_load_jobs error: Unable to contact slurm controller (connect failure)"
-    wrapper = project.wrap(monkeypatch, "squeue", f'echo "{lament}" >&2; exit 1')
+    error_line = "slurm_load_jobs error: Unable to contact slurm controller (connect failure)"
+    wrapper = project.wrap(monkeypatch, "squeue", f'echo "{error_line}" >&2; exit 1')
     (status,) = jobctl.status()
     assert (status.state, status.stale, status.settled) == ("running", True, False)
     assert "running?" in project.cli("status").stdout

@@ -12,13 +12,14 @@ from project import until
 
 
 @pytest.fixture
-def there(project, started_sandbox, tmp_path, monkeypatch):
+def cluster_home(project, started_sandbox, tmp_path, monkeypatch):
     """The folder that is the user's home on the cluster."""
     if not (shutil.which("sshd") and shutil.which("rsync")):
         install = ["apt-get", "install", "-yqq", "--no-install-recommends", "openssh-server", "rsync"]
         quietly = {"DEBIAN_FRONTEND": "noninteractive", "RUNLEVEL": "1"}  # so that the system's own is not started
         subprocess.run(install, env=os.environ | quietly, check=True)
-    home, keys = tmp_path / "cluster's home", tmp_path / "ssh"
+    home = tmp_path / "cluster's home"
+    keys = tmp_path / "ssh"
     for folder in (home, keys, Path("/run/sshd")):
         folder.mkdir(exist_ok=True)
     for name in ("host", "user"):
@@ -55,7 +56,7 @@ def there(project, started_sandbox, tmp_path, monkeypatch):
         server.terminate()
 
 
-def test_commands_are_handed_to_the_cluster_with_the_code(project, there, monkeypatch):
+def test_commands_are_handed_to_the_cluster_with_the_code(project, cluster_home, monkeypatch):
     code = "import os, sys; print(sys.argv[1], open(os.environ['JOBCTL_DATA_TRAIN']).read(), os.path.exists('old.py'))"
     project.script(code + "; open('result', 'a').write('kept')", "cluster: hpc\ndata: {train: data/rows.txt}")
     for name, text in {
@@ -70,9 +71,9 @@ def test_commands_are_handed_to_the_cluster_with_the_code(project, there, monkey
     project.git("add", ".")
     project.git("commit", "-qm", "start")
     run = project.json("submit", project.dir / "exp.yaml", """args=["it's $(a) *"]""", "--wait")["runs"][0]
-    assert run["dir"].startswith(str(there))
+    assert run["dir"].startswith(str(cluster_home))
     assert not project.home.exists()
-    (copy,) = there.glob("jobctl/projects/*/exp.yaml")
+    (copy,) = cluster_home.glob("jobctl/projects/*/exp.yaml")
     assert {path.name for path in copy.parent.iterdir()}.isdisjoint({"weights", ".env"})
     monkeypatch.setenv("JOBCTL_CLUSTER", "hpc")
     assert project.cli("logs").stdout == "it's $(a) * rows True\n"
@@ -86,7 +87,7 @@ def test_commands_are_handed_to_the_cluster_with_the_code(project, there, monkey
     assert len(list(project.dir.glob(f"*{run['id']}*"))) >= 1
 
 
-def test_a_cluster_without_jobctl_is_named_with_the_key_that_mends_it(project, there):
+def test_a_cluster_without_jobctl_is_named_with_the_key_that_mends_it(project, cluster_home):
     project.write("site.yaml", "host: hpc\nhost_jobctl: /no/such/jobctl")
     assert "host_jobctl" in project.cli("status", "--cluster", "site.yaml", code=1).stderr
     project.write("site.yaml", "host: -oProxyCommand=x")

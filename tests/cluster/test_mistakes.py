@@ -74,7 +74,8 @@ MISTAKES = [
 @pytest.fixture
 def lab(project, slurm, hub, tiny_model, monkeypatch):
     monkeypatch.delenv("JOBCTL_CLUSTER")
-    config, tokenizer = json.loads((tiny_model / "config.json").read_text()), {"tokenizer_config.json": "{}"}
+    config = json.loads((tiny_model / "config.json").read_text())
+    tokenizer = {"tokenizer_config.json": "{}"}
     large = {
         "model_type": "llama",
         "vocab_size": 32000,
@@ -101,13 +102,15 @@ def lab(project, slurm, hub, tiny_model, monkeypatch):
     return project
 
 
-@pytest.mark.parametrize(("line", "where", "cause", "remedy"), MISTAKES, ids=[each[0][:60] for each in MISTAKES])
+@pytest.mark.parametrize(("line", "where", "cause", "remedy"), MISTAKES, ids=[mistake[0][:60] for mistake in MISTAKES])
 def test_a_mistake_is_refused_before_anything_is_queued(lab, tiny_model, line, where, cause, remedy):
     lab.sft(tiny_model, line)
     with pytest.raises(jobctl.InputError) as caught:
         lab.submit()
     (problem,) = caught.value.problems
-    assert (problem.where, cause in problem.cause, remedy in problem.remedy) == (where, True, True), problem
+    assert problem.where == where, problem
+    assert cause in problem.cause
+    assert remedy in problem.remedy
     assert not (lab.dir / "queued").exists()
     assert not (lab.home / "runs").exists()
 
@@ -143,8 +146,8 @@ def test_plan_forecasts_each_partition_that_fits_and_notes_those_that_do_not(lab
     lab.sft(tiny_model, "resources: {partition: [gpu, urgent], time: 2h}\nevaluation: {slurm_eval: false}")
     plan = lab.plan()
     others = [(name, False) for name in ("scavenger", "killable", "killgrace", "whole", "defcpu")]
-    assert [(each["partition"], each["chosen"]) for each in plan.starts] == [("gpu", True), *others]
-    assert all(each["expected_start"] > "2026" for each in plan.starts)
+    assert [(start["partition"], start["chosen"]) for start in plan.starts] == [("gpu", True), *others]
+    assert all(start["expected_start"] > "2026" for start in plan.starts)
     assert plan.notes == ["resources.time is 2h, but partition urgent allows 1h, so it will not start there"]
     assert "--partition=gpu,urgent" in plan.script
     assert "preemptable" in lab.cli("plan", "exp.yaml").stdout

@@ -68,21 +68,23 @@ def test_a_pipeline_goes_on_after_its_supervisor_is_killed(slurm, project):
     until(Path(first.dir, "attempts/2").exists)
     (project.dir / "go").touch()
     await_outcome(second)
-    assert [each.state for each in jobctl.wait_all("exp")] == ["completed"] * 2
+    assert [member.state for member in jobctl.wait_all("exp")] == ["completed"] * 2
 
 
 @pytest.mark.full
 def test_a_pipeline_and_a_sweep_go_on_after_the_controller_was_down_when_their_jobs_ended(slurm, project):
     project.script(WAITS, TWO_STAGES)
     project.write("sweep.yaml", "script: main.py\nresources: {qos: two-jobs}\nsweep: {grid: {args.n: [1, 2, 3]}}")
-    stages, members = jobctl.submit("exp.yaml"), jobctl.submit("sweep.yaml")
+    stages = jobctl.submit("exp.yaml")
+    members = jobctl.submit("sweep.yaml")
     for run in (stages[0], *members[:2]):
         await_start(run)
     threading.Timer(3, (project.dir / "go").touch).start()
     slurm.outage(75)
     for run in (stages[1], members[2]):
         await_outcome(run, 180)
-    assert {each.state for name in ("exp", "sweep") for each in jobctl.wait_all(name)} == {"completed"}
+    runs = [*jobctl.wait_all("exp"), *jobctl.wait_all("sweep")]
+    assert {run.state for run in runs} == {"completed"}
 
 
 def test_two_submissions_of_one_sweep_at_once_make_one(slurm, project, monkeypatch):
@@ -100,7 +102,7 @@ def test_cancel_during_a_submission_leaves_nothing_queued(slurm, project, monkey
         await_sbatch()
         project.cli("cancel", "exp")
     runs = jobctl.status()
-    assert {each.state for each in runs} == {"cancelled"}
+    assert {run.state for run in runs} == {"cancelled"}
     assert slurm.jobs_named(runs[0].id, runs[0].group) == []
 
 
@@ -111,11 +113,12 @@ def test_ctrl_c_says_which_job_slurm_has_taken(slurm, project, monkeypatch, seve
     with submitting(project) as command:
         await_sbatch()
         os.killpg(command.pid, signal.SIGINT)
-        said = command.stderr.read()
+        message = command.stderr.read()
     run = jobctl.status()[0]
     job_id = slurm.jobs_named(run.id, run.group)[0].partition("_")[0]
-    assert f"SLURM has taken job {job_id}" in said
-    project.cli(*said.split("`")[3].split()[1:])
+    assert f"SLURM has taken job {job_id}" in message
+    suggested_command = message.split("`")[3]
+    project.cli(*suggested_command.split()[1:])
     assert slurm.jobs_named(run.id, run.group) == []
 
 
@@ -168,9 +171,10 @@ def test_why_says_that_nothing_is_left_to_queue_a_run(slurm, project):
     project.script("", "resources: {qos: two-jobs}\nsweep: {seeds: 3}")
     runs = jobctl.submit("exp.yaml", cluster="site.yaml")
     until(lambda: not slurm.jobs_named(runs.group.id))
-    found = jobctl.why(runs[2].id)
-    assert found.cause == "not_queued"
-    project.cli(*found.advice.split("`")[1].split()[1:])
+    why = jobctl.why(runs[2].id)
+    assert why.cause == "not_queued"
+    suggested_command = why.advice.split("`")[1]
+    project.cli(*suggested_command.split()[1:])
 
 
 @pytest.mark.full
@@ -188,7 +192,7 @@ def test_an_evaluation_that_is_struck_as_it_starts_is_tried_again(slurm, project
     else:
         os.kill(project.process_of(run, "supervise", "eval-100-1"), signal.SIGKILL)
     until(Path(run.dir, "evals/100/result.json").exists)
-    assert [each.state for each in project.finish(run).evaluations] == ["completed"]
+    assert [evaluation.state for evaluation in project.finish(run).evaluations] == ["completed"]
 
 
 OWN_CHECKPOINTS = """
@@ -206,16 +210,16 @@ OWN_CHECKPOINTS = """
 @pytest.mark.full
 def test_a_script_that_never_resumes_is_stopped_at_its_second_time_limit(slurm, project):
     project.script(OWN_CHECKPOINTS, "resources: {time: 1m}")
-    runs = {
-        (name, way): project.submit(f"args=[{name}, {way}]")
-        for name in ("last.pt", "step-N.pt")
-        for way in ("resumes", "never")
-    }
+    runs = {}
+    for name in ("last.pt", "step-N.pt"):
+        for way in ("resumes", "never"):
+            runs[name, way] = project.submit(f"args=[{name}, {way}]")
     project.countdown("resources: {time: 1m}\nargs: {steps: 900, step-seconds: 0.1}")
     project.write("main.py", (project.dir / "main.py").read_text().replace("job.step + 1", "1"))
     runs["joined", "never"] = project.submit()
     for (name, way), run in runs.items():
-        details = project.finish(run, "completed" if way == "resumes" else "failed")
+        state = "completed" if way == "resumes" else "failed"
+        details = project.finish(run, state)
         assert len(details.attempts) == 2
         assert (details.gpu_hours_breakdown.redone > 0) == (way == "never")
         if way == "resumes":
@@ -239,4 +243,5 @@ def test_a_shell_script_without_exec_and_its_service_last_until_the_save_on_pree
     project.reach_step(run, 3)
     slurm.preempt(jobctl.show(run.id).attempts[0].nodes[0])
     details = project.finish(run)
-    assert details.attempts[0].cause == "preempted" and details.attempts[1].resumed_from_step >= 3
+    assert details.attempts[0].cause == "preempted"
+    assert details.attempts[1].resumed_from_step >= 3

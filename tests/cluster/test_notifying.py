@@ -9,27 +9,30 @@ NOTIFY = """notify: {mail: me@example.invalid, command: 'echo "$JOBCTL_STATE: $J
 SCORED = """evaluation: {commands: {n: 'echo "{\\"n\\": 1}"'}}\n"""
 
 
-def told(project):
+def messages(project):
     return (project.dir / "told").read_text().splitlines()
 
 
 def mailed(slurm, job_ids):
     """The jobs for whose end SLURM sends a mail."""
-    shown = {job_id: slurm("scontrol", "show", "job", job_id) for job_id in job_ids}
-    kinds = {job_id: re.search(r"MailUser=me@example.invalid MailType=(\S+)", text) for job_id, text in shown.items()}
-    return [
-        job_id
-        for job_id, kind in kinds.items()
-        if kind and ("FAIL" if "JobState=FAILED" in shown[job_id] else "END") in kind[1]
-    ]
+    return [job_id for job_id in job_ids if sends_mail(slurm("scontrol", "show", "job", job_id))]
+
+
+def sends_mail(job_description):
+    mail_types = re.search(r"MailUser=me@example.invalid MailType=(\S+)", job_description)
+    if mail_types is None:
+        return False
+    if "JobState=FAILED" in job_description:
+        return "FAIL" in mail_types[1]
+    return "END" in mail_types[1]
 
 
 def test_the_end_is_told_once_after_the_last_evaluation(project, slurm):
     project.countdown(NOTIFY + SCORED + "args: {steps: 200, step-seconds: 0.005}")
     run = project.finish(project.submit())
-    job_ids = [each["job_id"] for each in run.allocations]
+    job_ids = [allocation["job_id"] for allocation in run.allocations]
     assert len(job_ids) == 3
-    (message,) = told(project)
+    (message,) = messages(project)
     assert message.startswith(f"completed: exp (run {run.id}) completed after")
     assert len(mailed(slurm, job_ids)) == 1
 
@@ -44,8 +47,8 @@ def test_a_job_that_hands_over_is_not_told_of_and_a_budget_stop_is(project, slur
     run = project.submit(cluster="site.yaml")
     project.reach_step(run, 1)
     slurm.preempt(jobctl.show().attempts[0].nodes[0])
-    first, second = (each.job_id for each in project.finish(run, "stopped").attempts)
-    (message,) = told(project)
+    first, second = (attempt.job_id for attempt in project.finish(run, "stopped").attempts)
+    (message,) = messages(project)
     assert message.endswith("the budget of 0.008 GPU-hours is used up")
     assert mailed(slurm, [first, second]) == [second]
 
@@ -54,6 +57,6 @@ def test_a_failure_is_told_and_a_sweep_once_for_all_its_runs(project, slurm):
     project.script("import sys; assert sys.argv[1:] == ['--seed', '1']", NOTIFY)
     project.finish(project.submit(), "failed")
     jobctl.wait_all(jobctl.submit("exp.yaml", ["sweep.seeds=3"]).group.id)
-    until(lambda: len(told(project)) == 2)
-    assert "AssertionError" in told(project)[0]
-    assert told(project)[1].endswith("has ended: 1 completed, 2 failed")
+    until(lambda: len(messages(project)) == 2)
+    assert "AssertionError" in messages(project)[0]
+    assert messages(project)[1].endswith("has ended: 1 completed, 2 failed")

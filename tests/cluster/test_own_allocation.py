@@ -25,7 +25,7 @@ def test_run_charges_its_own_steps_and_goes_on_after_a_requeue(slurm, project):
 
     (only,) = jobctl.status()
     details = project.finish(only)
-    assert [(each.job_id, each.gpus, each.resumed_from_step) for each in details.attempts] == [
+    assert [(attempt.job_id, attempt.gpus, attempt.resumed_from_step) for attempt in details.attempts] == [
         (job_id, 2, None),
         (job_id, 2, 100),
     ]

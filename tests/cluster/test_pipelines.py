@@ -22,8 +22,8 @@ stages:
 
 
 def states(slurm, group):
-    """Once SLURM has nothing of it left, without any help from jobctl."""
-    until(lambda: all(each.settled for each in jobctl.status(group.id)), 300)
+    """Each stage's state, once SLURM has nothing of the pipeline left. The jobs get no help from jobctl."""
+    until(lambda: all(member.settled for member in jobctl.status(group.id)), 300)
     return {run.name.removeprefix("exp-"): run.state for run in jobctl.status(group.id)}
 
 
@@ -65,7 +65,7 @@ def test_an_sft_dpo_pipeline_survives_a_preemption_in_its_first_training_stage(p
     slurm.preempt(jobctl.show(runs[1].id).attempts[0].nodes[0])
     assert set(states(slurm, runs.group).values()) == {"completed"}
     _, sft, dpo, final = (jobctl.show(run.id) for run in runs)
-    assert [each.cause for each in sft.attempts] == ["preempted", None]
+    assert [attempt.cause for attempt in sft.attempts] == ["preempted", None]
     assert sft.data[0]["size_bytes"] > 0
     assert dpo.origin["model"] == {"run": sft.id, "step": sft.best.step}
     last_result = max(path.stat().st_mtime for path in Path(sft.dir).glob("evals/*/result.json"))
@@ -109,7 +109,7 @@ def test_a_service_starts_first_on_its_own_node_is_restarted_ends_with_the_job_a
     run = project.submit()
     (project.dir / "server.py").unlink()
     done = project.finish(run)
-    assert [each.reason for each in done.attempts] == ["the service model has ended", None]
+    assert [attempt.reason for attempt in done.attempts] == ["the service model has ended", None]
     (node, first), (_, second) = map(str.split, project.output(run).splitlines())
     assert node not in done.attempts[0].nodes
     assert first != second
@@ -124,4 +124,6 @@ def test_a_service_that_does_not_come_up_fails_the_run_once(project, slurm, comm
     project.script("print('trained')", f"services: {{model: {{command: {command}, timeout: 2s}}}}")
     run = project.submit()
     done = project.finish(run, "failed")
-    assert (words in done.reason, len(done.attempts), project.output(run)) == (True, 1, "")
+    assert words in done.reason
+    assert len(done.attempts) == 1
+    assert project.output(run) == ""

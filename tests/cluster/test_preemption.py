@@ -11,6 +11,11 @@ import jobctl
 LONG = "args: {steps: 100000, step-seconds: 0.1}\n"
 
 
+def await_attempts(run, count):
+    until(lambda: len(jobctl.show(run.id).attempts) >= count)
+    return jobctl.show(run.id).attempts
+
+
 def preempt_attempt(slurm, project, run, number, step=1):
     """Returns once the next attempt has begun."""
     project.reach_step(run, step, number)
@@ -23,7 +28,7 @@ def test_a_run_goes_on_where_preemption_cancels_jobs(slurm, project, partition):
     project.countdown(LONG + f"resources: {{partition: {partition}}}")
     run = project.submit()
     preempt_attempt(slurm, project, run, 1)
-    first, second = until(lambda: (found := jobctl.show(run.id).attempts)[1:] and found)
+    first, second = await_attempts(run, 2)
     assert first.cause == "preempted"
     if partition == "killgrace":  # without a grace time, a save is a matter of luck
         assert second.resumed_from_step is not None
@@ -60,7 +65,7 @@ def test_a_hung_command_costs_neither_the_save_nor_the_next_job(slurm, project, 
     slurm.preempt(jobctl.show(run.id).attempts[1].nodes[0])
     until(lambda: len(list(Path(run.dir).glob("jobs/train-*.stay-*.json"))) == 3, 180)  # the next allocation has begun
     hang.unlink()
-    attempts = until(lambda: (found := jobctl.show(run.id).attempts)[2:] and found)
+    attempts = await_attempts(run, 3)
     assert attempts[2].resumed_from_step > attempts[1].resumed_from_step
 
 
@@ -90,7 +95,8 @@ def test_six_preemptions_in_three_modes_end_in_the_uninterrupted_model(slurm, pr
         trainer: {callbacks: [slow.py:Slow]}
     """
     project.sft(tiny_model, settings)
-    run, number = project.submit("resources.partition=scavenger"), 1
+    run = project.submit("resources.partition=scavenger")
+    number = 1
     for following in ("killable", "killgrace", None):
         for _ in range(2):
             preempt_attempt(slurm, project, run, number, step=3 * number)
@@ -102,6 +108,6 @@ def test_six_preemptions_in_three_modes_end_in_the_uninterrupted_model(slurm, pr
             number += 1
     (project.dir / "hurry").touch()
     details = project.finish(run)
-    assert [each.cause for each in details.attempts].count("preempted") == 6
-    assert {each["partition"] for each in details.allocations} == {"scavenger", "killable", "killgrace"}
+    assert [attempt.cause for attempt in details.attempts].count("preempted") == 6
+    assert {allocation["partition"] for allocation in details.allocations} == {"scavenger", "killable", "killgrace"}
     assert largest_difference(details.model, project.finish(project.submit()).model) == 0

@@ -10,6 +10,7 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from project import until
@@ -17,7 +18,8 @@ from project import until
 import jobctl
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
-STEPS, STRIKES = 400, 60
+STEPS = 400
+STRIKES = 60
 # It dawdles until the faults are over, so that each of them finds runs at work.
 SCRIPT = f"""
     import os, sys, time, jobctl
@@ -40,11 +42,19 @@ SETTINGS = """
 """
 
 
+class RunningJob(NamedTuple):
+    id: str
+    node: str
+    name: str
+
+
 class Faults:
-    """Each returns whether it found something to strike."""
+    """Each public method is one fault, and returns whether it found something to strike."""
 
     def __init__(self, slurm, project, seed):
-        self.slurm, self.project, self.lots = slurm, project, random.Random(seed)
+        self.slurm = slurm
+        self.project = project
+        self.draws = random.Random(seed)
         self.commands = []
 
     def kill_a_rank(self):
@@ -57,19 +67,23 @@ class Faults:
         return self._kill(b"\0supervise\0")
 
     def preempt(self):
-        return (job := self._running_job()) and self.slurm.preempt(job[1])
+        job = self._running_job()
+        return job and self.slurm.preempt(job.node)
 
     def requeue(self):
-        return (job := self._running_job()) and self._try("scontrol", "requeue", "Incomplete", job[0])
+        job = self._running_job()
+        return job and self._try("scontrol", "requeue", "Incomplete", job.id)
 
     def take_a_node_down(self):
-        if job := self._running_job():
-            with self.slurm.node_down(job[1]):
-                until(lambda: not self.slurm.has_steps(job[1]), 120)  # as after a reboot
+        job = self._running_job()
+        if job:
+            with self.slurm.node_down(job.node):
+                until(lambda: not self.slurm.has_steps(job.node), 120)  # as after a reboot
         return job
 
     def scancel_an_evaluation(self):
-        return (job := self._running_job(".eval-")) and self._try("scancel", job[0])
+        job = self._running_job(".eval-")
+        return job and self._try("scancel", job.id)
 
     def stop_the_controller(self):
         self.slurm.outage(4)
@@ -94,7 +108,7 @@ class Faults:
         return self._start("status", "usage", "clean --yes")
 
     def _any_run(self):
-        return self.lots.choice(sorted(path.parent.name for path in self.project.home.glob("runs/*/run.json")))
+        return self.draws.choice(sorted(path.parent.name for path in self.project.home.glob("runs/*/run.json")))
 
     def _start(self, *lines):
         for line in lines:
@@ -106,21 +120,24 @@ class Faults:
 
     def _running_job(self, part="."):
         listed = self.slurm("squeue", "-h", "-t", "R", "-p", "scavenger", "-o", "%i %N %j").splitlines()
-        found = sorted(line.split() for line in listed if part in line)
-        return found and self.lots.choice(found)
+        jobs = sorted(RunningJob(*line.split()) for line in listed if part in line)
+        if not jobs:
+            return None
+        return self.draws.choice(jobs)
 
     def _try(self, *argv):
         return subprocess.run(argv, capture_output=True).returncode == 0
 
     def _kill(self, sign):
         """Only a process of this test's home."""
-        found = []
+        pids = []
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
                 is_ours = f"JOBCTL_HOME={self.project.home}\0".encode() in (folder / "environ").read_bytes()
-                found += [int(folder.name)] if is_ours and sign in (folder / "cmdline").read_bytes() else []
+                if is_ours and sign in (folder / "cmdline").read_bytes():
+                    pids.append(int(folder.name))
         with contextlib.suppress(IndexError, ProcessLookupError):
-            os.kill(self.lots.choice(sorted(found)), signal.SIGKILL)
+            os.kill(self.draws.choice(sorted(pids)), signal.SIGKILL)
             return True
         return False
 
@@ -130,13 +147,18 @@ def test_every_run_ends_with_nothing_lost_doubled_or_miscounted(slurm, project):
     project.write("sweep.yaml", SETTINGS + "    sweep: {seeds: 4, max_parallel: 3}")
     project.write("stages.yaml", SETTINGS + "    stages: {a: {}, b: {after: a}, c: {after: b}}")
     groups = [jobctl.submit(name).group for name in ("sweep.yaml", "stages.yaml")]
-    faults, struck = Faults(slurm, project, int(os.environ.get("SEED", 1))), Counter()
+    faults = Faults(slurm, project, int(os.environ.get("SEED", 1)))
+    struck = Counter()
     kinds = [name for name in vars(Faults) if not name.startswith("_")]
     while struck.total() < STRIKES:
-        kind = faults.lots.choices(kinds, [1 / (1 + struck[each]) ** 2 for each in kinds])[0]  # so that all come up
+        weights = [1 / (1 + struck[kind]) ** 2 for kind in kinds]  # so that all come up
+        (kind,) = faults.draws.choices(kinds, weights)
         hit = bool(getattr(faults, kind)())
         struck[kind] += hit
-        time.sleep(faults.lots.uniform(1, 5) if hit else 0.5)
+        if hit:
+            time.sleep(faults.draws.uniform(1, 5))
+        else:
+            time.sleep(0.5)
     print(struck)
     (project.dir / "calm").touch()
     for command, log in faults.commands:
@@ -145,14 +167,15 @@ def test_every_run_ends_with_nothing_lost_doubled_or_miscounted(slurm, project):
 
     ids = [*os.listdir(project.home / "runs"), *(group.id for group in groups)]
     until(lambda: not slurm.jobs_named(*ids), 600)  # with no help from any command
-    runs = [jobctl.show(each.id) for each in jobctl.status(all=True)]
+    runs = [jobctl.show(status.id) for status in jobctl.status(all=True)]
     assert [(run.id, run.state, run.reason) for run in runs if not run.settled] == []
     assert len(os.listdir(project.home / "groups")) == 2
     assert not list(project.dir.parent.glob(".jobctl-copy-*"))
     for run in runs:
         check_run(project, run)
     completed = Counter(run.name for run in runs if run.state == "completed" and len(run.launches) == 1)
-    assert set(completed.values()) <= {1} and any(run.state == "completed" for run in runs)
+    assert set(completed.values()) <= {1}
+    assert any(run.state == "completed" for run in runs)
 
     def hours_by_sacct():
         job_ids = slurm("sacct", "-n", "-X", "-P", "-S", "now-1hour", "-o", "JobID,JobName%200").splitlines()
@@ -168,8 +191,10 @@ def check_run(project, run):
         assert (project.dir / f"total-{run.id}.txt").read_text() == str(sum(range(STEPS + 1)))
     for earlier, later in itertools.pairwise(run.attempts):
         assert earlier.ended_at <= later.started_at, f"two jobs trained {run.id} at once"
-    assert "failed" not in {each.state for each in run.evaluations}, (run.id, run.evaluations)
-    needed = {each.step for each in run.evaluations if each.state != "completed"} | (
-        {run.best.step} if run.best else set()
+    assert "failed" not in {evaluation.state for evaluation in run.evaluations}, (run.id, run.evaluations)
+    needed = {evaluation.step for evaluation in run.evaluations if evaluation.state != "completed"}
+    if run.best:
+        needed.add(run.best.step)
+    assert needed <= {checkpoint.step for checkpoint in run.checkpoints if Path(checkpoint.path, "total").exists()}, (
+        run.id
     )
-    assert needed <= {each.step for each in run.checkpoints if Path(each.path, "total").exists()}, run.id

@@ -20,7 +20,7 @@ def check_total(project, run, steps):
 
 
 def causes(details):
-    return [each.cause for each in details.attempts]
+    return [attempt.cause for attempt in details.attempts]
 
 
 def test_preemption_saves_and_goes_on_from_that_step(slurm, project):
@@ -41,7 +41,10 @@ def test_a_killed_rank_restarts_in_the_same_allocation(slurm, project):
     project.reach_step(run, 103)
     os.kill(project.rank_process(run, 1), signal.SIGKILL)
     details = project.finish(run)
-    assert [(each.state, each.resumed_from_step) for each in details.attempts] == [("failed", None), ("completed", 100)]
+    assert [(attempt.state, attempt.resumed_from_step) for attempt in details.attempts] == [
+        ("failed", None),
+        ("completed", 100),
+    ]
     assert "signal 9" in details.attempts[0].reason
     assert jobctl.why(run.id).rank == 1
     assert len(slurm.rows([run.job_id])) == 1
@@ -106,8 +109,10 @@ def test_a_gpu_hardware_error_moves_the_run_off_that_node(slurm, project):
 
 @pytest.mark.full
 def test_a_node_that_takes_no_tasks_is_left_before_slurm_notices(slurm, project, monkeypatch):
-    lament = "srun: error: Task launch for StepId=1.0 failed on node gpu01: Communication connection failure"
-    project.wrap(monkeypatch, "srun", f'[ "$SLURMD_NODENAME" = gpu01 ] || exec $real "$@"; echo "{lament}" >&2; exit 1')
+    error_line = "srun: error: Task launch for StepId=1.0 failed on node gpu01: Communication connection failure"
+    project.wrap(
+        monkeypatch, "srun", f'[ "$SLURMD_NODENAME" = gpu01 ] || exec $real "$@"; echo "{error_line}" >&2; exit 1'
+    )
     project.script("")
     details = project.finish(project.submit())
     assert (causes(details), details.excluded_nodes) == (["node_failure", None], ["gpu01"])
@@ -143,7 +148,9 @@ def test_a_crash_loop_ends_after_max_restarts(slurm, project):
 def test_scancel_racing_a_requeue_never_restarts_the_run(slurm, project, monkeypatch, moment):
     """The wrapper fixes the order, which is otherwise a matter of milliseconds."""
     steps = ['scancel "$3"', '$real "$@"; code=$?']
-    race = "; ".join(steps if moment == "before" else steps[::-1])
+    if moment == "after":
+        steps.reverse()
+    race = "; ".join(steps)
     project.wrap(monkeypatch, "scontrol", f'[ "$1" = requeue ] || exec $real "$@"\n{race}; exit $code')
     project.script("raise RuntimeError('CUDA error: uncorrectable ECC error encountered')")
     run = project.submit()
@@ -167,7 +174,9 @@ def test_a_plain_scancel_never_restarts_the_run(slurm, project, profile):
 def test_time_limits_are_crossed_by_requeue_by_a_new_job_and_by_a_chain(slurm, project):
     project.countdown(TWO_NODES + "args: {steps: 70, step-seconds: 1}")
     profiles = ["requeue: true", "requeue: false", "{requeue: false, submit_from_job: false}"]
-    runs = [project.submit("resources.time=1", cluster=str(project.write("site.yaml", each))) for each in profiles]
+    runs = [
+        project.submit("resources.time=1", cluster=str(project.write("site.yaml", profile))) for profile in profiles
+    ]
     project.write("main.sh", "sleep 600")
     plain = project.submit("script=main.sh", "resources.time=1")
     own_job = ["--parsable", "--time=1", "--nodes=2", "--gres=gpu:1", "-o", "/dev/null"]
@@ -176,14 +185,18 @@ def test_time_limits_are_crossed_by_requeue_by_a_new_job_and_by_a_chain(slurm, p
     for run, jobs in zip(runs, (1, 2, 2), strict=True):
         details = project.finish(run)
         assert causes(details) == ["time_limit", None]
-        assert len({each.job_id for each in details.attempts}) == jobs
+        assert len({attempt.job_id for attempt in details.attempts}) == jobs
         assert details.gpu_hours_breakdown.redone == 0
         assert run.id not in slurm("squeue", "-h", "-o", "%j")
         check_total(project, run, 70)
     details = project.finish(plain, "failed")
     assert causes(details) == ["time_limit"]
-    guest = jobctl.show(own_id)
-    assert (guest.state, guest.cause, guest.checkpoints[-1].step) == ("stopped", "time_limit", guest.step)
+    in_own_allocation = jobctl.show(own_id)
+    assert (in_own_allocation.state, in_own_allocation.cause, in_own_allocation.checkpoints[-1].step) == (
+        "stopped",
+        "time_limit",
+        in_own_allocation.step,
+    )
 
 
 def test_where_requeueing_is_refused_without_warning_a_new_job_takes_over(slurm, project, monkeypatch):
@@ -260,7 +273,7 @@ def test_deepspeed_ranks_recover_from_a_kill_and_a_stop(slurm, project, tiny_mod
         os.kill(project.rank_process(run, 1), fault)
     details = project.finish(run)
     assert causes(details) == ["unknown", "hang", None]
-    assert all(each.resumed_from_step for each in details.attempts[1:])
+    assert all(attempt.resumed_from_step for attempt in details.attempts[1:])
     assert largest_difference(details.model, project.finish(project.submit(*settings)).model) == 0
 
 

@@ -41,11 +41,9 @@ def test_a_job_gets_its_gpus_share_of_the_node_and_its_step_all_of_that(
     project.script(SHOW, "resources: {gpus_per_node: 2}")
     tres, seen = run_and_see(project, *overrides)
     in_mb = {"125G": "128000M", "62.50G": "64000M", "4G": "4096M"}
-    assert (tres["cpu"], in_mb.get(tres["mem"], tres["mem"]), seen["SLURM_CPUS_PER_TASK"]) == (
-        cpus,
-        in_mb[memory],
-        cpus_of_a_task,
-    )
+    assert tres["cpu"] == cpus
+    assert in_mb.get(tres["mem"], tres["mem"]) == in_mb[memory]
+    assert seen["SLURM_CPUS_PER_TASK"] == cpus_of_a_task
 
 
 def test_a_second_gres_is_asked_for_beside_the_gpus(slurm, project):
@@ -93,7 +91,8 @@ def test_a_container_with_a_clean_environment_gets_what_a_rank_needs(slurm, proj
     project.write("site.yaml", f"container: {{image: image.sif, options: [--cleanenv]}}\nlocal_dir: {tmp_path}/disk")
     project.script(SHOW, "resources: {nodes: 2}\nsecrets: [MY_API_KEY]")
     seen = run_and_see(project, cluster="site.yaml")[1]
-    assert (seen["WORLD_SIZE"], seen["MY_API_KEY"], "COLUMNS" in seen) == ("2", "for-the-rank", False)
+    assert (seen["WORLD_SIZE"], seen["MY_API_KEY"]) == ("2", "for-the-rank")
+    assert "COLUMNS" not in seen
 
 
 def test_temporary_files_and_caches_stay_out_of_a_folder_in_memory(slurm, project, monkeypatch):
@@ -113,20 +112,22 @@ def test_jobctl_run_lets_each_rank_see_all_gpus_after_gpus_per_task(slurm, proje
 
 
 def test_a_refused_cpu_binding_fails_once_and_blames_no_node(slurm, project, monkeypatch):
-    said = "srun: error: Task launch for StepId=1.0 failed on node gpu01: Unable to satisfy cpu bind request"
-    project.wrap(monkeypatch, "srun", f"echo '{said}' >&2; exit 1")
+    error_line = "srun: error: Task launch for StepId=1.0 failed on node gpu01: Unable to satisfy cpu bind request"
+    project.wrap(monkeypatch, "srun", f"echo '{error_line}' >&2; exit 1")
     project.script("")
     details = project.finish(project.submit(), "failed")
-    assert ([each.cause for each in details.attempts], details.excluded_nodes) == (["config_mismatch"], [])
+    assert ([attempt.cause for attempt in details.attempts], details.excluded_nodes) == (["config_mismatch"], [])
 
 
 def test_an_srun_that_times_out_is_tried_again(slurm, project, monkeypatch, tmp_path):
-    said = "srun: error: Unable to create step for job 1: Socket timed out on send/recv operation"
+    error_line = "srun: error: Unable to create step for job 1: Socket timed out on send/recv operation"
     project.wrap(
-        monkeypatch, "srun", f"mkdir {tmp_path}/once 2>/dev/null && {{ echo '{said}' >&2; exit 1; }}\nexec $real \"$@\""
+        monkeypatch,
+        "srun",
+        f"mkdir {tmp_path}/once 2>/dev/null && {{ echo '{error_line}' >&2; exit 1; }}\nexec $real \"$@\"",
     )
     project.script("")
-    assert [each.cause for each in project.finish(project.submit()).attempts] == ["network", None]
+    assert [attempt.cause for attempt in project.finish(project.submit()).attempts] == ["network", None]
 
 
 def test_a_node_is_not_excluded_if_the_job_could_then_not_start_or_once_a_day_has_passed(slurm, project):
@@ -147,7 +148,7 @@ def test_a_node_is_not_excluded_if_the_job_could_then_not_start_or_once_a_day_ha
 
 @pytest.fixture
 def other_cluster(slurm):
-    """Its variables. It has no node that works, and shares the accounts with the test cluster."""
+    """The environment of a second cluster. It has no node that works, and shares the accounts with the test cluster."""
     slurm.script("second")
     return os.environ | {"SLURM_CONF": str(slurm.dir / "other.conf")}
 
@@ -175,8 +176,12 @@ def test_from_a_cluster_that_cannot_ask_a_run_is_stale_and_is_left_alone(slurm, 
 
 @pytest.mark.parametrize("named_by", ["SLURM_CLUSTERS", "the profile"])
 def test_a_run_that_is_sent_to_another_cluster_is_followed_and_charged_there(slurm, project, other_cluster, named_by):
-    project.write("site.yaml", "device: cpu\n" + ("clusters: sandbox" if named_by == "the profile" else ""))
-    env = other_cluster | ({"SLURM_CLUSTERS": "sandbox"} if named_by == "SLURM_CLUSTERS" else {})
+    if named_by == "the profile":
+        project.write("site.yaml", "device: cpu\nclusters: sandbox")
+        env = other_cluster
+    else:
+        project.write("site.yaml", "device: cpu\n")
+        env = other_cluster | {"SLURM_CLUSTERS": "sandbox"}
     project.script("", "cluster: site.yaml\nresources: {account: root}")
     held = project.json("submit", "exp.yaml", HELD, env=env)["runs"][0]
     assert slurm.jobs_named(held["id"]) == [held["job_id"]]

@@ -24,7 +24,9 @@ def test_a_rerun_gives_identical_weights_after_the_checkout_is_deleted(slurm, pr
 
     second = project.finish(rerun(first.id)[0])
 
-    assert second.job_id != first.job_id and len(second.attempts[0].nodes) == 2
-    assert largest_difference(first.model, second.model) == 0 < largest_difference(tiny_model, second.model)
-    found = diff(first.id, second.id)
-    assert (found.settings, found.code, found.data, found.same_weights) == ([], [], [], True)
+    assert second.job_id != first.job_id
+    assert len(second.attempts[0].nodes) == 2
+    assert largest_difference(first.model, second.model) == 0
+    assert largest_difference(tiny_model, second.model) > 0
+    differences = diff(first.id, second.id)
+    assert (differences.settings, differences.code, differences.data, differences.same_weights) == ([], [], [], True)

@@ -36,7 +36,8 @@ class Colleague:
 
     def __init__(self, lab):
         user = pwd.getpwnam("nobody")
-        self.dir, self.ids = lab / "nobody", {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+        self.dir = lab / "nobody"
+        self.ids = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
         for name in LOGIN_SIDE:
             shutil.copytree(Path(importlib.import_module(name).__file__).parent, lab / "packages" / name)
         self.dir.mkdir()
@@ -136,6 +137,6 @@ def test_an_ordinary_users_run_goes_on_after_preemption(slurm, lab, project):
             until(lambda count=count: len(jobctl.show(queued["id"]).attempts) == count, 180)
             slurm.preempt(jobctl.show(queued["id"]).attempts[-1].nodes[0])
         until(lambda: len(jobctl.show(queued["id"]).attempts) == 3, 180)
-        assert [each.cause for each in jobctl.show(queued["id"]).attempts[:2]] == ["preempted", "preempted"]
+        assert [attempt.cause for attempt in jobctl.show(queued["id"]).attempts[:2]] == ["preempted", "preempted"]
     finally:
         colleague.cli("cancel", queued["id"])

@@ -109,9 +109,11 @@ def test_where_jobs_may_not_submit_every_checkpoint_is_evaluated_with_nobody_wat
     run = project.submit(cluster="site.yaml")
     until(lambda: run.id not in slurm("squeue", "-h", "-o", "%j"))
     done = jobctl.show(run.id)
-    assert [(each.step, each.state) for each in done.evaluations] == [(step, "completed") for step in (1, 2, 3)]
+    assert [(evaluation.step, evaluation.state) for evaluation in done.evaluations] == [
+        (step, "completed") for step in (1, 2, 3)
+    ]
     assert done.settled
-    assert [each["kind"] for each in done.allocations] == ["train", "eval"]
+    assert [allocation["kind"] for allocation in done.allocations] == ["train", "eval"]
     assert not (project.dir / "from-job").exists()
 
 
@@ -134,9 +136,12 @@ def test_time_min_starts_in_a_gap_and_the_next_job_asks_for_the_whole_time_again
         until(lambda: jobctl.show(run.id).attempts)
         # The next job must be seen waiting, since backfill cuts its limit when it starts it.
         slurm("scontrol", "update", "ReservationName=gap", "StartTime=now", "duration=10")
-        waiting = until(lambda: (job_id := jobctl.show(run.id).job_id) != run.job_id and job_id, 240)
+        until(lambda: jobctl.show(run.id).job_id not in (None, run.job_id), 240)
+        waiting = jobctl.show(run.id).job_id
         assert [slurm.field(waiting, name) for name in ("State", "TimeLimit")] == ["PENDING", "2:00:00"]
     finally:
         slurm("scontrol", "delete", "ReservationName=gap")
-    first, second = until(lambda: len(found := jobctl.show(run.id).attempts) == 2 and found)
-    assert (first.cause, second.job_id, second.resumed_from_step > 0) == ("time_limit", waiting, True)
+    until(lambda: len(jobctl.show(run.id).attempts) == 2)
+    first, second = jobctl.show(run.id).attempts
+    assert (first.cause, second.job_id) == ("time_limit", waiting)
+    assert second.resumed_from_step > 0

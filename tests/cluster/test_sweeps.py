@@ -23,19 +23,24 @@ pathlib.Path(f"span-{seed}").write_text(f"{began} {time.time()}")
 
 def most_at_once(project):
     spans = [tuple(map(float, path.read_text().split())) for path in project.dir.glob("span-*")]
-    return max(sum(other[0] <= span[0] < other[1] for other in spans) for span in spans)
+
+    def running_at(moment):
+        return sum(began <= moment < ended for began, ended in spans)
+
+    return max(running_at(began) for began, _ in spans)
 
 
 def unattended(slurm, group):
-    """Waits without any help from jobctl."""
-    until(
-        lambda: (
-            all(each.state != "pending" for each in jobctl.status(group.id))
-            and group.id not in slurm("squeue", "-h", "-o", "%j")
-        ),
-        240,
-    )
-    return until(lambda: all(each.settled for each in jobctl.status(group.id)) and jobctl.status(group.id))
+    """The group's runs once all have ended, without any help from jobctl."""
+
+    def has_left_the_queue():
+        if any(run.state == "pending" for run in jobctl.status(group.id)):
+            return False
+        return group.id not in slurm("squeue", "-h", "-o", "%j")
+
+    until(has_left_the_queue, 240)
+    until(lambda: all(run.settled for run in jobctl.status(group.id)))
+    return jobctl.status(group.id)
 
 
 def test_one_array_keeps_to_its_limit_and_submitting_again_starts_only_what_failed_or_is_new(project, slurm):
@@ -81,7 +86,7 @@ def test_runs_of_two_shapes_share_the_limit_and_one_restarts_without_its_sibling
     slurm("scontrol", "requeue", runs[1].job_id)
     jobctl.wait_all("exp", timeout_s=200)
     done = [jobctl.show(run.id) for run in runs]
-    assert [(each.state, len(each.attempts)) for each in done] == [("completed", count) for count in (1, 2, 1, 1)]
+    assert [(run.state, len(run.attempts)) for run in done] == [("completed", count) for count in (1, 2, 1, 1)]
     assert done[1].attempts[-1].ended_at <= done[2].attempts[0].started_at
 
 
@@ -135,6 +140,9 @@ def test_halving_stops_a_poor_run_at_its_rung_from_an_evaluation_inside_the_job(
     printed = project.cli("submit", "exp.yaml", "--wait").stdout
     good, poor = (jobctl.show(row.id) for row in jobctl.compare().runs)
     assert (good.state, good.step, poor.state, poor.cause, poor.step) == ("completed", 12, "stopped", "halving", 4)
-    assert [(each.step, each.job_id == good.job_id) for each in good.evaluations] == [(4, True), (12, False)]
+    assert [(evaluation.step, evaluation.job_id == good.job_id) for evaluation in good.evaluations] == [
+        (4, True),
+        (12, False),
+    ]
     assert "halved" in printed
     assert json.loads(Path(poor.dir, "launches/1/spec.json").read_text())["halving"]["min_steps"] == 4

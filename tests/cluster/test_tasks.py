@@ -69,7 +69,8 @@ def test_each_task_learns_and_goes_on_exactly_from_a_checkpoint(examples, name, 
     uninterrupted = shutil.copytree(first.model, examples.home / "uninterrupted")
     prepared = {path: path.stat().st_mtime_ns for path in Path(first.dir, "data").iterdir()}
     second = examples.finish(jobctl.resume(first.id, from_step=middle)[0])
-    assert largest_difference(second.model, uninterrupted) <= (1e-6 if name == "seq2seq" else 0)
+    tolerance = 1e-6 if name == "seq2seq" else 0
+    assert largest_difference(second.model, uninterrupted) <= tolerance
     assert second.evaluations[-1].metrics == pytest.approx(last.metrics, rel=1e-4)
     assert {path: path.stat().st_mtime_ns for path in Path(first.dir, "data").iterdir()} == prepared
 
@@ -98,7 +99,10 @@ def test_one_line_gives_a_trainer_script_progress_evaluation_jobs_and_save_and_c
 
     details = examples.finish(jobctl.resume(run.id)[0])
     assert (details.attempts[1].resumed_from_step, details.step) == (stopped.step, 20)
-    assert [(each.step, each.state) for each in details.evaluations] == [(10, "completed"), (20, "completed")]
+    assert [(evaluation.step, evaluation.state) for evaluation in details.evaluations] == [
+        (10, "completed"),
+        (20, "completed"),
+    ]
     assert details.evaluations[1].metrics["loss"] < details.evaluations[0].metrics["loss"] < 5
     assert largest_difference(details.model, details.latest.path) == 0
 
@@ -110,7 +114,7 @@ def test_ranks_under_a_launcher_save_on_preemption(slurm, project, launcher):
     project.reach_step(run, 103)
     slurm.preempt(jobctl.show(run.id).attempts[0].nodes[0])
     details = project.finish(run)
-    assert [each.cause for each in details.attempts] == ["preempted", None]
+    assert [attempt.cause for attempt in details.attempts] == ["preempted", None]
     assert details.attempts[1].resumed_from_step >= 103
     assert (details.attempts[0].gpus, len(details.attempts[0].ranks)) == (4, 2)
 
@@ -119,5 +123,5 @@ def test_one_job_takes_the_checkpoints_that_wait(slurm, project, tiny_model):
     evaluation = "{checkpoints_per_job: 2, resources: {sbatch: {begin: now+20}}}"
     project.sft(tiny_model, f"training: {{max_steps: 3, save_steps: 1}}\nevaluation: {evaluation}")
     details = project.finish(project.submit())
-    assert [each.state for each in details.evaluations] == ["completed"] * 3
-    assert len({each.job_id for each in details.evaluations}) == 2 == len(details.allocations) - 1
+    assert [evaluation.state for evaluation in details.evaluations] == ["completed"] * 3
+    assert len({evaluation.job_id for evaluation in details.evaluations}) == 2 == len(details.allocations) - 1

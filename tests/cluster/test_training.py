@@ -17,11 +17,13 @@ TWO_NODES = """
 
 
 def check_evaluated_and_charged(slurm, details, steps):
-    assert [(each.step, each.state) for each in details.evaluations] == [(step, "completed") for step in steps]
-    assert [each.step for each in details.checkpoints] == steps
-    job_ids = [details.job_id, *(each.job_id for each in details.evaluations)]
+    assert [(evaluation.step, evaluation.state) for evaluation in details.evaluations] == [
+        (step, "completed") for step in steps
+    ]
+    assert [checkpoint.step for checkpoint in details.checkpoints] == steps
+    job_ids = [details.job_id, *(evaluation.job_id for evaluation in details.evaluations)]
     assert len(set(job_ids)) == len(steps) + 1
-    losses = [each.metrics["loss"] for each in details.evaluations]
+    losses = [evaluation.metrics["loss"] for evaluation in details.evaluations]
     assert losses[-1] < losses[0]
     assert details.best.step == steps[losses.index(min(losses))]
     assert len(details.attempts[0].nodes) == 2
@@ -35,10 +37,10 @@ def check_evaluated_and_charged(slurm, details, steps):
     [
         ("zero3", "sbatch"),
         pytest.param("zero1", "submitit", marks=pytest.mark.full),
-        *(
-            pytest.param(*case, marks=pytest.mark.full)
-            for case in [("zero1", "sbatch"), ("zero2", "sbatch"), ("zero2", "submitit"), ("zero3", "submitit")]
-        ),
+        pytest.param("zero1", "sbatch", marks=pytest.mark.full),
+        pytest.param("zero2", "sbatch", marks=pytest.mark.full),
+        pytest.param("zero2", "submitit", marks=pytest.mark.full),
+        pytest.param("zero3", "submitit", marks=pytest.mark.full),
     ],
 )
 def test_two_nodes_train_and_each_checkpoint_gets_its_own_job(slurm, project, tiny_model, preset, backend):
@@ -102,7 +104,7 @@ def test_evaluations_beyond_a_submit_limit_go_in_after_training_has_ended(slurm,
     # No jobctl command runs meanwhile, so the jobs must manage by themselves.
     until(lambda: all(result.exists() for result in results), 400)
     details = project.finish(run)
-    assert len({each.job_id for each in details.evaluations}) == 4
+    assert len({evaluation.job_id for evaluation in details.evaluations}) == 4
     assert max(json.loads(result.read_text())["at"] for result in results) > (
         datetime.fromisoformat(details.attempts[0].ended_at).timestamp()
     )
@@ -126,10 +128,11 @@ def test_an_evaluation_that_crashes_is_reported_and_training_completes(slurm, pr
     project.sft(tiny_model, "training: {max_steps: 2, save_steps: 1}\ndata: {eval: broken.jsonl}")
     project.write("broken.jsonl", "{")
     details = project.finish(project.submit(check=False))
-    assert [each.state for each in details.evaluations] == ["failed", "failed"]
+    assert [evaluation.state for evaluation in details.evaluations] == ["failed", "failed"]
     assert "broken.jsonl:1" in details.evaluations[0].reason
     assert "broken.jsonl:1" in project.output(details, eval_step=1)
-    assert (details.best, bool(details.model)) == (None, True)
+    assert details.best is None
+    assert details.model
 
 
 @pytest.mark.full

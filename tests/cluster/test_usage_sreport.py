@@ -67,5 +67,5 @@ def test_gpu_hours_and_billing_agree_with_sreport_over_a_requeue_and_a_failure(s
     assert 0 < completed.wasted.total < completed.gpu_hours.total
     assert completed.wasted.total == pytest.approx(slurm.gpu_hours(slurm.rows([requeued.job_id])[:1]))
     assert broken.wasted.total == pytest.approx(broken.gpu_hours.total)
-    assert {each.cause for each in broken.wasted.causes} == {"missing_module"}
+    assert {waste.cause for waste in broken.wasted.causes} == {"missing_module"}
     assert [row.key for row in jobctl.usage(by="gpu_type").rows] == ["a100"]

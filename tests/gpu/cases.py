@@ -30,7 +30,7 @@ _FSDP_OFFLOAD = "accelerate.fsdp_config={fsdp_offload_params: true, fsdp_activat
 
 @dataclass
 class Result:
-    """What a run has left."""
+    """A finished run: its details and its logs."""
 
     details: object
     log: str
@@ -38,25 +38,31 @@ class Result:
 
     @property
     def witness(self):
-        found = re.search(r"^witness: (.*)", self.log, re.M)
-        return json.loads(found[1]) if found else {}
+        line = re.search(r"^witness: (.*)", self.log, re.M)
+        if line is None:
+            return {}
+        return json.loads(line[1])
 
 
-def expect(what, found, wanted):
-    if found != wanted:
-        raise AssertionError(f"{what} is {found!r}, not {wanted!r}")
+def expect(what, actual, wanted):
+    if actual != wanted:
+        raise AssertionError(f"{what} is {actual!r}, not {wanted!r}")
 
 
 def has_run(result, dtype="bfloat16"):
     expect("the state", result.details.state, "completed")
     seen = result.witness
-    expect("the device", seen["device"], "cuda" if result.on_gpu else "cpu")
-    expect("the precision", seen["dtype"], dtype if result.on_gpu else "bfloat16")
+    device = "cuda"
+    if not result.on_gpu:
+        device = "cpu"
+        dtype = "bfloat16"
+    expect("the device", seen["device"], device)
+    expect("the precision", seen["dtype"], dtype)
     expect("that the losses are finite", all(map(math.isfinite, seen["losses"])), True)
     for evaluation in result.details.evaluations:
         expect("an evaluation's state", evaluation.state, "completed")
         expect("that its loss is finite", math.isfinite(evaluation.metrics["loss"]), True)
-    return seen | {"scores": [each.metrics for each in result.details.evaluations]}
+    return seen | {"scores": [evaluation.metrics for evaluation in result.details.evaluations]}
 
 
 def learns(dtype="bfloat16", weights="Parameter", optimizer="AdamW", evaluations=0, is_offloaded=False):
@@ -80,7 +86,7 @@ def is_merged(result):
 
 
 def has_gone_on(result):
-    expect("where the attempts began", [each.resumed_from_step for each in result.details.attempts], [None, 4])
+    expect("where the attempts began", [attempt.resumed_from_step for attempt in result.details.attempts], [None, 4])
     return learns()(result)
 
 
@@ -120,7 +126,7 @@ class Case:
 
 
 _NO_FP16 = ["training.fp16=false", _HALF]
-_KILLED = ["trainer.callbacks=[witness.py:Witness, witness.py:Mortal]", "recovery.max_restarts=1"]
+_KILLED = ["trainer.callbacks=[witness.py:Witness, witness.py:KillFirstAttempt]", "recovery.max_restarts=1"]
 _LARGER = ["model.name=./larger", "data.train=long.jsonl", "training.learning_rate=1e-5", "training.max_steps=4"]
 _LARGER += ["training.save_only_model=true", _HALF]
 # The longest come first: the two with offload compile CPUAdam.
@@ -149,5 +155,7 @@ CASES = {
         has_run,
     ),
     "generate": Case([], has_answered, file="generate.yaml"),
-    "out_of_memory": Case(["trainer.callbacks=witness.py:Glutton", "recovery.max_restarts=3", _HALF], is_out_of_memory),
+    "out_of_memory": Case(
+        ["trainer.callbacks=witness.py:RunOutOfMemory", "recovery.max_restarts=3", _HALF], is_out_of_memory
+    ),
 }

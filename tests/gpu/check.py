@@ -62,7 +62,7 @@ def parse_arguments():
 
 
 def isolate(folder):
-    """From the network, and from the user's own runs and profile."""
+    """Keeps the runs from the network, and from the user's own runs and profile."""
     for name in [name for name in os.environ if name.startswith(("JOBCTL_", "SLURM_"))]:
         del os.environ[name]
     os.environ.update(
@@ -89,7 +89,10 @@ def write_project(on_gpu):
         config = json.loads((REPOSITORY / f"src/jobctl/deepspeed_configs/{preset}.json").read_text())
         Path(f"{preset}.json").write_text(json.dumps(config | {"zero_force_ds_cpu_optimizer": True}))
     runpy.run_path(str(REPOSITORY / "jobs/make_tiny_model.py"))["main"]("tiny")
-    write_larger_model(width=1024 if on_gpu else 64, depth=16 if on_gpu else 2, tokens=1024 if on_gpu else 32)
+    if on_gpu:
+        write_larger_model(width=1024, depth=16, tokens=1024)
+    else:
+        write_larger_model(width=64, depth=2, tokens=32)
 
 
 def write_larger_model(width, depth, tokens):
@@ -129,21 +132,25 @@ class Checks:
         result = None
         try:
             result = self._result_of(name)
-            found = {"ok": True, **CASES[name].judge(result)}
+            outcome = {"ok": True, **CASES[name].judge(result)}
         except Exception as error:  # the other cases must still run
-            found = {"ok": False, "error": f"{type(error).__name__}: {error}"}
-            found["log"] = result.log.splitlines()[-60:] if result else []
+            outcome = {"ok": False, "error": f"{type(error).__name__}: {error}"}
+            outcome["log"] = []
+            if result:
+                outcome["log"] = result.log.splitlines()[-60:]
         with self._lock:
-            self.report["cases"][name] = found | {"elapsed_s": round(time.monotonic() - began)}
+            self.report["cases"][name] = outcome | {"elapsed_s": round(time.monotonic() - began)}
             self.report["ok"] = all(each["ok"] for each in self.report["cases"].values())
             self._write()
-            print(f"{name}: {found.get('error', 'ok')}", flush=True)
+            print(f"{name}: {outcome.get('error', 'ok')}", flush=True)
 
     def _result_of(self, name):
         case = CASES[name]
         if time.monotonic() > self._deadline:
             raise TimeoutError("no time was left to start it")
-        overrides = [f"name={name}", *case.overrides, *([] if self._on_gpu else case.on_cpus)]
+        overrides = [f"name={name}", *case.overrides]
+        if not self._on_gpu:
+            overrides += case.on_cpus
         with self._lock:
             run = jobctl.submit(case.file, overrides, local=True, cluster="profile.yaml")[0]
         try:

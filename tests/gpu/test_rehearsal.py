@@ -17,5 +17,6 @@ def test_the_gpu_checks_pass_on_cpus(tmp_path, monkeypatch):
     done = subprocess.run([*command, "--output", results], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(results.read_text())
-    assert report["ok"] and report["is_rehearsal"]
+    assert report["ok"]
+    assert report["is_rehearsal"]
     assert report["cases"]["zero3_offload"]["optimizers"][-1] == "DeepSpeedCPUAdam"

@@ -24,25 +24,25 @@ class Witness(TrainerCallback):
             self.seen["dtype"] = str(output.dtype).removeprefix("torch.")
 
     def on_train_end(self, args, state, control, model, optimizer, **_):
-        weight = next(each for name, each in model.named_parameters() if "mlp.up_proj" in name)
+        weight = next(weight for name, weight in model.named_parameters() if "mlp.up_proj" in name)
         self.seen["weights"] = "ZeRO-3" if hasattr(weight, "ds_id") else type(weight).__name__
         self.seen["weights_on"] = weight.device.type
         self.seen["optimizers"] = []
         while optimizer is not None:
             self.seen["optimizers"].append(type(optimizer).__name__)
             optimizer = vars(optimizer).get("optimizer")
-        self.seen["losses"] = [each["loss"] for each in state.log_history if "loss" in each]
+        self.seen["losses"] = [log["loss"] for log in state.log_history if "loss" in log]
         probe.run_loss_kernel(args.device.type)
         print("witness:", json.dumps(self.seen))
 
 
-class Mortal(TrainerCallback):
+class KillFirstAttempt(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.global_step == 6 and os.environ["JOBCTL_ATTEMPT"] == "1":
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-class Glutton(TrainerCallback):
+class RunOutOfMemory(TrainerCallback):
     """Asks for more than the card has, in one piece, so that the runs beside it lose nothing."""
 
     def on_step_begin(self, args, state, control, **_):

@@ -8,24 +8,24 @@ from jobctl.supervisor.lead_time import lead_s
 
 
 def after(*history, max_restarts=2, can_move=True, joined=True, **ending):
-    """Each attempt is its cause, with a + if it saved a new checkpoint."""
-    attempts = [
-        Attempt(
-            n,
-            1,
-            "train-1",
-            0,
-            "7",
-            [],
-            1,
-            0,
-            None,
-            diagnosis=diagnose(each.rstrip("+")),
-            progressed="+" in each,
+    """The next step after these attempts. Each is given as its cause, with a + if it saved a new checkpoint."""
+    attempts = []
+    for number, cause in enumerate(history):
+        attempt = Attempt(
+            number=number,
+            launch=1,
+            job_key="train-1",
+            restart=0,
+            job_id="7",
+            nodes=[],
+            gpus=1,
+            started_at=0,
+            resumed_from_step=None,
+            diagnosis=diagnose(cause.rstrip("+")),
+            progressed="+" in cause,
             reports_progress=joined,
         )
-        for n, each in enumerate(history)
-    ]
+        attempts.append(attempt)
     recovery = Recovery(max_restarts, False, {}, None, None, 1)
     return decide(Ending(diagnosis=attempts[-1].diagnosis, **ending), attempts, recovery, can_move=can_move).next
 
@@ -56,7 +56,8 @@ def test_a_cancelled_run_never_goes_on_and_the_users_own_job_is_never_requeued()
 
 
 def test_the_lead_fits_the_measured_save_and_the_jobs_length():
-    hours_12, slow_save = 43200, Progress(1, 0, step_s=20, save_s=400)
+    hours_12 = 43200
+    slow_save = Progress(1, 0, step_s=20, save_s=400)
     assert (lead_s(hours_12, None, None), lead_s(60, None, None)) == (600, 15)
     assert lead_s(60, 300, None) == 30
     assert lead_s(hours_12, 300, Progress(1, 0, step_s=1, save_s=5)) == 300

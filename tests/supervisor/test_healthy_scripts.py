@@ -64,7 +64,10 @@ def test_a_silent_script_with_a_checkpoint_is_restarted(project):
             time.sleep(999)
     """
     project.script(code)
-    assert [each.cause for each in project.finish(with_short_default_timeouts(project)).attempts] == ["hang", None]
+    assert [attempt.cause for attempt in project.finish(with_short_default_timeouts(project)).attempts] == [
+        "hang",
+        None,
+    ]
 
 
 def test_a_scripts_own_save_on_term_has_the_save_timeout(project):

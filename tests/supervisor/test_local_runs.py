@@ -19,10 +19,10 @@ def run_script(project, code, settings="", state="completed"):
 
 
 def test_a_reserved_port_is_given_to_nobody_else_yet_rank_0_can_listen():
-    with ports.reserved_here() as meeting:
+    with ports.reserved_here() as rendezvous:
         with socket.socket() as other, pytest.raises(OSError, match="in use"):
-            other.bind(("127.0.0.1", meeting.torch_port))
-        socket.create_server(("127.0.0.1", meeting.torch_port)).close()
+            other.bind(("127.0.0.1", rendezvous.torch_port))
+        socket.create_server(("127.0.0.1", rendezvous.torch_port)).close()
 
 
 def test_a_rank_that_sleeps_is_named_while_the_others_wait_for_it(project):
@@ -63,7 +63,7 @@ def test_a_silent_start_ends_after_the_start_up_allowance(project):
     details = run_script(
         project, "import time\ntime.sleep(600)", "recovery: {startup_timeout: 1s, max_restarts: 1}", "failed"
     )
-    assert [each.cause for each in details.attempts] == ["hang", "hang"]
+    assert [attempt.cause for attempt in details.attempts] == ["hang", "hang"]
     assert "recovery.startup_timeout" in jobctl.why(details.id).advice
 
 
@@ -94,7 +94,7 @@ def test_an_error_that_a_rank_survived_is_not_blamed_for_its_later_death(project
             print("training\\n" * 20)
             os.kill(os.getpid(), 9)
     """
-    assert [each.cause for each in run_script(project, code).attempts] == ["unknown", None]
+    assert [attempt.cause for attempt in run_script(project, code).attempts] == ["unknown", None]
 
 
 def test_nothing_outlives_an_attempt(project):
@@ -115,12 +115,12 @@ def test_a_killed_supervisor_is_replaced_and_the_run_goes_on(project, tmp_path):
     os.kill(project.process_of(run, "supervise"), signal.SIGKILL)
     until(Path(run.dir, "launches/1/outcome.json").exists)
     details = project.finish(run)
-    assert [(each.reason, each.resumed_from_step) for each in details.attempts] == [
+    assert [(attempt.reason, attempt.resumed_from_step) for attempt in details.attempts] == [
         ("its supervisor was killed", None),
         (None, 100),
     ]
     assert (tmp_path / "told").read_text() == "completed\n"
-    assert details.allocations[0]["elapsed_s"] >= sum(each.elapsed_s for each in details.attempts)
+    assert details.allocations[0]["elapsed_s"] >= sum(attempt.elapsed_s for attempt in details.attempts)
 
 
 def test_ranks_die_with_their_whole_job_and_wait_gives_the_run_another(project):
@@ -130,7 +130,7 @@ def test_ranks_die_with_their_whole_job_and_wait_gives_the_run_another(project):
     os.kill(project.process_of(run, "job"), signal.SIGKILL)
     until(lambda: project.rank_process(run, 0) is None, 10)
     assert jobctl.why(run.id).summary == "its supervisor was killed"
-    assert [each.resumed_from_step for each in project.finish(run).attempts] == [None, 100]
+    assert [attempt.resumed_from_step for attempt in project.finish(run).attempts] == [None, 100]
 
 
 def test_a_rank_that_sees_one_gpu_uses_it(project):

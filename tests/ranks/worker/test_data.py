@@ -1,6 +1,7 @@
 """Prepared data and streams."""
 
 import json
+import math
 import shutil
 from collections import Counter
 from types import SimpleNamespace
@@ -25,8 +26,10 @@ def store(tmp_path):
         paths = [tmp_path / f"{name}{part}.txt" for part in range(2)]
         for part, path in enumerate(paths):
             path.write_text("\n".join(f"{name}{n}" for n in range(part, rows, 2)))
-        own = [DataFile(str(path), path.stat().st_size, 0, None, None) for path in paths]
-        return DataSource(name, own, options={"weight": weight} if weight else {})
+        data_files = [DataFile(str(path), path.stat().st_size, 0, None, None) for path in paths]
+        if weight:
+            return DataSource(name, data_files, options={"weight": weight})
+        return DataSource(name, data_files)
 
     def make(*sources, **data):
         spec = SimpleNamespace(
@@ -38,7 +41,8 @@ def store(tmp_path):
             eval_data={},
             evaluating=None,
         )
-        journal, run = SimpleNamespace(pulse=lambda: None), SimpleNamespace(storage=tmp_path)
+        journal = SimpleNamespace(pulse=lambda: None)
+        run = SimpleNamespace(storage=tmp_path)
         fitting = SimpleNamespace(traits=ModelTraits(), fit=None)
         return DataStore(SimpleNamespace(run=run, node_dir=tmp_path, journal=journal), spec, fitting)
 
@@ -52,28 +56,33 @@ STREAMS = []
 def stream(store, rank=0, size=1, state=None):
     from jobctl.ranks.worker.data.stream import Stream
 
-    made = Stream(
-        store, lambda records, _: ([each["text"] for each in records], []), 0, rank, size, json.loads(json.dumps(state))
-    )
-    STREAMS.append(made)
-    return made
+    def prepare(records, _):
+        return [record["text"] for record in records], []
+
+    stored_state = json.loads(json.dumps(state))
+    opened = Stream(store, prepare, 0, rank, size, stored_state)
+    STREAMS.append(opened)
+    return opened
 
 
 def finish_reading_ahead():
-    """Of every stream so far, since each has a thread that goes on after its last `take`."""
-    for each in STREAMS:
-        each._following.result()
+    """Waits for every stream so far, since each has a thread that goes on after its last `take`."""
+    for opened in STREAMS:
+        opened._following.result()
 
 
 def test_the_held_out_rows_are_as_many_as_asked_and_never_trained_on(store):
-    made = store(("a", 70), ("b", 30), holdout=0.1, eval_preprocess=[{"text": "join('held', text)"}])
-    training, held = made.training_rows()["text"][:], made.evaluation_rows()[""]["text"][:]
+    data_store = store(("a", 70), ("b", 30), holdout=0.1, eval_preprocess=[{"text": "join('held', text)"}])
+    training = data_store.training_rows()["text"][:]
+    held = data_store.evaluation_rows()[""]["text"][:]
     assert (len(training), len(held)) == (90, 10)
     assert len({*training, *(text.removeprefix("held ") for text in held)}) == 100
 
-    made = store(("a", 200), holdout=0.1, streaming=True)
-    held = set(made.evaluation_rows()[""]["text"])
-    assert set(stream(made).take(400)) == {f"a{n}" for n in range(200)} - held != set()
+    data_store = store(("a", 200), holdout=0.1, streaming=True)
+    held = set(data_store.evaluation_rows()[""]["text"])
+    not_held = {f"a{n}" for n in range(200)} - held
+    assert not_held
+    assert set(stream(data_store).take(400)) == not_held
     assert 10 < len(held) < 30
 
 
@@ -84,25 +93,27 @@ def test_weights_set_each_sources_share(store):
 
 
 def test_the_ranks_of_a_stream_see_each_row_once_a_pass_in_a_new_order(store):
-    made = store(("a", 100), streaming=True, shuffle_buffer=7)
-    seen = [stream(made, rank, 2).take(100) for rank in range(2)]
+    data_store = store(("a", 100), streaming=True, shuffle_buffer=7)
+    seen = [stream(data_store, rank, 2).take(100) for rank in range(2)]
     assert Counter(seen[0] + seen[1]) == {f"a{n}": 2 for n in range(100)}
     assert seen[0][:50] != seen[0][50:]
 
 
 @pytest.mark.parametrize("sources", [[("a", 3000)], [("a", 31, 1), ("b", 900, 2)]])
 def test_a_stream_goes_on_from_any_place_without_reading_what_came_before(store, monkeypatch, sources):
-    made, read = store(*sources, streaming=True, shuffle_buffer=10), []
+    data_store = store(*sources, streaming=True, shuffle_buffer=10)
+    read = []
     lines = Reader._lines
     for place in (0, 1, 10, 155, 1499, 4321):
-        first = stream(made, 1, 2)
+        first = stream(data_store, 1, 2)
         first.take(place)
-        state, following = first.state, first.take(50)
+        state = first.state
+        following = first.take(50)
         finish_reading_ahead()
         with monkeypatch.context() as patched:
             patched.setattr(Reader, "_lines", lambda reader: (read.append(line) or line for line in lines(reader)))
             read.clear()
-            second = stream(made, 1, 2, state)
+            second = stream(data_store, 1, 2, state)
             finish_reading_ahead()
             assert 0 < len(read) <= 40  # two windows
         assert second.take(50) == following
@@ -138,11 +149,8 @@ def test_a_streamed_task_resumes_exactly_after_its_first_pass(project, train, ti
     )
     uninterrupted = shutil.copytree(first.model, project.home / "uninterrupted")
     second = project.finish(jobctl.resume(first.id, from_step=14)[0])
-    assert (
-        largest_difference(second.model, uninterrupted)
-        == 0
-        < largest_difference(second.model, first.checkpoints[0].path)
-    )
+    assert largest_difference(second.model, uninterrupted) == 0
+    assert largest_difference(second.model, first.checkpoints[0].path) > 0
 
 
 @pytest.mark.full
@@ -156,7 +164,8 @@ def test_pretraining_by_epochs_takes_only_full_steps_and_saves_at_each_epochs_en
     training = "{num_train_epochs: 2, max_length: 32, global_batch_size: 21, save_strategy: epoch, save_steps: 5}"
     project.sft(tiny_model, f"task: pretrain\ndata: {{train: {stories}, eval: null}}\ntraining: {training}")
     details = train("training.logging_steps=1")
-    ends = [-(-epoch * (tokens // 32) // 21) for epoch in (1, 2)]
-    assert [each.step for each in details.checkpoints] == sorted({*ends, 5})
+    blocks = tokens // 32
+    ends = [math.ceil(epoch * blocks / 21) for epoch in (1, 2)]
+    assert [checkpoint.step for checkpoint in details.checkpoints] == sorted({*ends, 5})
     history = json.loads((project.home / details.latest.path / "trainer_state.json").read_text())["log_history"]
-    assert [each["num_tokens"] for each in history] == [21 * 32 * step for step in range(1, ends[1] + 1)]
+    assert [log["num_tokens"] for log in history] == [21 * 32 * step for step in range(1, ends[1] + 1)]

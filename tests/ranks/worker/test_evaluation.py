@@ -42,7 +42,7 @@ SLOW = """
 def amended(project, run, *overrides, **options):
     jobctl.evaluate(run.id, overrides, **options)
     details = project.finish(run)
-    assert {each.state for each in details.evaluations} == {"completed"}, details.evaluations
+    assert {evaluation.state for evaluation in details.evaluations} == {"completed"}, details.evaluations
     return details
 
 
@@ -109,7 +109,7 @@ def test_a_command_scores_the_checkpoints_of_a_script_from_the_snapshot(project)
     project.write("score.sh", 'echo "{\\"error\\": $1}"')
     run = project.submit("evaluation.best=bench/error", local=True)
     project.write("score.sh", "exit 1")
-    assert [each.metrics for each in project.finish(run).evaluations] == [{"bench/error": 100}]
+    assert [evaluation.metrics for evaluation in project.finish(run).evaluations] == [{"bench/error": 100}]
 
 
 @pytest.mark.parametrize("slurm_eval", ["false", pytest.param("true", marks=pytest.mark.full)])
@@ -126,7 +126,10 @@ def test_early_stopping_completes_the_run_with_the_best_as_its_model(project, tr
     project.write("other.jsonl", json.dumps({"prompt": "7", "completion": "#~#~#~#~#~#~#~#~#~#~#~#~"}))
     details = train(f"evaluation.slurm_eval={slurm_eval}")
 
-    assert details.step == 25 if slurm_eval == "false" else 25 < details.step < 100
+    if slurm_eval == "false":
+        assert details.step == 25
+    else:
+        assert 25 < details.step < 100
     assert (details.best.step, details.model) == (8, details.best.path)
     assert completion_loss(details.model, "other.jsonl") == pytest.approx(
         details.evaluations[0].metrics["loss"], abs=1e-5

@@ -25,7 +25,7 @@ OLDEST = ["transformers==5.17.0", "trl==1.14.0", "datasets==4.8.5", "huggingface
 
 def losses(checkpoint):
     history = json.loads(Path(checkpoint, "trainer_state.json").read_text())["log_history"]
-    return [each["loss"] for each in history if "loss" in each]
+    return [log["loss"] for log in history if "loss" in log]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -37,11 +38,12 @@ def one_at_a_time(folder, prompts, new_tokens=6):
     """By transformers alone, without padding."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     for prompt in prompts:
         inputs = tokenizer(prompt, return_tensors="pt")
-        made = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False)
-        yield tokenizer.decode(made[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+        output = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False)
+        yield tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
 
 def test_each_row_comes_back_in_order_with_what_transformers_generates(project, train, tiny_model):
@@ -55,8 +57,10 @@ def test_each_row_comes_back_in_order_with_what_transformers_generates(project, 
     details = jobctl.show()
     assert rows_in(Path(details.dir, "generations.jsonl")) == rows_in(details.output)
     assert (details.experiment["task"], details.step, details.model) == ("generate", 21, None)
-    assert details.command.startswith("jobctl generate") and details.gpu_hours.total > 0
-    assert "21 of 21 generations were cut off" in printed and details.output in printed
+    assert details.command.startswith("jobctl generate")
+    assert details.gpu_hours.total > 0
+    assert "21 of 21 generations were cut off" in printed
+    assert details.output in printed
     with pytest.raises(jobctl.InputError, match="has answered every row"):
         jobctl.resume(details.id)
 
@@ -82,8 +86,6 @@ def test_a_mistake_is_refused_before_anything_runs(project, tiny_model, argument
 
 
 def test_any_form_is_laid_out_as_the_model_was_trained(project, tiny_model):
-    import shutil
-
     folder = shutil.copytree(tiny_model, project.dir / "model")
     (folder / "chat_template.jinja").write_text(CHATML)
     project.write("exp.yaml", "task: generate\nmodel: {name: ./model}\ndata: {prompts: prompts.jsonl}\nbackend: local")
@@ -116,7 +118,8 @@ def test_a_runs_best_adapter_answers_bare_prompts_in_the_layout_that_it_learnt(p
     assert (details.origin, details.warnings) == ({"model": {"run": tuned.id, "step": tuned.best.step}}, [])
 
     again = project.finish(jobctl.rerun(details.id)[0])
-    assert again.output != details.output and rows_in(again.output) == rows_in(details.output)
+    assert again.output != details.output
+    assert rows_in(again.output) == rows_in(details.output)
 
 
 @full
@@ -151,7 +154,7 @@ def test_a_pipeline_stage_translates_with_the_model_of_the_one_before(project, t
     """
     project.write("exp.yaml", settings)
     stages = jobctl.submit("exp.yaml", local=True)
-    assert [each.state for each in jobctl.wait_all(stages.group.id, timeout_s=300)] == ["completed"] * 3
+    assert [member.state for member in jobctl.wait_all(stages.group.id, timeout_s=300)] == ["completed"] * 3
     assert [row["generation"] for row in rows_in(jobctl.show(stages[1].id).output)] == ["rouge", "bleu"] * 4
     assert "8 answers" in project.output(stages[2])
 
@@ -170,7 +173,10 @@ def test_a_killed_rank_a_stop_and_other_ranks_change_no_row_and_redo_no_saved_ba
     stopped = project.finish(run, "stopped")
 
     batches = sorted(Path(run.dir, "generated-batches").iterdir())
-    saved = [row for path in batches for batch in rows_in(path) for row, _ in batch["rows"]]
+    saved = []
+    for path in batches:
+        for batch in rows_in(path):
+            saved += [row for row, _ in batch["rows"]]
     assert 30 <= len(saved) == len(set(saved)) == stopped.step < 400
     with batches[0].open("a") as file:
         file.write('{"rows": [[399, "torn')

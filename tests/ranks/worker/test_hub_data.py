@@ -30,9 +30,11 @@ def test_a_resume_and_a_rerun_read_the_commit_that_the_run_began_with(project, t
 
     project.cli("export", first.id, "-o", "run.zip")
     (plan,) = jobctl.rerun("run.zip", dry_run=True)
-    assert [(each.name, each.detail, each.held) for each in plan.differences if each.kind == "data"] == [
-        ("lab/colours", f"has moved from {'a' * 12} to {'b' * 12}", True)
-    ]
+    assert [
+        (difference.name, difference.detail, difference.held)
+        for difference in plan.differences
+        if difference.kind == "data"
+    ] == [("lab/colours", f"has moved from {'a' * 12} to {'b' * 12}", True)]
     (again,) = jobctl.rerun(first.id)
     assert largest_difference(project.finish(again).model, weights) == 0
     assert jobctl.diff(first.id, again.id).data == []

@@ -230,7 +230,8 @@ def test_lora_under_fsdp_equals_plain_data_parallelism(project, train, steady_mo
     """
     project.sft(steady_model, settings)
     sharded = train("accelerate={distributed_type: FSDP}", "resources.gpus=2")
-    assert largest_difference(sharded.model, train().model) < 1e-4 < largest_difference(sharded.model, steady_model)
+    assert largest_difference(sharded.model, train().model) < 1e-4
+    assert largest_difference(sharded.model, steady_model) > 1e-4
 
 
 @full
@@ -244,7 +245,8 @@ def test_rounds_of_generating_train_alike_under_zero3(project, train, steady_mod
     """
     project.sft(steady_model, settings)
     sharded = train("deepspeed=zero3", "resources.gpus=2")
-    assert largest_difference(sharded.model, train().model) < 1e-4 < largest_difference(sharded.model, steady_model)
+    assert largest_difference(sharded.model, train().model) < 1e-4
+    assert largest_difference(sharded.model, steady_model) > 1e-4
 
 
 def test_fsdp1_generates_as_the_whole_model_does(tiny_model, tmp_path):
@@ -289,9 +291,15 @@ def test_a_script_votes_on_its_own_gpu(gpus, monkeypatch, chosen, device):
 
     from jobctl.ranks.session.agreement import Agreement
 
-    used, on_cpu = [], torch.tensor
+    used = []
+    on_cpu = torch.tensor
     monkeypatch.setattr(torch.cuda, "current_device", lambda: chosen)
-    monkeypatch.setattr(torch, "tensor", lambda values, dtype, device: used.append(device) or on_cpu(values))
+
+    def tensor_on_cpu(values, dtype, device):
+        used.append(device)
+        return on_cpu(values)
+
+    monkeypatch.setattr(torch, "tensor", tensor_on_cpu)
     for name, answer in {"is_initialized": True, "get_backend": "nccl", "all_reduce": None}.items():
         monkeypatch.setattr(torch.distributed, name, lambda *_, answer=answer, **__: answer)
     assert Agreement(2, 4).on_any_rank(True, False) == [True, False]
@@ -363,6 +371,7 @@ def test_a_library_outside_the_tested_versions_is_noted(project, tiny_model, mon
     assert not [note for note in project.plan(local=True).notes if "not tested" in note]
     monkeypatch.syspath_prepend(project.write("site/trl-1.21.0.dist-info/METADATA", "").parent.parent)
     (note,) = [note for note in project.plan(local=True).notes if "not tested" in note]
-    assert note.startswith(f"{sys.executable} has trl 1.21.0") and note.endswith("'trl>=1.14,<1.21'")
+    assert note.startswith(f"{sys.executable} has trl 1.21.0")
+    assert note.endswith("'trl>=1.14,<1.21'")
     declared = (REPOSITORY / "pyproject.toml").read_text()
     assert [name for name in packages.TESTED_VERSIONS if f'"{packages.requirement_for(name)}"' not in declared] == []

@@ -27,10 +27,15 @@ def test_resume_merges_a_finished_runs_best_adapter_on_one_rank(project, train, 
     first = train()
     model = Path(first.dir, "model")
     assert first.best.step == 4
-    assert largest_difference(model, first.best.path) == 0 < largest_difference(model, first.latest.path)
+    assert largest_difference(model, first.best.path) == 0
+    assert largest_difference(model, first.latest.path) > 0
 
     merged = project.finish(jobctl.resume(first.id, ["model.merge_lora=true"])[0])
-    assert (merged.step, merged.evaluations, [each.gpus for each in merged.attempts]) == (8, first.evaluations, [2, 1])
+    assert (merged.step, merged.evaluations, [attempt.gpus for attempt in merged.attempts]) == (
+        8,
+        first.evaluations,
+        [2, 1],
+    )
     assert not (model / "adapter_config.json").exists()
     assert largest_difference(model / "adapter", first.best.path) == 0
     assert completion_loss(model, "other.jsonl") == pytest.approx(first.evaluations[0].metrics["loss"], abs=1e-4)
@@ -61,10 +66,9 @@ def attached(project, tiny_model):
 def test_a_resumed_script_gets_its_new_weights(project, train, attached):
     first = train(attached(max_steps=4))
     second = project.finish(jobctl.resume(first.id, [attached(max_steps=8)])[0])
-    assert [each.step for each in second.checkpoints] == [4, 8]
-    assert (
-        largest_difference(second.model, second.latest.path) == 0 < largest_difference(second.model, first.latest.path)
-    )
+    assert [checkpoint.step for checkpoint in second.checkpoints] == [4, 8]
+    assert largest_difference(second.model, second.latest.path) == 0
+    assert largest_difference(second.model, first.latest.path) > 0
     again = project.finish(jobctl.resume(first.id)[0])  # which has nothing left to train
     assert largest_difference(again.model, second.latest.path) == 0
 
@@ -74,5 +78,6 @@ def test_a_resumed_script_gets_its_new_weights(project, train, attached):
 def test_a_script_that_asks_for_its_best_weights_gets_them(project, train, attached, slurm_eval):
     arguments = attached(max_steps=24, save_steps=12, eval_strategy="steps", eval_steps=12, load_best_model_at_end=True)
     details = train(arguments, f"evaluation.slurm_eval={slurm_eval}")
-    first, last = (each.path for each in details.checkpoints)
-    assert largest_difference(details.model, first) == 0 < largest_difference(details.model, last)
+    first, last = (checkpoint.path for checkpoint in details.checkpoints)
+    assert largest_difference(details.model, first) == 0
+    assert largest_difference(details.model, last) > 0

@@ -27,7 +27,8 @@ def test_lora_under_zero3_equals_plain_data_parallelism_and_the_best_is_merged(p
     )
     plain = train("data.eval=null")
     assert sharded.model == f"{sharded.best.path}/merged"
-    assert largest_difference(sharded.model, plain.model) < 1e-4 < 1e-2 < largest_difference(plain.model, tiny_model)
+    assert largest_difference(sharded.model, plain.model) < 1e-4
+    assert largest_difference(plain.model, tiny_model) > 1e-2
     loss = sharded.evaluations[-1].metrics["loss"]
     for folder in (sharded.model, Path(sharded.dir, "model/adapter")):
         assert completion_loss(folder, "data/valid.jsonl") == pytest.approx(loss, abs=1e-4)

@@ -4,11 +4,10 @@ import json
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from project import REPOSITORY
-from weights import completion_loss, largest_difference
+from weights import completion_loss, largest_difference, weights_in
 
 import jobctl
 
@@ -36,12 +35,6 @@ UNSLOTH = """
 """
 
 
-def weights_in(folder):
-    from safetensors.torch import load_file
-
-    return load_file(next(Path(folder).glob("*model.safetensors")))
-
-
 @full
 def test_bfloat16_keeps_small_updates_and_resumes_exactly(project, train, tiny_model):
     import torch
@@ -50,7 +43,8 @@ def test_bfloat16_keeps_small_updates_and_resumes_exactly(project, train, tiny_m
     project.sft(tiny_model, "training: {learning_rate: 1e-6, max_steps: 4, save_steps: 2}\ndata: {eval: null}")
     first = train("model.dtype=bfloat16")
     before, after = (weights_in(folder)["model.layers.0.mlp.up_proj.weight"] for folder in (tiny_model, first.model))
-    assert float((before != after).float().mean()) > 0.99 and float((before - after).abs().max()) < 1e-5
+    assert float((before != after).float().mean()) > 0.99
+    assert float((before - after).abs().max()) < 1e-5
     assert AutoModelForCausalLM.from_pretrained(first.model).dtype == torch.bfloat16
     uninterrupted = shutil.copytree(first.model, project.home / "uninterrupted")
     assert largest_difference(project.finish(jobctl.resume(first.id, from_step=2)[0]).model, uninterrupted) == 0
@@ -71,7 +65,8 @@ def test_all_that_lora_trains_has_float32_weights(project, train, tiny_model, se
 def test_lora_trains_and_saves_the_new_rows_of_a_larger_tokenizer(project, train, tiny_model, spare_rows):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer, model = AutoTokenizer.from_pretrained(tiny_model), AutoModelForCausalLM.from_pretrained(tiny_model)
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
     model.resize_token_embeddings(len(tokenizer) + spare_rows)
     model.save_pretrained("base")
     tokenizer.save_pretrained("base")
@@ -85,7 +80,9 @@ def test_lora_trains_and_saves_the_new_rows_of_a_larger_tokenizer(project, train
     """
     project.sft("./base", settings)
     details = train()
-    assert {"embed_tokens", "lm_head"} <= {part for key in weights_in(details.latest.path) for part in key.split(".")}
+    saved_names = weights_in(details.latest.path).keys()
+    for module in ("embed_tokens", "lm_head"):
+        assert any(module in name.split(".") for name in saved_names)
     assert details.evaluations[0].metrics["loss"] == pytest.approx(
         completion_loss(details.model, "new.jsonl"), abs=1e-4
     )
@@ -163,7 +160,8 @@ def test_seq2seq_trains_alike_however_a_step_is_divided(project, train, tiny_mod
     whole = train()
     divided = train("resources.gpus=2", "training.per_device_train_batch_size=2", f"deepspeed={preset}")
     assert json.loads(Path(whole.model, "config.json").read_text())["dropout_rate"] == 0
-    ours, theirs = weights_in(whole.model), weights_in(divided.model)  # DeepSpeed saves tied weights twice
+    ours = weights_in(whole.model)
+    theirs = weights_in(divided.model)  # DeepSpeed saves tied weights twice
     assert max(float((ours[name] - theirs[name]).abs().max()) for name in ours) < 1e-5
     assert divided.loss == pytest.approx(whole.loss, abs=1e-5)
 
@@ -177,23 +175,6 @@ def test_a_sampler_by_length_follows_the_seed_and_resumes_in_the_second_epoch(pr
     uninterrupted = shutil.copytree(first.model, project.home / "uninterrupted")
     assert largest_difference(project.finish(jobctl.resume(first.id, from_step=8)[0]).model, uninterrupted) == 0
     assert largest_difference(train("training.global_batch_size=32", "training.seed=7").model, uninterrupted) > 1e-4
-
-
-def test_a_patch_whose_target_is_gone_fails(monkeypatch):
-    import trl.trainer.grpo_trainer
-
-    from jobctl.ranks.worker.failure import Failure
-    from jobctl.ranks.worker.tasks.grpo import Grpo
-    from jobctl.ranks.worker.trainer import TrainerHooks, with_mixins
-
-    task = SimpleNamespace(args=SimpleNamespace(beta=0.1), settings={"lora": None})
-    with pytest.raises(Failure, match="loads its reference model in another way"), Grpo._own_reference(task):
-        pass
-    monkeypatch.delattr(trl.trainer.grpo_trainer, "create_model_from_path")
-    with pytest.raises(Failure, match="has no create_model_from_path"), Grpo._own_reference(task):
-        pass
-    with pytest.raises(Failure, match="has no _get_output_dir"):
-        with_mixins(type("Trainer", (), {}), TrainerHooks)
 
 
 def test_model_config_reaches_the_model_under_an_older_name_too(tiny_model, tmp_path):

@@ -19,11 +19,12 @@ def stocked(hub, tiny_model):
 def test_a_prefetched_run_needs_no_hub_keeps_its_commits_and_is_published_later(
     project, train, stocked, tmp_path, monkeypatch
 ):
-    hub, commit = stocked, stocked.commit
+    hub = stocked
+    commit = stocked.commit
     project.sft("lab/tiny", f"data: {{train: lab/colours, eval: null}}\n{PUSHING}")
     project.write("cpu.yaml", "device: cpu\noffline: true")
     pins = project.json("prefetch", "exp.yaml")["prefetched"]
-    assert [(each["name"], each["revision"]) for each in pins] == [("lab/tiny", commit), ("lab/colours", commit)]
+    assert [(pin["name"], pin["revision"]) for pin in pins] == [("lab/tiny", commit), ("lab/colours", commit)]
     assert not any(path.endswith(".onnx") for path in hub.requests)
     hub.commit = "b" * 40
     hub.requests.clear()

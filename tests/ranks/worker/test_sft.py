@@ -1,5 +1,6 @@
 """Real TRL and DeepSpeed, on the local backend."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -34,12 +35,14 @@ def test_evaluation_inside_the_job_is_reported_alike_and_saving_by_epoch_keeps_t
     project.write("other.jsonl", json.dumps({"prompt": "7", "completion": "#~#~#~#~#~#~#~#~#~#~#~#~"}))
     details = train(f"deepspeed={preset}")
 
-    assert [(each.step, each.state) for each in details.evaluations] == [(step, "completed") for step in (6, 12, 18)]
+    assert [(evaluation.step, evaluation.state) for evaluation in details.evaluations] == [
+        (step, "completed") for step in (6, 12, 18)
+    ]
     assert details.evaluations[-1].metrics["valid/loss"] == pytest.approx(
         completion_loss(details.checkpoints[-1].path, "data/valid.jsonl"), abs=1e-5
     )
     assert details.best.step == 6  # the other set only gets worse
-    assert [each.step for each in details.checkpoints] == [6, 18]
+    assert [checkpoint.step for checkpoint in details.checkpoints] == [6, 18]
     assert details.model == details.best.path
     assert details.gpu_hours.eval == 0 < details.gpu_hours_breakdown.evaluation
 
@@ -63,8 +66,15 @@ def test_dtype_tokenizer_and_chat_template_reach_evaluations_and_the_model(proje
     project.sft(tiny_model, settings)
     details = train()
 
-    assert [(each.step, each.state) for each in details.evaluations] == [(2, "completed"), (3, "completed")]
-    assert [(each.step, each.resumable) for each in details.checkpoints] == [(1, False), (2, False), (3, True)]
+    assert [(evaluation.step, evaluation.state) for evaluation in details.evaluations] == [
+        (2, "completed"),
+        (3, "completed"),
+    ]
+    assert [(checkpoint.step, checkpoint.resumable) for checkpoint in details.checkpoints] == [
+        (1, False),
+        (2, False),
+        (3, True),
+    ]
     assert not Path(details.checkpoints[0].path, "optimizer.pt").exists()
     saved = AutoTokenizer.from_pretrained(details.model)
     assert (saved.chat_template, saved.model_max_length) == (TEMPLATE, 77)
@@ -79,8 +89,6 @@ def test_a_loss_that_is_not_a_number_fails_once_and_is_never_saved(project, trai
 
 @pytest.mark.full
 def test_a_bad_record_deep_in_a_large_file_is_named_and_the_file_is_hashed(project, train, tiny_model):
-    import hashlib
-
     project.sft(tiny_model, "data: {train: large.jsonl, eval: null}")
     large = project.write("large.jsonl", (json.dumps({"text": "x" * 10_000}) + "\n") * 1001 + "{broken\n")
     details = train(state="failed")
@@ -106,7 +114,8 @@ def test_offload_trains_like_a_plain_trl_script(project, train, tiny_model, pres
     """
     details = train()
     subprocess.run([sys.executable, project.write("plain.py", plain)], check=True, capture_output=True)
-    assert largest_difference(details.model, "plain") < 1e-5 < 1e-3 < largest_difference(details.model, tiny_model)
+    assert largest_difference(details.model, "plain") < 1e-5
+    assert largest_difference(details.model, tiny_model) > 1e-3
 
 
 @pytest.mark.full
@@ -121,9 +130,10 @@ def test_hub_data_is_loaded_by_name_and_split(project, train, tiny_model, hub, s
             "data.streaming=true", "data.train.fraction=1", "data.shuffle_buffer=5", "training.save_steps=4"
         )
         details = resume(project, details, from_step=4)
+        assert details.step == 6
     else:
         details = train()
-    assert details.step == (6 if streaming else 3)
+        assert details.step == 3
     assert details.evaluations[0].state == "completed"
 
 
@@ -144,7 +154,7 @@ def test_resuming_on_fewer_gpus_gives_the_same_model(project, train, steady_mode
     project.sft(steady_model, RESUMABLE)
     first = train(f"deepspeed={preset}", "resources.gpus=2")
     second = resume(project, first, "resources.gpus=1", from_step=4)
-    assert [each.gpus for each in second.attempts] == [2, 1]
+    assert [attempt.gpus for attempt in second.attempts] == [2, 1]
     assert second.experiment["training"]["gradient_accumulation_steps"] == 4
     assert largest_difference(second.model, Path(first.dir, "superseded/before-launch-2/checkpoint-8")) < 1e-5
 
@@ -192,6 +202,7 @@ def test_a_new_run_starts_from_anothers_weights_and_optimizer(project, train, ti
     assert (second.step, second.origin) == (1, {"start_from": {"run": first.id, "step": 4}})
     # Its own warm-up starts at a rate of 0, so its one step leaves the weights as they came.
     assert largest_difference(second.model, first.checkpoints[0].path) == 0
-    stored = torch.load(next(Path(second.checkpoints[0].path).rglob("*optim*.pt")), weights_only=False)
-    optimizer = stored["optimizer_state_dict"]["base_optimizer_state"] if preset == "zero2" else stored
+    optimizer = torch.load(next(Path(second.checkpoints[0].path).rglob("*optim*.pt")), weights_only=False)
+    if preset == "zero2":
+        optimizer = optimizer["optimizer_state_dict"]["base_optimizer_state"]
     assert int(optimizer["state"][0]["step"]) == 5

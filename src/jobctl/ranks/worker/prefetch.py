@@ -1,6 +1,6 @@
 """Downloads what a job will take from the hub. It runs on the login node, under the job's Python.
 
-The libraries are imported inside the functions: they are slow to import, and read their variables as they are.
+The libraries are imported inside the functions, since they are slow to import and read their variables only then.
 """
 
 import dataclasses

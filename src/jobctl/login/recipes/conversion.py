@@ -36,9 +36,12 @@ class Imported:
     notes: list[str]
 
     def report(self) -> list[str]:
-        """All that is not simply carried over, as lines."""
-        added = [f"  {each.key}: {each.reason}" for each in self.added]
-        return [*_listing(self.keys, "unneeded"), *(["Added:", *added] if added else []), *_differences(self.keys)]
+        """The lines on all that is not simply carried over."""
+        lines = _listing(self.keys, "unneeded")
+        if self.added:
+            lines.append("Added:")
+            lines += [f"  {added.key}: {added.reason}" for added in self.added]
+        return lines + _differences(self.keys)
 
 
 def convert(
@@ -52,23 +55,24 @@ def convert(
     task: str | None,
     project: str | None,
 ) -> Imported:
-    """`folder` is where the experiment's relative paths start."""
+    """The recipe in `file` as an experiment. `folder` is where the experiment's relative paths start."""
     problems: list[Problem] = []
-    recipe, notes = Ledger.of(file, problems), []
+    notes = []
+    recipe = Ledger.read(file, problems)
     compose.override(recipe.findings.root, overrides, problems, Secrets())
     _refuse_other_files(recipe)
     if task is None:
-        task, evidence = origin.task_of(recipe, file)
+        task, evidence = origin.guess_task(recipe, file)
         notes.append(f"the task is taken to be {task}, as {evidence}; else pass --task")
     if project is None:
-        project, evidence = origin.project_of(recipe, file, task)
+        project, evidence = origin.guess_project(recipe, file, task)
         notes.append(f"it is read as a recipe for {project}, as {evidence}; else pass --from")
     draft = Draft(recipe, file, folder, project, task, installed, installed.arguments(task), notes)
     if draft.arguments is None:
         notes.append("TRL is not installed for the job's Python, so the names under `training` were not checked")
     draft.set("task", task)
-    _name(draft)
-    _variables(draft)
+    _convert_name(draft)
+    _convert_variables(draft)
     model.convert(draft)
     data.convert(draft)
     if task == "grpo":
@@ -78,7 +82,9 @@ def convert(
     training.convert(draft)
     recipe.findings.raise_if_any()
     experiment = {key: draft.experiment[key] for key in _ORDER if key in draft.experiment} | draft.experiment
-    keys = [outcome for ledger in (recipe, *draft.others) for outcome in ledger.outcomes()]
+    keys = recipe.outcomes()
+    for ledger in draft.others:
+        keys += ledger.outcomes()
     text = _comment([f"Imported from {label(file)}.", *_differences(keys)])
     text += _with_blocks(dump.to_yaml(placeholders.to_stored(experiment)))
     return Imported(None, project, experiment, text, keys, draft.added, notes)
@@ -96,7 +102,7 @@ def _refuse_other_files(recipe: Ledger) -> None:
             raise InputError(Problem(recipe.where(key), f"this is not a recipe, but {what}", remedy))
 
 
-def _name(draft: Draft) -> None:
+def _convert_name(draft: Draft) -> None:
     folder = Path(draft.recipe.take("output_dir", "name", default="")).name
     draft.set("name", folder or draft.file.stem)
     if draft.recipe.get("push_to_hub", readers.boolean) and "hub_model_id" not in draft.recipe:
@@ -104,9 +110,11 @@ def _name(draft: Draft) -> None:
         draft.recipe.unneeded("hub_model_id", "it is empty")
 
 
-def _variables(draft: Draft) -> None:
-    """A secret's value stays out of the new file."""
-    recipe, env, secrets = draft.recipe, draft.recipe.within("env"), []
+def _convert_variables(draft: Draft) -> None:
+    """Sets `env` and `secrets`. A secret's value stays out of the new file."""
+    recipe = draft.recipe
+    env = recipe.within("env")
+    secrets = []
     for name, value in recipe.get("env", values.variables, {}).items():
         if re.fullmatch(_SET_FOR_EACH_RANK, name):
             env.unneeded(name, "SLURM and jobctl set it for each rank")
@@ -131,20 +139,22 @@ def _differences(keys: list[Outcome]) -> list[str]:
 
 
 def _listing(keys: list[Outcome], fate: str) -> list[str]:
-    """Keys with the same reason share a line."""
+    """The keys with this fate, under a heading. Keys with the same reason share a line."""
     by_reason: dict[str | None, list[Outcome]] = {}
     for outcome in keys:
         if outcome.fate == fate:
             by_reason.setdefault(outcome.reason, []).append(outcome)
-    lines = [
-        f"  {Path(alike[0].where).name}: {', '.join(each.key for each in alike)}: {reason}"
-        for reason, alike in by_reason.items()
-    ]
-    return [f"{_HEADINGS[fate]}:", *lines] if lines else []
+    if not by_reason:
+        return []
+    lines = [f"{_HEADINGS[fate]}:"]
+    for reason, outcomes in by_reason.items():
+        names = ", ".join(outcome.key for outcome in outcomes)
+        lines.append(f"  {Path(outcomes[0].where).name}: {names}: {reason}")
+    return lines
 
 
 def _with_blocks(text: str) -> str:
-    """A template or a prompt keeps its lines, so that it can be edited."""
+    """The YAML with each text of several lines as a block, so that a template or a prompt can be edited."""
     events = list(yaml.parse(text, Loader=yaml.SafeLoader))
     for event in events:
         if isinstance(event, yaml.ScalarEvent) and "\n" in event.value.strip("\n"):
@@ -153,7 +163,10 @@ def _with_blocks(text: str) -> str:
 
 
 def _comment(lines: list[str]) -> str:
-    """A key or a file's name may hold a line break, which would end the comment."""
-    printable = ("".join(each if each.isprintable() else "?" for each in line) for line in lines)
-    wrapped = (textwrap.wrap(line, 118, subsequent_indent="    ", break_on_hyphens=False) for line in printable)
-    return "".join(f"# {part}\n" for parts in wrapped for part in parts)
+    comment = ""
+    for line in lines:
+        # A key or a file's name may hold a line break, which would end the comment.
+        printable = "".join(character if character.isprintable() else "?" for character in line)
+        for part in textwrap.wrap(printable, 118, subsequent_indent="    ", break_on_hyphens=False):
+            comment += f"# {part}\n"
+    return comment

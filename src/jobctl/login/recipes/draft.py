@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from jobctl.core.store.files import Json
+from jobctl.login.config import readers
 from jobctl.login.config.compose import absolute
 from jobctl.login.recipes.ledger import Ledger
 
 
 @dataclass(frozen=True)
 class Installed:
-    """In the job's Python, as far as that can be seen from here."""
+    """The packages of the job's Python, as far as that can be seen from here."""
 
     arguments: Callable[[str], Mapping[str, str] | None]  # of a task's trainer, with their annotations
     lacks: Callable[[str], bool]
@@ -60,27 +61,38 @@ class Draft:
         self.set(key, value)
         self.added.append(Added(key, value, reason))
 
-    def carry(self, key: str, to: str, *reader: Any) -> None:
-        if (value := self.recipe.take(key, to, *reader)) is not None:
+    def carry(self, key: str, to: str, reader: readers.Reader = readers.text) -> None:
+        """Sets the experiment's key `to` to the value of the recipe's `key`, if that has one."""
+        value = self.recipe.take(key, to, reader)
+        if value is not None:
             self.set(to, value)
 
     def open(self, file: Path, named_at: str) -> Ledger:
-        self.others.append(Ledger.of(file, self.recipe.findings.problems, named_at))
-        return self.others[-1]
+        ledger = Ledger.read(file, self.recipe.findings.problems, named_at)
+        self.others.append(ledger)
+        return ledger
 
     @property
-    def starts(self) -> list[Path]:
-        """A recipe's paths start where its script was run: here, or at the root of the recipe's project."""
+    def start_folders(self) -> list[Path]:
+        """The folders in which a recipe's paths may start: here, or the root of the recipe's project."""
         return [Path.cwd(), *self.file.parents[:-1]]
 
     def find(self, name: str) -> Path | None:
-        return next(filter(os.path.exists, (absolute(name, start) for start in self.starts)), None)
+        for folder in self.start_folders:
+            path = absolute(name, folder)
+            if os.path.exists(path):
+                return path
+        return None
 
     def relative(self, path: Path) -> str:
-        """Absolute where the two have nothing in common but the root."""
-        is_near = len(Path(os.path.commonpath([path, self.folder])).parts) > 1
-        return os.path.relpath(path, self.folder) if is_near else str(path)
+        """The path from the experiment's folder, or absolute where the two have nothing in common but the root."""
+        common = Path(os.path.commonpath([path, self.folder]))
+        if len(common.parts) > 1:
+            return os.path.relpath(path, self.folder)
+        return str(path)
 
     def hub_or_path(self, name: str) -> str:
-        found = self.find(name)
-        return self.relative(found) if found and not os.path.isabs(name) else name
+        path = self.find(name)
+        if path and not os.path.isabs(name):
+            return self.relative(path)
+        return name

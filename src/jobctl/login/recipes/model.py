@@ -1,30 +1,36 @@
 """TRL's ModelConfig as `model`."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from jobctl.login.config import readers, values
 from jobctl.login.config.readers import boolean, listed, one_of, text
 from jobctl.login.recipes.draft import Draft
+from jobctl.login.recipes.ledger import Place, as_written, number
 from jobctl.login.recipes.origin import TRL
 
-_number = readers.scalar(values.number, "a number")
-# PEFT's name, the reader, and TRL's default where it is not PEFT's.
-_LORA: dict[str, tuple[str, readers.Reader, Any]] = {
-    "lora_r": ("r", values.count, 16),
-    "lora_alpha": ("lora_alpha", values.count, 32),
-    "lora_dropout": ("lora_dropout", _number, 0.05),
-    "lora_target_modules": ("target_modules", listed(text), None),
-    "lora_target_parameters": ("target_parameters", listed(text), None),
-    "lora_modules_to_save": ("modules_to_save", listed(text), None),
-    "lora_task_type": ("task_type", text, None),
-    "use_rslora": ("use_rslora", boolean, None),
-    "use_dora": ("use_dora", boolean, None),
+
+class _Option(NamedTuple):
+    name: str  # PEFT's or bitsandbytes'
+    reader: readers.Reader
+    trls_default: Any = None  # where it is not the library's own
+
+
+_LORA: dict[str, _Option] = {
+    "lora_r": _Option("r", values.count, 16),
+    "lora_alpha": _Option("lora_alpha", values.count, 32),
+    "lora_dropout": _Option("lora_dropout", number, 0.05),
+    "lora_target_modules": _Option("target_modules", listed(text), None),
+    "lora_target_parameters": _Option("target_parameters", listed(text), None),
+    "lora_modules_to_save": _Option("modules_to_save", listed(text), None),
+    "lora_task_type": _Option("task_type", text),
+    "use_rslora": _Option("use_rslora", boolean),
+    "use_dora": _Option("use_dora", boolean),
 }
-_FOUR_BITS: dict[str, tuple[str, readers.Reader, Any]] = {
-    "bnb_4bit_quant_type": ("bnb_4bit_quant_type", one_of("nf4", "fp4"), None),
-    "use_bnb_nested_quant": ("bnb_4bit_use_double_quant", boolean, False),
-    "bnb_4bit_quant_storage": ("bnb_4bit_quant_storage", text, None),
+_FOUR_BITS: dict[str, _Option] = {
+    "bnb_4bit_quant_type": _Option("bnb_4bit_quant_type", one_of("nf4", "fp4"), None),
+    "use_bnb_nested_quant": _Option("bnb_4bit_use_double_quant", boolean, False),
+    "bnb_4bit_quant_storage": _Option("bnb_4bit_quant_storage", text),
 }
 _DTYPES = one_of("auto", "float32", "bfloat16", "float16")
 _PRECISION_OF_DTYPE = {"bfloat16": "bf16", "float16": "fp16"}
@@ -35,13 +41,14 @@ def convert(draft: Draft) -> None:
     if "model_name_or_path" not in recipe:
         recipe.refuse("model_name_or_path", "is missing", "add it, or pass model_name_or_path=NAME after the file")
     for key, to in (("model_name_or_path", "model.name"), ("tokenizer_name_or_path", "model.tokenizer_path")):
-        if name := recipe.take(key, to):
+        name = recipe.take(key, to)
+        if name:
             draft.set(to, draft.hub_or_path(name))
     draft.carry("model_revision", "model.revision")
     draft.carry("trust_remote_code", "model.trust_remote_code", boolean)
-    _attention(draft)
-    _lora(draft)
-    _quantization(draft)
+    _convert_attention(draft)
+    _convert_lora(draft)
+    _convert_quantization(draft)
     draft.carry("chat_template", "model.chat_template")
     if draft.task == "sft" and draft.project != TRL and "chat_template" not in recipe:
         draft.notes.append(
@@ -50,48 +57,75 @@ def convert(draft: Draft) -> None:
 
 
 def convert_dtype(draft: Draft) -> None:
-    """Once the precision and the sharding are known."""
-    recipe, options = draft.recipe, draft.recipe.within("model_init_kwargs")
-    places = [(ledger, key) for ledger in (options, recipe) for key in ("dtype", "torch_dtype") if key in ledger]
-    under_deepspeed = bool(draft.get("deepspeed") or draft.get("accelerate.deepspeed_config"))
-    for ledger, key in places[1:]:
-        ledger.unneeded(key, f"{places[0][0].where(places[0][1])} counts instead")
-    if places:
-        ledger, key = places[0]
-        dtype = ledger.take(key, "model.dtype", _DTYPES)
-        precision = next((name for name in ("bf16", "fp16") if draft.get(f"training.{name}")), None)
-        implied = _PRECISION_OF_DTYPE.get(dtype, precision)
-        if (implied != precision and (precision or under_deepspeed)) or (dtype == "float16" and not under_deepspeed):
-            ledger.changed(key, None, f"jobctl does not train {dtype} weights this way, and loads them as it needs")
-        else:
+    """Sets model.dtype and model_init_kwargs, once the precision and the sharding are known."""
+    recipe = draft.recipe
+    init_kwargs = recipe.within("model_init_kwargs")
+    places = [
+        Place(init_kwargs, "dtype"),
+        Place(init_kwargs, "torch_dtype"),
+        Place(recipe, "dtype"),
+        Place(recipe, "torch_dtype"),
+    ]
+    stated = [place for place in places if place.is_set]
+    if stated:
+        first, *overruled = stated
+        for ledger, key in overruled:
+            ledger.unneeded(key, f"{first.where} counts instead")
+        dtype = first.ledger.take(first.key, "model.dtype", _DTYPES)
+        if _can_load_as(draft, dtype):
             draft.set("model.dtype", dtype)
-    elif draft.get("model.lora") and not under_deepspeed:
+        else:
+            reason = f"jobctl does not train {dtype} weights this way, and loads them as it needs"
+            first.ledger.changed(first.key, None, reason)
+    elif draft.get("model.lora") and not _uses_deepspeed(draft):
         draft.add("model.dtype", "float32", "TRL's default; without it the frozen weights take half the memory")
-    for key in options.open_keys():
+    for key in init_kwargs.open_keys():
         to = f"training.model_init_kwargs.{key}"
-        draft.set(to, options.take(key, to, lambda node, *_: readers.passed_through(node)))
+        draft.set(to, init_kwargs.take(key, to, as_written))
 
 
-def _attention(draft: Draft) -> None:
-    recipe, key, to = draft.recipe, "attn_implementation", "model.attn_implementation"
+def _uses_deepspeed(draft: Draft) -> bool:
+    return bool(draft.get("deepspeed") or draft.get("accelerate.deepspeed_config"))
+
+
+def _can_load_as(draft: Draft, dtype: str) -> bool:
+    """Whether jobctl trains weights of this type with the draft's precision and sharding."""
+    if dtype not in _PRECISION_OF_DTYPE:
+        return True
+    if dtype == "float16" and not _uses_deepspeed(draft):
+        return False
+    precision = next((name for name in ("bf16", "fp16") if draft.get(f"training.{name}")), None)
+    if precision is None:
+        return not _uses_deepspeed(draft)
+    return precision == _PRECISION_OF_DTYPE[dtype]
+
+
+def _convert_attention(draft: Draft) -> None:
+    recipe = draft.recipe
+    to = "model.attn_implementation"
+    key = "attn_implementation"
     choice = recipe.take(key, to)
     if recipe.take("use_flash_attention_2", to, boolean):
-        key, choice = "use_flash_attention_2", "flash_attention_2"
+        key = "use_flash_attention_2"
+        choice = "flash_attention_2"
     if choice == "flash_attention_2" and draft.installed.lacks("flash_attn"):
         recipe.changed(key, None, "flash-attn is not installed; jobctl uses it by itself once it is")
     elif choice:
         draft.set(to, choice)
 
 
-def _lora(draft: Draft) -> None:
-    is_on = draft.recipe.take("use_peft", "model.lora", boolean, False)
-    _table(draft, _LORA, "model.lora", None if is_on else "use_peft is off")
+def _convert_lora(draft: Draft) -> None:
+    if not draft.recipe.take("use_peft", "model.lora", boolean, False):
+        for key in _LORA:
+            draft.recipe.unneeded(key, "use_peft is off")
+        return
+    _carry_options(draft, _LORA, "model.lora")
     modules = draft.get("model.lora.target_modules") or []
     if len(modules) == 1 and not re.fullmatch(r"[\w.]+", modules[0]):  # all-linear, or a pattern
         draft.set("model.lora.target_modules", modules[0])
 
 
-def _quantization(draft: Draft) -> None:
+def _convert_quantization(draft: Draft) -> None:
     recipe = draft.recipe
     chosen = [key for key in ("load_in_4bit", "load_in_8bit") if recipe.take(key, "model.quantization", boolean)]
     if len(chosen) > 1:
@@ -100,14 +134,17 @@ def _quantization(draft: Draft) -> None:
         recipe.refuse(chosen[0], "is on, but quantized weights cannot be trained", "add use_peft: true")
     if chosen:
         draft.set(f"model.quantization.{chosen[0]}", True)
-    _table(draft, _FOUR_BITS, "model.quantization", None if chosen == ["load_in_4bit"] else "load_in_4bit is off")
+    if chosen == ["load_in_4bit"]:
+        _carry_options(draft, _FOUR_BITS, "model.quantization")
+    else:
+        for key in _FOUR_BITS:
+            draft.recipe.unneeded(key, "load_in_4bit is off")
 
 
-def _table(draft: Draft, table: dict[str, tuple[str, readers.Reader, Any]], section: str, off: str | None) -> None:
-    for key, (name, reader, default) in table.items():
-        if off:
-            draft.recipe.unneeded(key, off)
-        elif key in draft.recipe:
-            draft.carry(key, f"{section}.{name}", reader)
-        elif default is not None:
-            draft.add(f"{section}.{name}", default, "TRL's default")
+def _carry_options(draft: Draft, options: dict[str, _Option], section: str) -> None:
+    for key, option in options.items():
+        to = f"{section}.{option.name}"
+        if key in draft.recipe:
+            draft.carry(key, to, option.reader)
+        elif option.trls_default is not None:
+            draft.add(to, option.trls_default, "TRL's default")

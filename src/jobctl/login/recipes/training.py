@@ -1,16 +1,17 @@
 """The rest of a recipe is the trainer's arguments, by the names and defaults of the library that it was written for."""
 
-import re
+import functools
 from typing import Any
 
 from jobctl.core.catalog import TASKS
 from jobctl.core.errors import suggest
-from jobctl.login.config import readers, values
+from jobctl.login.config import readers
 from jobctl.login.config.document import KeyPath, Node, typed
 from jobctl.login.config.findings import Findings
 from jobctl.login.config.readers import Invalid, boolean
 from jobctl.login.jobspec import schedule
 from jobctl.login.recipes.draft import Draft
+from jobctl.login.recipes.ledger import number
 from jobctl.login.recipes.origin import HANDBOOK, OPEN_R1, TRL
 
 _RENAMED = {
@@ -56,14 +57,14 @@ def convert(draft: Draft) -> None:
     recipe = draft.recipe
     for key, reason in _UNNEEDED.items():
         recipe.unneeded(key, reason)
-    _generation(draft)
-    for key in sorted(recipe.open_keys(), key=_RENAMED.__contains__):  # an older name counted over the newer
+    _convert_vllm(draft)
+    for key in sorted(recipe.open_keys(), key=lambda key: key in _RENAMED):  # an older name counted over the newer
         if key != "warmup_ratio":
-            _argument(draft, key, _RENAMED.get(key, key))
-    _warm_up(draft)
-    _intervals(draft)
-    _best(draft)
-    _defaults(draft)
+            _convert_argument(draft, key)
+    _convert_warm_up(draft)
+    _convert_intervals(draft)
+    _convert_best_metric(draft)
+    _add_old_defaults(draft)
     if draft.get("training.use_liger_kernel") and draft.installed.lacks("liger_kernel"):
         reason = "Liger is not installed, so a step takes more memory; pip install 'jobctl[liger]' and import again"
         _withdraw(draft, "use_liger_kernel", reason, lost=True)
@@ -71,42 +72,52 @@ def convert(draft: Draft) -> None:
         _withdraw(draft, "dataloader_num_workers", "a stream is read ahead by a thread of each rank")
     if draft.get("training.push_to_hub") and draft.get("training.hub_strategy") not in (None, "end"):
         _withdraw(draft, "hub_strategy", "jobctl pushes only the final model", lost=True)
-    if template := draft.get("training.chat_template_path"):
+    template = draft.get("training.chat_template_path")
+    if template:
         draft.set("training.chat_template_path", draft.hub_or_path(str(template)))
 
 
-def _argument(draft: Draft, key: str, name: str) -> None:
-    recipe, known = draft.recipe, draft.arguments
-    annotation = (known or {}).get(name, "")
-    value = recipe.get(key, lambda *place: _value(name, annotation, *place))
+def _convert_argument(draft: Draft, key: str) -> None:
+    recipe = draft.recipe
+    name = _RENAMED.get(key, key)  # today's
+    annotation = (draft.arguments or {}).get(name, "")
+    value = recipe.get(key, functools.partial(_read_argument, name, annotation))
     if name == "group_by_length" and value:
-        name, value = "train_sampling_strategy", "group_by_length"
-    if name in _LOST or (known is not None and name not in known) or "." in name:
-        hint = suggest(name, known or ())
-        gone = f"{TASKS[draft.task].config_class} has no such argument" + (f"; {hint}" if hint.endswith("?") else "")
-        if value or value is False or value == 0:
-            recipe.lost(key, _LOST.get(name, gone))
-    elif remedy := _conflict(name, value, recipe.findings.root):
+        name = "train_sampling_strategy"
+        value = "group_by_length"
+
+    is_unknown = "." in name or (draft.arguments is not None and name not in draft.arguments)
+    if name in _LOST or is_unknown:
+        if value not in (None, "", [], {}):
+            recipe.lost(key, _LOST.get(name) or _no_such_argument(draft, name))
+        return
+    remedy = _conflict_remedy(name, value, recipe.findings.root)
+    if remedy:
         recipe.lost(key, f"it conflicts with what jobctl does itself: {remedy.removeprefix('remove it; ')}")
-    else:
-        if name != key and draft.get(f"training.{name}") not in (None, value):
-            recipe.unneeded(name, f"{key} counts instead, as it did there")
-        recipe.carried(key, f"training.{name}")
-        is_plain = isinstance(value, str | None)
-        draft.set(f"training.{name}", _RESPELLED.get((name, value), value) if is_plain else value)
+        return
+    if name != key and draft.get(f"training.{name}") not in (None, value):
+        recipe.unneeded(name, f"{key} counts instead, as it did there")
+    recipe.carried(key, f"training.{name}")
+    if value is None or isinstance(value, str):
+        value = _RESPELLED.get((name, value), value)
+    draft.set(f"training.{name}", value)
 
 
-def _value(name: str, annotation: str, node: Node, path: KeyPath, findings: Findings) -> Any:
-    """As TRL reads it: by YAML 1.1, after which argparse makes a text the argument's type."""
-    kinds = {part.strip() for part in annotation.split("|")} - {"None"}
-    if kinds == {"bool"}:
+def _no_such_argument(draft: Draft, name: str) -> str:
+    reason = f"{TASKS[draft.task].config_class} has no such argument"
+    hint = suggest(name, draft.arguments or ())
+    if hint.endswith("?"):
+        reason += f"; {hint}"
+    return reason
+
+
+def _read_argument(name: str, annotation: str, node: Node, path: KeyPath, findings: Findings) -> Any:
+    """A value as TRL reads it: by YAML 1.1, after which argparse makes a text the argument's type."""
+    types = {part.strip() for part in annotation.split("|")} - {"None"}
+    if types == {"bool"}:
         return boolean(node, path, findings)
-    if kinds <= {"int", "float"}:
-        number = typed(written := readers.text(node, path, findings).replace("_", ""))
-        if type(number) not in ((int, float) if "float" in kinds else (int,)):
-            what = "a number" if "float" in kinds else "a whole number"
-            raise Invalid(f"must be {what}, not {written!r}", "write it without units or commas")
-        return number
+    if types <= {"int", "float"}:
+        return _parse_number(readers.text(node, path, findings), allows_fraction="float" in types)
     if name in _STRATEGIES:
         return readers.one_of(*_STRATEGIES[name])(node, path, findings)
     if name.endswith("_strategy"):
@@ -114,21 +125,39 @@ def _value(name: str, annotation: str, node: Node, path: KeyPath, findings: Find
     return readers.passed_through(node, lambda text: _YAML_1_1.get(text.lower(), typed(text)))
 
 
-def _conflict(name: str, value: Any, root: Node) -> str | None:
+def _parse_number(text: str, *, allows_fraction: bool) -> Any:
+    text = text.replace("_", "")
+    value = typed(text)
+    if type(value) is int or (allows_fraction and type(value) is float):
+        return value
+    expected = "a number" if allows_fraction else "a whole number"
+    raise Invalid(f"must be {expected}, not {text!r}", "write it without units or commas")
+
+
+def _conflict_remedy(name: str, value: Any, root: Node) -> str | None:
+    """The remedy that `submit` would give, if it would refuse this argument."""
     findings = Findings(root, [], [])
     schedule.for_trainer({name: value}, findings)
-    return next((problem.remedy for problem in findings.problems), None)
+    if not findings.problems:
+        return None
+    return findings.problems[0].remedy
 
 
 def _withdraw(draft: Draft, name: str, reason: str, *, lost: bool = False) -> None:
-    if name in draft.experiment["training"]:
-        del draft.experiment["training"][name]
-        for key in (name, *(old for old, new in _RENAMED.items() if new == name)):
-            (draft.recipe.lost if lost else draft.recipe.unneeded)(key, reason)
+    """Takes an argument out of the experiment again, as lost or else as not needed."""
+    if name not in draft.experiment["training"]:
+        return
+    del draft.experiment["training"][name]
+    older_names = [old for old, new in _RENAMED.items() if new == name]
+    for key in (name, *older_names):
+        if lost:
+            draft.recipe.lost(key, reason)
+        else:
+            draft.recipe.unneeded(key, reason)
 
 
-def _warm_up(draft: Draft) -> None:
-    share = draft.recipe.take("warmup_ratio", "training.warmup_steps", readers.scalar(values.number, "a number"))
+def _convert_warm_up(draft: Draft) -> None:
+    share = draft.recipe.take("warmup_ratio", "training.warmup_steps", number)
     if share is not None and not 0 <= share < 1:
         draft.recipe.refuse("warmup_ratio", f"cannot be {share:g}", "give a share of the run below 1")
     elif draft.get("training.warmup_steps"):
@@ -137,11 +166,11 @@ def _warm_up(draft: Draft) -> None:
         draft.set("training.warmup_steps", share)
 
 
-def _intervals(draft: Draft) -> None:
-    """The trainer heeds a number of steps only under its strategy, where jobctl always does."""
+def _convert_intervals(draft: Draft) -> None:
     if draft.get("training.save_strategy") == "best":
         draft.recipe.changed("save_strategy", None, "jobctl saves at each evaluation, and always keeps the best")
         del draft.experiment["training"]["save_strategy"]
+    # The trainer heeds a number of steps only under its strategy, where jobctl always does.
     for action, default in (("save", "steps"), ("eval", "no")):
         if (draft.get(f"training.{action}_strategy") or default) != "steps":
             _withdraw(draft, f"{action}_steps", f"{action}_strategy is not steps")
@@ -153,52 +182,67 @@ def _intervals(draft: Draft) -> None:
         draft.add("training.eval_strategy", "no", "the trainer's default; jobctl then evaluates only at the end")
 
 
-def _best(draft: Draft) -> None:
-    if given := draft.get("training.metric_for_best_model"):
-        metric, metrics = str(given).removeprefix("eval_"), TASKS[draft.task].default_metrics
-        if _METRICS.get(metric, metric) in metrics:
-            draft.set("training.metric_for_best_model", _METRICS.get(metric, metric))
-            return
-        for name in ("metric_for_best_model", "greater_is_better"):
-            _withdraw(draft, name, f"the best is chosen by {metrics[0]}, unless you set evaluation.best", lost=True)
+def _convert_best_metric(draft: Draft) -> None:
+    written = draft.get("training.metric_for_best_model")
+    if not written:
+        return
+    metric = str(written).removeprefix("eval_")
+    metric = _METRICS.get(metric, metric)
+    task_metrics = TASKS[draft.task].default_metrics
+    if metric in task_metrics:
+        draft.set("training.metric_for_best_model", metric)
+        return
+    for name in ("metric_for_best_model", "greater_is_better"):
+        _withdraw(draft, name, f"the best is chosen by {task_metrics[0]}, unless you set evaluation.best", lost=True)
 
 
-def _generation(draft: Draft) -> None:
+def _convert_vllm(draft: Draft) -> None:
     recipe = draft.recipe
     if not recipe.get("use_vllm", boolean):
         return
-    own = [key for key in recipe.open_keys() if re.match("use_vllm|vllm_", key)]
-    mode = recipe.get("vllm_mode", default="server" if draft.project == OPEN_R1 else "colocate")
+    vllm_keys = [key for key in recipe.open_keys() if key.startswith(("use_vllm", "vllm_"))]
+    default_mode = "server" if draft.project == OPEN_R1 else "colocate"
+    mode = recipe.get("vllm_mode", default=default_mode)
     if draft.installed.lacks("vllm"):
-        for key in own:
+        for key in vllm_keys:
             recipe.lost(key, "vLLM is not installed, so transformers generates, which is slower")
         return
-    if mode == "server" and not {"vllm_server_host", "vllm_server_base_url"} & set(own):
+    names_a_server = "vllm_server_host" in vllm_keys or "vllm_server_base_url" in vllm_keys
+    if mode == "server" and not names_a_server:
         draft.set("training.use_vllm", True)
         draft.set("training.vllm_mode", "colocate")
         for key in ("use_vllm", "vllm_mode"):
             recipe.changed(key, "training.vllm_mode", "jobctl starts no vLLM server, so vLLM shares the training GPUs")
 
 
-def _defaults(draft: Draft) -> None:
+def _add_old_defaults(draft: Draft) -> None:
+    recipe = draft.recipe
     if draft.project == TRL:
-        if "torch_dtype" in draft.recipe:
+        if "torch_dtype" in recipe:
             draft.notes.append(
                 "torch_dtype is an older TRL's key, but what the recipe leaves out gets today's defaults"
             )
         return
-    has_mixer = "dataset_mixer" in draft.recipe
+    for name, value in _old_defaults(draft).items():
+        is_unset = recipe.node(name) is None and name not in draft.experiment["training"]
+        if is_unset and (draft.arguments is None or name in draft.arguments):
+            draft.add(f"training.{name}", value, "the default when the recipe was written")
+    if draft.task != "sft" and recipe.node("max_prompt_length") is None:
+        draft.notes.append("the recipe's TRL cut prompts to their last 512 tokens by default, which today's does not")
+
+
+def _old_defaults(draft: Draft) -> dict[str, Any]:
+    """The defaults of the recipe's own TRL, where they differ from today's."""
+    recipe = draft.recipe
+    has_mixer = "dataset_mixer" in recipe
     defaults = _DEFAULTS.get((draft.project, draft.task), {}).copy()
-    defaults |= _DEFAULTS_BESIDE_A_MIXER.get(draft.task, {}) if has_mixer else {}
-    if "activation_checkpointing" not in draft.recipe:
+    if has_mixer:
+        defaults |= _DEFAULTS_BESIDE_A_MIXER.get(draft.task, {})
+    if "activation_checkpointing" not in recipe:
         defaults["gradient_checkpointing"] = False
-    if draft.recipe.get("packing", boolean, defaults.get("packing")) and (has_mixer or draft.project == OPEN_R1):
+    packs = recipe.get("packing", boolean, defaults.get("packing"))
+    if packs and (has_mixer or draft.project == OPEN_R1):
         defaults["packing_strategy"] = "wrapped"
     if draft.get("training.use_vllm"):
         defaults["vllm_importance_sampling_correction"] = False
-    for name, value in defaults.items():
-        is_open = draft.recipe.node(name) is None and name not in draft.experiment["training"]
-        if is_open and (draft.arguments is None or name in draft.arguments):
-            draft.add(f"training.{name}", value, "the default when the recipe was written")
-    if draft.task != "sft" and draft.recipe.node("max_prompt_length") is None:
-        draft.notes.append("the recipe's TRL cut prompts to their last 512 tokens by default, which today's does not")
+    return defaults

@@ -6,6 +6,7 @@ import random
 import shutil
 import statistics
 import sys
+from pathlib import Path
 
 from harness import JOBCTL, REPOSITORY, measure, verdict, workplace
 from huggingface_hub import snapshot_download
@@ -17,11 +18,30 @@ PEER = "import sys, transformers; transformers.AutoTokenizer.from_pretrained(sys
 
 
 def chats(count: int) -> str:
-    """Of two rounds and about 1.5 kB each, in the manual's words."""
-    words, draw = (REPOSITORY / "docs/recovery.md").read_text().split(), random.Random(0)
-    speakers = ("human", "gpt") * 2
-    rows = ([{"from": each, "value": " ".join(draw.choices(words, k=60))} for each in speakers] for _ in range(count))
-    return "\n".join(json.dumps({"conversations": turns}) for turns in rows)
+    """JSONL of chats with two rounds and about 1.5 kB each, in the manual's words."""
+    words = (REPOSITORY / "docs/recovery.md").read_text().split()
+    draw = random.Random(0)
+    lines = []
+    for _ in range(count):
+        turns = [{"from": speaker, "value": " ".join(draw.choices(words, k=60))} for speaker in ("human", "gpt") * 2]
+        lines.append(json.dumps({"conversations": turns}))
+    return "\n".join(lines)
+
+
+def time_added_by_checks_s(cache: Path) -> tuple[float, float]:
+    """The seconds that the checks add to `plan` at first, and once their result is cached."""
+    plan = [JOBCTL, "plan", "exp.yaml"]
+    first_s = []
+    cached_s = []
+    unchecked_s = []
+    for _ in range(ROUNDS):
+        for folder in cache.glob("data-*"):
+            shutil.rmtree(folder)
+        first_s.append(measure(plan).wall_s)
+        cached_s.append(measure(plan).wall_s)
+        unchecked_s.append(measure([*plan, "--no-check"]).wall_s)
+    baseline_s = statistics.median(unchecked_s)
+    return statistics.median(first_s) - baseline_s, statistics.median(cached_s) - baseline_s
 
 
 def main() -> bool:
@@ -35,17 +55,10 @@ def main() -> bool:
         peer_s = measure([sys.executable, "-c", PEER, folder]).wall_s
         for count in (200, 5_000, 50_000):
             (project / "rows.jsonl").write_text(chats(count))
-            times = []
-            for _ in range(ROUNDS):
-                for known in cache.glob("data-*"):
-                    shutil.rmtree(known)
-                commands = [[JOBCTL, "plan", "exp.yaml", *flags] for flags in ([], [], ["--no-check"])]
-                times.append([measure(command).wall_s for command in commands])
-            first_s, cached_s, unchecked_s = map(statistics.median, zip(*times, strict=True))
-            added_s = first_s - unchecked_s
+            added_s, added_later_s = time_added_by_checks_s(cache)
             met &= added_s <= MOST_ADDED_S
             print(
-                f"{count} chats: the checks add {added_s:.2f} s at first and {cached_s - unchecked_s:.2f} s later; "
+                f"{count} chats: the checks add {added_s:.2f} s at first and {added_later_s:.2f} s later; "
                 f"{added_s / peer_s:.2f} × AutoTokenizer's {peer_s:.1f} s; {verdict(added_s <= MOST_ADDED_S)}"
             )
     return met

@@ -33,26 +33,32 @@ TOKENIZERS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "FacebookAI/xlm-roberta-base",
 )
-_AS_THEY_ARE = "batch_size accumulation attention half loaded_bytes fused checkpointing quantized_bits"
+# The keys of a published run that are fields of Training.
+TRAINING_FIELDS = (
+    "batch_size", "accumulation", "attention", "half", "loaded_bytes", "fused", "checkpointing", "quantized_bits",
+)  # fmt: skip
+STEPS_FOR_A_SPEED = 1000  # that are compared where only a speed is published
 
 
 class Result(NamedTuple):
     what: str
     cases: int
-    found: str
+    error: str
     target: str = ""
     met: bool = True
 
 
 def compared(what: str, pairs: list[tuple[float, float]], within: float | None = None) -> Result:
-    """Each pair is ours and theirs."""
+    """The range of our errors. Each pair is our figure and theirs."""
     errors = [ours / theirs - 1 for ours, theirs in pairs]
     digits = 3 if within and within < 0.01 else 1
-    found = f"{min(errors):+.{digits}%} to {max(errors):+.{digits}%}"
+    error_range = f"{min(errors):+.{digits}%} to {max(errors):+.{digits}%}"
     if within is None:
-        return Result(what, len(pairs), found)
-    outside = sum(abs(error) > within for error in errors)
-    return Result(what, len(pairs), found + f"; {outside} outside" * bool(outside), f"{within * 100:g}%", not outside)
+        return Result(what, len(pairs), error_range)
+    outside = [error for error in errors if abs(error) > within]
+    if outside:
+        error_range += f"; {len(outside)} outside"
+    return Result(what, len(pairs), error_range, target=f"{within * 100:g}%", met=not outside)
 
 
 def parameters() -> Iterator[Result]:
@@ -62,10 +68,11 @@ def parameters() -> Iterator[Result]:
     configs += [config for config in PUBLISHED["models"].values() if config["model_type"] != "t5"]
     pairs = [(in_torch.ours(config).parameters, in_torch.count_parameters(config)) for config in configs]
     yield compared("parameters: transformers on the meta device", pairs, 0.001)
-    small = [in_torch.small_config(name) for name in architectures.KNOWN]
-    pairs = [
-        (adapters.of(in_torch.ours(each), LORA).parameters, in_torch.count_parameters(each, LORA)) for each in small
-    ]
+    pairs = []
+    for name in architectures.KNOWN:
+        config = in_torch.small_config(name)
+        adapter = adapters.of(in_torch.ours(config), LORA)
+        pairs.append((adapter.parameters, in_torch.count_parameters(config, LORA)))
     yield compared("LoRA's parameters: PEFT, on all linear layers of small models", pairs)
 
 
@@ -87,20 +94,23 @@ def deepspeed() -> Iterator[Result]:
     from deepspeed.runtime.zero.stage_1_and_2 import estimate_zero2_model_states_mem_needs as zero2
     from login.estimate import in_torch
 
-    on_gpu, on_host = [], []
+    on_gpu = []
+    on_host = []
     for name in ("llama-2-7b", "llama-3.1-8b", "llama-2-70b", "mixtral-8x7b", "dolly-12b"):
         with torch.device("meta"):
             built = in_torch.build(PUBLISHED["models"][name])
-        total = sum(each.numel() for each in built.parameters())
-        largest = max(sum(each.numel() for each in part.parameters(recurse=False)) for part in built.modules())
+        total = sum(tensor.numel() for tensor in built.parameters())
+        largest = max(sum(tensor.numel() for tensor in part.parameters(recurse=False)) for part in built.modules())
         for (nodes, per_node), offload in itertools.product(((1, 1), (1, 4), (1, 8), (4, 8)), (False, True)):
             base = Training(architectures.read(PUBLISHED["models"][name]), nodes=nodes, ranks_per_node=per_node)
-            two, three = (
-                states.for_training(base.with_preset(f"zero{stage}" + "_offload" * offload)) for stage in (2, 3)
-            )
+            suffix = "_offload" if offload else ""
+            two = states.for_training(base.with_preset(f"zero2{suffix}"))
+            three = states.for_training(base.with_preset(f"zero3{suffix}"))
             host, gpu, _ = zero3(total, largest, per_node, nodes, offload, offload, additional_buffer_factor=1)
-            on_gpu += [(two.on_gpu, zero2(total, per_node, nodes, offload)[1]), (three.on_gpu, gpu)]
-            on_host += [(three.offloaded / nodes, host)] * offload
+            on_gpu.append((two.on_gpu, zero2(total, per_node, nodes, offload)[1]))
+            on_gpu.append((three.on_gpu, gpu))
+            if offload:
+                on_host.append((three.offloaded / nodes, host))
     yield compared(
         "model states on a GPU: DeepSpeed's estimators, ZeRO-2 and -3, with and without offload", on_gpu, 0.02
     )
@@ -111,7 +121,8 @@ def llm_analysis(checkout: Path) -> Iterator[Result]:
     sys.path.append(str(checkout))
     from llm_analysis import analysis, config
 
-    held, times = [], []
+    held = []
+    times = []
     for name, stage, ranks in itertools.product(("llama-2-7b", "llama-2-13b", "mistral-7b"), (1, 2, 3), (8, 32)):
         given = PUBLISHED["models"][name]
         sizes = (given[key] for key in ("num_hidden_layers", "num_attention_heads", "hidden_size", "vocab_size"))
@@ -140,9 +151,9 @@ def llm_analysis(checkout: Path) -> Iterator[Result]:
             f"zero{stage}"
         )
         ours = states.for_training(training)
-        weights = states.weights_bytes(training) / (
-            ranks if stage == 3 else 1
-        )  # its figure leaves out what is gathered
+        weights = states.weights_bytes(training)  # its figure leaves out what is gathered
+        if stage == 3:
+            weights /= ranks
         parts = (theirs[f"{part}_memory_per_gpu"] for part in ("weight", "gradient", "optimizer_state"))
         held.append((weights + ours.gradients + ours.optimizer, sum(parts)))
         times.append((speed.step_s(training, Batch(2048), gpus.KNOWN["a100-80"]), theirs["latency_per_iter"]))
@@ -155,10 +166,10 @@ def torch_memory() -> Iterator[Result]:
 
     configs = [small_config(name) for name in architectures.KNOWN]
     kept = ({}, {"precision": "mixed"}, {"precision": "float32"}, {"lora": LORA}, {"attention": "eager"})
-    pairs = [Case(config, **options).kept_bytes() for config in configs for options in kept]
+    pairs = [Case(config, **options).kept_bytes() for config, options in itertools.product(configs, kept)]
     yield compared("activations: tensors saved by torch on a CPU", pairs, 0.15)
     steps = ({}, {"precision": "mixed", "checkpointing": True}, {"lora": LORA, "checkpointing": True})
-    pairs = [Case(config, rows=4, **options).peak_bytes() for config in configs for options in steps]
+    pairs = [Case(config, rows=4, **options).peak_bytes() for config, options in itertools.product(configs, steps)]
     yield compared("peak of a whole step: live tensors in torch on a CPU", pairs)
 
 
@@ -179,107 +190,184 @@ def tokens() -> Iterator[Result]:
 
 
 def as_training(run: dict) -> tuple[Training, Batch]:
-    """All these runs computed whole logits, which TRL no longer does."""
-    model, count = architectures.read(PUBLISHED["models"][run["model"]]), run.get("gpus", 1)
+    model = architectures.read(PUBLISHED["models"][run["model"]])
+    count = run.get("gpus", 1)
     training = Training(
         model,
         nodes=math.ceil(count / 8),
         ranks_per_node=min(count, 8),
-        adapter=adapters.of(model, run["lora"]) if run.get("lora") else None,
-        whole_logits=True,
-        **{name: run[name] for name in _AS_THEY_ARE.split() if name in run},
+        whole_logits=True,  # as all these runs computed them, and TRL no longer does
+        **{name: run[name] for name in TRAINING_FIELDS if name in run},
     )
-    sharding = run.get("sharding", "none")
-    training = training._replace(engine="fsdp", stage=3) if sharding == "fsdp" else training.with_preset(sharding)
+    if run.get("lora"):
+        training = training._replace(adapter=adapters.of(model, run["lora"]))
+    if run.get("sharding") == "fsdp":
+        training = training._replace(engine="fsdp", stage=3)
+    else:
+        training = training.with_preset(run.get("sharding", "none"))
     return training, Batch(run["length"], run.get("source_length", 0))
 
 
-def peak_gib(run: dict, needed: memory.Memory) -> tuple[float, float] | None:
-    """Ours and theirs. nvidia-smi counts MiB, and 81G on a GPU of 80 GiB shows that G means 1,000 of them."""
-    if "smi_gb" in run:
-        return needed.total_gib, run["smi_gb"] / run.get("gpus", 1) / 1.024
-    theirs = run.get("allocated_gib") or run.get("allocated_gb", 0) * 1e9 / GIB
-    return (needed.tensors_gib, theirs) if theirs else None
+class Peak(NamedTuple):
+    ours_gib: float
+    theirs_gib: float
 
 
-def gpu_hours(run: dict, training: Training, batch: Batch) -> tuple[Range, float] | None:
-    """Ours and theirs. Where only a speed is published, for 1,000 steps."""
-    size = training.global_batch_size
-    steps = run["rows"] / size if "rows" in run else run["tokens"] / size / batch.length if "tokens" in run else 1000
-    step_s = (
-        size * batch.length / training.ranks / run["tokens_per_gpu_s"]
-        if "tokens_per_gpu_s" in run
-        else run.get("step_s", 0)
-    )
-    theirs = run.get("gpu_hours") or (run.get("hours") or steps * step_s / 3600) * training.ranks
+class GpuHours(NamedTuple):
+    ours: Range
+    theirs: float
+
+
+class Case(NamedTuple):
+    """A published run beside its estimate."""
+
+    source: str
+    run: dict
+    training: Training
+    batch: Batch
+    needed_gib: float
+    peak: Peak | None
+    gpu_hours: GpuHours | None
+
+
+def compare_peak(run: dict, needed: memory.Memory) -> Peak | None:
+    if "smi_gb" in run:  # nvidia-smi counts MiB, and 81G on a GPU of 80 GiB shows that G means 1,000 of them
+        return Peak(needed.total_gib, run["smi_gb"] / run.get("gpus", 1) / 1.024)
+    if run.get("allocated_gib"):
+        return Peak(needed.tensors_gib, run["allocated_gib"])
+    if run.get("allocated_gb"):
+        return Peak(needed.tensors_gib, run["allocated_gb"] * 1e9 / GIB)
+    return None
+
+
+def compare_gpu_hours(run: dict, training: Training, batch: Batch) -> GpuHours | None:
+    if "rows" in run:
+        steps = run["rows"] / training.global_batch_size
+    elif "tokens" in run:
+        steps = run["tokens"] / training.global_batch_size / batch.length
+    else:
+        steps = STEPS_FOR_A_SPEED
+    their_step_s = run.get("step_s", 0)
+    if "tokens_per_gpu_s" in run:
+        their_step_s = training.global_batch_size * batch.length / training.ranks / run["tokens_per_gpu_s"]
+    their_wall_hours = run.get("hours") or steps * their_step_s / 3600
+    theirs = run.get("gpu_hours") or their_wall_hours * training.ranks
+    if not theirs:
+        return None
     ours = steps * speed.step_s(training, batch, gpus.KNOWN[run["gpu"]]) * training.ranks / 3600
-    return (Range.around(ours), theirs) if theirs else None
+    return GpuHours(Range.around(ours), theirs)
+
+
+def published_cases() -> Iterator[Case]:
+    for source in PUBLISHED["sources"]:
+        for settings in source["runs"]:
+            run = {"use": source["use"]} | source["shared"] | settings
+            training, batch = as_training(run)
+            needed = memory.on_gpu(training, batch)
+            gpu_hours = compare_gpu_hours(run, training, batch)
+            yield Case(source["name"], run, training, batch, needed.total_gib, compare_peak(run, needed), gpu_hours)
 
 
 def published() -> Iterator[Result]:
-    peaks, costs, verdicts = {"seen": [], "held out": []}, {"seen": [], "held out": []}, []
+    cases = list(published_cases())
     print("| source | run | use | GiB: ours | theirs | error | GPU-hours: ours | theirs |\n" + "|---" * 8 + "|")
-    for source in PUBLISHED["sources"]:
-        for run in ({"use": source["use"]} | source["shared"] | own for own in source["runs"]):
-            training, batch = as_training(run)
-            needed = memory.on_gpu(training, batch)
-            peak, cost, use = peak_gib(run, needed), gpu_hours(run, training, batch), run["use"]
-            if use != "shown":
-                peaks[use] += [peak] if peak else []
-                costs[use] += [cost] if cost else []
-                verdicts.append((needed.total_gib > gpus.KNOWN[run["gpu"]].memory_gib) == ("out_of_memory" in run))
-            cells = [f"{needed.total_gib:.1f}", "out of memory" if "out_of_memory" in run else "", ""]
-            cells = [f"{peak[0]:.1f}", f"{peak[1]:.1f}", f"{peak[0] / peak[1] - 1:+.0%}"] if peak else cells
-            if "host_gb" in run:
-                cells = [f"{memory.on_host_gib(training):.0f} on the host", f"{run['host_gb'] * 1e9 / GIB:.0f}", ""]
-            cells += [f"{_figure(cost[0].low)} to {_figure(cost[0].high)}", _figure(cost[1])] if cost else ["", ""]
-            print("|", " | ".join([source["name"], _label(run, training, batch), use, *cells]), "|")
+    for case in cases:
+        cells = [case.source, _label(case), case.run["use"], *_memory_cells(case), *_gpu_hours_cells(case)]
+        print("|", " | ".join(cells), "|")
     print()
-    for use, pairs in peaks.items():
-        yield compared(f"peak memory of published runs, {use}", pairs, 0.15)
-    for use, pairs in costs.items():
-        inside = sum(ours.low <= theirs <= ours.high for ours, theirs in pairs)
-        width, ratios = (
-            max(ours.high / ours.low for ours, _ in pairs),
-            [ours.expected / theirs for ours, theirs in pairs],
-        )
-        found = f"{inside} inside a range of {width:.1f}×; expected is {min(ratios):.2f}× to {max(ratios):.2f}× theirs"
-        yield Result(
-            f"GPU-hours of published runs, {use}", len(pairs), found, "all, 3×", inside == len(pairs) and width <= 3
-        )
-    yield Result("whether a published run fitted", len(verdicts), f"{sum(verdicts)} right")
+
+    uses = ("seen", "held out")
+    for use in uses:
+        peaks = [case.peak for case in cases if case.run["use"] == use and case.peak]
+        yield compared(f"peak memory of published runs, {use}", peaks, 0.15)
+    for use in uses:
+        yield _judge_gpu_hours(use, [case.gpu_hours for case in cases if case.run["use"] == use and case.gpu_hours])
+    judged = [case for case in cases if case.run["use"] in uses]
+    right = [case for case in judged if _has_right_verdict(case)]
+    yield Result("whether a published run fitted", len(judged), f"{len(right)} right")
 
 
-def _label(run: dict, training: Training, batch: Batch) -> str:
-    method = "QLoRA" if training.quantized_bits else "LoRA" if training.adapter else "full"
-    notes = [run.get("sharding"), "fp32" * (not training.half), "no checkpointing" * (not training.checkpointing)]
-    size = f"{training.batch_size} × {sum(batch)}"
-    return ", ".join(filter(None, [f"{run['model']} {method}", *notes, f"{training.ranks} {run['gpu']}", size]))
+def _has_right_verdict(case: Case) -> bool:
+    is_too_large = case.needed_gib > gpus.KNOWN[case.run["gpu"]].memory_gib
+    return is_too_large == ("out_of_memory" in case.run)
+
+
+def _judge_gpu_hours(use: str, pairs: list[GpuHours]) -> Result:
+    inside = [theirs for ours, theirs in pairs if ours.low <= theirs <= ours.high]
+    width = max(ours.high / ours.low for ours, _ in pairs)
+    ratios = [ours.expected / theirs for ours, theirs in pairs]
+    error = f"{len(inside)} inside a range of {width:.1f}×; expected is {min(ratios):.2f}× to {max(ratios):.2f}× theirs"
+    met = len(inside) == len(pairs) and width <= 3
+    return Result(f"GPU-hours of published runs, {use}", len(pairs), error, "all, 3×", met)
+
+
+def _memory_cells(case: Case) -> list[str]:
+    if "host_gb" in case.run:
+        return [f"{memory.on_host_gib(case.training):.0f} on the host", f"{case.run['host_gb'] * 1e9 / GIB:.0f}", ""]
+    if case.peak:
+        ours_gib, theirs_gib = case.peak
+        return [f"{ours_gib:.1f}", f"{theirs_gib:.1f}", f"{ours_gib / theirs_gib - 1:+.0%}"]
+    if "out_of_memory" in case.run:
+        return [f"{case.needed_gib:.1f}", "out of memory", ""]
+    return [f"{case.needed_gib:.1f}", "", ""]
+
+
+def _gpu_hours_cells(case: Case) -> list[str]:
+    if case.gpu_hours is None:
+        return ["", ""]
+    ours, theirs = case.gpu_hours
+    return [f"{_figure(ours.low)} to {_figure(ours.high)}", _figure(theirs)]
+
+
+def _label(case: Case) -> str:
+    training = case.training
+    if training.quantized_bits:
+        method = "QLoRA"
+    elif training.adapter:
+        method = "LoRA"
+    else:
+        method = "full"
+    parts = [f"{case.run['model']} {method}"]
+    if case.run.get("sharding"):
+        parts.append(case.run["sharding"])
+    if not training.half:
+        parts.append("fp32")
+    if not training.checkpointing:
+        parts.append("no checkpointing")
+    parts.append(f"{training.ranks} {case.run['gpu']}")
+    parts.append(f"{training.batch_size} × {case.batch.total_length}")
+    return ", ".join(parts)
 
 
 def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+    if value >= 10:
+        return f"{value:,.0f}"
+    return f"{value:.2g}"
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (published, parameters, downloaded, deepspeed, torch_memory, tokens)}
+    parts = {part.__name__: part for part in (published, parameters, downloaded, deepspeed, torch_memory, tokens)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--llm-analysis", type=Path, help="a checkout of github.com/cli99/llm-analysis")
     args = parser.parse_args()
-    if unknown := set(args.parts) - parts.keys():
+    unknown = set(args.parts) - parts.keys()
+    if unknown:
         parser.error(f"there is no part {unknown.pop()}")
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    results = [result for name in args.parts or parts for result in parts[name]()]
-    results += llm_analysis(args.llm_analysis) if args.llm_analysis else []
+    results = []
+    for name in args.parts or parts:
+        results += parts[name]()
+    if args.llm_analysis:
+        results += llm_analysis(args.llm_analysis)
     print("| against | cases | jobctl's error | target |\n|---|---|---|---|")
-    for each in results:
-        target = each.target and f"{each.target}: {verdict(each.met)}"
-        print(f"| {each.what} | {each.cases} | {each.found} | {target} |")
+    for result in results:
+        target = f"{result.target}: {verdict(result.met)}" if result.target else ""
+        print(f"| {result.what} | {result.cases} | {result.error} | {target} |")
     if not args.llm_analysis:
         print("\nllm-analysis was not compared: give --llm-analysis.")
-    raise SystemExit(not all(each.met for each in results))
+    raise SystemExit(not all(result.met for result in results))
 
 
 if __name__ == "__main__":

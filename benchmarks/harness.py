@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,6 +21,7 @@ from sandbox import Sandbox  # noqa: E402
 
 class Cost(NamedTuple):
     wall_s: float
+    cpu_s: float
     peak_mb: float
 
 
@@ -39,13 +42,37 @@ def workplace() -> Iterator[Path]:
             yield project
 
 
+def copy_example_project() -> None:
+    """Fills the current folder with jobs/ and its tiny model."""
+    shutil.copytree(REPOSITORY / "jobs", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("tiny-model"))
+    make_tiny_model("tiny-model")
+
+
+def make_tiny_model(folder: str) -> None:
+    subprocess.run([sys.executable, REPOSITORY / "jobs/make_tiny_model.py", folder], check=True, capture_output=True)
+
+
+def is_queued(slurm: Sandbox, job_id: str) -> bool:
+    """Whether the job still waits or runs."""
+    return job_id in slurm("squeue", "-h", "-o", "%i").split()
+
+
 def measure(command: list[str]) -> Cost:
     began = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{command} failed")
-    return Cost(time.perf_counter() - began, usage.ru_maxrss / 1000)
+    return Cost(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000)
+
+
+def median_cost(costs: list[Cost]) -> Cost:
+    """The median times, and the highest peak."""
+    return Cost(
+        wall_s=statistics.median(cost.wall_s for cost in costs),
+        cpu_s=statistics.median(cost.cpu_s for cost in costs),
+        peak_mb=max(cost.peak_mb for cost in costs),
+    )
 
 
 def verdict(met: bool) -> str:

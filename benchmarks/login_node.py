@@ -12,11 +12,14 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from harness import JOBCTL, REPOSITORY, Sandbox, measure, verdict, workplace
+from harness import JOBCTL, REPOSITORY, Sandbox, copy_example_project, measure, median_cost, verdict, workplace
 from usage import add_runs
 
-ROUNDS, MOST_MB, MOST_SUBMITS_A_SWEEP = 21, 100, 30
+ROUNDS = 21
+MOST_MB = 100
+MOST_SUBMITS_A_SWEEP = 30
 TORCHX_HOME = REPOSITORY / ".venv/torchx"  # of its own, since it needs an old urllib3, and is quickest there
 TORCHX = str(TORCHX_HOME / "bin/torchx")
 SUBMITIT_SUBMIT = """
@@ -38,30 +41,43 @@ atexit.register(report)
 """
 
 
-def files_touched(command: list[str]) -> tuple[int, int, bool]:
-    """Opened by Python, its modules included; files and folders made; and whether it imported torch."""
+class Touched(NamedTuple):
+    opened: int  # files that Python opened, its modules included
+    made: int  # files and folders
+    imports_torch: bool
+
+
+def files_touched(command: list[str]) -> Touched:
     hook = Path("../hook")
     hook.mkdir(exist_ok=True)
     (hook / "sitecustomize.py").write_text(COUNT_FILES)
-    said = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(hook)}, capture_output=True, text=True).stderr
-    opened, made, torch = re.findall(r"COUNTED (\d+) (\d+) (\w+)", said)[-1]
-    return int(opened), int(made), torch == "True"
+    process = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(hook)}, capture_output=True, text=True)
+    opened, made, torch = re.findall(r"COUNTED (\d+) (\d+) (\w+)", process.stderr)[-1]
+    return Touched(int(opened), int(made), torch == "True")
 
 
 def compare(title: str, sides: dict[str, list[str]], targets: dict[str, float]) -> bool:
-    """The first side is ours. They take turns."""
-    rounds = [[measure(command) for command in sides.values()] for _ in range(ROUNDS)]
-    times_s = {name: statistics.median(each[n].wall_s for each in rounds) for n, name in enumerate(sides)}
-    ours_s, met = next(iter(times_s.values())), max(each[0].peak_mb for each in rounds) < MOST_MB
+    """Runs the sides in turns, and holds the first to its `targets`, which are multiples of the others' times."""
+    rounds = {name: [] for name in sides}
+    for _ in range(ROUNDS):
+        for name, command in sides.items():
+            rounds[name].append(measure(command))
+    costs = {name: median_cost(rounds[name]) for name in sides}
+    our_name = next(iter(sides))
+    ours = costs[our_name]
+    met = ours.peak_mb < MOST_MB
     print(title)
-    for n, (name, command) in enumerate(sides.items()):
-        opened, made, torch = files_touched(command)
-        peak_mb = max(each[n].peak_mb for each in rounds)
-        line = f"  {name}: {1000 * times_s[name]:.0f} ms, {peak_mb:.0f} MB, {opened} opened, {made} made"
-        met &= n > 0 or not torch
+    for name, cost in costs.items():
+        touched = files_touched(sides[name])
+        if name == our_name and touched.imports_torch:
+            met = False
+        line = f"  {name}: {1000 * cost.wall_s:.0f} ms, {cost.peak_mb:.0f} MB"
+        line += f", {touched.opened} opened, {touched.made} made"
         if name in targets:
-            met &= (in_target := ours_s <= targets[name] * times_s[name])
-            line += f"; ratio {ours_s / times_s[name]:.2f} (target {targets[name]}), {verdict(in_target)}"
+            ratio = ours.wall_s / cost.wall_s
+            in_target = ratio <= targets[name]
+            met &= in_target
+            line += f"; ratio {ratio:.2f} (target {targets[name]}), {verdict(in_target)}"
         print(line, flush=True)
     return met
 
@@ -97,15 +113,13 @@ def submits() -> bool:
         "--anew",
     ]
     costs = [measure(sweep) for _ in range(3)]
-    wall_s, copies = (
-        statistics.median(each.wall_s for each in costs),
-        len(list(Path("../home/snapshots").glob("code-*"))),
-    )
-    opened, made, _ = files_touched(sweep)
+    wall_s = median_cost(costs).wall_s
+    copies = len(list(Path("../home/snapshots").glob("code-*")))
+    touched = files_touched(sweep)
     in_target = wall_s <= MOST_SUBMITS_A_SWEEP * one_s and copies == 1
     print(
         f"a sweep of 1,000 runs: {wall_s:.1f} s, {wall_s / one_s:.0f} × one submit, {costs[0].peak_mb:.0f} MB, "
-        f"{opened} opened, {made} made, {copies} copy of the code; {verdict(in_target)}"
+        f"{touched.opened} opened, {touched.made} made, {copies} copy of the code; {verdict(in_target)}"
     )
     return met and in_target
 
@@ -143,9 +157,8 @@ def main() -> bool:
     if not os.path.exists(TORCHX):
         subprocess.run([sys.executable, "-m", "venv", TORCHX_HOME], check=True)
         subprocess.run([TORCHX_HOME / "bin/pip", "install", "--quiet", "torchx==0.7.0"], check=True)
-    with Sandbox.started() as slurm, workplace() as project:
-        shutil.copytree(REPOSITORY / "jobs", project, dirs_exist_ok=True, ignore=shutil.ignore_patterns("tiny-model"))
-        subprocess.run([sys.executable, "make_tiny_model.py", "tiny-model"], check=True, capture_output=True)
+    with Sandbox.started() as slurm, workplace():
+        copy_example_project()
         Path(".gitignore").write_text("submitit-logs\ntiny-model\nslurm-*\n.torchx*\n")
         Path("sleep.sh").write_text("sleep 600\n")
         identity = ["-c", "user.name=benchmark", "-c", "user.email=benchmark@example.invalid"]

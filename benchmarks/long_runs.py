@@ -7,11 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import REPOSITORY, verdict, workplace
+from harness import REPOSITORY, make_tiny_model, verdict, workplace
 
 import jobctl
 
-EARLY, LATE, ROUNDS, NOISE = 100, 10_000, 3, 1.1
+EARLY_STEP = 100
+LATE_STEP = 10_000
+ROUNDS = 3
+MOST_RATIO = 1.1  # which allows for noise
 PLAIN = """
 import datasets, transformers, trl
 model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained("model.json"))
@@ -30,14 +33,14 @@ def pretrain(width: int, layers: int, steps: int) -> jobctl.RunDetails:
         "task": "pretrain",
         "model": {"name": "model.json", "tokenizer_path": "./tiny"},
         "data": {"train": "../corpus.txt"},
-        "training": training | {"save_steps": EARLY, "activation_checkpointing": False},
+        "training": training | {"save_steps": EARLY_STEP, "activation_checkpointing": False},
     }
     Path("exp.yaml").write_text(json.dumps(experiment))
     return jobctl.wait(jobctl.submit("exp.yaml", local=True)[0].id)
 
 
 def resuming_s(run: jobctl.RunDetails, step: int) -> float:
-    """The whole of an attempt that takes one step."""
+    """The time of a whole attempt that takes one step."""
     jobctl.resume(run.id, [f"training.max_steps={step + 1}"], from_step=step)
     details = jobctl.wait(run.id)
     if details.state != "completed":
@@ -46,28 +49,37 @@ def resuming_s(run: jobctl.RunDetails, step: int) -> float:
 
 
 def cached_mb(folder: str) -> tuple[float, float]:
-    found = json.loads(subprocess.check_output(["fincore", "--json", "--bytes", *Path(folder).iterdir()]))["fincore"]
-    return sum(int(each["res"]) for each in found) / 1e6, sum(int(each["size"]) for each in found) / 1e6
+    """The megabytes of the folder's files that are in the page cache, and their size."""
+    files = json.loads(subprocess.check_output(["fincore", "--json", "--bytes", *Path(folder).iterdir()]))["fincore"]
+    return sum(int(file["res"]) for file in files) / 1e6, sum(int(file["size"]) for file in files) / 1e6
+
+
+def resuming_is_flat() -> bool:
+    run = pretrain(width=8, layers=1, steps=LATE_STEP)
+    late_s = statistics.median(resuming_s(run, LATE_STEP) for _ in range(ROUNDS))
+    early_s = statistics.median(resuming_s(run, EARLY_STEP) for _ in range(ROUNDS))
+    met = late_s <= MOST_RATIO * early_s
+    print(f"resuming late {late_s:.1f} s, early {early_s:.1f} s, ratio {late_s / early_s:.2f}; {verdict(met)}")
+    return met
+
+
+def checkpoint_leaves_the_cache() -> bool:
+    ours_mb, size_mb = cached_mb(pretrain(width=1024, layers=4, steps=1).latest.path)
+    subprocess.run([sys.executable, "-c", PLAIN], check=True, capture_output=True)
+    theirs_mb, _ = cached_mb("out/checkpoint-1")
+    met = ours_mb < 0.01 * size_mb
+    print(f"cached, of a {size_mb:.0f} MB checkpoint: {ours_mb:.1f} MB against {theirs_mb:.0f} MB; {verdict(met)}")
+    return met
 
 
 def main() -> bool:
     with workplace():
-        subprocess.run(
-            [sys.executable, REPOSITORY / "jobs/make_tiny_model.py", "tiny"], check=True, capture_output=True
-        )
-        lines, draw = (REPOSITORY / "jobs/samples/stories.txt").read_text().splitlines(), random.Random(0)
-        Path("../corpus.txt").write_text("\n".join(draw.choices(lines, k=200_000)))
-        run = pretrain(width=8, layers=1, steps=LATE)
-        late, early = (statistics.median(resuming_s(run, step) for _ in range(ROUNDS)) for step in (LATE, EARLY))
-        flat = late <= NOISE * early
-        print(f"resuming late {late:.1f} s, early {early:.1f} s, ratio {late / early:.2f}; {verdict(flat)}")
-
-        ours, size = cached_mb(pretrain(width=1024, layers=4, steps=1).latest.path)
-        subprocess.run([sys.executable, "-c", PLAIN], check=True, capture_output=True)
-        theirs, _ = cached_mb("out/checkpoint-1")
-        dropped = ours < 0.01 * size
-        print(f"cached, of a {size:.0f} MB checkpoint: {ours:.1f} MB against {theirs:.0f} MB; {verdict(dropped)}")
-    return flat and dropped
+        make_tiny_model("tiny")
+        lines = (REPOSITORY / "jobs/samples/stories.txt").read_text().splitlines()
+        Path("../corpus.txt").write_text("\n".join(random.Random(0).choices(lines, k=200_000)))
+        met = resuming_is_flat()
+        met &= checkpoint_leaves_the_cache()
+    return met
 
 
 if __name__ == "__main__":

@@ -3,10 +3,12 @@
 import sys
 import time
 
-from harness import Sandbox, verdict, workplace
+from harness import Sandbox, is_queued, verdict, workplace
 from recovery import TRAINING, Side, prepare, submit_by_hand, submit_with_jobctl
 
-STEPS, MOST_RATIO, HEAD_START_S = 300, 1.02, 30
+STEPS = 300
+MOST_RATIO = 1.02
+HEAD_START_S = 30
 
 
 def main() -> bool:
@@ -20,7 +22,7 @@ def main() -> bool:
             submit(side, TRAINING | {"max_steps": STEPS})
             time.sleep(HEAD_START_S)  # so that neither slows the other's start
         for side in sides:
-            while side.job_id in slurm("squeue", "-h", "-o", "%i").split():
+            while is_queued(slurm, side.job_id):
                 time.sleep(2)
             assert len(side.steps()) == STEPS
         time.sleep(3)  # for sacct

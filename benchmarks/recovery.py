@@ -13,15 +13,17 @@ import statistics
 import subprocess
 import sys
 import time
-from collections import Counter
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
-from harness import JOBCTL, REPOSITORY, Sandbox, verdict, workplace
+from harness import JOBCTL, REPOSITORY, Sandbox, is_queued, make_tiny_model, verdict, workplace
 
 PEER = Path(__file__).resolve().parent / "recovery_peer"
-STEPS, SAVE_STEPS, STEP_WAIT_S = 600, 120, 0.93  # about a second a step
+STEPS = 600
+SAVE_STEPS = 120
+STEP_WAIT_S = 0.93  # about a second a step
 LIMIT_MINUTES = 3  # of the first two allocations
 TIMEOUT_S = 60  # jobctl's hang_timeout, and the script's timeout for collectives
 GPUS = 2
@@ -30,7 +32,19 @@ TRAINING = {"max_steps": STEPS, "save_steps": SAVE_STEPS, "per_device_train_batc
 
 
 @dataclass
+class Start:
+    """The time that one start of the ranks lost."""
+
+    startup_s: float
+    redone_steps: int  # that a later start did again
+    redone_s: float
+    stalled_s: float  # from its last step to the next start
+
+
+@dataclass
 class Side:
+    """jobctl or the script, and its job."""
+
     name: str
     nodes: str
     faults_at: dict[str, int]  # the step at which each strikes, once
@@ -38,7 +52,7 @@ class Side:
     extended: bool = False
     step_wait_s: float = STEP_WAIT_S
     limit_minutes: int = LIMIT_MINUTES
-    costs: list[Counter] = field(default_factory=list)
+    starts: list[Start] = field(default_factory=list)
 
     @property
     def env(self) -> dict[str, str]:
@@ -49,11 +63,14 @@ class Side:
 
     def steps(self, rank: int = 0) -> list[dict]:
         log = Path(f"{self.env['STEP_LOG']}-{rank}")
-        return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
+        if not log.exists():
+            return []
+        whole_lines = log.read_text().split("\n")[:-1]
+        return [json.loads(line) for line in whole_lines]
 
 
 def prepare() -> None:
-    subprocess.run([sys.executable, REPOSITORY / "jobs/make_tiny_model.py", "model"], check=True, capture_output=True)
+    make_tiny_model("model")
     shutil.copy(PEER / "paced_llama.py", "model")
     classes = {"AutoConfig": "paced_llama.PacedConfig", "AutoModelForCausalLM": "paced_llama.PacedLlama"}
     config = Path("model/config.json")
@@ -85,7 +102,8 @@ def submit_with_jobctl(side: Side, training: dict = TRAINING, **more: dict) -> N
 
 def submit_by_hand(side: Side, training: dict = TRAINING) -> None:
     options = ["--parsable", f"--time={side.limit_minutes}", "--partition=scavenger", f"--nodelist={side.nodes}"]
-    config, arguments = REPOSITORY / "deepspeed_configs/zero2.json", json.dumps(training | {"ddp_timeout": TIMEOUT_S})
+    config = REPOSITORY / "deepspeed_configs/zero2.json"
+    arguments = json.dumps(training | {"ddp_timeout": TIMEOUT_S})
     program = [sys.executable, PEER / "train.py", "model", "data.jsonl", config, arguments]
     answer = subprocess.check_output(["sbatch", *options, PEER / "train.sbatch", *program], env=side.env, text=True)
     side.job_id = answer.strip()
@@ -103,49 +121,99 @@ def strike_if_due(slurm: Sandbox, side: Side) -> None:
     del side.faults_at[fault]
     if fault == "preemption":
         slurm.preempt(side.nodes.split(",")[0])
+    elif fault == "killed rank":
+        os.kill(side.steps(rank=1)[-1]["pid"], signal.SIGKILL)
     else:
-        os.kill(side.steps(rank=1)[-1]["pid"], signal.SIGKILL if fault == "killed rank" else signal.SIGSTOP)
+        os.kill(side.steps(rank=1)[-1]["pid"], signal.SIGSTOP)
 
 
-def account(slurm: Sandbox, side: Side) -> float:
-    """Fills in each start's seconds, and returns the GPU-hours. Stalled is from a start's last step to the next."""
-    rows = slurm("env", "SLURM_TIME_FORMAT=%s", "sacct", "-DXnP", "-j", side.job_id, "-o", "Start,End").splitlines()
-    allocations = [tuple(map(float, row.split("|"))) for row in rows]
-    steps = side.steps()
-    starts = [[step for step in steps if step["pid"] == pid] for pid in dict.fromkeys(step["pid"] for step in steps)]
-    if len(starts) != len(FAULTS) + 1 or len({step["batch"] for step in steps}) != STEPS:
-        raise SystemExit(f"{side.name} started {len(starts)} times, and did not meet the faults as planned")
-    step_s = statistics.median(after["at"] - before["at"] for before, after in pairwise(steps))
-    spans = [next(span for span in allocations if span[0] <= start[0]["at"] <= span[1]) for start in starts]
-    begins = [start[0]["born_at"] if n and spans[n] == spans[n - 1] else spans[n][0] for n, start in enumerate(starts)]
-    for n, start in enumerate(starts):
-        later = {step["batch"] for other in starts[n + 1 :] for step in other}
-        redone = sum(step["batch"] in later for step in start)
-        end = min([spans[n][1], *begins[n + 1 : n + 2]])
-        seconds = {"redone": redone * step_s, "stalled": max(0, end - start[-1]["at"] - step_s)}
-        side.costs.append(Counter(seconds | {"steps": redone, "start-up": start[0]["at"] - begins[n]}))
-    return slurm.gpu_hours(slurm.rows([side.job_id]))
+class Allocation(NamedTuple):
+    start: float
+    end: float
 
 
-def report(sides: list[Side], gpu_hours: list[float]) -> bool:
+def allocation_at(moment: float, allocations: list[Allocation]) -> Allocation:
+    return next(allocation for allocation in allocations if allocation.start <= moment <= allocation.end)
+
+
+def read_allocations(slurm: Sandbox, side: Side) -> list[Allocation]:
+    rows = slurm("env", "SLURM_TIME_FORMAT=%s", "sacct", "-DXnP", "-j", side.job_id, "-o", "Start,End")
+    allocations = []
+    for row in rows.splitlines():
+        start, end = row.split("|")
+        allocations.append(Allocation(float(start), float(end)))
+    return allocations
+
+
+def measure_starts(slurm: Sandbox, side: Side) -> list[Start]:
+    all_steps = side.steps()
+    steps_by_pid: dict[int, list[dict]] = {}
+    for step in all_steps:
+        steps_by_pid.setdefault(step["pid"], []).append(step)
+    steps_by_start = list(steps_by_pid.values())
+    if len(steps_by_start) != len(FAULTS) + 1 or len({step["batch"] for step in all_steps}) != STEPS:
+        raise SystemExit(f"{side.name} started {len(steps_by_start)} times, and did not meet the faults as planned")
+    step_s = statistics.median(after["at"] - before["at"] for before, after in pairwise(all_steps))
+    last_pid_of_batch = {step["batch"]: step["pid"] for step in all_steps}
+
+    all_allocations = read_allocations(slurm, side)
+    allocations = [allocation_at(steps[0]["at"], all_allocations) for steps in steps_by_start]
+    began_at = []
+    for index, steps in enumerate(steps_by_start):
+        if index > 0 and allocations[index] == allocations[index - 1]:  # a restart within the allocation
+            began_at.append(steps[0]["born_at"])
+        else:
+            began_at.append(allocations[index].start)
+
+    starts = []
+    for index, steps in enumerate(steps_by_start):
+        redone = [step for step in steps if last_pid_of_batch[step["batch"]] != step["pid"]]
+        ended_at = allocations[index].end
+        if index + 1 < len(began_at):
+            ended_at = min(ended_at, began_at[index + 1])
+        start = Start(
+            startup_s=steps[0]["at"] - began_at[index],
+            redone_steps=len(redone),
+            redone_s=len(redone) * step_s,
+            stalled_s=max(0, ended_at - steps[-1]["at"] - step_s),
+        )
+        starts.append(start)
+    return starts
+
+
+def lost_s(side: Side) -> float:
+    return sum(start.redone_s + start.stalled_s for start in side.starts[:-1])
+
+
+def startup_s(side: Side) -> float:
+    return sum(start.startup_s for start in side.starts)
+
+
+def report(slurm: Sandbox, ours: Side, theirs: Side) -> bool:
     print("| fault | | steps redone | redone, s | stalled, s | next start-up, s |\n|---|---|---|---|---|---|")
-    for n, fault in enumerate(FAULTS):
-        for side in sides:
-            cost, startup_s = side.costs[n], side.costs[n + 1]["start-up"]
-            cells = [fault, side.name, cost["steps"], round(cost["redone"]), round(cost["stalled"]), f"{startup_s:.1f}"]
+    for index, fault in enumerate(FAULTS):
+        for side in (ours, theirs):
+            start = side.starts[index]
+            cells = [fault, side.name, start.redone_steps, round(start.redone_s), round(start.stalled_s)]
+            cells.append(f"{side.starts[index + 1].startup_s:.1f}")
             print("| " + " | ".join(map(str, cells)) + " |")
-    lost_s = [sum(cost["redone"] + cost["stalled"] for cost in side.costs[:-1]) for side in sides]
-    startup_s = [sum(cost["start-up"] for cost in side.costs) for side in sides]
-    graceful = sum(cost["steps"] for cost in sides[0].costs[:3])
-    targets = {
-        f"steps redone after limits and preemption: {graceful} (target 0)": graceful == 0,
-        f"redone and stalled: {lost_s[0]:.0f} s against {lost_s[1]:.0f} s (target: half)": lost_s[0] <= lost_s[1] / 2,
-        f"start-up: {startup_s[0]:.0f} s against {startup_s[1]:.0f} s (target: no more)": startup_s[0] <= startup_s[1],
-    }
-    print(f"GPU-hours: {gpu_hours[0]:.3f} against {gpu_hours[1]:.3f}, ratio {gpu_hours[0] / gpu_hours[1]:.2f}")
-    for text, met in targets.items():
-        print(f"{text}: {verdict(met)}")
-    return all(targets.values())
+    our_hours = slurm.gpu_hours(slurm.rows([ours.job_id]))
+    their_hours = slurm.gpu_hours(slurm.rows([theirs.job_id]))
+    print(f"GPU-hours: {our_hours:.3f} against {their_hours:.3f}, ratio {our_hours / their_hours:.2f}")
+
+    redone_steps = sum(start.redone_steps for start in ours.starts[:3])
+    redid_nothing = redone_steps == 0
+    print(f"steps redone after limits and preemption: {redone_steps} (target 0): {verdict(redid_nothing)}")
+    lost_half = lost_s(ours) <= lost_s(theirs) / 2
+    print(
+        f"redone and stalled: {lost_s(ours):.0f} s against {lost_s(theirs):.0f} s (target: half): {verdict(lost_half)}"
+    )
+    starts_as_fast = startup_s(ours) <= startup_s(theirs)
+    print(
+        f"start-up: {startup_s(ours):.0f} s against {startup_s(theirs):.0f} s (target: no more): "
+        f"{verdict(starts_as_fast)}"
+    )
+    return redid_nothing and lost_half and starts_as_fast
 
 
 def main(seed: int) -> bool:
@@ -159,15 +227,21 @@ def main(seed: int) -> bool:
         submit_with_jobctl(sides[0])
         submit_by_hand(sides[1])
         try:
-            while live := [side for side in sides if side.job_id in slurm("squeue", "-h", "-o", "%i").split()]:
+            while True:
+                live = [side for side in sides if is_queued(slurm, side.job_id)]
+                if not live:
+                    break
                 for side in live:
                     strike_if_due(slurm, side)
                 time.sleep(0.5)
         finally:
             slurm("scancel", *(side.job_id for side in sides))
         time.sleep(3)  # for sacct
-        return report(sides, [account(slurm, side) for side in sides])
+        for side in sides:
+            side.starts = measure_starts(slurm, side)
+        return report(slurm, *sides)
 
 
 if __name__ == "__main__":
-    sys.exit(not main(int(sys.argv[1]) if sys.argv[1:] else 0))
+    seed = int(sys.argv[1]) if len(sys.argv) > 1 else 0
+    sys.exit(not main(seed))

@@ -20,11 +20,21 @@ def main() -> bool:
                 side = Side(name, "gpu01,gpu02", {})
                 submit(side, TRAINING | {"max_steps": 1})
                 slurm.await_end(side.job_id)
-                asked = ["env", "SLURM_TIME_FORMAT=%s", "squeue", "-h", "--states=all", "-j", side.job_id, "-o", "%S"]
-                seconds[name].append(side.steps()[-1]["at"] - float(slurm(*asked)))
+                start_time = [
+                    "env",
+                    "SLURM_TIME_FORMAT=%s",
+                    "squeue",
+                    "-h",
+                    "--states=all",
+                    "-j",
+                    side.job_id,
+                    "-o",
+                    "%S",
+                ]
+                seconds[name].append(side.steps()[-1]["at"] - float(slurm(*start_time)))
             shutil.rmtree("out")
-    for name, each in seconds.items():
-        print(f"{name}: median {statistics.median(each):.1f} s, from {min(each):.1f} to {max(each):.1f}")
+    for name, times_s in seconds.items():
+        print(f"{name}: median {statistics.median(times_s):.1f} s, from {min(times_s):.1f} to {max(times_s):.1f}")
     ratio = statistics.median(seconds["jobctl"]) / statistics.median(seconds["script"])
     print(f"ratio {ratio:.2f} (target 1); {verdict(ratio <= 1)}")
     return ratio <= 1

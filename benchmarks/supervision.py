@@ -12,7 +12,10 @@ from harness import Sandbox, verdict, workplace
 import jobctl
 
 ROUNDS = 20
-RANKS, WATCHED_S, MOST_CORE, MOST_MB = 512, 60, 0.01, 40
+RANKS = 512
+WATCHED_S = 60
+MOST_CORE = 0.01
+MOST_MB = 40
 BEGIN = "date +%s.%N > ../began"
 FIRST_LINE = "import time; print(time.time(), file=open('../first', 'w'))"
 BY_HAND = f"#!/bin/bash\n#SBATCH --gres=gpu:1 --output=/dev/null\n{BEGIN}\nsrun {sys.executable} first.py\n"
@@ -47,12 +50,19 @@ def first_line(slurm: Sandbox) -> None:
         for name, submit in submitters.items():
             slurm.await_end(submit())
             seconds[name].append(float(Path("../first").read_text()) - float(Path("../began").read_text()))
-    ours_s, theirs_s = map(statistics.median, seconds.values())
+    ours_s = statistics.median(seconds["jobctl"])
+    theirs_s = statistics.median(seconds["script"])
     print(f"first line: jobctl {ours_s:.3f} s, script {theirs_s:.3f} s, {ours_s - theirs_s:.3f} s more")
 
 
 def cpu_s(pid: str) -> float:
     return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+
+
+def peak_memory_mb(pid: str) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    peak_kib = int(status.partition("VmHWM:")[2].split()[0])
+    return peak_kib * 1024 / 1e6
 
 
 def many_ranks() -> bool:
@@ -74,7 +84,7 @@ def many_ranks() -> bool:
         before_s = cpu_s(pid)
         time.sleep(WATCHED_S)
         share = (cpu_s(pid) - before_s) / WATCHED_S
-        peak_mb = int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1.024 / 1000
+        peak_mb = peak_memory_mb(pid)
         assert len(jobctl.show(run.id).attempts[0].ranks) == RANKS
     finally:
         jobctl.cancel(run.id)

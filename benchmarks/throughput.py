@@ -8,8 +8,11 @@ from pathlib import Path
 from harness import Sandbox, workplace
 from recovery import PEER, TRAINING, Side, prepare, submit_by_hand, submit_with_jobctl
 
-ROUNDS, STEPS, WARM_UP = 3, 160, 10
-STEP_S, STEP_WAIT_S = 0.1, 0.06
+ROUNDS = 3
+STEPS = 160
+WARM_UP = 10
+STEP_S = 0.1
+STEP_WAIT_S = 0.06
 
 
 def steps_a_second(slurm: Sandbox, side: Side) -> float:
@@ -35,11 +38,13 @@ def main() -> None:
         submit_with_jobctl(side, training, trainer={"callbacks": "stopwatch.py:Stopwatch"})
         slurm.await_end(side.job_id)
         by_rank = [json.loads(Path(f"spent-{rank}.json").read_text())[WARM_UP:] for rank in range(2)]
-    for name, each in speeds.items():
-        print(f"{name}: median {statistics.median(each):.2f} steps a second, from {min(each):.2f} to {max(each):.2f}")
+    for name, rates in speeds.items():
+        median = statistics.median(rates)
+        print(f"{name}: median {median:.2f} steps a second, from {min(rates):.2f} to {max(rates):.2f}")
     print(f"ratio {statistics.median(speeds['jobctl']) / statistics.median(speeds['script']):.3f}")
     # The ranks meet in the callback, where the first to come also waits for the other's step.
-    last_to_come_s, slowest_s = statistics.fmean(map(min, *by_rank)), max(map(statistics.fmean, by_rank))
+    last_to_come_s = statistics.fmean(min(step_s) for step_s in zip(*by_rank, strict=True))
+    slowest_s = max(statistics.fmean(times_s) for times_s in by_rank)
     print(f"callbacks: {1000 * last_to_come_s:.2f} ms a step, {last_to_come_s / STEP_S:.1%} of 0.1 s")
     print(f"with the wait for the other rank: {1000 * slowest_s:.2f} ms")
 

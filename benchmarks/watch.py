@@ -8,13 +8,15 @@ from pathlib import Path
 from harness import JOBCTL, measure, verdict, workplace
 from usage import add_runs
 
-SIZES, MOST_MB = (10, 1_000), 200
+SIZES = (10, 1_000)
+MOST_MB = 200
 POINTS = 11_000  # the curves of ten million steps
 
 
 def main() -> bool:
     with workplace() as project:
-        home, curves = Path(os.environ["JOBCTL_HOME"]), project / "curves.jsonl"
+        home = Path(os.environ["JOBCTL_HOME"])
+        curves = project / "curves.jsonl"
         events = (
             {"loss": 1 / step, "grad_norm": 0.5, "learning_rate": 1e-5, "step": step} for step in range(1, POINTS)
         )

@@ -4,11 +4,13 @@ import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 from harness import JOBCTL, measure, verdict, workplace
 
 SIZE_BYTES = 10**9
-MOST_S, MOST_MB = 5, 100
+MOST_S = 5
+MOST_MB = 100
 CAUSE = b"[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
 WORDS = ("train", "valid", "test", "warm-up", "replay")
 LINES = {
@@ -19,18 +21,22 @@ LINES = {
 }
 
 
+def write_log(log: Path, line: str, draw: random.Random) -> None:
+    """Writes SIZE_BYTES of such lines, with the cause in the middle."""
+    lines = [line.format(r=n % 8, n=n, x=draw.random(), word=draw.choice(WORDS)) for n in range(50_000)]
+    block = "".join(lines).encode()
+    half = [block] * (SIZE_BYTES // 2 // len(block) + 1)
+    with log.open("wb") as file:
+        file.writelines([*half, CAUSE, *half])
+
+
 def main() -> bool:
-    met, draw = True, random.Random(0)
+    met = True
+    draw = random.Random(0)
     with workplace() as project:
         log = project / "slurm-1.out"
         for name, line in LINES.items():
-            block = "".join(
-                line.format(r=n % 8, n=n, x=draw.random(), word=draw.choice(WORDS)) for n in range(50_000)
-            ).encode()
-            with log.open("wb") as file:
-                for part in (b"", CAUSE):
-                    file.write(part)
-                    file.writelines(block for _ in range(SIZE_BYTES // 2 // len(block) + 1))
+            write_log(log, line, draw)
             cause = json.loads(subprocess.check_output([JOBCTL, "why", log, "--json"]))["cause"]
             ours = measure([JOBCTL, "why", str(log)])
             grep = measure(["sh", "-c", 'grep -cE "Error|Exception|DUE TO|Xid" "$0" | cat', str(log)])

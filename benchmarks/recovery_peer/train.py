@@ -13,7 +13,10 @@ import datasets  # noqa: E402
 import deepspeed  # noqa: E402
 from trl import SFTConfig, SFTTrainer  # noqa: E402
 
-model, data, config, arguments = sys.argv[1], sys.argv[2], sys.argv[3], json.loads(sys.argv[4])
+model = sys.argv[1]
+data = sys.argv[2]
+config = sys.argv[3]
+arguments = json.loads(sys.argv[4])
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.init_distributed("gloo", auto_mpi_discovery=False, timeout=timedelta(seconds=arguments["ddp_timeout"]))
 args = SFTConfig("out", use_cpu=True, bf16=False, deepspeed=config, trust_remote_code=True, **arguments)

@@ -15,9 +15,13 @@ def home():
 
 
 def record(id_, name, kind=None, user=None):
-    path = home() / (f"groups/{id_}/group.json" if kind else f"runs/{id_}/run.json")
+    path = home() / f"runs/{id_}/run.json"
+    fields = {"name": name, "user": user or current_user()}
+    if kind:
+        path = home() / f"groups/{id_}/group.json"
+        fields["kind"] = kind
     path.parent.mkdir(parents=True)
-    path.write_text(json.dumps({"name": name, "user": user or current_user()} | ({"kind": kind} if kind else {})))
+    path.write_text(json.dumps(fields))
 
 
 @pytest.fixture
@@ -48,7 +52,12 @@ def test_among_10000_runs_only_a_new_record_is_opened(monkeypatch):
     record("n1", "run-new")
     shutil.rmtree(home() / "runs/m09999")
     opened = []
-    monkeypatch.setattr(completion, "open", lambda path: opened.append(path) or open(path), raising=False)  # noqa: SIM115
+
+    def noting_open(path):
+        opened.append(path)
+        return open(path)
+
+    monkeypatch.setattr(completion, "open", noting_open, raising=False)
     assert list(completion.complete("run-"))[:2] == ["run-new", "run-9998"]
     assert opened == [str(home() / "runs/n1/run.json")]
 

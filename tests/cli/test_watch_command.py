@@ -72,7 +72,8 @@ def test_a_pipe_gets_a_line_for_each_change_and_ends_with_the_run(project, halfw
         rest = watch.stdout.readlines()
     assert f"{halfway.id}  running  step 10/20" in first
     assert "completed  step 20/20" in rest[-1]
-    assert (len(rest) <= 2, watch.returncode) == (True, 0)
+    assert len(rest) <= 2
+    assert watch.returncode == 0
 
 
 def test_ctrl_c_gives_the_terminal_back_and_leaves_the_last_view(project, halfway, monkeypatch):
@@ -133,7 +134,8 @@ def test_the_screen_fits_the_terminal(stored, count, width, height):
     assert len(lines) < height
     assert max(map(cell_len, lines)) <= width
     assert "12/12" in captured.get()
-    assert count == 1 or re.search(r"my3687rjuwl +long.* completed +12/12 .* 0.0133", captured.get())
+    if count > 1:
+        assert re.search(r"my3687rjuwl +long.* completed +12/12 .* 0.0133", captured.get())
 
 
 def test_a_terminal_without_unicode_gets_no_curve(project, stored, monkeypatch):
@@ -166,7 +168,8 @@ def test_ten_minutes_of_watching_several_runs_ask_slurm_seldom(project, slurm, m
         def sleep(self, duration_s):
             self.now_s += duration_s
 
-    monkeypatch.setattr(wait, "time", clock := Clock())
+    clock = Clock()
+    monkeypatch.setattr(wait, "time", clock)
     frame = next(frame for frame in jobctl.watch() if clock.now_s >= 600)
     assert least <= len(asked.read_text()) <= most
     assert {run.id for run in frame} == {run.id for run in runs}

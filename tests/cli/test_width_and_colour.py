@@ -39,11 +39,15 @@ def printed(project, monkeypatch):
 
     def invoke(command, terminal=False, **variables):
         reading, writing = pty.openpty() if terminal else os.pipe()
-        argv, shown = [sys.executable, "-m", "jobctl", *command.split()], b""
+        argv = [sys.executable, "-m", "jobctl", *command.split()]
+        shown = b""
         with subprocess.Popen(argv, stdout=writing, stderr=writing, env=os.environ | variables):
             os.close(writing)
             with contextlib.suppress(OSError):  # how a terminal says that it has ended
-                while block := os.read(reading, 1 << 16):
+                while True:
+                    block = os.read(reading, 1 << 16)
+                    if not block:
+                        break
                     shown += block
         os.close(reading)
         return shown.decode()

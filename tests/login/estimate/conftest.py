@@ -31,12 +31,15 @@ def estimate(project, models):
         """,
     )
 
-    def of(*overrides, model="llama-2-7b", profile=None):
-        loaded = load("exp.yaml", overrides, profile and str(project.write("site.yaml", profile)))
+    def estimate_json(*overrides, model="llama-2-7b", profile=None):
+        cluster = None
+        if profile:
+            cluster = str(project.write("site.yaml", profile))
+        loaded = load("exp.yaml", overrides, cluster)
         spec = build(loaded, Surroundings("python", "runtime", ".", 0, Code(".", None, []), None))
         loaded.findings.raise_if_any()
         config = models[model] if isinstance(model, str) else model
-        found = run.of(loaded, spec, config, project.home, Hub(os.environ)).to_json()
-        return json.loads(json.dumps(found, allow_nan=False))
+        fields = run.of(loaded, spec, config, project.home, Hub(os.environ)).to_json()
+        return json.loads(json.dumps(fields, allow_nan=False))
 
-    return of
+    return estimate_json

@@ -33,7 +33,9 @@ def usual_config(name, **changes):
 def small_config(name, **changes):
     """Without dropout, whose masks a CPU keeps in another form than a GPU."""
     usual = usual_config(name)
-    small = {key: size for keys, size in _SIZES.items() for key in keys if key in usual}
+    small = {}
+    for keys, size in _SIZES.items():
+        small |= {key: size for key in keys if key in usual}
     small |= {key: 0.0 for key in usual if "drop" in key}
     small |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0)
     if name == "falcon":
@@ -50,17 +52,26 @@ def ours(config):
 
 
 def build(config, lora=None, **options):
-    made = transformers.AutoConfig.for_model(**config)
-    kind = "SequenceClassification" if is_classifier(config) else "Seq2SeqLM" if made.is_encoder_decoder else "CausalLM"
-    model = getattr(transformers, f"AutoModelFor{kind}").from_config(made, **options)
-    task = {"SequenceClassification": "SEQ_CLS", "Seq2SeqLM": "SEQ_2_SEQ_LM", "CausalLM": "CAUSAL_LM"}[kind]
-    return peft.get_peft_model(model, peft.LoraConfig(task_type=task, **lora)) if lora else model
+    auto_config = transformers.AutoConfig.for_model(**config)
+    if is_classifier(config):
+        model_class = transformers.AutoModelForSequenceClassification
+        peft_task = "SEQ_CLS"
+    elif auto_config.is_encoder_decoder:
+        model_class = transformers.AutoModelForSeq2SeqLM
+        peft_task = "SEQ_2_SEQ_LM"
+    else:
+        model_class = transformers.AutoModelForCausalLM
+        peft_task = "CAUSAL_LM"
+    model = model_class.from_config(auto_config, **options)
+    if not lora:
+        return model
+    return peft.get_peft_model(model, peft.LoraConfig(task_type=peft_task, **lora))
 
 
 def count_parameters(config, lora=None):
-    """Those that are trained."""
+    """The number of parameters that are trained."""
     with torch.device("meta"):
-        return sum(each.numel() for each in build(config, lora).parameters() if each.requires_grad)
+        return sum(weight.numel() for weight in build(config, lora).parameters() if weight.requires_grad)
 
 
 class Case:
@@ -88,11 +99,13 @@ class Case:
         ).train()
         if checkpointing:
             self.model.gradient_checkpointing_enable()
-        ids, mask = torch.randint(1, shape.vocabulary, (rows, length)), torch.ones(rows, length, dtype=torch.long)
+        ids = torch.randint(1, shape.vocabulary, (rows, length))
+        mask = torch.ones(rows, length, dtype=torch.long)
         mask[0, -3:] = 0
         labels = ids[:, 0] % 2 if shape.labels else ids[:, : int(self.batch.length)].contiguous()
         self.inputs = {"input_ids": ids, "attention_mask": mask, "labels": labels}
-        self.inputs |= {} if shape.labels else {"use_cache": False}
+        if not shape.labels:
+            self.inputs["use_cache"] = False
 
     def loss(self):
         with torch.autocast("cpu", torch.bfloat16, enabled=self.training.half):
@@ -100,11 +113,12 @@ class Case:
 
     def kept_bytes(self):
         """(ours, torch's): what the forward pass saves for the backward pass, weights apart."""
-        own = {each.untyped_storage().data_ptr() for each in self.model.parameters()}
+        weights = {weight.untyped_storage().data_ptr() for weight in self.model.parameters()}
         saved = {}
 
         def pack(tensor):
-            if (storage := tensor.untyped_storage()).data_ptr() not in own:
+            storage = tensor.untyped_storage()
+            if storage.data_ptr() not in weights:
                 saved[storage.data_ptr()] = storage
             return tensor
 
@@ -121,7 +135,7 @@ class Case:
 
     def peak_bytes(self, accumulation=2):
         """(ours, torch's): the most in live tensors, over two steps of AdamW."""
-        trained = [each for each in self.model.parameters() if each.requires_grad]
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         with _softmax_as_on_gpus(), _QuickProducts(), _LiveTensors(self.model.parameters()) as live:
             optimizer = torch.optim.AdamW(trained, fused=True)
             for _ in range(2):
@@ -129,9 +143,8 @@ class Case:
                     self.loss().backward()
                 optimizer.step()
                 optimizer.zero_grad()
-        return memory.on_gpu(
-            self.training._replace(accumulation=accumulation), self.batch
-        ).tensors_gib * 2**30, live.peak
+        estimated = memory.on_gpu(self.training._replace(accumulation=accumulation), self.batch)
+        return estimated.tensors_gib * 2**30, live.peak
 
 
 def _softmax_as_on_gpus():
@@ -144,7 +157,7 @@ class _QuickProducts(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm"):
-            wide = [each.float() if getattr(each, "dtype", None) == torch.bfloat16 else each for each in args]
+            wide = [arg.float() if getattr(arg, "dtype", None) == torch.bfloat16 else arg for arg in args]
             return function(*wide, **(kwargs or {})).to(args[0].dtype)
         return function(*args, **(kwargs or {}))
 
@@ -152,7 +165,9 @@ class _QuickProducts(TorchDispatchMode):
 class _LiveTensors(TorchDispatchMode):
     def __init__(self, existing):
         super().__init__()
-        self.sizes, self.now, self.peak = {}, 0, 0
+        self.sizes = {}
+        self.now = 0
+        self.peak = 0
         for tensor in existing:
             self._add(tensor)
 
@@ -164,7 +179,8 @@ class _LiveTensors(TorchDispatchMode):
         return result
 
     def _add(self, tensor):
-        if id(storage := tensor.untyped_storage()) not in self.sizes:
+        storage = tensor.untyped_storage()
+        if id(storage) not in self.sizes:
             self.sizes[id(storage)] = storage.nbytes()
             self.now += storage.nbytes()
             self.peak = max(self.peak, self.now)

@@ -15,9 +15,11 @@ def folders(project, models):
 
 def test_table_sets_numbers_of_gpus_against_memory_time_and_hours(project, folders):
     options = ("estimate", "llama-2-70b", "--tokens", "1B", "--gpus", "8,32,64")
-    text, rows = project.cli(*options).stdout, project.json(*options)["rows"]
+    text = project.cli(*options).stdout
+    rows = project.json(*options)["rows"]
     assert [(row["gpus"], row["nodes"], row["fits"]) for row in rows] == [(8, 1, False), (32, 4, True), (64, 8, True)]
-    assert rows[0]["gpu_hours"] is None and "does not fit" in text
+    assert rows[0]["gpu_hours"] is None
+    assert "does not fit" in text
     assert rows[2]["wall_time_s"]["expected"] < rows[1]["wall_time_s"]["expected"]
     assert f"{rows[1]['gpu_hours']['expected']:,.0f} (" in text
     assert max(map(len, text.splitlines())) <= 80
@@ -49,8 +51,8 @@ def test_qlora_fits_where_lora_needs_the_host(folders):
 def test_model_is_fetched_from_the_hub_and_the_gpu_taken_from_the_profile(project, models, hub):
     project.write("site.yaml", "resources: {gpu_type: big, gpus_per_node: 4}\ngpu_types: {big: {like: h200}}")
     hub.add("org/t5", {"config.json": json.dumps(models["flan-t5-xxl"])})
-    found = jobctl.estimate_model("org/t5", cluster="site.yaml")
-    assert (found["gpu"], found["target_length"], found["rows"][3]["nodes"]) == ("h200", 128, 2)
+    result = jobctl.estimate_model("org/t5", cluster="site.yaml")
+    assert (result["gpu"], result["target_length"], result["rows"][3]["nodes"]) == ("h200", 128, 2)
 
 
 @pytest.mark.parametrize(
@@ -77,4 +79,5 @@ def test_bad_question_is_refused_with_a_remedy(folders, model, options, message)
 def test_estimating_loads_nothing_of_the_training_stack(folders):
     code = "import jobctl, sys; jobctl.estimate_model('qwen-7b'); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "jobctl.login.estimate.run" in loaded and not {"torch", "numpy", "transformers", "pyarrow"} & set(loaded)
+    assert "jobctl.login.estimate.run" in loaded
+    assert not {"torch", "numpy", "transformers", "pyarrow"} & set(loaded)

@@ -17,7 +17,8 @@ def finish(project):
     ids = (f"run{number:05}" for number in itertools.count())
 
     def record(estimate, slower=1.0, state="completed", cause=None, **usage):
-        run = Run(project.home / "runs" / (name := next(ids)), Identity(FORMAT_VERSION, name, "exp", "me", 0))
+        name = next(ids)
+        run = Run(project.home / "runs" / name, Identity(FORMAT_VERSION, name, "exp", "me", 0))
         files.write_json(run.launch_dir(1) / "estimate.json", estimate)
         attempts.write(run, attempts.Attempt(1, 1, "train-1", 0, "1", ["node"], 8, 0, None))
         step_s = slower * (estimate["basis"]["step_s"] if estimate else 1)
@@ -57,9 +58,10 @@ def test_finished_run_tells_what_an_unnamed_gpu_is(estimate, finish):
     unnamed = (ZERO3, "resources.gpu_type=null")
     first = estimate(*unnamed)
     finish(first, gpu_name="NVIDIA L40S", gpu_memory_gib=44.4, peak_reserved_gib=first["gpu_memory_gib"] + 2)
-    found = estimate(*unnamed)
-    assert (first["gpu_hours"], found["gpu"], found["fits"]) == (None, "NVIDIA L40S", True)
-    assert found["gpu_hours"] and found["gpu_memory_gib"] > first["gpu_memory_gib"] + 2
+    result = estimate(*unnamed)
+    assert (first["gpu_hours"], result["gpu"], result["fits"]) == (None, "NVIDIA L40S", True)
+    assert result["gpu_hours"]
+    assert result["gpu_memory_gib"] > first["gpu_memory_gib"] + 2
 
 
 def test_high_peak_alone_does_not_make_a_run_not_fit(estimate, finish):
@@ -69,10 +71,11 @@ def test_high_peak_alone_does_not_make_a_run_not_fit(estimate, finish):
 
 def test_what_ran_out_of_memory_is_not_said_to_fit_again(estimate, finish):
     large = (ZERO3, "training.per_device_train_batch_size=32")
-    finish(first := estimate(*large), state="failed", cause="gpu_oom")
-    found = estimate(*large)
-    assert (first["fits"], found["fits"]) == (True, False)
-    assert estimate(*large, *found["remedy"]["overrides"])["fits"]
+    first = estimate(*large)
+    finish(first, state="failed", cause="gpu_oom")
+    result = estimate(*large)
+    assert (first["fits"], result["fits"]) == (True, False)
+    assert estimate(*large, *result["remedy"]["overrides"])["fits"]
 
 
 def test_only_the_newest_runs_are_read_and_the_cache_remembers_them(estimate, finish, project):
@@ -99,6 +102,7 @@ def test_real_run_has_the_estimated_steps_and_checkpoint_and_corrects_the_next(p
     assert first["checkpoint_gib"] * 2**30 == pytest.approx(tensors, rel=0.1)
     assert (first["steps"], first["wall_time_s"]) == (details.max_steps, None)
     second = project.plan(method).estimate
-    assert second["corrected_from_runs"] == 1 and second["wall_time_s"]
+    assert second["corrected_from_runs"] == 1
+    assert second["wall_time_s"]
     shown = estimates.beside(second, jobctl.show(details.id))
     assert ["steps", str(first["steps"]), str(details.max_steps)] in [line.split() for line in shown]

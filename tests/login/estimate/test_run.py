@@ -13,8 +13,8 @@ GIB = 2**30
 LLAMA_2_7B = 6_738_415_616
 
 
-def states(found):
-    return [round(found["gpu_memory_parts_gib"][part] * GIB / LLAMA_2_7B, 1) for part in ("weights", "optimizer")]
+def bytes_per_weight(result):
+    return [round(result["gpu_memory_parts_gib"][part] * GIB / LLAMA_2_7B, 1) for part in ("weights", "optimizer")]
 
 
 def test_published_runs_meet_their_targets():
@@ -27,10 +27,10 @@ def test_published_runs_meet_their_targets():
     [("none", 4, 8, 12), ("zero1", 2, 1.5, 16), ("zero2_offload", 2, 0, 16), ("zero3", 0.3, 1.5, 14)],
 )
 def test_bytes_for_each_weight_follow_the_sharding(estimate, preset, weights, optimizer, saved):
-    found = estimate(f"deepspeed={preset}")
-    assert states(found) == [weights, optimizer]
-    assert found["checkpoint_gib"] * GIB == pytest.approx(saved * LLAMA_2_7B)
-    assert found["gpu_memory_gib"] == pytest.approx(sum(found["gpu_memory_parts_gib"].values()))
+    result = estimate(f"deepspeed={preset}")
+    assert bytes_per_weight(result) == [weights, optimizer]
+    assert result["checkpoint_gib"] * GIB == pytest.approx(saved * LLAMA_2_7B)
+    assert result["gpu_memory_gib"] == pytest.approx(sum(result["gpu_memory_parts_gib"].values()))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,9 @@ def test_bytes_for_each_weight_follow_the_sharding(estimate, preset, weights, op
     ],
 )
 def test_each_way_to_save_memory_saves_some(estimate, change):
-    plain = ["deepspeed=zero2", *(["training.gradient_checkpointing=false"] * ("checkpointing" not in change))]
+    plain = ["deepspeed=zero2"]
+    if "checkpointing" not in change:
+        plain.append("training.gradient_checkpointing=false")
     before = estimate("deepspeed=zero2", "training.gradient_checkpointing=false")
     assert estimate(*plain, change)["gpu_memory_gib"] < before["gpu_memory_gib"] - 0.01
 
@@ -56,15 +58,16 @@ def test_offload_moves_memory_to_the_host_and_costs_time(estimate):
     plain, offloaded = (estimate(f"deepspeed={name}", "resources.memory=100G") for name in ("zero3", "zero3_offload"))
     assert offloaded["host_memory_gib"] > 18 * LLAMA_2_7B / GIB > plain["host_memory_gib"]
     assert offloaded["step_s"] > 2 * plain["step_s"]
-    assert "resources.memory" in offloaded["warnings"][0] and not plain["warnings"]
+    assert "resources.memory" in offloaded["warnings"][0]
+    assert not plain["warnings"]
 
 
 def test_dpo_holds_a_reference_unless_the_model_can_be_its_own(estimate, project):
     project.write("pairs.jsonl", '{"prompt": "a", "chosen": "b", "rejected": "c"}\n')
 
     def reference(*overrides):
-        found = estimate("task=dpo", "data.train=pairs.jsonl", "deepspeed=zero2", *overrides)
-        return found["gpu_memory_parts_gib"]["reference"] * GIB
+        result = estimate("task=dpo", "data.train=pairs.jsonl", "deepspeed=zero2", *overrides)
+        return result["gpu_memory_parts_gib"]["reference"] * GIB
 
     assert reference() == pytest.approx(2 * LLAMA_2_7B)
     assert reference("deepspeed=zero3") == pytest.approx(2 * LLAMA_2_7B / 8)
@@ -80,7 +83,8 @@ def test_experts_all_take_memory_but_only_the_chosen_take_time(estimate):
 def test_grpo_counts_its_generations(estimate, project):
     project.write("prompts.jsonl", '{"prompt": "Why?"}\n' * 100)
     grpo = ("task=grpo", "data.train=prompts.jsonl", "rewards=[think_format]", "model.lora.r=8")
-    plain, longer = estimate(*grpo), estimate(*grpo, "training.max_completion_length=2048")
+    plain = estimate(*grpo)
+    longer = estimate(*grpo, "training.max_completion_length=2048")
     with_vllm = estimate(*grpo, "training.use_vllm=true")
     assert plain["steps"] == 100 * 8 // 32
     assert longer["step_s"] > 3 * plain["step_s"] > 3 * with_vllm["step_s"]
@@ -107,8 +111,8 @@ def test_steps_follow_the_data_and_the_batch(estimate, overrides, steps):
 
 def test_disk_counts_the_checkpoints_that_are_kept(estimate):
     def kept(*overrides):
-        found = estimate("training.max_steps=100", "training.save_steps=10", "recovery.save_every=off", *overrides)
-        return found["disk_gib"] / found["checkpoint_gib"]
+        result = estimate("training.max_steps=100", "training.save_steps=10", "recovery.save_every=off", *overrides)
+        return result["disk_gib"] / result["checkpoint_gib"]
 
     assert kept() == pytest.approx(10)
     assert kept("training.save_total_limit=2") == pytest.approx(3)
@@ -132,7 +136,8 @@ def test_slow_network_slows_only_runs_on_several_nodes(estimate):
         shape = ("deepspeed=zero3", f"resources.gpus_per_node={per_node}")
         return estimate(*shape, profile="network_gbit: 10")["step_s"] / estimate(*shape)["step_s"]
 
-    assert slowdown(8) == 1 < 5 < slowdown(4)
+    assert slowdown(8) == 1
+    assert slowdown(4) > 5
 
 
 @pytest.mark.parametrize(
@@ -161,19 +166,21 @@ def test_a100_of_unknown_size_gets_a_verdict_only_where_both_sizes_agree(estimat
 
 
 def test_unknown_gpu_has_memory_but_no_verdict_or_time_until_the_profile_describes_it(estimate):
-    found = estimate("resources.gpu_type=l40s", "deepspeed=zero3")
-    assert found["gpu_memory_gib"] == estimate("deepspeed=zero3")["gpu_memory_gib"]
-    assert [found[key] for key in ("fits", "wall_time_s", "gpu_hours", "remedy")] == [None] * 4
+    result = estimate("resources.gpu_type=l40s", "deepspeed=zero3")
+    assert result["gpu_memory_gib"] == estimate("deepspeed=zero3")["gpu_memory_gib"]
+    assert [result[key] for key in ("fits", "wall_time_s", "gpu_hours", "remedy")] == [None] * 4
     sized = estimate("resources.gpu_type=l40s", "deepspeed=zero3", profile="gpu_types: {l40s: {memory_gib: 44}}")
-    assert sized["fits"] and sized["gpu_hours"] is None
+    assert sized["fits"]
+    assert sized["gpu_hours"] is None
     whole = estimate("resources.gpu_type=l40s", profile="gpu_types: {l40s: {memory_gib: 44, tflops: 362}}")
-    assert whole["fits"] is False and whole["gpu_hours"]
+    assert whole["fits"] is False
+    assert whole["gpu_hours"]
 
 
 def test_data_of_unknown_size_leaves_steps_and_hours_open(estimate):
-    found = estimate("data.train=org/data")
-    assert [found[key] for key in ("steps", "disk_gib", "gpu_hours")] == [None] * 3
-    assert found["gpu_memory_gib"] == estimate()["gpu_memory_gib"]
+    result = estimate("data.train=org/data")
+    assert [result[key] for key in ("steps", "disk_gib", "gpu_hours")] == [None] * 3
+    assert result["gpu_memory_gib"] == estimate()["gpu_memory_gib"]
     assert estimate("data.train=org/data", "training.max_steps=10", "training.packing=true")["gpu_hours"]
 
 
@@ -213,9 +220,9 @@ def test_remedy_fits_when_it_is_applied_and_keeps_the_batch(estimate, overrides,
 
 
 def test_run_that_nothing_makes_fit_says_so(estimate):
-    found = estimate("task=pretrain", "training.max_length=1000000", "training.max_steps=1")
-    assert (found["fits"], found["remedy"]) == (False, None)
-    assert "lower training.max_length" in " ".join(" ".join(estimates.lines(found)).split())
+    result = estimate("task=pretrain", "training.max_length=1000000", "training.max_steps=1")
+    assert (result["fits"], result["remedy"]) == (False, None)
+    assert "lower training.max_length" in " ".join(" ".join(estimates.lines(result)).split())
 
 
 @pytest.mark.parametrize(

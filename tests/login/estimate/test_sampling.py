@@ -11,8 +11,8 @@ from jobctl.login.estimate.sampling import bytes_per_token
 COUNT = 8000  # which makes files too large to be read whole
 
 
-def rows_and_tokens(found):
-    rows, tokens = re.search(r"([\d,]+) rows of about ([\d,]+) tokens", " ".join(found["assumptions"])).groups()
+def rows_and_tokens(result):
+    rows, tokens = re.search(r"([\d,]+) rows of about ([\d,]+) tokens", " ".join(result["assumptions"])).groups()
     return int(rows.replace(",", "")), int(tokens.replace(",", ""))
 
 
@@ -22,13 +22,16 @@ def write(path, rows):
 
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
         return
-    with (gzip.open if path.suffix == ".gz" else open)(path, "wt") as file:
+    open_file = gzip.open if path.suffix == ".gz" else open
+    with open_file(path, "wt") as file:
         if path.suffix == ".csv":
             csv.writer(file).writerows([["text"], *([row["text"]] for row in rows)])
         elif path.suffix == ".json":
             json.dump(rows, file, indent=1)
+        elif path.suffix == ".txt":
+            file.writelines(row["text"] + "\n" for row in rows)
         else:
-            file.writelines((row["text"] if path.suffix == ".txt" else json.dumps(row)) + "\n" for row in rows)
+            file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +42,9 @@ def rows():
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.json", "a.csv", "a.txt", "a.parquet", "sorted.jsonl"])
 def test_large_file_is_judged_by_a_sample(estimate, project, rows, name):
-    write(project.dir / name, sorted(rows, key=lambda row: len(row["text"])) if "sorted" in name else rows)
+    if "sorted" in name:
+        rows = sorted(rows, key=lambda row: len(row["text"]))
+    write(project.dir / name, rows)
     tokens = sum(len(row["text"]) for row in rows) / COUNT / bytes_per_token(32000)
     assert rows_and_tokens(estimate(f"data.train={name}")) == pytest.approx((COUNT, tokens), rel=0.15)
 
@@ -91,8 +96,8 @@ license: mit
 ---
 """
     hub.add("org/data", {"README.md": card})
-    found = estimate("data.train={name: org/data, config: large}")
-    assert found["steps"] == 2000
-    assert rows_and_tokens(found)[1] == pytest.approx(1000 / bytes_per_token(32000), rel=0.05)
+    result = estimate("data.train={name: org/data, config: large}")
+    assert result["steps"] == 2000
+    assert rows_and_tokens(result)[1] == pytest.approx(1000 / bytes_per_token(32000), rel=0.05)
     assert estimate("data.train={name: org/data, config: large, split: 'train[:10%]'}")["steps"] == 200
     assert estimate("data.train=org/data")["steps"] is None

@@ -94,9 +94,16 @@ def fates(result):
 
 
 def leaves(value, path=()):
-    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    found = [leaf for key, child in children for leaf in leaves(child, (*path, str(key)))]
-    return found or [".".join(path)]
+    """The dotted key of each plain value, and of each empty mapping or list."""
+    children = []
+    if isinstance(value, dict):
+        children = value.items()
+    elif isinstance(value, list):
+        children = enumerate(value)
+    keys = []
+    for key, child in children:
+        keys += leaves(child, (*path, str(key)))
+    return keys or [".".join(path)]
 
 
 @pytest.mark.parametrize(
@@ -110,10 +117,12 @@ def test_every_key_is_accounted_for_once_and_the_result_passes_plan(imported, pr
         keys = [outcome.key for outcome in result.keys if outcome.where.startswith(file)]
         for leaf in leaves(yaml.safe_load(text)):
             assert sum(f"{leaf}.".startswith(f"{key}.") for key in keys) == 1, leaf
-    written, report = leaves(yaml.safe_load(result.text)), "\n".join(result.report())
+    written = leaves(yaml.safe_load(result.text))
+    report = "\n".join(result.report())
     for outcome in result.keys:
         if outcome.fate != "carried":
-            assert outcome.key in report and outcome.reason in report
+            assert outcome.key in report
+            assert outcome.reason in report
         if outcome.fate == "lost":
             assert outcome.key in result.text.partition("\nname:")[0]
         if outcome.to:
@@ -165,7 +174,7 @@ def test_the_handbooks_weight_is_the_share_kept(imported):
 
 def test_trls_fraction_is_a_share_of_the_mix(imported):
     result = imported(TRL + "datasets: [{path: org/a, fraction: 0.75}, {path: org/b, fraction: 0.25}]")
-    assert [(each["name"], each["weight"]) for each in result.experiment["data"]["train"]] == [
+    assert [(source["name"], source["weight"]) for source in result.experiment["data"]["train"]] == [
         ("org/a", 0.75),
         ("org/b", 0.25),
     ]
@@ -174,7 +183,8 @@ def test_trls_fraction_is_a_share_of_the_mix(imported):
 
 def test_the_older_handbooks_mixer_thins_only_training_splits_and_brings_its_defaults(imported):
     experiment = imported(OLD_HANDBOOK).experiment
-    assert [(each["split"], each.get("fraction")) for key in ("train", "eval") for each in experiment["data"][key]] == [
+    sources = experiment["data"]["train"] + experiment["data"]["eval"]
+    assert [(source["split"], source.get("fraction")) for source in sources] == [
         ("train_prefs", 0.5),
         ("train_prefs", None),
         ("test_prefs", None),
@@ -204,7 +214,8 @@ def test_a_recipe_without_telling_keys_belongs_to_the_checkout_that_it_lies_in(p
 
 def test_open_r1s_sft_does_not_train_on_its_system_prompt(imported):
     result = imported(TRL + "system_prompt: Be brief.")
-    assert "system_prompt" not in result.experiment["data"] and fates(result)["system_prompt"] == "unneeded"
+    assert "system_prompt" not in result.experiment["data"]
+    assert fates(result)["system_prompt"] == "unneeded"
 
 
 @pytest.mark.parametrize(
@@ -265,19 +276,24 @@ def test_what_cannot_be_carried_is_listed_with_its_line_and_reason(imported, pro
     imported(TRL + "learning_rte: 1\nresume_from_checkpoint: out\nuse_liger_kernel: false\nhub_model_id: me/it")
     listed = project.cli("import", "recipe.yaml").stderr.partition("Not carried over:\n")[2]
     assert "recipe.yaml:3: learning_rte: SFTConfig has no such argument; did you mean learning_rate?" in listed
-    assert "recipe.yaml:4: resume_from_checkpoint" in listed and "jobctl resume" in listed
+    assert "recipe.yaml:4: resume_from_checkpoint" in listed
+    assert "jobctl resume" in listed
     assert "hub_model_id" not in listed
 
 
-@pytest.mark.parametrize("installed", [True, False])
-def test_a_speed_up_is_kept_where_its_package_is_installed(imported, monkeypatch, installed):
+@pytest.mark.parametrize(
+    ("installed", "expected", "fate"),
+    [(True, ("flash_attention_2", True, "colocate"), "carried"), (False, (None, None, None), "lost")],
+)
+def test_a_speed_up_is_kept_where_its_package_is_installed(imported, monkeypatch, installed, expected, fate):
     monkeypatch.setattr(JobPython, "has", lambda *_: installed)
     lines = "    attn_implementation: flash_attention_2\n    use_liger_kernel: true\n    use_vllm: true"
     result = imported(OPEN_R1 + lines)
-    training, model = result.experiment["training"], result.experiment["model"]
+    training = result.experiment["training"]
+    model = result.experiment["model"]
     kept = model.get("attn_implementation"), training.get("use_liger_kernel"), training.get("vllm_mode")
-    assert kept == (("flash_attention_2", True, "colocate") if installed else (None, None, None))
-    assert fates(result)["use_liger_kernel"] == ("carried" if installed else "lost")
+    assert kept == expected
+    assert fates(result)["use_liger_kernel"] == fate
 
 
 def test_a_deepspeed_file_brings_its_batch_precision_and_schedule(imported, project):
@@ -299,7 +315,8 @@ def test_an_offload_that_no_preset_has_is_kept(imported, project):
     section = "{zero_stage: 3, offload_optimizer_device: nvme, offload_optimizer_nvme_path: /nvme}"
     imported(TRL, accelerate=f"distributed_type: DEEPSPEED\ndeepspeed_config: {section}")
     zero = project.plan(check=False).deepspeed["zero_optimization"]
-    assert zero["offload_optimizer"] == {"device": "nvme", "nvme_path": "/nvme"} and "offload_param" not in zero
+    assert zero["offload_optimizer"] == {"device": "nvme", "nvme_path": "/nvme"}
+    assert "offload_param" not in zero
 
 
 @pytest.mark.parametrize(
@@ -315,7 +332,8 @@ def test_a_folders_splits_are_the_files_that_datasets_takes(imported, project, n
     for name in names.split():
         project.write(f"rows/{name}", '{"text": "a"}')
     imported("model_name_or_path: org/model\ndataset_name: rows\neval_strategy: epoch")
-    inputs, folder = load("exp.yaml").inputs, str(project.dir / "rows")
+    inputs = load("exp.yaml").inputs
+    folder = str(project.dir / "rows")
     for split, sources in (("train", inputs.train_data), ("test", inputs.eval_data[""])):
         theirs = set()
         for pattern in get_data_patterns(folder)[split]:
@@ -366,7 +384,8 @@ def test_a_secrets_value_is_not_copied(imported):
 def test_a_mistake_is_refused_at_its_line_and_nothing_is_written(imported, project, recipe, accelerate, message):
     with pytest.raises(jobctl.InputError) as caught:
         imported(recipe, accelerate=accelerate)
-    assert re.search(message, str(caught.value)) and not (project.dir / "exp.yaml").exists()
+    assert re.search(message, str(caught.value))
+    assert not (project.dir / "exp.yaml").exists()
 
 
 KEYS = sorted({key for recipe in (HANDBOOK, OLD_HANDBOOK, OPEN_R1) for key in yaml.safe_load(recipe)})
@@ -399,6 +418,7 @@ def test_the_command_replaces_no_file_unless_told(project):
     assert "the recipe itself" in project.cli("import", "recipe.yaml", "-o", "recipe.yaml", "--force", code=2).stderr
     assert mine.read_text() == "mine"
     result = project.json("import", "recipe.yaml", "seed=5", "-o", mine, "--force")
-    assert result["file"] == str(mine) and result["experiment"] == yaml.safe_load(mine.read_text())
+    assert result["file"] == str(mine)
+    assert result["experiment"] == yaml.safe_load(mine.read_text())
     assert result["experiment"]["data"]["train"] == "../data/train.jsonl"
     assert result["experiment"]["training"]["seed"] == 5

@@ -27,7 +27,10 @@ def printed(**options):
 
 def collapsed(*blocks):
     lines = collapsing.Lines()
-    return [line for block in blocks for line in lines.feed(block)] + lines.finish()
+    ended = []
+    for block in blocks:
+        ended += lines.feed(block)
+    return ended + lines.finish()
 
 
 @pytest.mark.parametrize(
@@ -66,8 +69,14 @@ def test_the_tail_of_an_endless_bar_reads_only_the_end_and_says_so(logs, monkeyp
         log.write(b"first\n")
         log.seek(1 << 30)
         log.write(b"\r 98%" * 50_000 + b"\r 99%\nlast\n")
-    sizes, pread = [], os.pread
-    monkeypatch.setattr(os, "pread", lambda fd, size, offset: sizes.append(size) or pread(fd, size, offset))
+    sizes = []
+    pread = os.pread
+
+    def counting_pread(fd, size, offset):
+        sizes.append(size)
+        return pread(fd, size, offset)
+
+    monkeypatch.setattr(os, "pread", counting_pread)
     assert printed(lines=50) == " 99%\nlast\n"
     assert 0 < sum(sizes) < 3 << 20
     assert "earlier lines lie behind a long progress bar" in next(jobctl.logs(lines=50)).text
@@ -89,14 +98,14 @@ def test_all_ranks_shows_a_repeated_line_once(project, logs):
 
 
 @given(st.lists(st.lists(st.sampled_from("abcd"), max_size=8), min_size=1, max_size=5))
-def test_merging_keeps_every_ranks_lines_in_their_order(said):
-    found = [[] for _ in said]
-    for line in collapsing.across_ranks(dict(enumerate(said))):
+def test_merging_keeps_every_ranks_lines_in_their_order(lines_by_rank):
+    unmerged = [[] for _ in lines_by_rank]
+    for line in collapsing.across_ranks(dict(enumerate(lines_by_rank))):
         label, text = line.split()
         for part in label.strip("[]").split(","):
             for rank in range(int(part[0]), int(part[-1]) + 1):
-                found[rank].append(text)
-    assert found == said
+                unmerged[rank].append(text)
+    assert unmerged == lines_by_rank
 
 
 def test_following_hands_over_a_bar_while_it_is_drawn_and_prints_it_once(project):
@@ -118,4 +127,4 @@ def test_following_hands_over_a_bar_while_it_is_drawn_and_prints_it_once(project
             project.write("seen", "")
 
     assert printed(follow=True, on_unfinished=see) == "start\n 100%\n"
-    assert next(filter(None, unfinished)) == "1%"
+    assert next(line for line in unfinished if line) == "1%"

@@ -38,7 +38,7 @@ def test_a_restart_leaves_one_curve_without_the_steps_that_were_redone(project):
         """
     )
     run = project.finish(project.submit(local=True))
-    assert [each["step"] for each in curves.read(Path(run.dir, "attempts/1", curves.CURVES))] == [1, 3, 4, 5, 6, 7, 8]
+    assert [event["step"] for event in curves.read(Path(run.dir, "attempts/1", curves.CURVES))] == [1, 3, 4, 5, 6, 7, 8]
     assert next(jobctl.watch(run.id))[0].loss_curve == [(1, 101), (3, 103), (4, 104), (5, 205), (6, 206)]
 
 
@@ -60,15 +60,15 @@ def test_a_long_run_stores_means_and_keeps_its_last_step(tmp_path):
     recorder.close_window()
     recorder.flush()
     events = list(curves.read(tmp_path / curves.CURVES))
-    assert [each["step"] for each in events[:1000]] == list(range(1, 1001))
+    assert [event["step"] for event in events[:1000]] == list(range(1, 1001))
     assert len(events) < 8000
     assert events[-1]["step"] == 300_001
     assert events[-2]["loss"] == pytest.approx(0.5, abs=0.01)
 
 
 def test_a_run_of_format_1_has_its_curves_from_its_log(stored):
-    found = curves_of(stored)
-    assert (found["loss"], found["grad_norm"]) == ([(10, 4.765), (12, 3.905)], [(10, 2.711), (12, 2.685)])
+    by_name = curves_of(stored)
+    assert (by_name["loss"], by_name["grad_norm"]) == ([(10, 4.765), (12, 3.905)], [(10, 2.711), (12, 2.685)])
 
 
 def test_a_huge_log_is_sampled_from_end_to_end(stored):
@@ -80,7 +80,9 @@ def test_a_huge_log_is_sampled_from_end_to_end(stored):
 
 
 def test_torn_lines_are_passed_over_and_growth_is_seen(stored):
-    path, history, known = stored / "attempts/1" / curves.CURVES, Losses(10), facts.read(Run.open(stored))
+    path = stored / "attempts/1" / curves.CURVES
+    history = Losses(10)
+    known = facts.read(Run.open(stored))
     path.write_text('{"loss": 3, "step": 1}\n{"loss": 2, "st')
     assert history.curve(known) == [(1, 3)]
     path.write_text(path.read_text() + "".join(json.dumps({"loss": 1, "step": step}) + "\n" for step in (3, 4)))

@@ -44,7 +44,9 @@ def report(browser, project):
     with browser.new_context(offline=True) as context:
 
         def open_page(run=None):
-            page, requests, complaints = context.new_page(), [], []
+            page = context.new_page()
+            requests = []
+            complaints = []
             page.on("request", lambda request: requests.append(request.url))
             page.on("console", lambda message: complaints.append(message.text))
             address = project.write("page.html", jobctl.html_report(run).html).as_uri()

@@ -16,15 +16,16 @@ PROGRAM = """
 """
 
 
-def listed(changes):
-    return {each.name: (each.a, each.b) for each in changes}
+def by_name(changes):
+    return {change.name: (change.a, change.b) for change in changes}
 
 
 def test_each_kind_of_difference_is_found_and_the_patch_applies(project, tmp_path):
     project.write("rows.txt", "one")
     project.write("old.py", "gone = True")
     project.script(PROGRAM, "args: {rate: 1, out: '${run.dir}'}\ndata: {train: rows.txt}\nbackend: local")
-    a, twin = project.finish(project.submit()), project.finish(project.submit())
+    a = project.finish(project.submit())
+    twin = project.finish(project.submit())
     same = diff(a.id, twin.id)
     assert (same.settings, same.code, same.packages, same.data, same.same_weights) == ([], [], [], [], True)
 
@@ -34,16 +35,17 @@ def test_each_kind_of_difference_is_found_and_the_patch_applies(project, tmp_pat
     project.write("rows.txt", "two")
     b = project.finish(project.submit("args.rate=2"))
     Path(b.dir, "attempts/1/packages.json").write_text(json.dumps(a.packages | {"click": "0.1"}))
-    found = diff(a.id, b.id, patch=True)
-    assert listed(found.settings) == {"args.rate": (1, 2)}
-    assert {each.path: each.change for each in found.code} == {
+    compared = diff(a.id, b.id, patch=True)
+    assert by_name(compared.settings) == {"args.rate": (1, 2)}
+    assert {change.path: change.change for change in compared.code} == {
         "old.py": "removed",
         "new.py": "added",
         "rows.txt": "changed",
     }
-    assert listed(found.packages) == {"click": (a.packages["click"], "0.1")}
-    assert list(listed(found.data)) == ["data.train"] and found.same_weights is False
-    subprocess.run(["git", "apply"], input=found.patch, text=True, cwd=before, check=True)
+    assert by_name(compared.packages) == {"click": (a.packages["click"], "0.1")}
+    assert list(by_name(compared.data)) == ["data.train"]
+    assert compared.same_weights is False
+    subprocess.run(["git", "apply"], input=compared.patch, text=True, cwd=before, check=True)
     assert {path.name: path.read_text() for path in before.iterdir()} == {
         path.name: path.read_text() for path in project.dir.iterdir()
     }
@@ -56,6 +58,8 @@ def test_results_are_compared_between_format_1_runs_without_their_snapshots(proj
     (b / "evals/6/result.json").write_text(json.dumps(result | {"metrics": result["metrics"] | {"loss": 0.5}}))
     spec = b / "launches/1/spec.json"
     spec.write_text(spec.read_text().replace("code-6e", "code-7e"))
-    found = diff(a, b)
-    assert listed(found.results)["best step"] == (12, 6) and listed(found.results)["best loss"][1] == 0.5
-    assert "last loss" not in listed(found.results) and found.code is None
+    compared = diff(a, b)
+    assert by_name(compared.results)["best step"] == (12, 6)
+    assert by_name(compared.results)["best loss"][1] == 0.5
+    assert "last loss" not in by_name(compared.results)
+    assert compared.code is None

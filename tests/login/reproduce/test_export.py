@@ -52,7 +52,10 @@ def all_bytes(archive):
     def within(file):
         with zipfile.ZipFile(file) as opened:
             for name in opened.namelist():
-                yield from within(opened.open(name)) if name.endswith(".zip") else [opened.read(name)]
+                if name.endswith(".zip"):
+                    yield from within(opened.open(name))
+                else:
+                    yield opened.read(name)
 
     return b"".join(within(archive))
 
@@ -66,20 +69,21 @@ def rewritten(archive, change):
 
 
 def test_an_archive_reruns_with_another_home_and_profile(project, finish, move, tmp_path):
-    done = export(finish().id, tmp_path)
+    exported = export(finish().id, tmp_path)
     move()
-    (plan,) = rerun(done.archive, cluster="new.yaml", dry_run=True, check=False)
-    assert "#SBATCH --account=new-grant" in plan.script and "--time=00:05:00" in plan.script
+    (plan,) = rerun(exported.archive, cluster="new.yaml", dry_run=True, check=False)
+    assert "#SBATCH --account=new-grant" in plan.script
+    assert "--time=00:05:00" in plan.script
     assert not any(word in plan.script for word in ("old-gpu", "old-grant", "9G", ".rerun"))
     assert {"resources.partition", "resources.account", "backend", "env.SITE"} <= {
         each.name for each in plan.differences
     }
     assert os.listdir(tmp_path / "scratch") == []
 
-    again = project.finish(rerun(done.archive, cluster="new.yaml", local=True)[0])
+    again = project.finish(rerun(exported.archive, cluster="new.yaml", local=True)[0])
     assert Path(again.model, "result").read_text() == "small file new"
-    assert again.origin["rerun"]["archive"] == done.archive
-    compared = diff(done.archive, again.id)
+    assert again.origin["rerun"]["archive"] == exported.archive
+    compared = diff(exported.archive, again.id)
     assert (compared.code, compared.data) == ([], [])
     assert "state" not in [each.name for each in compared.results]
 
@@ -87,12 +91,14 @@ def test_an_archive_reruns_with_another_home_and_profile(project, finish, move, 
 def test_large_data_is_left_out_and_said_to_be_unless_asked_for(project, finish, move, tmp_path):
     project.write("rows.txt", "large" * 2_000_001)
     run = finish()
-    light, whole = export(run.id, tmp_path / "light.zip"), export(run.id, tmp_path, with_inputs=True, with_model=True)
+    light = export(run.id, tmp_path / "light.zip")
+    whole = export(run.id, tmp_path, with_inputs=True, with_model=True)
     assert [(each.key, each.option) for each in light.left_out] == [
         ("data.train", "--with-inputs"),
         ("trained model", "--with-model"),
     ]
-    assert whole.left_out == [] and zipfile.Path(whole.archive, "model/result").read_text() == "large file old"
+    assert whole.left_out == []
+    assert zipfile.Path(whole.archive, "model/result").read_text() == "large file old"
     move()
     with pytest.raises(jobctl.InputError, match=r"data\.train=PATH .* --with-inputs"):
         rerun(light.archive, cluster="new.yaml", local=True)
@@ -104,10 +110,10 @@ def test_a_small_local_model_travels_with_the_archive(project, tiny_model, move,
     shutil.copytree(tiny_model, project.dir / "model")
     project.sft("./model")
     project.write("stuck.yaml", "setup: [exit 1]")
-    done = export(project.finish(project.submit(local=True, cluster="stuck.yaml"), "failed").id, tmp_path)
+    exported = export(project.finish(project.submit(local=True, cluster="stuck.yaml"), "failed").id, tmp_path)
     move()
     (tmp_path / "stuck.yaml").write_text("setup: [exit 1]")
-    again = project.finish(rerun(done.archive, cluster="stuck.yaml", local=True)[0], "failed")
+    again = project.finish(rerun(exported.archive, cluster="stuck.yaml", local=True)[0], "failed")
     weights = Path(again.experiment["model"]["name"], "model.safetensors")
     assert weights.is_relative_to(again.dir)
     assert weights.read_bytes() == (tiny_model / "model.safetensors").read_bytes()
@@ -119,13 +125,13 @@ def test_no_secret_leaves_in_the_archive_or_the_card(project, finish, tmp_path, 
     run = finish("env.DB_PASSWORD=printed-by-the-job-7")
     assert "printed-by-the-job-7" in project.output(run)
     monkeypatch.setenv("OTHER_TOKEN", "known-only-later-4f9a2c7d1e8b")
-    done = export(run.id, tmp_path)
-    everything = all_bytes(done.archive) + Path(done.model_card).read_bytes()
-    assert "left out of the archive, for holding a secret: settings.py" in done.notes
+    exported = export(run.id, tmp_path)
+    everything = all_bytes(exported.archive) + Path(exported.model_card).read_bytes()
+    assert "left out of the archive, for holding a secret: settings.py" in exported.notes
     assert not any(each in everything for each in (b"printed-by-the-job", b"known-only-later", b"hf_xxxx"))
-    assert ("data.train", "holds a secret") in [(each.key, each.reason) for each in done.left_out]
+    assert ("data.train", "holds a secret") in [(each.key, each.reason) for each in exported.left_out]
     with pytest.raises(jobctl.InputError, match="export DB_PASSWORD"):
-        rerun(done.archive, local=True)
+        rerun(exported.archive, local=True)
 
 
 def test_the_card_tells_the_launch_and_the_cost_and_a_name_stays_text(finish, tmp_path):
@@ -133,7 +139,8 @@ def test_the_card_tells_the_launch_and_the_cost_and_a_name_stays_text(finish, tm
     card = Path(export(run.id, tmp_path).model_card).read_text()
     assert "\n# \\<b\\>\\[x\\](y) \\| z\n" in card
     assert f"\n````bash\n{run.command}\n````\n" in card
-    assert "2 GPUs on 1 node" in card and f"| GPU-hours | {run.gpu_hours.total:.4f}" in card
+    assert "2 GPUs on 1 node" in card
+    assert f"| GPU-hours | {run.gpu_hours.total:.4f}" in card
     assert run.data[0]["sha256"] in card
     with pytest.raises(jobctl.InputError, match="--force"):
         export(run.id, tmp_path)
@@ -164,4 +171,5 @@ def test_a_bad_archive_is_refused_and_nothing_is_written(project, finish, tmp_pa
     good.write_bytes(good.read_bytes()[:-50])
     with pytest.raises(jobctl.InputError, match="cut short"):
         rerun(good, local=True)
-    assert not (tmp_path / "stray").exists() and len(os.listdir(project.home / "runs")) == 1
+    assert not (tmp_path / "stray").exists()
+    assert len(os.listdir(project.home / "runs")) == 1

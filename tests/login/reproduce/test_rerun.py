@@ -44,8 +44,9 @@ def leave_and_delete(project, monkeypatch):
     shutil.rmtree(project.dir)
 
 
-def told(run):
-    return {(each.kind, each.held): f"{each.name}: {each.detail}" for each in run.differences}
+def differences(run):
+    """By kind, and by whether the rerun holds to what was recorded."""
+    return {(item.kind, item.held): f"{item.name}: {item.detail}" for item in run.differences}
 
 
 def refusal(*args, **options):
@@ -73,8 +74,8 @@ def test_a_changed_checkout_has_no_say_and_neither_has_a_deleted_one(reader):
         reader.write(name, "WORD = 'newer'")
     (second,) = rerun(first.id)
     assert result(reader, second) == "code file small --rate 1"
-    assert "rows.txt: has changed" in told(second)["data", True]
-    assert "neighbour.py" in told(second)["code", True]
+    assert "rows.txt: has changed" in differences(second)["data", True]
+    assert "neighbour.py" in differences(second)["code", True]
     assert jobctl.show(second.id).origin["rerun"]["run"] == first.id
 
     shutil.rmtree(reader.dir)
@@ -105,11 +106,13 @@ def test_large_data_that_has_changed_is_refused_unless_forced_or_replaced(reader
     shutil.copy(large, reader.dir.parent / "copy.txt")
     large.write_text("other" * 2_000_001)
 
-    assert "has other content" in (words := refusal(first.id)) and "data.train=PATH" in words
-    assert "other content" in told(rerun(first.id, dry_run=True, force=True)[0])["data", False]
-    assert [each.id for each in jobctl.status()] == os.listdir(reader.home / "runs") == [first.id]
+    message = refusal(first.id)
+    assert "has other content" in message
+    assert "data.train=PATH" in message
+    assert "other content" in differences(rerun(first.id, dry_run=True, force=True)[0])["data", False]
+    assert [run.id for run in jobctl.status()] == os.listdir(reader.home / "runs") == [first.id]
     (moved,) = rerun(first.id, [f"data.train={reader.dir.parent}/copy.txt"])
-    assert ("data", False) not in told(moved)
+    assert ("data", False) not in differences(moved)
     assert result(reader, moved) == "code file large --rate 1"
 
 
@@ -121,7 +124,7 @@ def test_replacing_one_source_keeps_the_recorded_copy_of_the_other(reader):
     reader.write("third.txt", "third")
     (second,) = rerun(first.id, ["data.train.1=third.txt"])
     assert result(reader, second) == "code file smallthird --rate 1"
-    assert "data.train" in told(second)["data", False]
+    assert "data.train" in differences(second)["data", False]
 
 
 def test_packages_and_jobctl_are_compared_in_the_jobs_own_python(reader, tmp_path, monkeypatch):
@@ -134,9 +137,9 @@ def test_packages_and_jobctl_are_compared_in_the_jobs_own_python(reader, tmp_pat
     reader.finish(first)
     (tmp_path / "site/thing-1.0.dist-info").rename(tmp_path / "site/thing-2.0.dist-info")
     edit(f"{first.dir}/launches/1/launch.json", lambda launch: launch | {"jobctl_version": "0.0.9"})
-    found = told(rerun(first.id, dry_run=True)[0])
-    assert found["packages", False] == "thing: was 1.0, is 2.0"
-    assert "was 0.0.9" in found["jobctl", False]
+    by_kind = differences(rerun(first.id, dry_run=True)[0])
+    assert by_kind["packages", False] == "thing: was 1.0, is 2.0"
+    assert "was 0.0.9" in by_kind["jobctl", False]
     python.unlink()
     assert "--cluster" in refusal(first.id)
 
@@ -147,10 +150,11 @@ def test_a_resumed_run_is_repeated_with_its_last_settings_and_says_so(project):
     project.finish(first)
     jobctl.resume(first.id, ["args.steps=120"])
     project.finish(first)
-    (last,), (earlier,) = rerun(first.id, dry_run=True), rerun(first.id, dry_run=True, launch=1)
+    (last,) = rerun(first.id, dry_run=True)
+    (earlier,) = rerun(first.id, dry_run=True, launch=1)
     assert (last.experiment["args"]["steps"], earlier.experiment["args"]["steps"]) == (120, 100)
-    assert "until step 100, args.steps was 100" in told(last)["history", False]
-    assert ("history", False) not in told(earlier)
+    assert "until step 100, args.steps was 100" in differences(last)["history", False]
+    assert ("history", False) not in differences(earlier)
     assert "no launch 3" in refusal(first.id, launch=3)
 
 
@@ -194,7 +198,7 @@ def test_a_hub_model_is_held_to_its_commit_and_the_published_one_is_left_alone(p
     hub.move_on("b" * 40)
     (plan,) = rerun(first.id, dry_run=True, check=False)
     assert plan.experiment["model"]["revision"] == "a" * 40
-    assert told(plan)["model", True] == f"org/model: has moved from {'a' * 12} to {'b' * 12}"
+    assert differences(plan)["model", True] == f"org/model: has moved from {'a' * 12} to {'b' * 12}"
     assert plan.experiment["training"]["push_to_hub"] is False
 
 
@@ -204,7 +208,7 @@ def test_a_local_model_that_has_changed_or_gone_is_refused_with_the_remedy(proje
     first = recorded(project)
     os.utime(project.dir / "model/model.safetensors", (time.time() + 5,) * 2)
     assert "--force" in refusal(first.id)
-    assert "written to" in told(rerun(first.id, dry_run=True, force=True)[0])["model", False]
+    assert "written to" in differences(rerun(first.id, dry_run=True, force=True)[0])["model", False]
     shutil.rmtree(project.dir / "model")
     assert "model.name=PATH" in refusal(first.id, force=True)
     assert rerun(first.id, [f"model.name={tiny_model}"], dry_run=True)[0].experiment["model"]["name"] == str(tiny_model)
@@ -218,7 +222,7 @@ def test_a_format_1_run_is_repeated_once_its_lost_inputs_are_named(project, tiny
     given = [f"model.name={tiny_model}", f"data.train={data}/train.jsonl", f"data.eval={data}/valid.jsonl"]
     (plan,) = rerun("exp", given, local=True, dry_run=True)
     assert (plan.deepspeed["zero_optimization"]["stage"], plan.deepspeed["train_batch_size"]) == (3, 8)
-    assert ("data", False) not in told(plan)
+    assert ("data", False) not in differences(plan)
 
 
 @pytest.mark.full
@@ -237,7 +241,7 @@ def test_what_the_run_holds_stands_in_exactly_for_a_folder_in_the_checkout(proje
     first = project.finish(project.submit(*settings, local=True))
     leave_and_delete(project, monkeypatch)
     (second,) = rerun(first.id)
-    assert "stands in" in told(second)["model", True]
+    assert "stands in" in differences(second)["model", True]
     assert largest_difference(first.model, project.finish(second).model) == 0
 
 
@@ -266,4 +270,5 @@ def test_a_stage_on_an_earlier_ones_adapter_is_repeated_alone_on_another_cluster
     monkeypatch.setenv("JOBCTL_HOME", str(tmp_path / "other-home"))
     second = project.finish(rerun(archive, local=True)[0])
     assert largest_difference(first.model, second.model) == 0
-    assert second.origin.keys() == {"rerun", "model"} and second.origin["model"] == first.origin["model"]
+    assert second.origin.keys() == {"rerun", "model"}
+    assert second.origin["model"] == first.origin["model"]

@@ -74,6 +74,14 @@ def test_without_slurm_submit_says_so_and_never_trains_here(project, monkeypatch
     assert "inside an sbatch script" in project.cli("run", "exp.yaml", code=2).stderr
 
 
+def imported_by(args):
+    argv = [sys.executable, "-X", "importtime", "-m", "jobctl", *args]
+    process = subprocess.run(argv, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
+    assert "click" in imported
+    return imported
+
+
 @pytest.mark.parametrize(
     ("args", "unwanted"),
     [
@@ -83,12 +91,14 @@ def test_without_slurm_submit_says_so_and_never_trains_here(project, monkeypatch
 )
 def test_commands_import_only_what_they_need(project, finished, args, unwanted):
     project.sft()
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "jobctl", *args], capture_output=True, text=True, check=True
-    )
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "click" in imported
-    assert not imported & unwanted
+    assert not imported_by(args) & unwanted
+
+
+@pytest.mark.parametrize("command", ["status", "logs", "usage", "show", "why", "cancel RUN", "--help"])
+def test_commands_that_read_no_experiment_do_not_import_its_schema(project, finished, command):
+    args = command.replace("RUN", finished.id).split()
+    slow = {f"jobctl.login.config.{name}" for name in ("schema", "profile_schema", "load")}
+    assert not imported_by(args) & slow
 
 
 def test_every_public_name_loads():

@@ -16,7 +16,7 @@ def is_private_to_another(node):
     if not isinstance(node, ast.Attribute) or node.attr in OF_NAMED_TUPLES:
         return False
     is_private = node.attr.startswith("_") and not node.attr.startswith("__")
-    return is_private and ast.unparse(node.value) not in ("self", "super()")
+    return is_private and ast.unparse(node.value) not in ("self", "super()", "os")  # os._exit is public
 
 
 def test_the_worker_reaches_private_names_only_through_compat():

@@ -37,7 +37,9 @@ def command(
         name = item.key
         if item.size_bytes is not None:
             name += f" ({short_size(item.size_bytes)})"
-        advice = f"{item.option} packs it" if item.option else f"it {item.reason}"
+        advice = f"it {item.reason}"
+        if item.option:
+            advice = f"{item.option} packs it"
         output.echo(output.visible(f"left out    {name}: {advice}"))
         output.echo(f"            {output.visible(item.path)}")
     output.message(f"Repeat it with `jobctl rerun {shlex.quote(Path(exported.archive).name)} --cluster NAME`.")

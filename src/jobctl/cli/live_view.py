@@ -56,7 +56,9 @@ class Screen:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         options = options.reset_height().update_width(min(options.max_width, _MOST_COLUMNS))
-        rows = console.height - 1 if self._fills else None
+        rows = None
+        if self._fills:
+            rows = console.height - 1
         if len(self._runs) == 1:
             parts = _one_run(self._runs[0], console, options, rows or _ONCE_ROWS)
         else:
@@ -75,13 +77,15 @@ class News(NamedTuple):
 
 
 def news(run: "Watched") -> Iterator[News]:
-    attempt_gist = run.attempt if _has_restarted(run) else None
-    yield News("attempt", attempt_gist, f"attempt {run.attempt}")
+    if _has_restarted(run):
+        yield News("attempt", run.attempt, f"attempt {run.attempt}")
 
     state_line = "  ".join([run.state, *_progress(run), f"{_gpu_hours(run)} GPU-h"])
     yield News("state", (run.state, _progress_mark(run)), state_line)
 
-    reason_gist = (run.reason, bool(run.expected_start)) if run.reason else None
+    reason_gist = None
+    if run.reason:
+        reason_gist = (run.reason, bool(run.expected_start))
     yield News("reason", reason_gist, _reason(run))
 
     for warning in run.warnings:
@@ -315,7 +319,9 @@ def _shared_remarks(runs: "list[Watched]") -> list[Text]:
             ids_by_remark.setdefault(output.visible(remark), []).append(run.id)
     lines = []
     for remark, ids in ids_by_remark.items():
-        label = ids[0] if len(ids) == 1 else counted(len(ids), "run")
+        label = ids[0]
+        if len(ids) > 1:
+            label = counted(len(ids), "run")
         lines.append(Text.assemble((f"{label:<11} ", "dim"), remark))
     return lines
 

@@ -106,8 +106,9 @@ def _samples(texts: list[str], *, full: bool) -> list[str]:
     if any("⟦" in text for text in texts):
         heading = f"The model will see, with loss on {samples.bracketed('…')}:"
     if not full:
-        is_pair = _BEFORE_REJECTED.search(texts[0])
-        texts = texts[:1] if is_pair else texts[:_SHOWN_SAMPLES]
+        texts = texts[:_SHOWN_SAMPLES]
+        if _BEFORE_REJECTED.search(texts[0]):  # a pair takes the room of two
+            texts = texts[:1]
 
     sample_lines = [heading]
     for number, text in enumerate(texts, 1):

@@ -40,8 +40,11 @@ def print_summary(run: "jobctl.RunDetails") -> None:
     for warning in run.warnings:
         _print_field("warning", warning)
     generates = run.experiment.get("task") == "generate"
-    progress = f"{run.step} of {run.max_steps}" if run.max_steps else run.step
-    _print_field("rows" if generates else "step", progress)
+    unit = "rows" if generates else "step"
+    if run.max_steps:
+        _print_field(unit, f"{run.step} of {run.max_steps}")
+    else:
+        _print_field(unit, run.step)
     _print_field("loss", output.figure(run.loss))
     if run.best:
         metrics = next(evaluation.metrics for evaluation in run.evaluations if evaluation.step == run.best.step)

@@ -29,7 +29,9 @@ def announce_run(runs: "list[Submitted]", *, wait: bool, as_json: bool) -> None:
     (run,) = runs
     output.print_notes(run.notes)
     if not as_json:
-        where = f"as job {run.job_id}" if run.job_id else "on this machine"
+        where = "on this machine"
+        if run.job_id:
+            where = f"as job {run.job_id}"
         output.say(f"Submitted {output.visible(run.name)} {where}: run {run.id}")
     if wait:
         details = watching.wait_for_run(run.dir, None)

@@ -31,8 +31,9 @@ def disk_bytes(spec: JobSpec, training: Training, steps: Steps, *, saves_for_rec
 
     total_bytes = _most_checkpoints(spec, steps) * states.checkpoint_bytes(training, resumable=not rule.weights_only)
     if saves_for_recovery:
-        recovery_checkpoints = 2 if rule.weights_only else 1
-        total_bytes += recovery_checkpoints * resumable_bytes
+        total_bytes += resumable_bytes
+        if rule.weights_only:  # no scheduled checkpoint can be resumed, so the last one stays while the next is written
+            total_bytes += resumable_bytes
     if steps.total and rule.milestone_steps:
         total_bytes += weights_bytes * (steps.total // rule.milestone_steps)
     if spec.evaluating and (spec.evaluating.every or spec.evaluating.baseline):

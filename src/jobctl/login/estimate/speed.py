@@ -36,7 +36,9 @@ def step_s(training: Training, usual: Batch, gpu: Gpu, network_gbit: float = NET
 
 def forward_s(training: Training, usual: Batch, gpu: Gpu) -> float:
     """One batch of an evaluation."""
-    passes = 2 if training.reference else 1
+    passes = 1
+    if training.reference:
+        passes += 1
     launching_s = training.model.depth * _DECODE_S * passes
     return max(_computing_s(training, usual, gpu, passes, passes), launching_s)
 
@@ -56,7 +58,9 @@ def operations(training: Training, batch: Batch) -> tuple[float, float]:
     for layers in model.stacks:
         length = batch.length_in(layers)
         for linear in layers.linears:
-            tokens = batch.source_length if linear.reads == "source" else length
+            tokens = length
+            if linear.reads == "source":
+                tokens = batch.source_length
             product_flops += 2 * layers.depth * tokens * linear.inputs * linear.outputs * linear.chosen
         keys = length
         if layers.causal and not training.holds_scores:  # the masked half is skipped
@@ -91,7 +95,9 @@ def _exchanged_bytes(training: Training) -> tuple[float, float]:
     """The bytes that the ranks gather or scatter for each micro-batch, and once for each step."""
     gradients_bytes = training.all_trained_bytes
     if training.stage == 3:
-        gathers = 3 if training.reference else 2
+        gathers = 2  # for the forward pass, and for the backward pass
+        if training.reference:
+            gathers += 1
         return gathers * states.weights_bytes(training) + gradients_bytes, 0
     if training.stage == 2:
         return gradients_bytes, gradients_bytes

@@ -72,7 +72,9 @@ def convert(draft: Draft, accelerate_file: str | None, deepspeed_file: str | Non
 
 def _named_file(option: str, option_value: str | None, *places: Place) -> _NamedFile | None:
     """The file that the option or the first of the places names. An option counts over the recipe, as in TRL."""
-    file = _NamedFile(option_value, option) if option_value else None
+    file = None
+    if option_value:
+        file = _NamedFile(option_value, option)
     for ledger, key in places:
         if file and key in ledger:
             ledger.changed(key, None, f"{file.name} is used instead")

@@ -135,7 +135,9 @@ def _members(
     members = []
     for run_state in run_states:
         place = places.get(run_state.facts.run.id, 0)
-        colour = _PALETTE[place] if place < len(_PALETTE) else _OTHERS_COLOUR
+        colour = _OTHERS_COLOUR
+        if place < len(_PALETTE):
+            colour = _PALETTE[place]
         members.append(_Member(run_state, details.of(run_state), _label(run_state, group, mask), colour))
     return members
 

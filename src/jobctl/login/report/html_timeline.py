@@ -63,8 +63,12 @@ def _evaluation_rows(run_state: RunState, *, thin: bool) -> list[Row]:
         step = job.job.submission.step
         if step is None:
             continue
-        label = "evaluations" if job.job.collects else f"evaluation {step}"
-        colour = COLOURS["failed"] if step in failed_steps else COLOURS["evaluation job"]
+        label = f"evaluation {step}"
+        if job.job.collects:
+            label = "evaluations"
+        colour = COLOURS["evaluation job"]
+        if step in failed_steps:
+            colour = COLOURS["failed"]
         spans = spans_by_label.setdefault(label, [])
         spans += _waits(job)
         for allocation in job.allocations:

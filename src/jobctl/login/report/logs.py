@@ -230,7 +230,9 @@ def _tail(path: Path, count: int, *, collapsed: bool) -> _Tail:
             if collapsed and b"\n" in block:
                 block = block.replace(collapsing.REDRAWN_BELOW, b"\r" * len(collapsing.REDRAWN_BELOW))
             # A break this near the block's start may end a redrawing, which the next block will show.
-            margin = len(collapsing.REDRAWN_BELOW) - 1 if start else 0
+            margin = 0
+            if start > 0:
+                margin = len(collapsing.REDRAWN_BELOW) - 1
             for index in _breaks_backwards(block, margin):
                 breaks += 1
                 earliest_break = start + index

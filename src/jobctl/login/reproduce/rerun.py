@@ -219,8 +219,9 @@ def _code(draft: Draft, checkout: Checkout) -> code.Snapshot:
             change = "has changed since it was submitted" if os.path.exists(file.path) else "is gone"
             draft.note_difference("code", file.path, f"is read where it lies, and {change}")
     stamps = [code.stamp_of(file.path) for file in recorded.code.read_in_place if os.access(file.path, os.R_OK)]
-    snapshot_name = recorded.code.snapshot if checkout.snapshot else None
-    kept = dataclasses.replace(recorded.code, snapshot=snapshot_name, read_in_place=stamps)
+    kept = dataclasses.replace(recorded.code, read_in_place=stamps)
+    if checkout.snapshot is None:
+        kept = dataclasses.replace(kept, snapshot=None)
     return dataclasses.replace(recorded, code=kept)
 
 

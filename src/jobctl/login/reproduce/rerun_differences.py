@@ -61,7 +61,9 @@ def _history(original: Original) -> Iterator[Difference]:
         if spec.read(run, number).code.snapshot != spec.read(run, number - 1).code.snapshot:
             changed.append("the code was older")
         if changed:
-            until = f"until step {first_attempt.resumed_from_step}" if first_attempt else "before it"
+            until = "before it"
+            if first_attempt:
+                until = f"until step {first_attempt.resumed_from_step}"
             advice = f"the rerun has the later settings from step 0; --launch {number - 1} repeats the earlier"
             yield Difference("history", f"launch {number}", f"{until}, {', '.join(changed)}; {advice}")
         later = earlier

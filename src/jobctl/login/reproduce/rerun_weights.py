@@ -243,7 +243,9 @@ def _parent_checkpoint(original: Original, key: str) -> Path | None:
         return None
     if key == "start_from" and not saved.resumable:
         return None
-    taken_at = run.identity.created_at if key in run.identity.origin else original.began_at
+    taken_at = run.identity.created_at
+    if key not in run.identity.origin:  # a pipeline's stage takes it only when it starts
+        taken_at = original.began_at
     if saved.saved_at > taken_at:  # a resume from an earlier step has saved another under that number
         return None
     return folder

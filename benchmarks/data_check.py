@@ -19,7 +19,7 @@ PEER = "import sys, transformers; transformers.AutoTokenizer.from_pretrained(sys
 
 def chats(count: int) -> str:
     """JSONL of chats with two rounds and about 1.5 kB each, in the manual's words."""
-    words = (REPOSITORY / "docs/recovery.md").read_text().split()
+    words = (REPOSITORY / "docs/topics/recovery.md").read_text().split()
     draw = random.Random(0)
     lines = []
     for _ in range(count):

@@ -1,4 +1,4 @@
-"""The estimate against what others built and measured. Prints the tables of docs/estimate.md.
+"""The estimate against what others built and measured. Prints the tables of docs/benchmarks.md.
 
     python benchmarks/estimates.py [PART…] [--llm-analysis CHECKOUT]
 

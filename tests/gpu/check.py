@@ -1,4 +1,4 @@
-"""Runs every CUDA path that one card allows, on the local backend and without a network. See docs/gpu.md."""
+"""Runs every CUDA path that one card allows, on the local backend and without a network. See docs/tested.md."""
 
 import argparse
 import json

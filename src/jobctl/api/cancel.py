@@ -10,11 +10,11 @@ from jobctl.login.report.details import RunDetails
 
 def cancel(run: Reference, *, cluster: str | None = None) -> RunDetails:
     """Ends training and its evaluations, for good. A run that has settled is left as it is."""
-    found = locate_own(run, cluster)
-    run_state = observe_one(found)
+    located = locate_own(run, cluster)
+    run_state = observe_one(located)
     if run_state.settled and not run_state.training.awaits_first_job:  # which a `submit` may be about to queue
         return details.of(run_state)
     cancelling.cancel([run_state])
-    run_state = reconcile(found)  # for the runs that follow it, and what its job left behind
+    run_state = reconcile(located)  # for the runs that follow it, and what its job left behind
     news.tell_if_sweep_has_ended(run_state)
     return details.of(run_state)

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,14 +47,16 @@ def clean(
     cluster: str | None = None,
 ) -> Cleaning:
     """Of the runs or groups named, else of all the user's runs. It removes only with `yes`, or if `confirm` agrees."""
-    names = [runs] if isinstance(runs, str | os.PathLike) else runs
-    named = [locate_own(run.dir, cluster) for name in names for run in locate_all(name, cluster)] if names else None
+    named = None
+    if runs:
+        named = [locate_own(run.dir, cluster) for run in locate_all(runs, cluster)]
     survey = _survey(named, cluster, best_optimizer)
     shown = _report(survey, removed=False)
     if not survey.waste or not (yes or (confirm and confirm(shown))):
         return shown
     if not yes:  # a run may have been resumed while the question stood
-        agreed, survey = {(each.kind, each.path) for each in survey.waste}, _survey(named, cluster, best_optimizer)
+        agreed = {(each.kind, each.path) for each in survey.waste}
+        survey = _survey(named, cluster, best_optimizer)
         survey.waste = [each for each in survey.waste if (each.kind, each.path) in agreed]
     return _remove(survey)
 
@@ -74,17 +75,22 @@ def _remove(survey: Survey) -> Cleaning:
 
 
 def _survey(named: list[Run] | None, cluster: str | None, best_optimizer: bool) -> Survey:
-    searched, user = homes_to_search(cluster), current_user()
-    own = [run for run in homes.newest_first(searched) if run.identity.user == user] if named is None else named
+    searched = homes_to_search(cluster)
+    own = named
+    if own is None:
+        own = [run for run in homes.newest_first(searched) if run.identity.user == current_user()]
     own = list({run.dir.resolve(): run for run in own}.values())
-    run_states, survey = observe(own), Survey()
+    run_states = observe(own)
+    survey = Survey()
     all_homes = list({home.resolve(): home for home in [*(run.home for run in own), *searched]}.values())
     uses = clean_uses.read(all_homes)
     for run_state in run_states:
         survey.add_run(run_state, uses, best_optimizer=best_optimizer)
-    scratches = {Path(run.identity.scratch).parent for run in own if run.identity.scratch}
-    for number, home in enumerate(all_homes if named is None else []):
-        survey.add_home(home, uses, set() if number else scratches)
+    if named is None:
+        scratches = {Path(run.identity.scratch).parent for run in own if run.identity.scratch}
+        for home in all_homes:
+            survey.add_home(home, uses, scratches)
+            scratches = set()  # they are searched once
     return survey
 
 

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 
+from jobctl.api.following import with_final_accounting
 from jobctl.api.locating import Reference
-from jobctl.api.submit import equivalent_command
-from jobctl.api.wait import with_final_accounting
+from jobctl.api.recorded_command import equivalent_command
 from jobctl.core.errors import SchedulerError
 from jobctl.core.reconcile.observe import observe_one
 from jobctl.core.store import jobs
@@ -32,7 +32,8 @@ def debug(
     try:
         code = attended.debug(run, prepared)
     finally:
-        if never_started := not jobs.read_all(run)[0].stays:
+        never_started = not jobs.read_all(run)[0].stays
+        if never_started:
             record.remove(run)
     if never_started:
         raise SchedulerError(f"the job ended with code {code} before the program started, for the reason above")

@@ -2,8 +2,8 @@
 
 import time
 
+from jobctl.api.archives import run_or_archive
 from jobctl.api.locating import Reference
-from jobctl.api.rerun import opened
 from jobctl.core.reconcile.observe import observe_one
 from jobctl.core.state import run_state
 from jobctl.core.state.run_state import RunState
@@ -15,7 +15,7 @@ from jobctl.login.reproduce.differences import Diff
 
 def diff(a: Reference, b: Reference, *, patch: bool = False, cluster: str | None = None) -> Diff:
     """What differs between two runs or exported archives. `patch` adds the code's changes line by line."""
-    with opened(a, cluster) as first, opened(b, cluster) as second:
+    with run_or_archive(a, cluster) as first, run_or_archive(b, cluster) as second:
         return differences.between(_state_of(first), _state_of(second), with_patch=patch)
 
 

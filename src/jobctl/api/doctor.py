@@ -14,6 +14,7 @@ from jobctl.login.checks import cluster as clusters
 from jobctl.login.checks import misfits
 from jobctl.login.config import profiles
 from jobctl.login.config.load import load, load_profile
+from jobctl.login.config.profile_schema import Profile
 from jobctl.login.report.status import RunStatus
 from jobctl.login.setup import health
 from jobctl.login.setup.health import Finding
@@ -48,23 +49,25 @@ def doctor(
     named = cluster or os.environ.get("JOBCTL_CLUSTER") or profiles.only_one(Path.cwd())
     path = profiles.path_of(named) if named else None
     profile = load_profile(path, Path.cwd())
-    nodes = 2
-    try:
-        chosen = misfits.chosen(profile.resources, clusters.Cluster(None).layout())
-        nodes = min(2, max((sum(group.count for group in each.nodes) for each in chosen), default=2) or 2)
-    except SchedulerError as error:
-        raise Refused(str(error)) from None
+    gpus = 0 if profile.resources.gpus_per_node == 0 else 1
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "doctor.yaml")
-        file.write_text(
-            _DOCTOR.format(device=profile.device, nodes=nodes, gpus=int(profile.resources.gpus_per_node != 0))
-        )
-        loaded = load(file, overrides, path)
-        loaded.profile.requeue = True  # in order to try it
+        file.write_text(_DOCTOR.format(device=profile.device, nodes=_node_count(profile), gpus=gpus))
+        loaded = load(file, overrides, path).with_profile(requeue=True)  # in order to try it
         prepared = prepare(loaded, check=True, mode="doctor")
     run = start.create(prepared, command or ["jobctl", "doctor", *overrides])
     (run.storage / "doctor-was-here").touch()
     start.submit_first(run, prepared)
     wait(run.dir, on_update=on_update)
     findings = health.of(observe_one(run), may_submit=profile.submit_from_job, may_requeue=profile.requeue)
-    return Checkup(all(each.ok is not False for each in findings), run.id, path, findings)
+    return Checkup(all(finding.ok is not False for finding in findings), run.id, path, findings)
+
+
+def _node_count(profile: Profile) -> int:
+    """Two, unless the partition has only one."""
+    try:
+        partitions = misfits.chosen(profile.resources, clusters.Cluster(None).layout())
+    except SchedulerError as error:
+        raise Refused(str(error)) from None
+    sizes = [sum(nodes.count for nodes in partition.nodes) for partition in partitions]
+    return 1 if max(sizes, default=0) == 1 else 2

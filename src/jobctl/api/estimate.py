@@ -16,11 +16,14 @@ from jobctl.login.estimate import NoEstimate, adapters, architectures, gpus, sea
 from jobctl.login.estimate.gpus import Gpu
 from jobctl.login.estimate.run import as_json
 from jobctl.login.estimate.training import PRESETS, Batch, Training
-from jobctl.login.jobspec.site import gpu_type_of
 
 _TASKS = ("sft", "pretrain", "dpo", "seq2seq", "classification")
 _QUANTIZATIONS = {"4bit": 4, "8bit": 8}
-_LENGTH, _SEQ2SEQ_LENGTH, _TARGET_LENGTH, _TOKENS, _NODE_SIZE = 2048, 512, 128, 1e8, 8
+_LENGTH = 2048
+_SEQ2SEQ_LENGTH = 512
+_TARGET_LENGTH = 128
+_TOKENS = 1e8
+_NODE_SIZE = 8
 
 
 def estimate_model(
@@ -58,21 +61,24 @@ def estimate_model(
         raise refuse("--tokens and --rows both give the size of the data", "leave one out")
     profile = load_profile(cluster, Path.cwd())
     training = _training(_config(os.fspath(model), revision, profile), task, lora, quantization)
-    shape, gpu = training.model, gpu or profile.resources.gpu_type
-    longest = length or min(_SEQ2SEQ_LENGTH if shape.has_encoder else _LENGTH, shape.positions or _LENGTH)
-    if shape.positions and longest > shape.positions:
-        raise refuse(f"--length is {longest}, but the model has {shape.positions} positions", "lower it")
-    batch = Batch(target_length or _TARGET_LENGTH, longest) if shape.has_encoder else Batch(longest)
-    entry = gpu_type_of(profile, gpu)
+    shape = training.model
+    longest = _longest_row(training, length)
+    batch = Batch(longest)
+    if shape.has_encoder:
+        batch = Batch(target_length or _TARGET_LENGTH, longest)
+    gpu = gpu or profile.resources.gpu_type
+    entry = profile.gpu_type(gpu)
     node_size = gpus_per_node or entry.resources.gpus_per_node or profile.resources.gpus_per_node or _NODE_SIZE
     for count in gpus:
         if count > node_size and count % node_size:
             raise refuse(f"{count} GPUs are not whole nodes of {node_size}", "change --gpus or --gpus-per-node")
-    work = epochs * (rows * sum(batch) * (1 + training.pairs) if rows else tokens or _TOKENS)
-    device, network_gbit = _gpu(gpu, entry), profile.network_gbit or speed.NETWORK_GBIT
+    if rows:
+        tokens = rows * sum(batch) * (1 + training.pairs)
+    work = epochs * (tokens or _TOKENS)
+    device = _gpu(gpu, entry)
+    network_gbit = profile.network_gbit or speed.NETWORK_GBIT
     question = table.Question(
-        *(training, batch, work, device, node_size, network_gbit, global_batch_size, batch_size, deepspeed),
-        checkpointing,
+        training, batch, work, device, node_size, network_gbit, global_batch_size, batch_size, deepspeed, checkpointing
     )
     return {
         "model": os.fspath(model),
@@ -96,11 +102,9 @@ def _check_choices(task: str | None, deepspeed: str | None, quantization: str | 
         "deepspeed": (deepspeed, PRESETS),
         "quantization": (quantization, _QUANTIZATIONS),
     }
+    if task in ("grpo", "iterative_sft"):
+        raise refuse(f"the cost of {task} depends on what it generates", "write the experiment and run `jobctl plan`")
     for name, (value, known) in choices.items():
-        if value in ("grpo", "iterative_sft") and name == "task":
-            raise refuse(
-                f"the cost of {value} depends on what it generates", "write the experiment and run `jobctl plan`"
-            )
         if value is not None and value not in known:
             raise refuse(f"--{name} cannot be {value!r}", suggest(value, known))
     if quantization and not lora:
@@ -109,17 +113,28 @@ def _check_choices(task: str | None, deepspeed: str | None, quantization: str | 
         raise refuse("quantized weights are not sharded", "use --deepspeed zero2")
 
 
+def _longest_row(training: Training, length: int | None) -> int:
+    model = training.model
+    if length and model.positions and length > model.positions:
+        raise refuse(f"--length is {length}, but the model has {model.positions} positions", "lower it")
+    usual = _SEQ2SEQ_LENGTH if model.has_encoder else _LENGTH
+    return length or min(usual, model.positions or usual)
+
+
 def _config(model: str, revision: str | None, profile: Profile) -> Json:
-    home, path = homes.home_for(profile.home), os.path.expanduser(model)
-    is_local = os.path.exists(path) or model.startswith(("/", ".", "~")) or model.endswith(".json")
+    home = homes.home_for(profile.home)
+    name = model
+    path = os.path.expanduser(model)
+    if os.path.exists(path) or model.startswith(("/", ".", "~")) or model.endswith(".json"):
+        name = os.path.abspath(path)
     instead = "or give the path of a folder that holds its config.json"
     try:
         hub = Hub(os.environ, home / "cache" if home.is_dir() else None)
-        content = hub.read(os.path.abspath(path) if is_local else model, revision, "config.json")
+        content = hub.read(name, revision, "config.json")
     except Denied as error:
-        remedy = (
-            "accept its licence and export HF_TOKEN" if error.code == "GatedRepo" else "check its name and HF_TOKEN"
-        )
+        remedy = "check its name and HF_TOKEN"
+        if error.code == "GatedRepo":
+            remedy = "accept its licence and export HF_TOKEN"
         raise refuse(f"the hub does not give out {model} ({error.code})", f"{remedy}, {instead}") from None
     except Unanswered as error:
         raise refuse(f"the config of {model} cannot be fetched: {error}", f"try again, {instead}") from None
@@ -143,24 +158,28 @@ def _training(config: Json, task: str | None, lora: int | None, quantization: st
         raise refuse(f"no estimate: {error}", f"jobctl knows {', '.join(sorted(architectures.KNOWN))}") from None
     if task and model.has_encoder != (task == "seq2seq"):
         raise refuse(f"--task {task} is not for a model of the architecture {model.architecture}", "leave --task out")
+    reference = None
+    if task == "dpo":
+        reference = "pass" if adapter else "copy"
     return Training(
         model,
         adapter=adapter,
         quantized_bits=_QUANTIZATIONS.get(quantization or ""),
         whole_logits=model.has_encoder,
         pairs=task == "dpo",
-        reference=None if task != "dpo" else "pass" if adapter else "copy",
+        reference=reference,
     )
 
 
 def _gpu(name: str | None, entry: GpuType) -> Gpu:
-    found = gpus.described(name, entry) if name else gpus.KNOWN["a100-80"]
-    if found is None:
-        remedy = (
-            f"choose --gpu from {', '.join(gpus.KNOWN)}, or give its memory_gib and tflops in the profile's gpu_types"
-        )
+    if not name:
+        return gpus.KNOWN["a100-80"]
+    gpu = gpus.described(name, entry)
+    if gpu is None:
+        known = ", ".join(gpus.KNOWN)
+        remedy = f"choose --gpu from {known}, or give its memory_gib and tflops in the profile's gpu_types"
         raise refuse(f"jobctl does not know the GPU {name}", remedy)
-    return found
+    return gpu
 
 
 def _counts(node_size: int) -> list[int]:

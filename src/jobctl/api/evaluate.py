@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from jobctl.api.locating import Reference, locate_own
+from jobctl.api.recorded_command import equivalent_command
 from jobctl.core.errors import SchedulerError, refuse
 from jobctl.core.reconcile import dispatch
 from jobctl.core.reconcile.observe import observe_one
@@ -26,68 +27,81 @@ def evaluate(
 
     With `overrides`, it evaluates the saved checkpoints on other metrics or data, and adds the scores.
     """
-    found = locate_own(run, cluster)
-    with turns.at_checkpoints(found):
-        return _evaluate(observe_one(found).require_whole(), overrides, step, cluster, command)
+    located = locate_own(run, cluster)
+    with turns.at_checkpoints(located):
+        run_state = observe_one(located).require_whole()
+        _require_checkpoints(run_state, step, is_amended=bool(overrides))
+        if not overrides:
+            return _fill_gaps(run_state, step)
+        argv = command or equivalent_command("eval", located.id, overrides, step=step, cluster=cluster)
+        return _amend(run_state, overrides, step, cluster, argv)
 
 
-def _evaluate(
-    run_state: RunState, overrides: Sequence[str], step: int | None, cluster: str | None, command: Sequence[str] | None
-) -> list[Evaluation]:
-    found = run_state.facts.run
+def _require_checkpoints(run_state: RunState, step: int | None, *, is_amended: bool) -> None:
+    """That there are some to evaluate, from here."""
+    run_id = run_state.facts.run.id
+    spec = run_state.facts.spec
     if run_state.outage:
         raise SchedulerError(run_state.outage)
-    if run_state.facts.spec.generating:
-        raise refuse(f"{found.id} has generated, and has no checkpoints", "name the run that trained its model")
-    if not (overrides or dispatch.reaches(run_state.facts.spec)):
-        raise refuse(f"{found.id} belongs to the cluster {run_state.facts.spec.cluster}", "run this there")
+    if spec.generating:
+        raise refuse(f"{run_id} has generated, and has no checkpoints", "name the run that trained its model")
+    if not (is_amended or dispatch.reaches(spec)):
+        raise refuse(f"{run_id} belongs to the cluster {spec.cluster}", "run this there")
     saved = [checkpoint.step for checkpoint in run_state.facts.checkpoints]
     if step is not None and step not in saved:
-        raise refuse(f"{found.id} has no checkpoint of step {step}", f"it has: {', '.join(map(str, saved)) or 'none'}")
-    if overrides:
-        return _amend(run_state, overrides, step, cluster, command)
-    if run_state.facts.spec.evaluating is None and not any(
-        each.amendment and step in (None, each.step) for each in run_state.facts.evaluations
-    ):
-        raise refuse(f"{found.id} has no data to evaluate on", "name some, as data.eval=FILE")
-    if missing := run_state.facts.spec.missing_secrets():
-        raise refuse(f"the run needs {', '.join(missing)}", "export it first")
-    gaps = [
-        each.step for each in run_state.evaluations.all if each.state in ("failed", "cancelled") and each.step in saved
-    ]
-    taken = {each.step for each in run_state.evaluations.all} - {*gaps, *run_state.evaluations.unsubmitted}
-    wanted = sorted({*gaps, *run_state.evaluations.unsubmitted} if step is None else {step} - taken)
-    if wanted and run_state.facts.cancel_requested:
+        raise refuse(f"{run_id} has no checkpoint of step {step}", f"it has: {', '.join(map(str, saved)) or 'none'}")
+
+
+def _fill_gaps(run_state: RunState, step: int | None) -> list[Evaluation]:
+    facts = run_state.facts
+    was_amended = any(record.amendment and step in (None, record.step) for record in facts.evaluations)
+    if facts.spec.evaluating is None and not was_amended:
+        raise refuse(f"{facts.run.id} has no data to evaluate on", "name some, as data.eval=FILE")
+    missing_secrets = facts.spec.missing_secrets()
+    if missing_secrets:
+        raise refuse(f"the run needs {', '.join(missing_secrets)}", "export it first")
+    steps = _steps_to_submit(run_state, step)
+    if steps and facts.cancel_requested:
         _lift_cancellation(run_state)
-    for each in wanted:
-        submit_evaluation(run_state, each)
-    return [each for each in observe_one(found).evaluations.all if each.step in wanted or each.step == step]
+    for wanted in steps:
+        submit_evaluation(run_state, wanted)
+    return [evaluation for evaluation in observe_one(facts.run).evaluations.all if evaluation.step in (*steps, step)]
+
+
+def _steps_to_submit(run_state: RunState, step: int | None) -> list[int]:
+    saved = {checkpoint.step for checkpoint in run_state.facts.checkpoints}
+    states = {evaluation.step: evaluation.state for evaluation in run_state.evaluations.all}
+    gaps = {saved_step for saved_step in saved if states.get(saved_step) in ("failed", "cancelled")}
+    gaps.update(run_state.evaluations.unsubmitted)
+    if step is None:
+        return sorted(gaps)
+    if step in gaps or step not in states:
+        return [step]
+    return []
 
 
 def _amend(
-    run_state: RunState, overrides: Sequence[str], step: int | None, cluster: str | None, command: Sequence[str] | None
+    run_state: RunState, overrides: Sequence[str], step: int | None, cluster: str | None, argv: Sequence[str]
 ) -> list[Evaluation]:
-    from jobctl.api.submit import equivalent_command  # these take the time of a `submit` to import
-    from jobctl.login.submit import amend
+    from jobctl.login.submit import amend  # which takes the time of a `submit` to import
 
-    run = run_state.facts.run
-    prepared, steps = amend.prepare_amendment(run_state, overrides, step, cluster)
+    amendment = amend.prepare_amendment(run_state, overrides, step, cluster)
     if run_state.facts.cancel_requested:
         _lift_cancellation(run_state)
-    argv = command or equivalent_command("eval", run.id, overrides, step=step, cluster=cluster)
-    amend.record_amendment(run_state, prepared, steps, overrides, argv)
-    return [each for each in reconcile(run).evaluations.all if each.step in steps]
+    amend.record_amendment(run_state, amendment, argv)
+    all_evaluations = reconcile(run_state.facts.run).evaluations.all
+    return [evaluation for evaluation in all_evaluations if evaluation.step in amendment.steps]
 
 
 def _lift_cancellation(run_state: RunState) -> None:
     """The request would end the new jobs too. Training stays cancelled, as do the evaluations not asked for."""
-    run, launch = run_state.facts.run, run_state.facts.launch
+    run = run_state.facts.run
+    launch = run_state.facts.launch
     if run_state.facts.outcome is None:
         attempts.write_outcome(run, launch, Outcome("cancelled", time.time()))
-    for each in run_state.evaluations.all:
-        if each.state == "cancelled" and each.job_id is None:
-            setback = evaluations.Setback(
-                "cancelled with the run", next_evaluation_key(run_state, each.step), refused=True
-            )
-            evaluations.write_setback(run, each.step, setback)
+    for evaluation in run_state.evaluations.all:
+        if evaluation.state == "cancelled" and evaluation.job_id is None:
+            key = next_evaluation_key(run_state, evaluation.step)
+            setback = evaluations.Setback("cancelled with the run", key, refused=True)
+            evaluations.write_setback(run, evaluation.step, setback)
     requests.remove(run, requests.cancel(launch))

@@ -32,15 +32,16 @@ def export(
     cluster: str | None = None,
 ) -> Exported:
     """Writes an archive that `rerun` takes, and the model card beside it. `output` is a file or a folder."""
-    found = locate(run, cluster)
+    located = locate(run, cluster)
     path = Path(os.path.abspath(output or "."))
-    is_folder = path.is_dir() or os.fspath(output or "").endswith("/")
-    path = path / f"{found.id}.zip" if is_folder else path
+    if path.is_dir() or os.fspath(output or "").endswith("/"):
+        path /= f"{located.id}.zip"
     card = path.with_name(f"{path.name.removesuffix('.zip')}.md")
-    if not force and (taken := next(filter(os.path.lexists, (path, card)), None)):
-        raise refuse(f"{taken} exists", "choose another name with --output, or add --force to replace it")
-    contents = exporting.gather(observe_one(found).require_whole(), with_inputs=with_inputs, with_model=with_model)
+    for target in (path, card):
+        if os.path.lexists(target) and not force:
+            raise refuse(f"{target} exists", "choose another name with --output, or add --force to replace it")
+    contents = exporting.gather(observe_one(located).require_whole(), with_inputs=with_inputs, with_model=with_model)
     path.parent.mkdir(parents=True, exist_ok=True)
     exporting.write(contents, path)
     files.write_text(card, contents.card)
-    return Exported(found.id, str(path), str(card), path.stat().st_size, contents.left_out, contents.notes)
+    return Exported(located.id, str(path), str(card), path.stat().st_size, contents.left_out, contents.notes)

@@ -9,12 +9,10 @@ from jobctl.api.locating import Reference
 from jobctl.core.catalog import TRAINING_TASKS
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import refuse, suggest
-from jobctl.core.store import homes
 from jobctl.login.checks import trainer_source
 from jobctl.login.checks.job_python import JobPython, Unreadable
 from jobctl.login.config.compose import absolute
 from jobctl.login.config.document import label
-from jobctl.login.config.load import load_profile
 from jobctl.login.recipes import conversion, origin
 from jobctl.login.recipes.conversion import Imported
 from jobctl.login.recipes.draft import Installed
@@ -40,10 +38,12 @@ def import_recipe(
     file = absolute(os.fspath(recipe), Path.cwd())
     target = None if output is None else absolute(os.fspath(output), Path.cwd())
     folder = target.parent if target else Path.cwd()
+    if num_processes is not None:
+        overrides = [*overrides, f"num_processes={num_processes}"]
     imported = conversion.convert(
         file,
-        [*overrides, *([] if num_processes is None else [f"num_processes={num_processes}"])],
-        _installed(job_python_of(cluster, folder)),
+        overrides,
+        _installed(JobPython.of_cluster(cluster, folder)),
         folder=folder,
         accelerate=None if accelerate is None else os.fspath(accelerate),
         deepspeed=None if deepspeed is None else os.fspath(deepspeed),
@@ -55,17 +55,13 @@ def import_recipe(
     if target.exists() and target.samefile(file):
         raise refuse(f"{label(target)} is the recipe itself", "name another file")
     folder.mkdir(parents=True, exist_ok=True)
+    mode = "w" if force else "x"
     try:
-        with target.open("w" if force else "x", encoding="utf-8") as written:
+        with target.open(mode, encoding="utf-8") as written:
             written.write(imported.text)
     except FileExistsError:
         raise refuse(f"{label(target)} exists", "name another file, or pass --force to replace it") from None
     return dataclasses.replace(imported, file=str(target))
-
-
-def job_python_of(cluster: str | None, project: Path) -> JobPython:
-    profile = load_profile(cluster, project)
-    return JobPython.of(profile, profile.resources.gpu_type, homes.home_for(profile.home))
 
 
 def _installed(python: JobPython) -> Installed:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from jobctl.core.errors import InputError, refuse
@@ -16,7 +17,7 @@ def homes_to_search(cluster: str | None) -> list[Path]:
     cluster = cluster or os.environ.get("JOBCTL_CLUSTER")
     if not cluster or os.environ.get("JOBCTL_HOME"):
         return homes.known_homes()
-    from jobctl.login.config import profiles
+    from jobctl.login.config import profiles  # PyYAML is slow to import
 
     return homes.known_homes(profiles.home_of(cluster))
 
@@ -25,31 +26,51 @@ def locate(run: Reference | None, cluster: str | None) -> Run:
     try:
         return homes.find(homes_to_search(cluster), None if run is None else os.fspath(run))
     except InputError:
-        if group := find_group(run, cluster):
-            remedy = f"name one of them; `jobctl status {group.id}` lists them"
-            raise refuse(f"{run} is a {group.identity.kind} of several runs", remedy) from None
-        raise
+        group = find_group(run, cluster)
+        if group is None:
+            raise
+        remedy = f"name one of them; `jobctl status {group.id}` lists them"
+        raise refuse(f"{run} is a {group.identity.kind} of several runs", remedy) from None
 
 
 def find_group(name: Reference | None, cluster: str | None) -> Campaign | None:
     """The sweep or pipeline of this id, or the newest of this name unless a newer run has it."""
-    searched, user = homes_to_search(cluster), current_user()
-    found = [each for each in groups.newest_first(searched) if name in (each.id, each.identity.name)] if name else []
-    group = next((each for each in found if each.identity.user == user), next(iter(found), None))
-    if group and group.id != name:
-        newer = itertools.takewhile(lambda run: run.id > group.id, homes.newest_first(searched))
-        return None if any(run.identity.name == name and run.group_id != group.id for run in newer) else group
+    searched = homes_to_search(cluster)
+    if not name:
+        return None
+    named = [group for group in groups.newest_first(searched) if name in (group.id, group.identity.name)]
+    if not named:
+        return None
+    own = [group for group in named if group.identity.user == current_user()]
+    group = (own or named)[0]
+    if group.id == name:
+        return group
+    for run in itertools.takewhile(lambda run: run.id > group.id, homes.newest_first(searched)):
+        if run.identity.name == name and run.group_id != group.id:
+            return None
     return group
 
 
-def locate_all(name: Reference | None, cluster: str | None) -> list[Run]:
-    """A run, or those of a sweep or pipeline."""
-    group = find_group(name, cluster)
-    return group.runs() if group else [locate(name, cluster)]
+def locate_all(names: Reference | Sequence[Reference], cluster: str | None) -> list[Run]:
+    """The runs named, and those of each sweep or pipeline that is named."""
+    if isinstance(names, str | os.PathLike):
+        names = [names]
+    runs = []
+    for name in names:
+        group = find_group(name, cluster)
+        if group:
+            runs += group.runs()
+        else:
+            runs.append(locate(name, cluster))
+    return runs
 
 
-def locate_own(run: Reference | None, cluster: str | None) -> Run:
-    found = locate(run, cluster)
-    if found.identity.user != current_user():
-        raise refuse(f"{found.id} belongs to {found.identity.user}", "only its owner can change it")
-    return found
+def distinct(runs: Iterable[Run]) -> list[Run]:
+    return list({run.dir: run for run in runs}.values())
+
+
+def locate_own(reference: Reference | None, cluster: str | None) -> Run:
+    run = locate(reference, cluster)
+    if run.identity.user != current_user():
+        raise refuse(f"{run.id} belongs to {run.identity.user}", "only its owner can change it")
+    return run

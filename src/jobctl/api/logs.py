@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 
+from jobctl.api.following import follow_all
 from jobctl.api.locating import Reference, locate
-from jobctl.api.wait import follow_all
 from jobctl.core.errors import refuse
 from jobctl.core.reconcile.observe import observe_one
 from jobctl.core.state.run_state import RunState
@@ -59,29 +59,30 @@ def _read_logs(
 
 
 def _checked(run_state: RunState, selection: Selection, following: bool) -> Selection:
-    run_id, spec = run_state.facts.run.id, run_state.facts.spec
-    steps = [each.step for each in run_state.evaluations.all]
-    if selection.eval_step is not None and selection.eval_step not in steps and (run_state.settled or not following):
-        raise refuse(
-            f"{run_id} has no evaluation of step {selection.eval_step}",
-            f"it has: {', '.join(map(str, steps)) or 'none'}",
-        )
-    shape = spec.shape(evaluating=selection.eval_step is not None)
-    ranks = max([shape.tasks, *(len(attempt.ranks) for attempt in run_state.facts.attempts)])
+    facts = run_state.facts
+    step = selection.eval_step
+    steps = [evaluation.step for evaluation in run_state.evaluations.all]
+    may_come = following and not run_state.settled
+    if step is not None and step not in steps and not may_come:
+        has = ", ".join(map(str, steps)) or "none"
+        raise refuse(f"{facts.run.id} has no evaluation of step {step}", f"it has: {has}")
+    shape = facts.spec.shape(evaluating=step is not None)
+    ranks = max([shape.tasks, *(len(attempt.ranks) for attempt in facts.attempts)])
     if selection.rank >= ranks:
-        raise refuse(f"{run_id} has no rank {selection.rank}", f"its ranks are 0 to {ranks - 1}")
-    if selection.eval_step is None:
-        never_started = not run_state.facts.attempts and run_state.training.state == "failed"
+        raise refuse(f"{facts.run.id} has no rank {selection.rank}", f"its ranks are 0 to {ranks - 1}")
+    if step is None:
+        never_started = not facts.attempts and run_state.training.state == "failed"
         return dataclasses.replace(selection, job=selection.job or never_started)
-    own_job = any(each.step == selection.eval_step and each.job_key for each in run_state.facts.evaluations)
-    in_training = spec.evaluating is not None and not spec.evaluating.in_own_job and not own_job
-    return dataclasses.replace(selection, eval_step=None) if in_training else selection
+    had_own_job = any(record.step == step and record.job_key for record in facts.evaluations)
+    if facts.spec.evaluating and not facts.spec.evaluating.in_own_job and not had_own_job:
+        return dataclasses.replace(selection, eval_step=None)  # it is in training's log
+    return selection
 
 
 def _has_ended(run_state: RunState, eval_step: int | None) -> bool:
-    known = eval_step is None or any(each.step == eval_step for each in run_state.evaluations.all)
-    working = (
-        any(job.job.submission.step == eval_step for job in run_state.live_jobs)
-        or eval_step in run_state.evaluations.outstanding
-    )
-    return run_state.settled or (known and not working)
+    """Whether training has, or else the evaluation of this step."""
+    if run_state.settled:
+        return True
+    is_known = eval_step is None or any(evaluation.step == eval_step for evaluation in run_state.evaluations.all)
+    has_job = any(live.job.submission.step == eval_step for live in run_state.live_jobs)
+    return is_known and not has_job and eval_step not in run_state.evaluations.outstanding

@@ -20,9 +20,11 @@ def run_online(
     snapshot = runtime.snapshot()
     snapshot.store(home)
     try:
-        argv, own = python.command([*map(str, folders)])
+        argv, its_env = python.command([*map(str, folders)])
     except Unreadable:
-        argv, own = [sys.executable], {}
-    online = {name: value for name, value in (os.environ | env | own).items() if name not in _OFFLINE}
-    if subprocess.run([*argv, str(home / "snapshots" / snapshot.name), *role], env=online, stdout=2).returncode:
+        argv = [sys.executable]
+        its_env = {}
+    online = {name: value for name, value in (os.environ | env | its_env).items() if name not in _OFFLINE}
+    done = subprocess.run([*argv, str(home / "snapshots" / snapshot.name), *role], env=online, stdout=2)
+    if done.returncode:
         raise JobctlError(f"{what} failed, for the reason above; it can be repeated")

@@ -25,29 +25,36 @@ def publish(
 ) -> Published:
     """Pushes the run's model to the hub, under `to` or its hub_model_id, and syncs its offline W&B runs."""
     run_state = observe_one(locate_own(run, cluster))
-    found, launch = run_state.facts.run, run_state.facts.launch
-    spec = specs.read(found, launch, with_secrets=True)
+    located = run_state.facts.run
+    launch = run_state.facts.launch
+    spec = specs.read(located, launch, with_secrets=True)
     stored = spec.publishing or {"repository": spec.training.get("hub_model_id"), "private": None, "revision": None}
     target = stored | {"repository": to or stored["repository"], "private": private or stored["private"]}
-    offline_runs = sorted(map(str, (found.dir / "wandb").glob("offline-run-*")))
+    offline_runs = sorted(map(str, (located.dir / "wandb").glob("offline-run-*")))
     if not target["repository"] and not offline_runs:
-        raise refuse(f"{found.id} names no model on the hub, and has no offline W&B run", "add --to you/model")
+        raise refuse(f"{located.id} names no model on the hub, and has no offline W&B run", "add --to you/model")
     if target["repository"] and not run_state.model_dir and (to or not offline_runs):
-        raise refuse(f"{found.id} has no final model; it is {run_state.training.state}", "wait until it has completed")
-    python = JobPython.of(
-        load_profile(str(found.launch_dir(launch) / "profile.yaml"), found.dir), spec.train.gpu_type, found.home
-    )
-    given = dict(spec.train.env)
-    if hub_token := spec.training.get("hub_token"):
-        given["HF_TOKEN"] = hub_token
-    # Without a secret that is not exported now, the user's own login counts.
-    env = {name: value for name, value in given.items() if "${env:" not in value}
-    folders, record = [found.home, found.storage], {}
-    if target["repository"] and run_state.model_dir:
-        run_online(
-            python, found.home, ["publish", *publication.arguments(run_state, target)], env, folders, "the upload"
+        raise refuse(
+            f"{located.id} has no final model; it is {run_state.training.state}", "wait until it has completed"
         )
-        record = files.read_json(found.publication(launch))
+    profile = load_profile(str(located.launch_dir(launch) / "profile.yaml"), located.dir)
+    python = JobPython.from_profile(profile, spec.train.gpu_type, located.home)
+
+    def call(role: list[str], what: str) -> None:
+        run_online(python, located.home, role, _variables_of(spec), [located.home, located.storage], what)
+
+    record = {}
+    if target["repository"] and run_state.model_dir:
+        call(["publish", *publication.arguments(run_state, target)], "the upload")
+        record = files.read_json(located.publication(launch))
     if offline_runs:  # in one call, which puts the attempts in order
-        run_online(python, found.home, ["module", "wandb", "sync", *offline_runs], env, folders, "wandb sync")
+        call(["module", "wandb", "sync", *offline_runs], "wandb sync")
     return Published(record.get("repository"), record.get("commit"), len(offline_runs))
+
+
+def _variables_of(spec: specs.JobSpec) -> dict[str, str]:
+    """Less a secret that is not exported now, in whose place the user's own login counts."""
+    variables = dict(spec.train.env)
+    if spec.training.get("hub_token"):
+        variables["HF_TOKEN"] = spec.training["hub_token"]
+    return {name: value for name, value in variables.items() if "${env:" not in value}

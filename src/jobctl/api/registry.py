@@ -21,7 +21,7 @@ class Entry:
 
 def registry(*, cluster: str | None = None) -> dict[str, list[Entry]]:
     """By kind: tasks, metrics, rewards, preprocess, presets, and the installed trainer's optimizers and schedulers."""
-    found = {
+    by_kind = {
         "tasks": [
             *(Entry(name, task.summary) for name, task in catalog.TASKS.items()),
             Entry(catalog.SCRIPT_TASK, catalog.SCRIPT_SUMMARY),
@@ -32,12 +32,14 @@ def registry(*, cluster: str | None = None) -> dict[str, list[Entry]]:
         "presets": [Entry(name, summary) for name, summary in catalog.DEEPSPEED_PRESETS.items()],
     }
     python = JobPython(load_profile(cluster, Path.cwd()).python or sys.executable, None)
-    search, choices = sys.path, {}
+    search = sys.path
+    choices = {}
     with passing_over(Unreadable):
         search = python.search
         choices = trainer_source.signature(catalog.TASKS["classification"], python).choices
-    for kind, entries in found.items():
-        offered = references.entry_points(kind, sys.path if kind in ("tasks", "presets") else search)
+    for kind, entries in by_kind.items():
+        is_loaded_here = kind in ("tasks", "presets")
+        offered = references.entry_points(kind, sys.path if is_loaded_here else search)
         entries += [Entry(name, each.summary) for name, each in offered.items()]
     kinds = {"optimizers": "optim", "schedulers": "lr_scheduler_type"}
-    return found | {kind: [Entry(name) for name in choices.get(argument, [])] for kind, argument in kinds.items()}
+    return by_kind | {kind: [Entry(name) for name in choices.get(argument, [])] for kind, argument in kinds.items()}

@@ -21,6 +21,6 @@ def html_report(run: Reference | None = None, *, cluster: str | None = None) -> 
     run_states = observe(group.runs() if group else [locate(run, cluster)])
     if not run_states:
         raise refuse(f"{run} has no runs left", "`jobctl status --all` lists the runs")
-    return HtmlReport(
-        (group or run_states[0].facts.run).id, html_page.render(run_states, group.identity if group else None)
-    )
+    if group:
+        return HtmlReport(group.id, html_page.render(run_states, group.identity))
+    return HtmlReport(run_states[0].facts.run.id, html_page.render(run_states, None))

@@ -1,17 +1,15 @@
 """Repeating a run from its record."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, overload
 
-from jobctl.api.locating import Reference, locate
-from jobctl.api.submit import Plan, Submitted, equivalent_command, plan_of
+from jobctl.api.archives import run_or_archive
+from jobctl.api.locating import Reference
+from jobctl.api.recorded_command import equivalent_command
+from jobctl.api.submit import Plan, Submitted, plan_of, with_backend
 from jobctl.core.errors import refuse
-from jobctl.core.store import export_archive
-from jobctl.core.store.export_archive import Source
 from jobctl.login.reproduce import rerun as rerunning
 from jobctl.login.reproduce.rerun_original import Difference, Original
 from jobctl.login.submit import grants, start
@@ -78,47 +76,20 @@ def rerun(
         os.getcwd()
     except FileNotFoundError:  # it was in the checkout
         raise refuse("the current directory has been deleted", "cd to another, and repeat the command") from None
-    with opened(run, cluster) as source:
-        original, given = Original.of(source, launch), [*overrides, *(["backend=local"] if local else [])]
-        with rerunning.prepared_rerun(original, given, cluster=cluster, check=check, force=force) as repetition:
+    with run_or_archive(run, cluster) as source:
+        original = Original.of(source, launch)
+        changes = with_backend(overrides, local)
+        with rerunning.prepared_rerun(original, changes, cluster=cluster, check=check, force=force) as repetition:
             grants.check([repetition.prepared], force=force or dry_run)
             if dry_run:
                 return [_plan(repetition, source.run.id)]
-            subject = run if run is not None and source.archive else source.run.id
-            argv = command or equivalent_command(
-                "rerun",
-                subject,
-                overrides,
-                cluster=cluster,
-                local=local,
-                launch=launch,
-                force=force,
-                no_check=not check,
-            )
-            created, prepared = rerunning.create(repetition, argv)
-    submission = start.submit_first(created, prepared)
-    return [
-        Rerun(
-            created.id,
-            created.identity.name,
-            str(created.dir),
-            submission.job_id,
-            prepared.notes,
-            original=source.run.id,
-            differences=repetition.differences,
-        )
-    ]
-
-
-@contextlib.contextmanager
-def opened(reference: Reference | None, cluster: str | None) -> Iterator[Source]:
-    if reference is not None and os.path.isfile(reference):
-        with export_archive.opened(Path(reference)) as source:
-            yield source
-    elif os.fspath(reference or "").endswith(".zip"):
-        raise refuse(f"{reference} does not exist", "check the path")
-    else:
-        yield Source(locate(reference, cluster))
+            subject = run if run and source.archive else source.run.id
+            flags = {"cluster": cluster, "local": local, "launch": launch, "force": force, "no_check": not check}
+            argv = command or equivalent_command("rerun", subject, overrides, **flags)
+            new_run, prepared = rerunning.create(repetition, argv)
+    job_id = start.submit_first(new_run, prepared).job_id
+    submitted = Submitted(new_run.id, new_run.identity.name, str(new_run.dir), job_id, prepared.notes)
+    return [Rerun(**vars(submitted), original=source.run.id, differences=repetition.differences)]
 
 
 def _plan(repetition: rerunning.Repetition, original: str) -> RerunPlan:

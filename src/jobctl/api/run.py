@@ -4,9 +4,9 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
+from jobctl.api.following import with_final_accounting
 from jobctl.api.locating import Reference, homes_to_search
-from jobctl.api.submit import equivalent_command
-from jobctl.api.wait import with_final_accounting
+from jobctl.api.recorded_command import equivalent_command
 from jobctl.core.reconcile.observe import observe_one
 from jobctl.core.store import attempts
 from jobctl.login.config.load import load
@@ -27,34 +27,31 @@ def run(
     command: Sequence[str] | None = None,
 ) -> RunDetails:
     """Trains inside the current allocation, from the main thread. It does not wait for evaluation jobs."""
-
     emit = on_output or (lambda _: None)
+    path = os.fspath(file)
     here = own_allocation.find_allocation()
-    origin = own_allocation.origin_of(here, os.fspath(file))
-    found = own_allocation.earlier_run(homes_to_search(cluster), here, origin)
-    if found is None:
-        prepared = prepare(
-            load(os.fspath(file), overrides, cluster), check=check, force=True, room=own_allocation.room_of(here)
-        )
-        found = start.create(
-            prepared, command or equivalent_command("run", file, overrides, cluster=cluster, no_check=not check), origin
-        )
-        own_allocation.claim(found, here)
-        secrets, notes = prepared.loaded.secrets.needed, prepared.notes
+    origin = own_allocation.origin_of(here, path)
+    this_run = own_allocation.earlier_run(homes_to_search(cluster), here, origin)
+    if this_run is None:
+        held = own_allocation.held_resources(here)
+        prepared = prepare(load(path, overrides, cluster), check=check, force=True, held=held)
+        argv = command or equivalent_command("run", file, overrides, cluster=cluster, no_check=not check)
+        this_run = start.create(prepared, argv, origin)
+        own_allocation.claim(this_run, here)
+        secrets = prepared.loaded.secrets.needed
+        notes = prepared.notes
     else:
-        secrets, notes = (
-            own_allocation.written_secrets(os.fspath(file), overrides, cluster),
-            ["the script was requeued, so its run goes on"],
-        )
-    for note in [f"run {found.id} in {found.dir}", *notes]:
+        secrets = own_allocation.written_secrets(path, overrides, cluster)
+        notes = ["the script was requeued, so its run goes on"]
+    for note in [f"run {this_run.id} in {this_run.dir}", *notes]:
         emit(LogText(f"jobctl: {note}\n", from_supervisor=True))
-    if attempts.read_outcome(found, found.last_launch()) is None and found.last_launch() == 1:
-        reader = Reader(found, Selection(), last_lines=0)
-        with own_allocation.supervised(found, here, secrets) as supervisor:
-            running = True
-            while running:
+    if this_run.last_launch() == 1 and attempts.read_outcome(this_run, 1) is None:
+        reader = Reader(this_run, Selection(), last_lines=0)
+        with own_allocation.supervised(this_run, here, secrets) as supervisor:
+            is_running = True
+            while is_running:
                 time.sleep(0.2)
-                running = supervisor.poll() is None
+                is_running = supervisor.poll() is None
                 for text in reader.read():
                     emit(text)
-    return details.of(with_final_accounting(observe_one(found)))
+    return details.of(with_final_accounting(observe_one(this_run)))

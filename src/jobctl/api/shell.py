@@ -16,11 +16,10 @@ def shell(
     run_state = observe_one(locate_own(run, cluster))
     running = [job for job in run_state.live_jobs if job.phase == RUNNING and job.job.stays]
     if not running:
-        raise refuse(
-            f"{run_state.facts.run.id} has no job running; it is {run_state.training.state}",
-            "`jobctl debug FILE` starts one",
-        )
-    job = min(running, key=lambda each: each.job.submission.step is not None)
+        cause = f"{run_state.facts.run.id} has no job running; it is {run_state.training.state}"
+        raise refuse(cause, "`jobctl debug FILE` starts one")
+    training = [live for live in running if live.job.submission.step is None]
+    job = (training or running)[0]
     if node and node not in job.job.stays[-1].nodes:
         raise refuse(f"job {job.job_id} is not on {node}", suggest(node, job.job.stays[-1].nodes))
     return attended.shell(run_state.facts.run, job, node, list(command))

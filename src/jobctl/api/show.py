@@ -1,15 +1,11 @@
 """One run in full."""
 
-from typing import TYPE_CHECKING
-
 from jobctl.api.locating import Reference, locate
 from jobctl.core.reconcile.observe import observe_one
+from jobctl.login.report import details
+from jobctl.login.report.details import RunDetails
 
-if TYPE_CHECKING:
-    from jobctl.login.report.details import RunDetails
 
-
-def show(run: Reference | None = None, *, cluster: str | None = None) -> "RunDetails":
-    from jobctl.login.report import details
-
+def show(run: Reference | None = None, *, cluster: str | None = None) -> RunDetails:
+    """All that is known of a run: its attempts, checkpoints, scores and hours."""
     return details.of(observe_one(locate(run, cluster)))

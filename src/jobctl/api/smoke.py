@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jobctl.api.cancel import cancel
 from jobctl.api.locating import Reference
-from jobctl.api.submit import equivalent_command
+from jobctl.api.recorded_command import equivalent_command
 from jobctl.api.wait import wait
 from jobctl.core.store import files
 from jobctl.login.report.details import RunDetails

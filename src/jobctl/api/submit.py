@@ -1,20 +1,25 @@
 """Planning and submitting experiments."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from jobctl.api.locating import Reference
+from jobctl.api.recorded_command import equivalent_command
 from jobctl.core.backends import clusters as slurm_clusters
+from jobctl.core.backends.backend import LOCAL, backend_of
 from jobctl.core.errors import InputError, Problem
 from jobctl.core.store import jobs, placeholders
 from jobctl.core.store.files import Json
 from jobctl.core.store.groups import Group
 from jobctl.core.store.run import Run
 from jobctl.login.checks import cluster as clusters
-from jobctl.login.config.load import WrittenExperiment, read, settle
-from jobctl.login.submit import grants, inherit, repeats, start
+from jobctl.login.config.compose import Override, Setting
+from jobctl.login.config.load import Loader
+from jobctl.login.config.written import WrittenExperiment, read
+from jobctl.login.submit import grants, inherit, pipelines, repeats, start, start_sweep, sweeps
 from jobctl.login.submit.prepare import PreparedRun, prepare
 
 
@@ -33,7 +38,8 @@ class Submissions(list[Submitted]):
     def __init__(self, runs: Iterable[Submitted], group: Group | None = None, notes: Iterable[str] = ()) -> None:
         super().__init__(runs)
         self.group = group  # the sweep or pipeline
-        self.notes = list(dict.fromkeys([*(note for run in self for note in run.notes), *notes]))
+        of_runs = itertools.chain.from_iterable(run.notes for run in self)
+        self.notes = list(dict.fromkeys([*of_runs, *notes]))
 
 
 @dataclass(frozen=True)
@@ -61,25 +67,21 @@ def plan(
     anew: bool = False,
 ) -> list[Plan]:
     """What `submit` would do, for each run. Nothing is submitted or recorded, and a budget is only a note."""
-    overrides = with_backend(overrides, local)
-    written = _read(file, overrides)
+    changes = with_backend(overrides, local)
+    written = _read(file, changes)
+    if written.section("stages"):
+        stages = pipelines.prepare_pipeline(written, changes, cluster, check=check, force=True).stages
+        _check_cost([stage.prepared for stage in stages], force=True)
+        return [plan_of(stage.prepared, check, inherits="needs" not in stage.origin) for stage in stages]
     if written.section("sweep"):
-        from jobctl.login.submit import sweeps
-
         sweep = sweeps.prepare_sweep(written, cluster, check=check, force=True, anew=anew)
-        runs = [each.prepared for each in sweep.new]
-        for each in runs[:1]:
-            each.notes.extend(sweep.notes)
-    elif written.section("stages"):
-        from jobctl.login.submit import pipelines
-
-        stages = pipelines.prepare_pipeline(written, overrides, cluster, check=check, force=True).stages
-        _weigh([each.prepared for each in stages], force=True)
-        return [plan_of(each.prepared, check, inherits="needs" not in each.origin) for each in stages]
+        runs = [candidate.prepared for candidate in sweep.new]
+        if runs:
+            runs[0].notes.extend(sweep.notes)
     else:
-        runs = [prepare(settle(written, cluster), check=check, force=True)]
-    _weigh(runs, force=True)
-    return [plan_of(each, check, inherits=True) for each in runs]
+        runs = [prepare(Loader(cluster).load(written), check=check, force=True)]
+    _check_cost(runs, force=True)
+    return [plan_of(run, check, inherits=True) for run in runs]
 
 
 def submit(
@@ -99,23 +101,19 @@ def submit(
     """
     flags = {"cluster": cluster, "local": local, "no_check": not check, "force": force, "anew": anew}
     argv = command or equivalent_command("submit", file, overrides, **flags)
-    overrides = with_backend(overrides, local)
-    written = _read(file, overrides)
+    changes = with_backend(overrides, local)
+    written = _read(file, changes)
     if written.section("sweep"):
-        from jobctl.login.submit import sweeps
-
         with contextlib.ExitStack() as turn:
             sweep = sweeps.prepare_sweep(written, cluster, check=check, force=force, anew=anew, turn=turn)
-            members = [each.prepared for each in sweep.new]
-            _weigh(members, force=force or sweep.rules.halving is not None)  # most of those stop early
-            group, runs = sweeps.submit_sweep(sweep, argv)
+            members = [candidate.prepared for candidate in sweep.new]
+            _check_cost(members, force=force or sweep.rules.halving is not None)  # most of those stop early
+            group, runs = start_sweep.submit_sweep(sweep, argv)
         return Submissions(map(_submitted, runs, members), group.identity, sweep.notes)
     if written.section("stages"):
-        from jobctl.login.submit import pipelines
-
-        pipeline = pipelines.prepare_pipeline(written, overrides, cluster, check=check, force=force)
-        members = [each.prepared for each in pipeline.stages]
-        _weigh(members, force=force)
+        pipeline = pipelines.prepare_pipeline(written, changes, cluster, check=check, force=force)
+        members = [stage.prepared for stage in pipeline.stages]
+        _check_cost(members, force=force)
         group, runs = pipelines.submit_pipeline(pipeline, argv)
         return Submissions(map(_submitted, runs, members), group.identity)
     return submit_one(written, cluster, argv, check=check, force=force)
@@ -130,49 +128,51 @@ def submit_one(
     force: bool,
     notes: Sequence[str] = (),
 ) -> Submissions:
-    prepared = prepare(settle(written, cluster), check=check, force=force)
+    prepared = prepare(Loader(cluster).load(written), check=check, force=force)
     prepared.notes.extend(notes)
-    _weigh([prepared], force=force)
-    created, submission = start.submit_new(prepared, argv)
-    return Submissions(
-        [Submitted(created.id, created.identity.name, str(created.dir), submission.job_id, prepared.notes)]
-    )
+    _check_cost([prepared], force=force)
+    run, submission = start.submit_new(prepared, argv)
+    return Submissions([Submitted(run.id, run.identity.name, str(run.dir), submission.job_id, prepared.notes)])
 
 
-def with_backend(overrides: Sequence[str], local: bool) -> list[str]:
-    return [*overrides, *(["backend=local"] if local else [])]
+def with_backend(overrides: Sequence[Override], local: bool) -> list[Override]:
+    if local:
+        return [*overrides, Setting("backend", LOCAL.name)]
+    return list(overrides)
 
 
-def _read(file: Reference, overrides: Sequence[str]) -> WrittenExperiment:
+def _read(file: Reference, overrides: Sequence[Override]) -> WrittenExperiment:
     written = read(os.fspath(file), overrides)
-    if (sweep := written.section("sweep")) and written.section("stages"):
-        raise InputError(
-            Problem(sweep.origin.where, "a file cannot have both sweep and stages", "submit them as two files")
-        )
+    sweep = written.section("sweep")
+    if sweep and written.section("stages"):
+        problem = Problem(sweep.origin.where, "a file cannot have both sweep and stages", "submit them as two files")
+        raise InputError(problem)
     return written
 
 
-def _weigh(runs: list[PreparedRun], *, force: bool) -> None:
-    """Whether they are worth paying for."""
+def _check_cost(runs: list[PreparedRun], *, force: bool) -> None:
+    """Whether they fit the grant, and have not been paid for before."""
     grants.check(runs, force=force)
-    for each in runs:
-        repeats.point_out(each)
+    for run in runs:
+        repeats.point_out(run)
 
 
 def plan_of(prepared: PreparedRun, check: bool, *, inherits: bool) -> Plan:
     spec = prepared.spec
     if inherits:
-        inherit.find(prepared)
-    queued = check and spec.backend != "local"
+        inherit.find(prepared)  # for its notes and its refusals
+    starts = []
+    if check and backend_of(spec).uses_slurm:
+        with slurm_clusters.on(spec.cluster):
+            starts = clusters.starts(prepared.loaded, spec, prepared.inspection.cluster)
     preview = prepared.inspection.preview
-    with slurm_clusters.on(spec.cluster):
-        starts = clusters.starts(prepared.loaded, spec, prepared.inspection.cluster) if queued else []
+    has_evaluation_jobs = spec.evaluating and spec.evaluating.in_own_job
     return Plan(
         experiment=placeholders.from_stored(prepared.experiment, {}),
         script=prepared.train_script,
-        eval_script=prepared.eval_script if spec.evaluating and spec.evaluating.in_own_job else None,
+        eval_script=prepared.eval_script if has_evaluation_jobs else None,
         deepspeed=placeholders.from_stored(placeholders.to_stored(spec.deepspeed), {}),
-        estimate=prepared.estimate,
+        estimate=prepared.estimate.to_json() if prepared.estimate else None,
         notes=prepared.notes,
         starts=starts,
         no_estimate=prepared.inspection.no_estimate,
@@ -185,13 +185,3 @@ def plan_of(prepared: PreparedRun, check: bool, *, inherits: bool) -> Plan:
 def _submitted(run: Run, prepared: PreparedRun) -> Submitted:
     job_id = next((job.job_id for job in jobs.read_all(run)), None)
     return Submitted(run.id, run.identity.name, str(run.dir), job_id, prepared.notes)
-
-
-def equivalent_command(
-    verb: str, subject: Reference, overrides: Sequence[str], **options: str | int | None
-) -> list[str]:
-    given = {
-        name.replace("_", "-"): value for name, value in options.items() if value is not None and value is not False
-    }
-    flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in given.items()]
-    return ["jobctl", verb, os.fspath(subject), *overrides, *flags]

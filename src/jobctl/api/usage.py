@@ -26,7 +26,8 @@ def usage(
     """
     if by not in usages.GROUPINGS:
         raise refuse(f"usage cannot be grouped by {by!r}", suggest(by, usages.GROUPINGS))
-    start, end = (None if edge is None else _moment(edge) for edge in (since, until))
+    start = _moment(since)
+    end = _moment(until)
     if start is not None and end is not None and start >= end:
         raise refuse(
             f"the period from {since} until {until} is empty",
@@ -37,23 +38,25 @@ def usage(
 
 
 def _prices(cluster: str) -> PriceList:
-    from jobctl.login.config.load import load_profile
+    from jobctl.login.config.load import load_profile  # pydantic is slow to import
 
     profile = load_profile(cluster, Path.cwd())
-    stated = {name: each.price for name, each in profile.gpu_types.items() if each.price}
+    stated = {name: gpu_type.price for name, gpu_type in profile.gpu_types.items() if gpu_type.price}
     by_gpu_type = {name: ledger.price_from(vars(price)) for name, price in stated.items()}
     return PriceList(ledger.price_from(vars(profile.price) if profile.price else None), by_gpu_type)
 
 
-def _moment(edge: str | datetime) -> float:
+def _moment(edge: str | datetime | None) -> float | None:
+    if edge is None:
+        return None
     try:
         if isinstance(edge, datetime):
             return edge.timestamp()
         if edge[-1:].isalpha() and not edge.endswith("Z"):
             return max(0.0, time.time() - units.parse_duration_s(edge))
-        whole = f"{edge}-01" if re.fullmatch(r"\d{4}-\d\d", edge) else re.sub("Z$", "+00:00", edge)
-        return datetime.fromisoformat(whole).timestamp()
+        if re.fullmatch(r"\d{4}-\d\d", edge):
+            return datetime.fromisoformat(f"{edge}-01").timestamp()
+        return datetime.fromisoformat(re.sub("Z$", "+00:00", edge)).timestamp()
     except (ValueError, OverflowError):
-        raise refuse(
-            f"{edge!r} is not a date or a span of time", "write it like 2026-01, 2026-01-31, 2026-01-31T09:00 or 30d"
-        ) from None
+        remedy = "write it like 2026-01, 2026-01-31, 2026-01-31T09:00 or 30d"
+        raise refuse(f"{edge!r} is not a date or a span of time", remedy) from None

@@ -2,23 +2,27 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from jobctl.api.locating import Reference, locate
+from jobctl.core.diagnosis import first_cause
 from jobctl.core.reconcile.observe import observe, observe_one
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import groups
+from jobctl.login.report import why as explanations
+from jobctl.login.report.why import Explanation
 
-if TYPE_CHECKING:
-    from jobctl.login.report.why import Explanation
 
-
-def why(run_or_log: Reference | None = None, *, cluster: str | None = None) -> "Explanation":
-    from jobctl.core.diagnosis import first_cause
-    from jobctl.login.report import why as explanations
-
+def why(run_or_log: Reference | None = None, *, cluster: str | None = None) -> Explanation:
+    """The first cause in a run or in any log file, with its remedy."""
     if run_or_log is not None and os.path.isfile(run_or_log):
         return explanations.of_diagnosis(first_cause.of_log(Path(run_or_log)))
     run_state = observe_one(locate(run_or_log, cluster))
-    group = groups.of(run_state.facts.run) if run_state.training.awaits_first_job else None
-    is_stalled = group is not None and not any(each.live_jobs for each in observe(group.runs()))
-    return explanations.of(run_state, is_stalled=is_stalled)
+    return explanations.of(run_state, is_stalled=_is_stalled(run_state))
+
+
+def _is_stalled(run_state: RunState) -> bool:
+    """Whether it waits its turn in a group that has no job left to queue it."""
+    if not run_state.training.awaits_first_job:
+        return False
+    group = groups.of(run_state.facts.run)
+    return group is not None and not any(member.live_jobs for member in observe(group.runs()))

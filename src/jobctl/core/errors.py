@@ -65,12 +65,14 @@ def closest_name(word: str, options: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(word, names, n=1, cutoff=0.7)), None)
 
 
-def suggest(word: str, options: Iterable[str]) -> str:
-    """The remedy for a name that is not one of `options`."""
+def suggest(word: str, options: Iterable[str], *, otherwise: str | None = None) -> str:
+    """The remedy for a name that is not one of `options`. `otherwise` is the remedy if none is close to it."""
     names = sorted(options)
     closest = closest_name(word, names)
     if closest is not None:
         return f"did you mean {closest}?"
+    if otherwise:
+        return otherwise
     if 0 < len(names) <= _MOST_OPTIONS_LISTED:
         return f"choose from: {', '.join(names)}"
     return "remove it or correct its name"

@@ -15,7 +15,7 @@ from jobctl.core.store import files, homes
 from jobctl.login.config import compose, profiles
 from jobctl.login.config.document import Node
 from jobctl.login.config.hosts import Destination
-from jobctl.login.config.load import read
+from jobctl.login.config.written import read
 from jobctl.login.snapshot import git
 from jobctl.login.snapshot.code_members import SECRET_FILES
 from jobctl.login.snapshot.project_files import ProjectFiles, any_of

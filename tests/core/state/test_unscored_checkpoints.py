@@ -83,7 +83,7 @@ def test_clean_leaves_a_run_that_is_resumed_between_its_look_and_its_work(projec
 
 
 def test_clean_leaves_a_snapshot_that_a_submission_has_just_reused(project, monkeypatch):
-    archive = archives.of("code", [Member("a", b"")])
+    archive = archives.named_by_content("code", [Member("a", b"")])
     archive.store(project.home)
     path = project.home / "snapshots" / archive.name
     os.utime(path, (time.time() - 3 * 86400,) * 2)

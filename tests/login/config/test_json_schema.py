@@ -1,4 +1,3 @@
-import dataclasses
 import json
 from pathlib import Path
 
@@ -9,8 +8,9 @@ from hypothesis import strategies as st
 from project import REPOSITORY
 
 import jobctl
-from jobctl.login.config import document, json_schema, readers, schema
+from jobctl.login.config import document, json_schema
 from jobctl.login.config.findings import Findings
+from jobctl.login.config.validation import Section, validate
 
 VALIDATORS = {file: jsonschema.Draft7Validator(jobctl.schema(file)) for file in json_schema.FILES}
 
@@ -21,21 +21,21 @@ def parsed(text):
 
 def errors(file, text):
     """As an editor reads it, by YAML 1.2."""
-    return [error.message for error in VALIDATORS[file].iter_errors(readers.passed_through(parsed(text)))]
+    return [error.message for error in VALIDATORS[file].iter_errors(parsed(text).as_data())]
 
 
 def loader_takes(file, text):
     findings = Findings(parsed(text), [], [])
-    readers.read_section(json_schema.FILES[file], findings.root, (), findings)
+    validate(json_schema.FILES[file], findings.root, (), findings)
     return not findings.problems
 
 
-def keys_of(kind, above=()):
-    for field in dataclasses.fields(kind):
-        path = (*above, field.name.rstrip("_"))
+def keys_of(section, above=()):
+    for name, field in section.model_fields.items():
+        path = (*above, name.rstrip("_"))
         yield path
-        if "section" in field.metadata and len(path) < 4:
-            yield from keys_of(field.metadata["section"], path)
+        if Section in getattr(field.annotation, "__mro__", ()):
+            yield from keys_of(field.annotation, path)
 
 
 @pytest.mark.parametrize("file", json_schema.FILES)
@@ -121,16 +121,12 @@ def test_the_schema_takes_whatever_the_loader_takes(value):
             assert not (loader_takes(file, text) and errors(file, text)), text
 
 
-def test_a_new_key_is_described_by_its_reader_and_an_unknown_reader_takes_anything(monkeypatch):
-    @dataclasses.dataclass
-    class Extended(schema.Experiment):
-        tries: int = readers.key(readers.whole_number(1, 5), 2)
-        odd: object = readers.key(lambda *_: None)
-
-    monkeypatch.setitem(json_schema.FILES, "experiment", Extended)
-    validator = jsonschema.Draft7Validator(jobctl.schema())
-    assert validator.is_valid({"tries": 5, "odd": [{"any": "thing"}]}) and not validator.is_valid({"tries": 6})
-    assert validator.schema["properties"]["tries"]["default"] == 2
+@pytest.mark.parametrize("file", json_schema.FILES)
+def test_every_key_has_a_description(file):
+    schema = jobctl.schema(file)
+    for section in (schema, *schema["definitions"].values()):
+        assert section["properties"]
+        assert [name for name, key in section["properties"].items() if not key.get("description")] == []
 
 
 def test_the_installed_trainers_arguments_are_offered_on_request(project):

@@ -61,3 +61,9 @@ def test_offload_does_not_swap_another_optimizer_for_cpu_adam(project):
     project.sft(settings="deepspeed: zero2_offload")
     assert "zero_force_ds_cpu_optimizer" not in project.plan().deepspeed
     assert project.plan("training.optim=adafactor").deepspeed["zero_force_ds_cpu_optimizer"] is False
+
+
+def test_a_mistake_in_the_resources_of_grpo_is_reported_like_any_other(project):
+    project.sft(settings="task: grpo\nrewards: [length]\ntraining: {global_batch_size: 8}")
+    problems = project.problems("resources.nodes=0", check=False)
+    assert any("resources.nodes cannot be 0" in problem for problem in problems)

@@ -148,7 +148,9 @@ def test_the_card_tells_the_launch_and_the_cost_and_a_name_stays_text(finish, tm
 
 def test_a_bad_archive_is_refused_and_nothing_is_written(project, finish, tmp_path):
     good = Path(export(finish().id, tmp_path).archive)
-    linked = archives.of("code", [Member("out", bytes(tmp_path), stat.S_IFLNK | 0o777), Member("out/stray", b"")])
+    linked = archives.named_by_content(
+        "code", [Member("out", bytes(tmp_path), stat.S_IFLNK | 0o777), Member("out/stray", b"")]
+    )
     linked.store(tmp_path)
     old = next((project.home / "snapshots").glob("code-*")).name
 

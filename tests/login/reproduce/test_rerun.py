@@ -127,6 +127,17 @@ def test_replacing_one_source_keeps_the_recorded_copy_of_the_other(reader):
     assert "data.train" in differences(second)["data", False]
 
 
+def test_a_set_whose_name_has_a_dot_keeps_its_recorded_copy_when_another_is_replaced(project):
+    project.script("print('done')", "data: {train: a.txt, eval: {v1.2: b.txt, other: c.txt}}")
+    for name in "abcd":
+        project.write(f"{name}.txt", name)
+    run = project.submit(local=True)
+    project.finish(run)
+    Path("b.txt").unlink()
+    (plan,) = rerun(run.id, ["data.eval.other=d.txt"], local=True, dry_run=True)
+    assert list(plan.experiment["data"]["eval"]) == ["v1.2", "other"]
+
+
 def test_packages_and_jobctl_are_compared_in_the_jobs_own_python(reader, tmp_path, monkeypatch):
     (tmp_path / "site/thing-1.0.dist-info").mkdir(parents=True)
     python = reader.wrap(

@@ -137,4 +137,4 @@ def test_early_stopping_completes_the_run_with_the_best_as_its_model(project, tr
     assert largest_difference(Path(details.dir, "model"), details.best.path) == 0
     assert largest_difference(Path(details.dir, "model"), details.latest.path) > 0
     assert details.reason == "stopped early, since loss no longer improved"
-    assert "the loss falls, but loss has not improved" in details.warnings[0]
+    assert "the training loss falls, but loss has not improved" in details.warnings[0]

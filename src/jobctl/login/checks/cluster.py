@@ -5,9 +5,11 @@ import os
 import time
 import zlib
 from pathlib import Path
+from typing import NamedTuple
 
 from jobctl.core.backends import layout as layouts
-from jobctl.core.backends.layout import Layout
+from jobctl.core.backends.backend import backend_of
+from jobctl.core.backends.layout import Layout, Partition
 from jobctl.core.backends.submitting import Refused
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import SchedulerError
@@ -22,12 +24,12 @@ from jobctl.login.config.document import KeyPath
 from jobctl.login.config.findings import dotted
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.schema import Resources
+from jobctl.login.jobspec.resources import EVALUATION, TRAINING
 
 _FRESH_S = 86400
 _LAYOUTS_VERSION = 2
 _MOST_FORECASTS = 8
 _FROM_THE_SHELL = {"partition": "SBATCH_PARTITION", "account": "SBATCH_ACCOUNT", "qos": "SBATCH_QOS"}
-_EVALUATION: KeyPath = ("evaluation", "resources")
 
 
 class Cluster:
@@ -41,20 +43,34 @@ class Cluster:
         self._outage: SchedulerError | None = None
 
     def layout(self, *, live: bool = False) -> Layout:
-        if self._layout is None and self._cache:
-            known = files.read_json(self._cache)
-            with passing_over(TypeError, KeyError):  # none, or another release's
-                self._layout = layouts.from_data(known) if time.time() - known["at"] < _FRESH_S else None
+        if self._layout is None:
+            self._layout = self._cached_layout()
         if self._layout is None or (live and not self._is_live):
-            if self._outage:
-                raise self._outage
-            try:
-                self._layout, self._is_live = layouts.fetch(current_user()), True
-            except SchedulerError as error:
-                self._outage = error
-                raise
-            self.keep()
+            self._layout = self._fetch_layout()
         return self._layout
+
+    def _cached_layout(self) -> Layout | None:
+        if self._cache is None:
+            return None
+        stored = files.read_json(self._cache)
+        with passing_over(TypeError, KeyError):  # none, or another release's
+            if time.time() - stored["at"] < _FRESH_S:
+                return layouts.from_data(stored)
+        return None
+
+    def _fetch_layout(self) -> Layout:
+        if self._outage:
+            raise self._outage
+        try:
+            layout = layouts.fetch(current_user())
+        except SchedulerError as error:
+            self._outage = error
+            raise
+        self._is_live = True
+        if self._cache:
+            with passing_over(OSError):
+                files.write_json(self._cache, dataclasses.asdict(layout) | {"at": time.time()})
+        return layout
 
     def forecast(self, options: Options) -> tuple[str | None, float | None]:
         """SLURM is asked once about each request."""
@@ -69,31 +85,29 @@ class Cluster:
             raise answer
         return answer
 
-    def keep(self) -> None:
-        with passing_over(OSError):
-            if self._cache and self._layout:
-                files.write_json(self._cache, dataclasses.asdict(self._layout) | {"at": time.time()})
-
     def nodes_are_elsewhere(self) -> bool:
         with passing_over(SchedulerError):
-            return not all(nodes.is_this_machine for each in self.layout().partitions for nodes in each.nodes)
+            for partition in self.layout().partitions:
+                if not all(nodes.is_this_machine for nodes in partition.nodes):
+                    return True
         return False
 
 
 def check(loaded: LoadedExperiment, spec: JobSpec, cluster: Cluster) -> None:
     experiment = loaded.experiment
+    findings = loaded.findings
     jobs: list[tuple[KeyPath, Resources, Shape]] = []
-    if spec.backend != "allocation":
-        jobs.append((("resources",), experiment.resources, spec.train))
+    if backend_of(spec).is_own_job:
+        jobs.append((TRAINING, experiment.resources, spec.train))
     if spec.eval and spec.evaluating and spec.evaluating.in_own_job:
-        jobs.append((_EVALUATION, experiment.evaluation.resources, spec.eval))
+        jobs.append((EVALUATION, experiment.evaluation.resources, spec.eval))
     try:
         for path, asked, shape in jobs:
             # An evaluation inherits training's mistakes.
-            if not (loaded.findings.spoils("resources") or loaded.findings.spoils(*path)):
+            if not (findings.has_problem(*TRAINING) or findings.has_problem(*path)):
                 _check_job(loaded, path, _as_sent(loaded, asked, shape), shape, cluster)
     except SchedulerError as error:
-        loaded.findings.notes.append(f"resources were not checked against the cluster: {_last_words(error)}")
+        findings.notes.append(f"resources were not checked against the cluster: {_last_words(error)}")
 
 
 def starts(loaded: LoadedExperiment, spec: JobSpec, cluster: Cluster) -> list[Json]:
@@ -103,79 +117,94 @@ def starts(loaded: LoadedExperiment, spec: JobSpec, cluster: Cluster) -> list[Js
     except SchedulerError:
         return []
     asked = _as_sent(loaded, loaded.experiment.resources, spec.train)
-    chosen, counts_gpus = misfits.chosen(asked, layout), loaded.profile.gpu_request != "none"
-    others = [each for each in layout.partitions if each not in chosen]
-    fitting = [
-        each for each in chosen + others if not misfits.in_partition(asked, each, layout, counts_gpus=counts_gpus)
-    ]
-    found = []
+    chosen = misfits.chosen(asked, layout)
+    others = [partition for partition in layout.partitions if partition not in chosen]
+    fitting = [partition for partition in chosen + others if not _misfits_in(partition, asked, layout, loaded)]
+    forecasts = []
     for partition in fitting[:_MOST_FORECASTS]:
         try:
-            _, moment = cluster.forecast(spec.train.sbatch | {"partition": partition.name})
+            _, start_at = cluster.forecast(spec.train.sbatch | {"partition": partition.name})
         except SchedulerError as error:
             if partition in chosen and asked.partition:
                 loaded.findings.notes.append(f"SLURM would refuse it in {partition.name}: {_last_words(error)}")
             continue
-        start = {"partition": partition.name, "expected_start": iso_time(moment)}
-        found.append(start | {"chosen": partition in chosen, "preemptable": partition.preemptable})
-    return found
+        forecast = {"partition": partition.name, "expected_start": iso_time(start_at)}
+        forecasts.append(forecast | {"chosen": partition in chosen, "preemptable": partition.preemptable})
+    return forecasts
+
+
+class _Verdict(NamedTuple):
+    fatal: list[Misfit]  # they keep the job from starting
+    partial: list[Misfit]  # they only rule out some of its partitions
 
 
 def _check_job(loaded: LoadedExperiment, path: KeyPath, asked: Resources, shape: Shape, cluster: Cluster) -> None:
-    counts_gpus = loaded.profile.gpu_request != "none"
-    if not any(_misfits(asked, cluster.layout(), counts_gpus)):
+    if not any(_judge(asked, cluster.layout(), loaded)):
         return
     layout = cluster.layout(live=True)
-    fatal, partial = _misfits(asked, layout, counts_gpus)
-    if fatal and (partition := _accepted_in(shape.sbatch, cluster)) is not None:
-        # The site's plugins may choose another partition, or mend the request.
-        asked = (
-            dataclasses.replace(asked, partition=partition or asked.partition)
-            if "," not in (asked.partition or "")
-            else asked
-        )
-        fatal = [each for each in _misfits(asked, layout, counts_gpus)[0] if each.pends]
+    verdict = _judge(asked, layout, loaded)
+    fatal = verdict.fatal
+    accepted_in = _accepted_in(shape.sbatch, cluster) if fatal else None
+    if accepted_in is not None:  # the site's plugins may choose another partition, or mend the request
+        if accepted_in and "," not in (asked.partition or ""):
+            asked = asked.updated(partition=accepted_in)
+        fatal = [misfit for misfit in _judge(asked, layout, loaded).fatal if misfit.pends]
     for misfit in fatal:
         _blame(loaded, path, misfit)
-    for misfit in [] if fatal else partial:
+    for misfit in verdict.partial:
         loaded.findings.notes.append(f"{dotted((*path, misfit.key))} {misfit.cause}, so it will not start there")
 
 
-def _misfits(asked: Resources, layout: Layout, counts_gpus: bool) -> tuple[list[Misfit], list[Misfit]]:
-    """Those that keep the job from starting, and those that only rule out some of its partitions."""
-    if unknown := list(misfits.of_names(asked, layout)):
-        return unknown, []
-    each = [misfits.in_partition(asked, one, layout, counts_gpus=counts_gpus) for one in misfits.chosen(asked, layout)]
-    return (each[0], []) if each and all(each) else ([], [found[0] for found in each if found])
+def _judge(asked: Resources, layout: Layout, loaded: LoadedExperiment) -> _Verdict:
+    unknown = list(misfits.unknown_names(asked, layout))
+    if unknown:
+        return _Verdict(unknown, [])
+    by_partition = [_misfits_in(partition, asked, layout, loaded) for partition in misfits.chosen(asked, layout)]
+    if by_partition and all(by_partition):
+        return _Verdict(by_partition[0], [])
+    return _Verdict([], [its_misfits[0] for its_misfits in by_partition if its_misfits])
+
+
+def _misfits_in(partition: Partition, asked: Resources, layout: Layout, loaded: LoadedExperiment) -> list[Misfit]:
+    return misfits.in_partition(asked, partition, layout, counts_gpus=loaded.profile.gpu_request != "none")
 
 
 def _accepted_in(options: Options, cluster: Cluster) -> str | None:
-    """None if SLURM refuses the job for good."""
+    """The partition that SLURM would take the job into, which is empty if it names none. None if it refuses."""
     try:
-        return cluster.forecast(options)[0] or ""
+        partition, _ = cluster.forecast(options)
     except SchedulerError as error:
-        if (refusal := Refused(str(error))).temporary and not refusal.is_about_count:
+        refusal = Refused(str(error))
+        if refusal.temporary and not refusal.is_about_count:
             raise
         return None
+    return partition or ""
 
 
 def _blame(loaded: LoadedExperiment, path: KeyPath, misfit: Misfit) -> None:
     """At the line that gave the value, which may be the profile's."""
-    own, profile, key = loaded.findings, loaded.profile_findings, misfit.key
-    of_type = ("gpu_types", loaded.experiment.resources.gpu_type or "", "resources", key)
-    places = [(own, (*path, key)), *([(own, (*path, "gpus"))] if key in ("nodes", "gpus_per_node") else [])]
-    if path == _EVALUATION:
-        places += [(profile, ("evaluation_resources", key)), (own, ("resources", key))]
-    places += [(profile, of_type), (profile, ("resources", key))]
-    findings, where = next(((each, at) for each, at in places if each.root.find(*at)), places[0])
+    experiment = loaded.findings
+    profile = loaded.profile_findings
+    key = misfit.key
+    places = [(experiment, (*path, key))]
+    if key in ("nodes", "gpus_per_node"):
+        places.append((experiment, (*path, "gpus")))
+    if path == EVALUATION:
+        places += [(profile, ("evaluation_resources", key)), (experiment, ("resources", key))]
+    places += [(profile, ("gpu_types", loaded.gpu_type or "", "resources", key)), (profile, ("resources", key))]
+    written = [(findings, where) for findings, where in places if findings.root.find(*where)]
+    findings, where = (written or places)[0]
     findings.add(where, f"{dotted((*path, key))} {misfit.cause}", misfit.remedy)
-    own.spoiled.append((*path, key))
+    experiment.faulty_paths.append((*path, key))
 
 
 def _as_sent(loaded: LoadedExperiment, asked: Resources, shape: Shape) -> Resources:
-    given: Json = {key: getattr(asked, key) or os.environ.get(name) for key, name in _FROM_THE_SHELL.items()}
-    gpu_type = asked.gpu_type if loaded.profile.gpu_type_in_request else None
-    return dataclasses.replace(asked, gpu_type=gpu_type, nodes=int(shape.sbatch["nodes"]), **given)
+    """The request as SLURM will see it, with what sbatch takes from the shell."""
+    from_shell = {key: getattr(asked, key) or os.environ.get(name) for key, name in _FROM_THE_SHELL.items()}
+    sent = asked.updated(nodes=int(shape.sbatch["nodes"]), **from_shell)
+    if loaded.profile.gpu_type_in_request:
+        return sent
+    return sent.updated(gpu_type=None)
 
 
 def _last_words(error: SchedulerError) -> str:

@@ -20,9 +20,9 @@ from jobctl.core.store.spec import SMALL_DATA_BYTES, DataFile
 from jobctl.login.checks import training_template
 from jobctl.login.checks.job_python import JobPython, Unreadable
 from jobctl.login.checks.light_tokenizer import LightTokenizer
-from jobctl.login.checks.model import Known
+from jobctl.login.checks.model import KnownModel
 from jobctl.login.checks.preview import Previewer, TokenCounts
-from jobctl.login.checks.records import CheckedSet, RecordCheck, Row
+from jobctl.login.checks.records import CheckedSet, RecordCheck, Row, Templates
 from jobctl.login.checks.tokenizer_files import TokenizerFiles
 from jobctl.login.config.load import LoadedExperiment
 
@@ -42,18 +42,19 @@ class Preview:
     layout: str | None = None  # of the prompts
 
 
-def check(loaded: LoadedExperiment, model: Known, python: JobPython) -> Preview:
+def check(loaded: LoadedExperiment, model: KnownModel, python: JobPython) -> Preview:
     findings = loaded.findings
-    if any(findings.spoils("data", key) for key in ("columns", "preprocess", "eval_preprocess")):
+    if any(findings.has_problem("data", key) for key in ("columns", "preprocess", "eval_preprocess")):
         return Preview()
-    if any(findings.spoils("training", key) for key in ARGUMENTS):
-        model = Known(model.config)  # the records are still read, but not laid out
+    if any(findings.has_problem("training", key) for key in ARGUMENTS):
+        model = KnownModel(model.config)  # the records are still read, but not laid out
     if findings.problems or model.takes_images or python.cache_dir is None:  # an image may have gone since
         return _check(loaded, model, python)
     cache = python.cache_dir / f"data-{current_user()}" / f"{_digest(loaded, model, python)}.json"
-    if known := files.read_json(cache):
-        findings.notes.extend(known["notes"])
-        return files.build(Preview, known | {"tokens": known["tokens"] and TokenCounts(**known["tokens"])})
+    cached = files.read_json(cache)
+    if cached:
+        findings.notes.extend(cached["notes"])
+        return files.build(Preview, cached | {"tokens": cached["tokens"] and TokenCounts(**cached["tokens"])})
     earlier_notes = len(findings.notes)
     preview = _check(loaded, model, python)
     if not findings.problems:
@@ -63,10 +64,36 @@ def check(loaded: LoadedExperiment, model: Known, python: JobPython) -> Preview:
     return preview
 
 
-def _check(loaded: LoadedExperiment, model: Known, python: JobPython) -> Preview:
+def _check(loaded: LoadedExperiment, model: KnownModel, python: JobPython) -> Preview:
+    tokenizer_files, missing = _tokenizer_for_training(loaded, model, python)
+    tokenizer = LightTokenizer(tokenizer_files or TokenizerFiles(), model.config or {})
+    training = _check_records(loaded, model, tokenizer, tokenizer_files)
+    if loaded.findings.problems:
+        return Preview()
+    if not training.rows:
+        return Preview(missing="only the job reads this data, or runs your functions on it")
+    first = training.rows[0].record
+    if loaded.experiment.training.get("assistant_only_loss") and tokenizer_files and not conformed.is_chat(first):
+        cause = "training.assistant_only_loss is for conversations, and this data is not laid out as such"
+        loaded.findings.add(("training", "assistant_only_loss"), cause, "remove it; a completion has the loss anyway")
+        return Preview()
+    prompt = conformed.prompt_of(first)
+    layout = layouts.layout_of(prompt) if prompt else None
+    if "images" in first:
+        missing = "only the job can lay out images"
+    if missing:
+        return Preview(missing=missing, layout=layout)
+    try:
+        return dataclasses.replace(_preview(loaded, model, tokenizer, training), layout=layout)
+    except InputError as error:
+        loaded.findings.problems.extend(error.problems)
+        return Preview()
+
+
+def _check_records(
+    loaded: LoadedExperiment, model: KnownModel, tokenizer: LightTokenizer, tokenizer_files: TokenizerFiles | None
+) -> CheckedSet:
     experiment = loaded.experiment
-    found, missing = _tokenizer_for_training(loaded, model, python)
-    tokenizer = LightTokenizer(found or TokenizerFiles(), model.config or {})
     generates = experiment.task == GENERATE_TASK
     traits = ModelTraits(
         chat_template=tokenizer.chat_template,
@@ -79,57 +106,38 @@ def _check(loaded: LoadedExperiment, model: Known, python: JobPython) -> Preview
     options = experiment.data.options
     if generates:
         options = model.trained.prompt_options(has_chat_template=bool(tokenizer.chat_template)) | options
-    templates = {}
-    if found:
-        defaults = experiment.training.get("chat_template_kwargs")
-        templates[False] = templates[True] = TemplateCheck(tokenizer, defaults)
-    if found and found.image_template:
-        templates[True] = TemplateCheck(LightTokenizer(found.with_template(found.image_template), {}))
-    training = RecordCheck(loaded, options, traits, templates).run()
-    if loaded.findings.problems:
-        return Preview()
-    if not training.rows:
-        return Preview(missing="only the job reads this data, or runs your functions on it")
-    first = training.rows[0].record
-    prompt = conformed.prompt_of(first)
-    layout = layouts.layout_of(prompt) if prompt else None
-    if experiment.training.get("assistant_only_loss") and found and not conformed.is_chat(first):
-        cause = "training.assistant_only_loss is for conversations, and this data is not laid out as such"
-        loaded.findings.add(("training", "assistant_only_loss"), cause, "remove it; a completion has the loss anyway")
-        return Preview()
-    if "images" in first:
-        missing = "only the job can lay out images"
-    if missing:
-        return Preview(missing=missing, layout=layout)
-    try:
-        return dataclasses.replace(_preview(loaded, model, tokenizer, training), layout=layout)
-    except InputError as error:
-        loaded.findings.problems.extend(error.problems)
-        return Preview()
+    templates = None
+    if tokenizer_files:
+        for_text = TemplateCheck(tokenizer, experiment.training.get("chat_template_kwargs"))
+        templates = Templates(for_text, for_text)
+        if tokenizer_files.image_template:
+            processor = LightTokenizer(tokenizer_files.with_template(tokenizer_files.image_template), {})
+            templates = Templates(for_text, TemplateCheck(processor))
+    return RecordCheck(loaded, options, traits, templates).run()
 
 
 def _tokenizer_for_training(
-    loaded: LoadedExperiment, model: Known, python: JobPython
+    loaded: LoadedExperiment, model: KnownModel, python: JobPython
 ) -> tuple[TokenizerFiles | None, str | None]:
     """Also says why no samples can be made with it, if so."""
-    found = model.tokenizer
-    if found is None:
+    tokenizer = model.tokenizer
+    if tokenizer is None:
         return None, "the tokenizer's files could not be read"
-    if not (found.chat_template and loaded.experiment.training.get("assistant_only_loss")):
-        return found, None
+    if not (tokenizer.chat_template and loaded.experiment.training.get("assistant_only_loss")):
+        return tokenizer, None
     try:
-        marked = training_template.with_assistant_marks(found.chat_template, python)
+        marked = training_template.with_assistant_marks(tokenizer.chat_template, python)
     except Unreadable as reason:
-        return found, str(reason)
+        return tokenizer, str(reason)
     if marked is None:
         cause = "training.assistant_only_loss needs a chat template that marks the assistant's text"
         remedy = "put {% generation %} and {% endgeneration %} around it in model.chat_template"
         loaded.findings.add(("training", "assistant_only_loss"), cause, remedy)
-        return found, None
-    return found.with_template(marked), None
+        return tokenizer, None
+    return tokenizer.with_template(marked), None
 
 
-def _preview(loaded: LoadedExperiment, model: Known, tokenizer: LightTokenizer, training: CheckedSet) -> Preview:
+def _preview(loaded: LoadedExperiment, model: KnownModel, tokenizer: LightTokenizer, training: CheckedSet) -> Preview:
     data = loaded.experiment.data
     previewer = Previewer(loaded.experiment, model, tokenizer)
     rows = [(row.where, row.record) for row in _not_held_out(training, data.holdout)]
@@ -151,27 +159,35 @@ def _not_held_out(training: CheckedSet, wanted: float | None) -> list[Row]:
 
 def _judge_lengths(loaded: LoadedExperiment, counts: TokenCounts, *, is_tokenized: bool) -> None:
     findings = loaded.findings
-    if counts.lost_rows == counts.rows:
-        cause = f"none of the {counts.rows} rows has a token to learn from"
+    if counts.lost_rows != counts.rows:
         if counts.cut_rows:
-            cause += f" within max_length {counts.max_length}"
-            findings.add(("training", "max_length"), cause, f"set training.max_length: {counts.longest}")
-        else:
-            remedy = "see to their labels" if is_tokenized else "give some of their turns a weight of 1"
-            findings.add(("data", input_key(loaded.experiment.task)), cause, remedy)
-    elif counts.cut_rows:
-        of_all = f"{counts.counted_rows:,} rows" + ("" if counts.counted_rows == counts.rows else " counted")
-        lost = f", and {counts.lost_rows:,} would be left out" if counts.lost_rows else ""
-        findings.notes.append(
-            f"max_length {counts.max_length} would cut {counts.cut_rows:,} of {of_all}{lost}; "
-            f"the longest has {counts.longest:,} tokens"
-        )
+            findings.notes.append(_on_cut_rows(counts))
+        return
+    cause = f"none of the {counts.rows} rows has a token to learn from"
+    data_key = ("data", input_key(loaded.experiment.task))
+    if counts.cut_rows:
+        cause += f" within max_length {counts.max_length}"
+        findings.add(("training", "max_length"), cause, f"set training.max_length: {counts.longest}")
+    elif is_tokenized:
+        findings.add(data_key, cause, "see to their labels")
+    else:
+        findings.add(data_key, cause, "give some of their turns a weight of 1")
 
 
-def _digest(loaded: LoadedExperiment, model: Known, python: JobPython) -> str:
+def _on_cut_rows(counts: TokenCounts) -> str:
+    note = f"max_length {counts.max_length} would cut {counts.cut_rows:,} of {counts.counted_rows:,} rows"
+    if counts.counted_rows != counts.rows:
+        note += " counted"
+    if counts.lost_rows:
+        note += f", and {counts.lost_rows:,} would be left out"
+    return f"{note}; the longest has {counts.longest:,} tokens"
+
+
+def _digest(loaded: LoadedExperiment, model: KnownModel, python: JobPython) -> str:
     experiment = loaded.experiment
-    package = Path(jobctl.__file__).parent
-    read = [path for name in _OWN_PACKAGES for path in sorted((package / name).glob("*.py"))]
+    read: list[Path] = []
+    for name in _OWN_PACKAGES:
+        read += sorted(Path(jobctl.__file__).parent.glob(f"{name}/*.py"))
     if model.tokenizer and model.tokenizer.json_path:
         read.append(Path(model.tokenizer.json_path))
     sources = loaded.inputs.sources()
@@ -179,8 +195,8 @@ def _digest(loaded: LoadedExperiment, model: Known, python: JobPython) -> str:
         (experiment.task, experiment.data, experiment.rewards, experiment.evaluation.metrics),
         [experiment.training.get(name, "") for name in ARGUMENTS],
         (model, python.executable, os.getcwd(), sources),
-        [(path.stat().st_size, path.stat().st_mtime_ns) for path in read],
-        [_content_of(file) for source in sources if source.size_bytes < SMALL_DATA_BYTES for file in source.files],
+        [(status.st_size, status.st_mtime_ns) for status in map(os.stat, read)],
+        [list(map(_content_of, source.files)) for source in sources if source.size_bytes < SMALL_DATA_BYTES],
     ]
     return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:20]
 

@@ -15,7 +15,8 @@ from jobctl.core.data.turns import REASONING_KEYS, Turn
 from jobctl.core.examples import Chat
 
 # Around what `{% generation %}` holds. They are no characters of Unicode, so no text has them.
-ANSWER_START, ANSWER_END = "\ufdd0", "\ufdd1"
+ANSWER_START = "\ufdd0"
+ANSWER_END = "\ufdd1"
 
 
 class _GenerationTag(jinja2.ext.Extension):

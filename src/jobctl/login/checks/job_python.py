@@ -1,12 +1,12 @@
 """The Python that a job will run, as far as it can be seen from here without importing anything of it."""
 
-import dataclasses
 import functools
 import hashlib
 import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,11 +14,14 @@ from typing import Any
 
 from jobctl.core.backends import containers
 from jobctl.core.debug_log import passing_over
-from jobctl.core.store import files
+from jobctl.core.store import files, homes
+from jobctl.login.config.load import load_profile
 from jobctl.login.config.profile_schema import Profile
+from jobctl.login.config.validation import as_data
 from jobctl.login.jobspec import site
 
-_PATIENCE_S, _FRESH_S = 60, 86400
+_PATIENCE_S = 60
+_FRESH_S = 86400
 _SEARCH_PATH = "import json, sys; print(); print(json.dumps(sys.path[1:]))"
 # An image's files cannot be seen from outside, so its packages' names and its trainers' arguments are copied out.
 _OUTLINE = """
@@ -34,7 +37,7 @@ print(); print(json.dumps(found))
 
 
 class Unreadable(Exception):
-    pass
+    """The job's Python cannot be looked into from this machine."""
 
 
 class JobPython:
@@ -45,11 +48,19 @@ class JobPython:
         self.cache_dir = cache_dir
         self._others: dict[str, JobPython] = {}
         self._remembered: dict[str, Any] = {}
-        self._profile, self._gpu_type = profile or Profile(), gpu_type
+        self._profile = profile or Profile()
+        self._gpu_type = gpu_type
 
     @classmethod
-    def of(cls, profile: Profile, gpu_type: str | None, home: Path) -> "JobPython":
-        return cls(site.python(profile, sys.executable), home / "cache" if home.is_dir() else None, profile, gpu_type)
+    def from_profile(cls, profile: Profile, gpu_type: str | None, home: Path) -> "JobPython":
+        cache_dir = home / "cache" if home.is_dir() else None
+        return cls(site.python(profile, sys.executable), cache_dir, profile, gpu_type)
+
+    @classmethod
+    def of_cluster(cls, cluster: str | None, project: Path) -> "JobPython":
+        """For a command that has no experiment."""
+        profile = load_profile(cluster, project)
+        return cls.from_profile(profile, profile.resources.gpu_type, homes.home_for(profile.home))
 
     def other(self, executable: str | None) -> "JobPython":
         if not executable:
@@ -60,17 +71,26 @@ class JobPython:
 
     def command(self, folders: list[str | None] | None = None) -> tuple[list[str], dict[str, str]]:
         """What starts it here, and with which variables. The profile's own setup lines are for jobs only."""
-        profile, entry = self._profile, containers.Entry()
+        profile = self._profile
+        entry = containers.Entry()
         if profile.container:
             if profile.container.runtime == "pyxis":
                 raise Unreadable("a Pyxis container opens only inside a job")
-            described = dataclasses.asdict(profile.container)
+            described = as_data(profile.container)
             entry = containers.entry(described, folders or [], {}, with_gpus=False, by_srun=False)
-        elif "/" not in self.executable and not profile.conda and (profile.setup or self._own_setup_of_type()):
+        elif self._is_chosen_by_setup():
             raise Unreadable(f"the profile's setup decides which {self.executable} runs; give python its full path")
         lines = site.setup(profile, self._gpu_type, with_own_lines=False)
-        shell = ["bash", "-c", "\n".join(['python=("$@")', "set -e --", *lines, 'exec "${python[@]}"']), "bash"]
-        return [*(shell if lines else []), *entry.prefix, self.executable], entry.env
+        argv = [*entry.prefix, self.executable]
+        if lines:
+            script = "\n".join(['python=("$@")', "set -e --", *lines, 'exec "${python[@]}"'])
+            argv = ["bash", "-c", script, "bash", *argv]
+        return argv, entry.env
+
+    def _is_chosen_by_setup(self) -> bool:
+        profile = self._profile
+        has_setup = bool(profile.setup or profile.gpu_type(self._gpu_type).setup)
+        return has_setup and "/" not in self.executable and not profile.conda
 
     @property
     def search(self) -> list[str]:
@@ -83,32 +103,28 @@ class JobPython:
         if self.executable == sys.executable and not (self._profile.container or self._profile.modules):
             return sys.path
         try:
-            return self._outline() if self._profile.container else self._search_path()
+            if self._profile.container:
+                return self._outline(self._profile.container.image)
+            return self._search_path()
         except Unreadable as reason:
             return reason
-
-    def _own_setup_of_type(self) -> list[str]:
-        return site.gpu_type_of(self._profile, self._gpu_type).setup
 
     def _search_path(self) -> list[str]:
         found_by = "" if "/" in self.executable else os.environ.get("PATH")
         cache = self._cache_path("python", [self.command(), found_by, os.environ.get("PYTHONPATH")])
-        known = files.read_json(cache) if cache else None
-        if known and known["stamps"] == _stamps(known["search"]) and time.time() - known["at"] < _FRESH_S:
-            return list(known["search"])
+        cached = _read(cache)
+        if cached and cached["stamps"] == _stamps(cached["search"]) and time.time() - cached["at"] < _FRESH_S:
+            return list(cached["search"])
         search: list[str] = self._ask(_SEARCH_PATH)
         _keep(cache, {"search": search, "stamps": _stamps(search), "at": time.time()})
         return search
 
-    def _outline(self) -> list[str]:
-        assert self._profile.container is not None
-        command, image = self.command(), self._profile.container.image
+    def _outline(self, image: str) -> list[str]:
+        command = self.command()
         if not os.path.exists(image):
             raise Unreadable(f"{image} is not a file here, and pulling it would take minutes")
         folder = self._cache_path("image", [command, _stamps([image])], "")
         if folder is None:
-            import tempfile
-
             self._scratch = tempfile.TemporaryDirectory()
             folder = Path(self._scratch.name, "image")
         if not folder.is_dir():
@@ -121,7 +137,8 @@ class JobPython:
 
     def _ask(self, program: str) -> Any:
         argv, env = self.command()
-        try:
+        reason = f"{self.executable} does not run on this machine"
+        with passing_over(OSError, subprocess.SubprocessError, ValueError, IndexError):
             done = subprocess.run(
                 [*argv, "-c", program],
                 env=os.environ | env,
@@ -132,10 +149,9 @@ class JobPython:
             )
             if done.returncode == 0:
                 return json.loads(done.stdout.splitlines()[-1])
-            words = f" ({done.stderr.strip().splitlines()[-1]})" if done.stderr.strip() else ""
-        except (OSError, subprocess.SubprocessError, ValueError, IndexError):
-            words = ""
-        raise Unreadable(f"{self.executable} does not run on this machine{words}")
+            if done.stderr.strip():
+                reason += f" ({done.stderr.strip().splitlines()[-1]})"
+        raise Unreadable(reason)
 
     def _cache_path(self, kind: str, inputs: object, suffix: str = ".json") -> Path | None:
         digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
@@ -145,13 +161,16 @@ class JobPython:
         """A module's file or a package's folder."""
         for folder in [*(first or []), *self.search]:
             place = Path(folder, *module.split("."))
-            if found := next(filter(os.path.exists, (place.with_suffix(".py"), place)), None):
-                return found
+            for path in (place.with_suffix(".py"), place):
+                if os.path.exists(path):
+                    return path
         return None
 
     def has(self, package: str) -> bool:
         """An editable install may have nothing on the path but its metadata."""
-        return bool(self.find(package) or any(any(Path(folder).glob(f"{package}-*-info")) for folder in self.search))
+        if self.find(package):
+            return True
+        return any(any(Path(folder).glob(f"{package}-*-info")) for folder in self.search)
 
     def remembered(self, kind: str, sources: list[Path], read: Callable[[], Any]) -> Any:
         """What `read` makes of `sources`, kept until they change."""
@@ -163,11 +182,15 @@ class JobPython:
 
 
 def _cached(cache: Path | None, read: Callable[[], Any]) -> Any:
-    found = files.read_json(cache) if cache else None
-    if found is None:
-        found = read()
-        _keep(cache, found)
-    return found
+    value = _read(cache)
+    if value is None:
+        value = read()
+        _keep(cache, value)
+    return value
+
+
+def _read(cache: Path | None) -> Any:
+    return cache and files.read_json(cache)
 
 
 def _stamps(paths: list[str]) -> list[int | None]:

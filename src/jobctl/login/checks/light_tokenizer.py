@@ -10,10 +10,10 @@ from jobctl.login.checks.tokenizer_files import TokenizerFiles
 
 
 class LightTokenizer:
-    def __init__(self, found: TokenizerFiles, model_config: Json) -> None:
-        self._files = found
-        self._real = _load(found)
-        self._special_tokens = self._tokens_by_id(model_config) | found.special_tokens
+    def __init__(self, files: TokenizerFiles, model_config: Json) -> None:
+        self._files = files
+        self._real = _load(files)
+        self._special_tokens = self._tokens_by_id(model_config) | files.special_tokens
 
     @property
     def counts_tokens(self) -> bool:
@@ -90,18 +90,18 @@ class LightTokenizer:
         return {role: token for role, token in tokens.items() if token}
 
 
-def _load(found: TokenizerFiles) -> Any:
-    if found.json_path is None:
+def _load(files: TokenizerFiles) -> Any:
+    if files.json_path is None:
         return None
     import tokenizers
 
     try:
-        real = tokenizers.Tokenizer.from_file(found.json_path)
+        real = tokenizers.Tokenizer.from_file(files.json_path)
     except Exception:  # the library has no error class, and the job's version of it may be newer
         return None
     real.no_truncation()
     real.no_padding()
     known = {token.content for token in real.get_added_tokens_decoder().values()}
-    special_tokens = (*found.special_tokens.values(), *found.added_tokens)
+    special_tokens = (*files.special_tokens.values(), *files.added_tokens)
     real.add_special_tokens([token for token in special_tokens if token not in known])
     return real

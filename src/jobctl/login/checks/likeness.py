@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 from jobctl.login.config.load import LoadedExperiment
-from jobctl.login.config.readers import as_data
+from jobctl.login.config.validation import as_data
 
 # These change neither what the model and the data must be like, nor what a run costs.
 _TUNING = ("learning_rate", "seed", "data_seed", "weight_decay", "warmup_steps", "lr_scheduler_type", "max_grad_norm")
@@ -18,7 +18,7 @@ class Likeness:
         experiment = as_data(loaded.experiment)
         del experiment["name"]
         self._experiment = experiment
-        self._rest = repr([loaded.profile, loaded.inputs])
+        self._rest = repr([as_data(loaded.profile), loaded.inputs])
 
     @functools.cached_property
     def apart_from_tuning(self) -> str:

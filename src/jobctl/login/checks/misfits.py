@@ -1,5 +1,6 @@
 """Why a job's request does not fit a cluster. Pure, and only a suspicion: sites' plugins rewrite requests."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,23 +20,34 @@ class Misfit(NamedTuple):
     pends: bool = False  # SLURM may take such a job, and never start it
 
 
-def of_names(asked: Resources, layout: Layout) -> Iterator[Misfit]:
-    known = [each.name for each in layout.partitions]
-    for name in asked.partition.split(",") if asked.partition else []:
-        if name not in known:
-            yield Misfit("partition", f"names {name}, which this cluster does not have", suggest(name, known))
-    accounts = {each.account for each in layout.associations}
-    if accounts and asked.account and asked.account.lower() not in accounts:
+class _Limit(NamedTuple):
+    setter: str  # "partition gpu"
+    most: float
+
+
+def unknown_names(asked: Resources, layout: Layout) -> Iterator[Misfit]:
+    partitions = [partition.name for partition in layout.partitions]
+    for name in _partition_names(asked):
+        if name not in partitions:
+            yield Misfit("partition", f"names {name}, which this cluster does not have", suggest(name, partitions))
+    accounts = {association.account for association in layout.associations}
+    if not accounts:
+        return
+    if asked.account and asked.account.lower() not in accounts:
         yield Misfit("account", f"is {asked.account}, which is not one of yours", suggest(asked.account, accounts))
-    elif accounts and asked.qos:
-        allowed = {name for each in _associations(asked, layout) for name in each.qos}
+    elif asked.qos:
+        allowed: set[str] = set()
+        for association in _associations(asked, layout):
+            allowed.update(association.qos)
         if asked.qos.lower() not in allowed:
             yield Misfit("qos", f"is {asked.qos}, which your account may not use", suggest(asked.qos, allowed))
 
 
 def chosen(asked: Resources, layout: Layout) -> list[Partition]:
-    names = asked.partition.split(",") if asked.partition else None
-    return [each for each in layout.partitions if (each.name in names if names else each.is_default)]
+    """The partitions that the job names, or else the default."""
+    if asked.partition:
+        return [partition for partition in layout.partitions if partition.name in _partition_names(asked)]
+    return [partition for partition in layout.partitions if partition.is_default]
 
 
 def in_partition(asked: Resources, partition: Partition, layout: Layout, *, counts_gpus: bool) -> list[Misfit]:
@@ -45,88 +57,180 @@ def in_partition(asked: Resources, partition: Partition, layout: Layout, *, coun
     if account and partition.accounts and account not in partition.accounts:
         remedy = f"it is for: {', '.join(partition.accounts)}; or choose another partition"
         return [Misfit("account", f"is {account}, which may not use partition {partition.name}", remedy)]
-    limits = list(_of_limits(asked, partition, layout))
-    return [*limits, *filter(None, [_of_nodes(asked, partition, layout, counts_gpus)])]
+    misfits = list(_Limits(asked, partition, layout).exceeded())
+    too_few_nodes = _NodeSearch(asked, partition, layout).misfit(counts_gpus=counts_gpus)
+    if too_few_nodes:
+        misfits.append(too_few_nodes)
+    return misfits
+
+
+def megabytes(memory: str | None) -> float:
+    amount = re.match(r"(\d+)([KMGT]?)", (memory or "0").upper())
+    if amount is None:
+        return 0
+    return int(amount[1]) * _MEGABYTES[amount[2] or "M"]
+
+
+def _partition_names(asked: Resources) -> list[str]:
+    return asked.partition.split(",") if asked.partition else []
 
 
 def _associations(asked: Resources, layout: Layout) -> list[Association]:
     account = (asked.account or layout.default_account or "").lower()
-    return [each for each in layout.associations if each.account == (account or each.account)]
+    return [association for association in layout.associations if account in ("", association.account)]
 
 
-def _of_limits(asked: Resources, partition: Partition, layout: Layout) -> Iterator[Misfit]:
-    own = next((each for each in _associations(asked, layout) if each.partition in ("", partition.name)), None)
-    qos_name = asked.qos or (own.default_qos if own else None) or ""
-    of_job, of_partition = layout.qos.get(qos_name), layout.qos.get(partition.qos or "")
-    flags = of_job.flags if of_job else []
-    # The first that sets a limit decides it.
-    ranked = [(f"partition {partition.name}", of_partition), (f"QOS {qos_name}", of_job)]
-    ranked = ranked[::-1] if "OverPartQOS" in flags else ranked
-    times = [(name, qos.max_time_s) for name, qos in ranked if qos and qos.max_time_s]
-    times = (times or ([(f"account {own.account}", own.max_time_s)] if own and own.max_time_s else []))[:1]
-    if partition.max_time_s and "PartitionTimeLimit" not in flags:
-        times.append((f"partition {partition.name}", partition.max_time_s))
-    key, shortest = ("time_min", asked.time_min) if asked.time_min else ("time", asked.time)
-    if times and shortest:
-        setter, limit_s = min(times, key=lambda each: each[1])
-        if parse_duration_s(shortest) > limit_s:
-            cause = f"is {short_duration(parse_duration_s(shortest))}, but {setter} allows {short_duration(limit_s)}"
+class _Limits:
+    """What a partition, its QOS, the job's QOS and the account allow one job."""
+
+    def __init__(self, asked: Resources, partition: Partition, layout: Layout) -> None:
+        self._asked = asked
+        self._partition = partition
+        self._place = f"partition {partition.name}"
+        associations = (each for each in _associations(asked, layout) if each.partition in ("", partition.name))
+        self._association = next(associations, None)
+        qos_name = asked.qos or (self._association and self._association.default_qos) or ""
+        jobs_qos = layout.qos.get(qos_name)
+        self._flags = jobs_qos.flags if jobs_qos else []
+        self._ranked_qos = [(self._place, layout.qos.get(partition.qos or "")), (f"QOS {qos_name}", jobs_qos)]
+        if "OverPartQOS" in self._flags:
+            self._ranked_qos.reverse()
+
+    def exceeded(self) -> Iterator[Misfit]:
+        yield from self._of_time()
+        nodes = self._asked.nodes or 1
+        for setter, most in self._node_limits():
+            if nodes > most:
+                cause = f"is {nodes}, but {setter} allows a job {most}"
+                yield Misfit("nodes", cause, f"set nodes: {most}", pends=True)
+        gpus = nodes * (self._asked.gpus_per_node or 0)
+        for setter, most in self._of_qos("max_gpus"):
+            if gpus > most:
+                cause = f"comes to {gpus} GPUs, but {setter} allows a job {most}"
+                yield Misfit("gpus_per_node", cause, "ask for fewer, or choose another qos", pends=True)
+
+    def _of_time(self) -> Iterator[Misfit]:
+        key = "time_min" if self._asked.time_min else "time"
+        shortest = getattr(self._asked, key)
+        limits = self._time_limits()
+        if not (shortest and limits):
+            return
+        setter, limit_s = min(limits, key=lambda limit: limit.most)
+        shortest_s = parse_duration_s(shortest)
+        if shortest_s > limit_s:
+            cause = f"is {short_duration(shortest_s)}, but {setter} allows {short_duration(limit_s)}"
             remedy = f"set {key}: {slurm_time(limit_s)}; a run saves and continues in a new job at each limit"
             yield Misfit(key, cause, remedy, pends=True)
-    nodes, gpus = asked.nodes or 1, (asked.nodes or 1) * (asked.gpus_per_node or 0)
-    most_nodes = [(name, qos.max_nodes) for name, qos in ranked if qos and qos.max_nodes][:1]
-    if partition.max_nodes and "PartitionMaxNodes" not in flags:
-        most_nodes.append((f"partition {partition.name}", partition.max_nodes))
-    for setter, most in most_nodes:
-        if nodes > most:
-            yield Misfit("nodes", f"is {nodes}, but {setter} allows a job {most}", f"set nodes: {most}", pends=True)
-    for setter, most in [(name, qos.max_gpus) for name, qos in ranked if qos and qos.max_gpus][:1]:
-        if gpus > most:
-            cause = f"comes to {gpus} GPUs, but {setter} allows a job {most}"
-            yield Misfit("gpus_per_node", cause, "ask for fewer, or choose another qos", pends=True)
+
+    def _of_qos(self, name: str) -> list[_Limit]:
+        """The first QOS that sets a limit decides it."""
+        for setter, qos in self._ranked_qos:
+            if qos and getattr(qos, name):
+                return [_Limit(setter, getattr(qos, name))]
+        return []
+
+    def _time_limits(self) -> list[_Limit]:
+        limits = self._of_qos("max_time_s")
+        if not limits and self._association and self._association.max_time_s:
+            limits.append(_Limit(f"account {self._association.account}", self._association.max_time_s))
+        if self._partition.max_time_s and "PartitionTimeLimit" not in self._flags:
+            limits.append(_Limit(self._place, self._partition.max_time_s))
+        return limits
+
+    def _node_limits(self) -> list[_Limit]:
+        limits = self._of_qos("max_nodes")
+        if self._partition.max_nodes and "PartitionMaxNodes" not in self._flags:
+            limits.append(_Limit(self._place, self._partition.max_nodes))
+        return limits
 
 
-def _of_nodes(asked: Resources, partition: Partition, layout: Layout, counts_gpus: bool) -> Misfit | None:
+class _NodeSearch:
     """Narrows the partition's nodes down by one wish at a time, and names the wish that leaves too few."""
-    nodes, place, gpus = partition.nodes, f"partition {partition.name}", asked.gpus_per_node or 0
 
-    def gpus_of(group: Nodes) -> int:
-        return sum(count for kind, count in group.gpus.items() if asked.gpu_type in (None, kind))
+    def __init__(self, asked: Resources, partition: Partition, layout: Layout) -> None:
+        self._asked = asked
+        self._partition = partition
+        self._layout = layout
+        self._place = f"partition {partition.name}"
+        self._nodes = partition.nodes
 
-    if not nodes:
-        return None
-    if asked.constraint and re.fullmatch(r"[\w.&,-]+", asked.constraint):
-        wanted, offered = re.split("[&,]", asked.constraint), {name for each in nodes for name in each.features}
-        if not (nodes := [each for each in nodes if set(wanted) <= set(each.features)]):
-            remedy = suggest(next((name for name in wanted if name not in offered), ""), offered)
-            return Misfit("constraint", f"is {asked.constraint}, which no node of {place} has", remedy)
-    if gpus and counts_gpus:
-        most, kinds = max(map(gpus_of, nodes)), {kind for each in nodes for kind in each.gpus}
+    def misfit(self, *, counts_gpus: bool) -> Misfit | None:
+        if not self._nodes:
+            return None
+        misfit = self._by_features()
+        if counts_gpus:
+            misfit = misfit or self._by_gpus()
+        return misfit or self._by_cpus() or self._by_memory() or self._by_count()
+
+    def _by_features(self) -> Misfit | None:
+        constraint = self._asked.constraint
+        if not (constraint and re.fullmatch(r"[\w.&,-]+", constraint)):  # any other is SLURM's to judge
+            return None
+        wanted = re.split("[&,]", constraint)
+        offered: set[str] = set()
+        for nodes in self._nodes:
+            offered.update(nodes.features)
+        self._nodes = [nodes for nodes in self._nodes if set(wanted) <= set(nodes.features)]
+        if self._nodes:
+            return None
+        unknown = next((name for name in wanted if name not in offered), "")
+        return Misfit("constraint", f"is {constraint}, which no node of {self._place} has", suggest(unknown, offered))
+
+    def _gpus_of(self, nodes: Nodes) -> int:
+        return sum(count for kind, count in nodes.gpus.items() if self._asked.gpu_type in (None, kind))
+
+    def _by_gpus(self) -> Misfit | None:
+        gpus = self._asked.gpus_per_node
+        if not gpus:
+            return None
+        most = max(map(self._gpus_of, self._nodes))
         if most == 0:
-            others = [each.name for each in layout.partitions if any(map(gpus_of, each.nodes))]
-            elsewhere = f"set partition to one of: {', '.join(others)}" if others else None
-            if not kinds:
-                remedy = elsewhere or "if nodes come whole here, set gpu_request: none in the profile"
-                return Misfit("partition", f"is {partition.name}, which has no GPUs", remedy)
-            remedy = elsewhere or (suggest(asked.gpu_type or "", kinds) if all(kinds) else "remove it")
-            return Misfit("gpu_type", f"is {asked.gpu_type}, which {place} does not have", remedy)
-        if not (nodes := [each for each in nodes if gpus_of(each) >= gpus]):
-            remedy = f"set gpus_per_node: {most} and nodes: {-(-gpus * (asked.nodes or 1) // most)}"
-            return Misfit("gpus_per_node", f"is {gpus}, but the nodes of {place} have {most}", remedy)
-    most = max(each.cpus for each in nodes)
-    if not (nodes := [each for each in nodes if each.cpus >= (asked.cpus_per_gpu or 1) * max(1, gpus)]):
-        cause = f"comes to {(asked.cpus_per_gpu or 1) * max(1, gpus)} CPUs a node, but those of {place} have {most}"
-        return Misfit("cpus_per_gpu", cause, f"set cpus_per_gpu: {most // max(1, gpus)}")
-    most = max(each.memory_mb for each in nodes)
-    if not (nodes := [each for each in nodes if each.memory_mb >= megabytes(asked.memory)]):
-        cause = f"is {asked.memory}, but the nodes of {place} have {most // 1024}G"
-        return Misfit("memory", cause, f"set memory: {most // 1024}G, or 0 for all of a node's")
-    if (count := sum(each.count for each in nodes)) < (asked.nodes or 1):
-        cause = f"is {asked.nodes}, but {place} has {counted(count, 'such node')}"
+            return self._lacking_gpus()
+        self._nodes = [nodes for nodes in self._nodes if self._gpus_of(nodes) >= gpus]
+        if self._nodes:
+            return None
+        node_count = math.ceil(gpus * (self._asked.nodes or 1) / most)
+        remedy = f"set gpus_per_node: {most} and nodes: {node_count}"
+        return Misfit("gpus_per_node", f"is {gpus}, but the nodes of {self._place} have {most}", remedy)
+
+    def _lacking_gpus(self) -> Misfit:
+        kinds: set[str] = set()
+        for nodes in self._nodes:
+            kinds.update(nodes.gpus)
+        others = [other.name for other in self._layout.partitions if any(map(self._gpus_of, other.nodes))]
+        if others:
+            remedy = f"set partition to one of: {', '.join(others)}"
+        elif not kinds:
+            remedy = "if nodes come whole here, set gpu_request: none in the profile"
+        elif all(kinds):
+            remedy = suggest(self._asked.gpu_type or "", kinds)
+        else:  # the site names no types
+            remedy = "remove it"
+        if not kinds:
+            return Misfit("partition", f"is {self._partition.name}, which has no GPUs", remedy)
+        return Misfit("gpu_type", f"is {self._asked.gpu_type}, which {self._place} does not have", remedy)
+
+    def _by_cpus(self) -> Misfit | None:
+        ranks = max(1, self._asked.gpus_per_node or 0)
+        cpus = (self._asked.cpus_per_gpu or 1) * ranks
+        most = max(nodes.cpus for nodes in self._nodes)
+        self._nodes = [nodes for nodes in self._nodes if nodes.cpus >= cpus]
+        if self._nodes:
+            return None
+        cause = f"comes to {cpus} CPUs a node, but those of {self._place} have {most}"
+        return Misfit("cpus_per_gpu", cause, f"set cpus_per_gpu: {most // ranks}")
+
+    def _by_memory(self) -> Misfit | None:
+        most_gib = max(nodes.memory_mb for nodes in self._nodes) // 1024
+        self._nodes = [nodes for nodes in self._nodes if nodes.memory_mb >= megabytes(self._asked.memory)]
+        if self._nodes:
+            return None
+        cause = f"is {self._asked.memory}, but the nodes of {self._place} have {most_gib}G"
+        return Misfit("memory", cause, f"set memory: {most_gib}G, or 0 for all of a node's")
+
+    def _by_count(self) -> Misfit | None:
+        count = sum(nodes.count for nodes in self._nodes)
+        if count >= (self._asked.nodes or 1):
+            return None
+        cause = f"is {self._asked.nodes}, but {self._place} has {counted(count, 'such node')}"
         return Misfit("nodes", cause, f"set nodes: {count}, or choose another partition", pends=True)
-    return None
-
-
-def megabytes(memory: str | None) -> float:
-    found = re.match(r"(\d+)([KMGT]?)", (memory or "0").upper())
-    return int(found[1]) * _MEGABYTES[found[2] or "M"] if found else 0

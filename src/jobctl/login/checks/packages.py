@@ -1,5 +1,6 @@
-"""The optional packages and the hardware that an experiment asks for, and lm-eval's tasks."""
+"""The job's environment: the optional packages and the hardware that an experiment needs, and lm-eval's tasks."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +13,9 @@ from jobctl.core.store import packages
 from jobctl.login.checks.job_python import JobPython, Unreadable
 from jobctl.login.config.document import KeyPath
 from jobctl.login.config.findings import dotted
-from jobctl.login.config.inputs import report_missing
 from jobctl.login.config.load import LoadedExperiment
+from jobctl.login.config.missing import report_missing
+from jobctl.login.jobspec import site
 
 # The lowest and the highest, as in pyproject.toml.
 TESTED_VERSIONS = {
@@ -37,27 +39,48 @@ _TASK_NAMES = re.compile(r"""^[ -]*(?:task|group|tag): *["']?([\w.+-]+)|^ *- +["
 
 
 def check(loaded: LoadedExperiment, python: JobPython) -> None:
-    experiment, findings = loaded.experiment, loaded.findings
-    has_gpus = loaded.profile.device != "cpu" and 0 not in (
-        experiment.resources.gpus_per_node,
-        experiment.resources.gpus,
-    )
+    experiment = loaded.experiment
+    findings = loaded.findings
+    asks_for_none = 0 in (experiment.resources.gpus_per_node, experiment.resources.gpus)
+    has_gpus = loaded.profile.device != "cpu" and not asks_for_none
     for_evaluation = python.other(experiment.evaluation.python)
-    for path, package in _wanted(loaded):
-        own = for_evaluation if path[0] == "evaluation" else python
+    for path, package in _needed(loaded):
         if package in _NEED_A_GPU and not has_gpus:
             findings.add(path, f"{dotted(path)} needs an NVIDIA GPU, and this run is on CPUs", "remove it")
-            continue
-        with passing_over(Unreadable):
-            # Without transformers this is not the job's environment, which a profile's setup may provide.
-            if not any(map(own.has, _PROVIDERS.get(package, [package]))) and own.has("transformers"):
-                cause = f"{dotted(path)} needs {package}, which {own.executable} lacks"
-                findings.add(path, cause, f"pip install {_INSTALLS.get(package, package.replace('_', '-'))}")
+        elif path[0] == "evaluation":
+            _require(package, for_evaluation, path, loaded)
+        else:
+            _require(package, python, path, loaded)
     if not loaded.is_script:
         _note_untested_versions(loaded, python)
-    if experiment.evaluation.lm_eval and not findings.spoils("evaluation", "lm_eval"):
+    if experiment.evaluation.lm_eval and not findings.has_problem("evaluation", "lm_eval"):
         with passing_over(Unreadable):
             _check_lm_eval_tasks(loaded, for_evaluation)
+
+
+def check_environment(loaded: LoadedExperiment) -> None:
+    profile = loaded.profile
+    findings = loaded.profile_findings
+    folder = site.virtual_environment(profile)
+    if folder and not os.path.exists(os.path.join(folder, "bin", "activate")):
+        cause = f"{folder} is not a virtual environment"
+        if profile.uv:
+            findings.add(("uv",), cause, f"run `uv sync` in {profile.uv}")
+        else:
+            findings.add(("venv",), cause, "name the folder that holds bin/activate")
+    image = profile.container and profile.container.image
+    if image and os.path.isabs(image) and not os.path.exists(image):
+        findings.add(("container", "image"), f"the image {image} does not exist", "correct its path, or build it")
+
+
+def _require(package: str, python: JobPython, path: KeyPath, loaded: LoadedExperiment) -> None:
+    with passing_over(Unreadable):
+        if any(map(python.has, _PROVIDERS.get(package, [package]))):
+            return
+        # Without transformers this is not the job's environment, which a profile's setup may provide.
+        if python.has("transformers"):
+            cause = f"{dotted(path)} needs {package}, which {python.executable} lacks"
+            loaded.findings.add(path, cause, f"pip install {_INSTALLS.get(package, package.replace('_', '-'))}")
 
 
 def _note_untested_versions(loaded: LoadedExperiment, python: JobPython) -> None:
@@ -83,50 +106,63 @@ def requirement_for(name: str) -> str:
     return f"{name}>={lowest[0]}.{lowest[1]},<{highest[0]}.{highest[1] + 1}"
 
 
-def _wanted(loaded: LoadedExperiment) -> Iterator[tuple[KeyPath, str]]:
-    model, training, evaluation = loaded.experiment.model, loaded.experiment.training, loaded.experiment.evaluation
-    if evaluation.lm_eval:
+def _needed(loaded: LoadedExperiment) -> Iterator[tuple[KeyPath, str]]:
+    """Each package, with the key that needs it."""
+    experiment = loaded.experiment
+    model = experiment.model
+    if experiment.evaluation.lm_eval:
         yield ("evaluation", "lm_eval"), "lm_eval"
     if loaded.is_script:
         return
-    trackers = training.get("report_to")
+    suffixes = {compression.suffix_of(file.path) for file in loaded.inputs.data_files()}
+    if compression.ZSTD in map(compression.MODULES.get, suffixes):
+        yield ("data",), "backports.zstd"
+    trackers = str(experiment.training.get("report_to"))
     wishes = [
         (model.lora is not None, ("model", "lora"), "peft"),
         (model.quantization, ("model", "quantization"), "bitsandbytes"),
         (model.unsloth, ("model", "unsloth"), "unsloth"),
         (model.attn_implementation == "flash_attention_2", ("model", "attn_implementation"), "flash_attn"),
-        (training.get("use_liger_kernel"), ("training", "use_liger_kernel"), "liger_kernel"),
-        (training.get("use_vllm"), ("training", "use_vllm"), "vllm"),
-        (any(_VERIFIES.match(each["name"]) for each in loaded.experiment.rewards), ("rewards",), "math_verify"),
-        *((name in str(trackers), ("training", "report_to"), name) for name in ("tensorboard", "wandb")),
+        (experiment.training.get("use_liger_kernel"), ("training", "use_liger_kernel"), "liger_kernel"),
+        (experiment.training.get("use_vllm"), ("training", "use_vllm"), "vllm"),
+        (any(_VERIFIES.match(reward["name"]) for reward in experiment.rewards), ("rewards",), "math_verify"),
+        ("tensorboard" in trackers, ("training", "report_to"), "tensorboard"),
+        ("wandb" in trackers, ("training", "report_to"), "wandb"),
     ]
-    suffixes = {compression.suffix_of(file.path) for source in loaded.inputs.sources() for file in source.files}
-    if compression.ZSTD in map(compression.MODULES.get, suffixes):
-        yield ("data",), "backports.zstd"
-    yield from ((path, package) for wished, path, package in wishes if wished)
-    needed = (METRICS[name].package for name in evaluation.metrics if name in METRICS)
-    yield from ((("evaluation", "metrics"), package) for package in dict.fromkeys(filter(None, needed)))
+    for is_wished, path, package in wishes:
+        if is_wished:
+            yield path, package
+    for name, metric in METRICS.items():
+        if metric.package and name in experiment.evaluation.metrics:
+            yield ("evaluation", "metrics"), metric.package
 
 
 def _check_lm_eval_tasks(loaded: LoadedExperiment, python: JobPython) -> None:
-    settings, path = loaded.experiment.evaluation.lm_eval or {}, ("evaluation", "lm_eval")
-    own = settings.get("include_path")
-    if own and not Path(own).is_dir():
-        report_missing((*path, "include_path"), own, loaded.findings)
+    settings = loaded.experiment.evaluation.lm_eval or {}
+    path = ("evaluation", "lm_eval")
+    known: set[str] = set()
+    own_folder = settings.get("include_path")
+    if own_folder:
+        if not Path(own_folder).is_dir():
+            report_missing((*path, "include_path"), own_folder, loaded.findings)
+            return
+        known.update(_task_names(Path(own_folder)))
+    if known.issuperset(settings["tasks"]):
         return
-    known = set(_task_names(Path(own))) if own else set()
-    if not known.issuperset(settings["tasks"]) and (folder := python.find("lm_eval.tasks")):
-        known.update(python.remembered("lm-eval", [folder], lambda: _task_names(folder)))
-        for task in sorted(set(settings["tasks"]) - known):
-            hint = suggest(task, known)
-            loaded.findings.add(
-                path, f"lm-eval has no task {task}", hint if hint.endswith("?") else "see `lm-eval ls tasks`"
-            )
+    folder = python.find("lm_eval.tasks")
+    if folder is None:
+        return
+    known.update(python.remembered("lm-eval", [folder], lambda: _task_names(folder)))
+    for task in sorted(set(settings["tasks"]) - known):
+        loaded.findings.add(
+            path, f"lm-eval has no task {task}", suggest(task, known, otherwise="see `lm-eval ls tasks`")
+        )
 
 
 def _task_names(folder: Path) -> list[str]:
     """By their text: lm-eval itself takes 17 seconds to list them."""
-    configs = (path for path in folder.rglob("*") if "yaml" in path.name and path.is_file())
-    return sorted(
-        {"".join(names) for path in configs for names in _TASK_NAMES.findall(path.read_text("utf-8", "replace"))}
-    )
+    names: set[str] = set()
+    for path in folder.rglob("*"):
+        if "yaml" in path.name and path.is_file():
+            names.update(map("".join, _TASK_NAMES.findall(path.read_text("utf-8", "replace"))))
+    return sorted(names)

@@ -4,6 +4,7 @@ import itertools
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from jobctl.core.catalog import METRICS, REWARDS, TASKS, input_key
 from jobctl.core.data import Record, conformed
@@ -18,13 +19,18 @@ from jobctl.core.store.spec import SMALL_DATA_BYTES, DataFile, DataSource
 from jobctl.login.config.document import label
 from jobctl.login.config.load import LoadedExperiment
 
-_LARGE_FILES, _LARGE_ROWS = 10, 200
+_LARGE_FILES = 10  # that are read, of a large source
+_LARGE_ROWS = 200  # of each of those
 _MOST_RENDERED = 300  # of a file, and then only conversations of a new shape
 _NEED_NO_ANSWER = ("regex", "think_format", "length")
 
 
-@dataclass(frozen=True)
-class Row:
+class Templates(NamedTuple):
+    for_text: TemplateCheck
+    for_images: TemplateCheck
+
+
+class Row(NamedTuple):
     where: str
     raw: Record
     record: Record
@@ -41,33 +47,44 @@ class CheckedSet:
 
 class RecordCheck:
     def __init__(
-        self, loaded: LoadedExperiment, options: Record, model: ModelTraits, templates: dict[bool, TemplateCheck]
+        self, loaded: LoadedExperiment, options: Record, model: ModelTraits, templates: Templates | None
     ) -> None:
-        """`options` are those of `data`. `templates` are by whether a record has images, and empty if not known."""
-        self._loaded, self._findings, self._options = loaded, loaded.findings, options
-        self._model, self._templates = model, templates
+        """`options` are those of `data`. `templates` is None if the tokenizer is not known."""
+        self._loaded = loaded
+        self._findings = loaded.findings
+        self._options = options
+        self._model = model
+        self._templates = templates
         self._seen_labels = LabelSet()
 
     def run(self) -> CheckedSet:
         """Returns the training data, or the prompts."""
-        loaded, data = self._loaded, self._loaded.experiment.data
+        loaded = self._loaded
+        data = loaded.experiment.data
         training = self._check_set(loaded.inputs.train_data, data.labels, evaluating=False)
-        labels = data.labels or (list(self._seen_labels.first_seen_at) if training.is_whole else None)
+        labels = data.labels
+        if not labels and training.is_whole:
+            labels = list(self._seen_labels.first_seen_at)
         evaluation: dict[str, Record] = {}
         for sources in loaded.inputs.eval_data.values():
             evaluation |= self._check_set(sources, labels, evaluating=True).firsts
-        _check_answers(loaded, training.firsts, evaluation | (training.firsts if data.holdout else {}))
+        if data.holdout:
+            evaluation |= training.firsts
+        _check_answers(loaded, training.firsts, evaluation)
         return training
 
     def _check_set(self, sources: list[DataSource], labels: list[str] | None, *, evaluating: bool) -> CheckedSet:
-        if self._findings.spoils("data", "eval" if evaluating else input_key(self._loaded.experiment.task)):
+        key = "eval" if evaluating else input_key(self._loaded.experiment.task)
+        if self._findings.has_problem("data", key):
             return CheckedSet(is_whole=False)
         checked = CheckedSet()
         for source in sources:
             own_files = _files_of(source)
             is_small = sum(file.size_bytes for file in own_files) < SMALL_DATA_BYTES
             checked.is_whole &= is_small and bool(own_files)
-            for file in own_files if is_small else own_files[:_LARGE_FILES]:
+            if not is_small:
+                own_files = own_files[:_LARGE_FILES]
+            for file in own_files:
                 rows = self._check_file(file, self._recipe(source, labels, evaluating), is_small, evaluating)
                 checked.rows += rows
                 checked.is_whole &= bool(rows)
@@ -94,10 +111,10 @@ class RecordCheck:
             return []
         reader = recipe.reader(file.path, label(Path(file.path)))
         try:
-            rows = self._fitted(_rows(reader, recipe, None if is_small else _LARGE_ROWS), reader.label)
-            for row in rows if not (evaluating or recipe.labels) else ():
-                if "label" in row.record:
-                    self._seen_labels.add(row.record["label"], row.where)
+            most_rows = None if is_small else _LARGE_ROWS
+            rows = self._fitted(_rows(reader, recipe, most_rows), reader.label)
+            if not (evaluating or recipe.labels):
+                self._collect_labels(rows)
         except InputError as error:
             self._findings.problems.extend(error.problems)
             return []
@@ -107,11 +124,18 @@ class RecordCheck:
         self._note_how_it_is_read(reader, recipe, rows)
         return rows
 
+    def _collect_labels(self, rows: list[Row]) -> None:
+        for row in rows:
+            if "label" in row.record:
+                self._seen_labels.add(row.record["label"], row.where)
+
     def _fitted(self, rows: list[Row], file: str) -> list[Row]:
         """Templates go by a conversation's shape, so one of each shape tells for the rest."""
         if not (self._templates and rows and conformed.is_chat(rows[0].record)):
             return rows
-        check = self._templates["images" in rows[0].record]
+        check = self._templates.for_text
+        if "images" in rows[0].record:
+            check = self._templates.for_images
         shapes = set()
         for number, row in enumerate(rows):
             shape = _shape_of(row.record)
@@ -130,15 +154,21 @@ class RecordCheck:
             notes.append(f"{reader.label} seems to have no header, so its columns are taken as {names}")
         if reader.header_line:
             notes.append(f"{reader.label} has its header on line {reader.header_line}; the title above it is left out")
-        may_differ = rows if recipe.rules.made else rows[:1]
-        on_columns = (recipe.note_on_unread_columns(row.raw, row.where) for row in may_differ)
-        notes.extend(itertools.islice(filter(None, on_columns), 1))
+        if not recipe.rules.made:  # then the first row tells for all
+            rows = rows[:1]
+        for row in rows:
+            note = recipe.note_on_unread_columns(row.raw, row.where)
+            if note:
+                notes.append(note)
+                return
 
 
 def _files_of(source: DataSource) -> list[DataFile]:
     """A hub dataset that `prefetch` has saved can be read too."""
     saved = source.options.get("saved")
-    return [DataFile.at(path) for path in files_named(saved, any_format=False)] if saved else source.files
+    if not saved:
+        return source.files
+    return [DataFile.at(path) for path in files_named(saved, any_format=False)]
 
 
 def _rows(reader: Reader, recipe: Recipe, most: int | None) -> list[Row]:
@@ -151,36 +181,52 @@ def _rows(reader: Reader, recipe: Recipe, most: int | None) -> list[Row]:
             recipe.mapped(raw, where)
         return []
     folder = os.path.dirname(reader.path)
-    return [Row(where, raw, record) for where, raw in read if (record := recipe.apply(raw, where, folder))]
+    rows = []
+    for where, raw in read:
+        record = recipe.apply(raw, where, folder)
+        if record:
+            rows.append(Row(where, raw, record))
+    return rows
 
 
 def _shape_of(record: Record) -> tuple[object, ...]:
-    turns = [turn for column in conformed.TURN_COLUMNS for turn in record.get(column, [])]
-    kinds = [
-        (turn["role"], bool(turn["content"]), "</think>" in turn["content"], len(turn.get("tool_calls", ())), *turn)
-        for turn in turns
-    ]
-    return record.get("tools") == "null", *kinds
+    """All that a chat template may branch on."""
+    shape: list[object] = [record.get("tools") == "null"]
+    for column in conformed.TURN_COLUMNS:
+        for turn in record.get(column, []):
+            content = turn["content"]
+            shape.append((turn["role"], bool(content), "</think>" in content, len(turn.get("tool_calls", ())), *turn))
+    return tuple(shape)
 
 
 def _check_answers(loaded: LoadedExperiment, training: dict[str, Record], evaluation: dict[str, Record]) -> None:
-    """What rewards and metrics compare the generations with."""
-    experiment, task = loaded.experiment, loaded.experiment.task or ""
-    rewards = [
-        each["name"]
-        for each in experiment.rewards
-        if each["name"] in REWARDS.keys() - _NEED_NO_ANSWER and "text" not in each
-    ]
-    names = experiment.evaluation.metrics or TASKS[task].default_metrics
-    metrics = [name for name in names if name in METRICS and METRICS[name].generates and task != "classification"]
-    in_training = rewards if TASKS[task].rewarded else []
-    in_evaluation = [*(rewards if "reward" in metrics else []), *(name for name in metrics if name != "reward")]
+    """That the first record of each file has what rewards and metrics compare the generations with."""
+    rewards = [reward["name"] for reward in loaded.experiment.rewards if _compares_with_answer(reward)]
+    metrics = _generating_metrics(loaded)
     for file, record in (training | evaluation).items():
-        needs = [*(in_training if file in training else []), *(in_evaluation if file in evaluation else [])]
+        comparing = []
+        if file in training and TASKS[str(loaded.experiment.task)].rewarded:
+            comparing += rewards
+        if file in evaluation:
+            if "reward" in metrics:
+                comparing += rewards
+            comparing += [name for name in metrics if name != "reward"]
         if file in evaluation and metrics and conformed.prompt_of(record) is None:
             form = conformed.describe(record)
             cause = f"{metrics[0]} needs a prompt to generate from, and these records have {form}"
             loaded.findings.problems.append(Problem(file, cause, "give them prompt and completion, or messages"))
-        elif needs and conformed.reference_of(record) is None:
-            cause = f"{needs[0]} needs an answer to compare with"
+        elif comparing and conformed.reference_of(record) is None:
+            cause = f"{comparing[0]} needs an answer to compare with"
             loaded.findings.problems.append(Problem(file, cause, "add the column answer, or map it with data.columns"))
+
+
+def _compares_with_answer(reward: Record) -> bool:
+    return reward["name"] in REWARDS and reward["name"] not in _NEED_NO_ANSWER and "text" not in reward
+
+
+def _generating_metrics(loaded: LoadedExperiment) -> list[str]:
+    task = str(loaded.experiment.task)
+    if task == "classification":
+        return []
+    names = loaded.experiment.evaluation.metrics or TASKS[task].default_metrics
+    return [name for name in names if name in METRICS and METRICS[name].generates]

@@ -16,24 +16,31 @@ _TEMPORARY = ("/tmp/", "/var/tmp/", "/dev/shm/", "/run/")
 
 def check_visible(loaded: LoadedExperiment, spec: JobSpec, home: Path) -> None:
     """Call only if the nodes are other machines. Any other local disk may well be exported to them."""
-    profile, own = loaded.profile_findings, loaded.findings
-    named_by = (
-        "JOBCTL_HOME" if os.environ.get("JOBCTL_HOME") else profile.where(("home",)) if loaded.profile.home else ""
-    )
-    large = [file.path for file in spec.data_files() if not file.snapshot][:1]
-    needed = [
-        (str(home), named_by, "the run's folder", "set JOBCTL_HOME, or home in the profile, to a shared folder"),
-        (loaded.profile.scratch, profile.where(("scratch",)), "scratch", "set scratch to a shared file system"),
-        (spec.model.get("name"), own.where(("model", "name")), "the model", "move it to a shared file system"),
-        *((path, own.where(("data",)), "the data file", "move it to a shared file system") for path in large),
-        (sys.executable, "", "jobctl's own Python", "install jobctl on a shared file system"),
-    ]
     table = mounts.read_table()
-    for path, where, what, remedy in needed:
+
+    def check(what: str, path: str | None, where: str, remedy: str) -> None:
         if path and os.path.isabs(path) and is_private(os.path.realpath(path), table):
-            own.problems.append(
-                Problem(where, f"{what}, {path}, is on this machine's own disk, which the nodes cannot see", remedy)
-            )
+            cause = f"{what}, {path}, is on this machine's own disk, which the nodes cannot see"
+            loaded.findings.problems.append(Problem(where, cause, remedy))
+
+    in_profile = loaded.profile_findings.where
+    in_experiment = loaded.findings.where
+    move_it = "move it to a shared file system"
+    first_large_file = next((file.path for file in spec.data_files() if not file.snapshot), None)
+    set_home = "set JOBCTL_HOME, or home in the profile, to a shared folder"
+    check("the run's folder", str(home), _where_home_is_set(loaded), set_home)
+    check("scratch", loaded.profile.scratch, in_profile(("scratch",)), "set scratch to a shared file system")
+    check("the model", spec.model.get("name"), in_experiment(("model", "name")), move_it)
+    check("the data file", first_large_file, in_experiment(("data",)), move_it)
+    check("jobctl's own Python", sys.executable, "", "install jobctl on a shared file system")
+
+
+def _where_home_is_set(loaded: LoadedExperiment) -> str:
+    if os.environ.get("JOBCTL_HOME"):
+        return "JOBCTL_HOME"
+    if loaded.profile.home:
+        return loaded.profile_findings.where(("home",))
+    return ""
 
 
 def is_private(path: str, table: str) -> bool:
@@ -44,7 +51,8 @@ def is_private(path: str, table: str) -> bool:
 def check_room(loaded: LoadedExperiment, home: Path, needed_gib: float, checkpoint_gib: float) -> None:
     """Free space is the file system's, so a quota may still leave less."""
     folder = Path(loaded.profile.scratch or home)
-    free_gib = shutil.disk_usage(next(each for each in (folder, *folder.parents) if os.path.exists(each))).free / 2**30
+    existing = next(above for above in (folder, *folder.parents) if os.path.exists(above))
+    free_gib = shutil.disk_usage(existing).free / 2**30
     if free_gib < needed_gib:
         cause = f"the checkpoints need about {needed_gib:,.0f} GiB, and {folder} has {free_gib:,.0f} GiB free"
         remedy = "set scratch in the profile to a larger file system"

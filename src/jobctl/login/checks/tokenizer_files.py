@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jobctl.core.hub import Hub, Unanswered
+from jobctl.core.locations import LocalPath, location_of
 from jobctl.core.store.files import Json
 from jobctl.login.config.load import LoadedExperiment
 
@@ -40,39 +41,47 @@ def read(hub: Hub, name: str, revision: str | None) -> TokenizerFiles | None:
     if "eos_token" not in tokens:
         tokens = _special_tokens(_as_mapping(hub.read(name, revision, "special_tokens_map.json"))) | tokens
     templates = _templates(hub, name, revision, config)
-    folder = Path(name) if os.path.isabs(name) else hub.snapshot(name, revision)
-    has_json = folder is not None and os.path.isfile(folder / "tokenizer.json")
     return TokenizerFiles(
         chat_template=templates.get("default"),
         tool_template=templates.get("tool_use"),
         image_template=templates.get("images"),
         special_tokens=tokens,
         model_max_length=config.get("model_max_length"),
-        json_path=f"{folder}/tokenizer.json" if has_json else None,
+        json_path=_json_path(hub, name, revision),
     )
 
 
-def as_the_job_loads_it(found: TokenizerFiles, loaded: LoadedExperiment, hub: Hub) -> TokenizerFiles:
+def _json_path(hub: Hub, name: str, revision: str | None) -> str | None:
+    folder = Path(name) if isinstance(location_of(name), LocalPath) else hub.snapshot(name, revision)
+    if folder is None or not os.path.isfile(folder / "tokenizer.json"):
+        return None
+    return f"{folder}/tokenizer.json"
+
+
+def as_the_job_loads_it(tokenizer: TokenizerFiles, loaded: LoadedExperiment, hub: Hub) -> TokenizerFiles:
     experiment = loaded.experiment
     if loaded.inputs.chat_template:
-        found = found.with_template(loaded.inputs.chat_template)
-    wished = experiment.model.special_tokens or {}
-    roles = {"extra_special_tokens": wished} if isinstance(wished, list) else wished
-    added = [token for name in _LISTS for token in _as_list(roles.get(name, []))]
-    tokens = found.special_tokens | _special_tokens(roles) | _special_tokens(experiment.training)
-    found = dataclasses.replace(found, special_tokens=tokens, added_tokens=[*found.added_tokens, *added])
+        tokenizer = tokenizer.with_template(loaded.inputs.chat_template)
+    roles = experiment.model.special_tokens or {}
+    if isinstance(roles, list):
+        roles = {"extra_special_tokens": roles}
+    added = []
+    for name in _LISTS:
+        added += _as_list(roles.get(name, []))
+    tokens = tokenizer.special_tokens | _special_tokens(roles) | _special_tokens(experiment.training)
+    tokenizer = dataclasses.replace(tokenizer, special_tokens=tokens, added_tokens=[*tokenizer.added_tokens, *added])
     place = experiment.training.get("chat_template_path")
     if not isinstance(place, str):
-        return found
+        return tokenizer
     if os.path.isfile(place):
-        return found.with_template(Path(place).read_text(encoding="utf-8", errors="replace"))
+        return tokenizer.with_template(Path(place).read_text(encoding="utf-8", errors="replace"))
     other = read(hub, place, None)  # TRL takes over its template and its end token
     if other is None or other.chat_template is None:
         cause = f"training.chat_template_path: {place} has no chat template"
         loaded.findings.add(("training", "chat_template_path"), cause, "name a Jinja file, or a model that has one")
-        return found
+        return tokenizer
     end = {role: token for role, token in other.special_tokens.items() if role == "eos_token"}
-    return dataclasses.replace(found.with_template(other.chat_template), special_tokens=tokens | end)
+    return dataclasses.replace(tokenizer.with_template(other.chat_template), special_tokens=tokens | end)
 
 
 def _templates(hub: Hub, name: str, revision: str | None, config: Json) -> dict[str, str]:
@@ -87,7 +96,9 @@ def _templates(hub: Hub, name: str, revision: str | None, config: Json) -> dict[
         return {"default": own_file.decode(errors="replace")}
     if isinstance(stored, list):
         return {each["name"]: each["template"] for each in stored}
-    templates = {"default": stored} if stored else {}
+    templates = {}
+    if stored:
+        templates["default"] = stored
     if "processor_class" in config or not stored:
         processors = _as_mapping(hub.read(name, revision, "chat_template.json")).get("chat_template")
         if processors:
@@ -97,9 +108,14 @@ def _templates(hub: Hub, name: str, revision: str | None, config: Json) -> dict[
 
 def _special_tokens(config: Json) -> dict[str, str]:
     """A token is written as text, or as a mapping with its content."""
-    written = {role: config.get(role) for role in _ROLES}
-    tokens = {role: token.get("content") if isinstance(token, dict) else token for role, token in written.items()}
-    return {role: token for role, token in tokens.items() if isinstance(token, str)}
+    tokens = {}
+    for role in _ROLES:
+        token = config.get(role)
+        if isinstance(token, dict):
+            token = token.get("content")
+        if isinstance(token, str):
+            tokens[role] = token
+    return tokens
 
 
 def _as_mapping(content: bytes | None) -> Json:

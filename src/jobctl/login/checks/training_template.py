@@ -11,9 +11,11 @@ _MARKS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 def with_assistant_marks(template: str, python: JobPython) -> str | None:
     """None if there is none. Raises Unreadable if only the job can tell."""
     folder = python.find("trl.chat_templates")
-    stored = _stored_as(template, folder) if folder else None
-    if stored and (twin := stored.with_stem(f"{stored.stem}_training")).exists():
-        return twin.read_text(encoding="utf-8")
+    stored = folder and _stored_as(template, folder)
+    if stored:
+        for_training = stored.with_stem(f"{stored.stem}_training")
+        if for_training.exists():
+            return for_training.read_text(encoding="utf-8")
     if _MARKS.search(template):
         return template
     if stored or not (folder and any(folder.glob("*.jinja"))):

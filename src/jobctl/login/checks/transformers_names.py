@@ -1,7 +1,6 @@
 """The names under `generation` and `model.config`, against the source of the job's transformers."""
 
 import re
-from pathlib import Path
 
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import suggest
@@ -19,8 +18,10 @@ _DECLARED = re.compile(r'^    (\w+): |^ +self\.(\w+) = |^        "(\w+)": "\w+",
 def check_generation(loaded: LoadedExperiment, python: JobPython) -> None:
     with passing_over(Unreadable):
         source = python.find("transformers.generation.configuration_utils")
-        known = _POPPED.findall(source.read_text(encoding="utf-8")) if source else []
-        for name in loaded.experiment.generation.keys() - {*known, *OWN_KEYS} if known else ():
+        known = source and _POPPED.findall(source.read_text(encoding="utf-8"))
+        if not known:
+            return
+        for name in loaded.experiment.generation.keys() - {*known, *OWN_KEYS}:
             cause = f"generation.{name} is not an argument of transformers' generate"
             loaded.findings.add(("generation", name), cause, suggest(name, [*known, *OWN_KEYS]))
 
@@ -33,7 +34,8 @@ def check_model_config(loaded: LoadedExperiment, config: Json, python: JobPython
 
 def _check_section(loaded: LoadedExperiment, path: KeyPath, overrides: Json, config: Json, python: JobPython) -> None:
     for name, value in overrides.items():
-        where, stored = (*path, name), config.get(name)
+        where = (*path, name)
+        stored = config.get(name)
         if name.endswith("_config") and isinstance(value, dict) and isinstance(stored, dict):
             _check_section(loaded, where, value, stored, python)
         elif name not in config:
@@ -49,9 +51,13 @@ def _check_section(loaded: LoadedExperiment, path: KeyPath, overrides: Json, con
 def _declared_by(model_type: str, python: JobPython) -> set[str]:
     """Empty if the class's source is not at hand."""
     folder = python.find(f"transformers.models.{model_type.replace('-', '_')}")
-    sources: list[Path] = list(folder.glob("configuration_*.py")) if folder else []
     base = python.find("transformers.configuration_utils")
-    if not (sources and base):
+    if not (folder and base):
         return set()
-    texts = [source.read_text(encoding="utf-8") for source in (*sources, base)]
-    return {"".join(groups) for text in texts for groups in _DECLARED.findall(text)}
+    sources = list(folder.glob("configuration_*.py"))
+    if not sources:
+        return set()
+    names: set[str] = set()
+    for source in (*sources, base):
+        names.update(map("".join, _DECLARED.findall(source.read_text(encoding="utf-8"))))
+    return names

@@ -34,7 +34,9 @@ _ASSIGNMENT = re.compile(r"""(?<![\w$])([A-Za-z_]\w*)[ \t]*=[ \t]*("[^"\n]*"|'[^
 @functools.lru_cache(4096)
 def is_secret_name(name: str) -> bool:
     name = _as_variable(name)
-    return name.startswith(SECRET_PREFIX) or bool(_SECRET_NAME.search(name) and not _A_MODELS_TOKEN.search(name))
+    if name.startswith(SECRET_PREFIX):
+        return True
+    return bool(_SECRET_NAME.search(name) and not _A_MODELS_TOKEN.search(name))
 
 
 def is_secret(name: str, value: str, *, is_variable: bool) -> bool:
@@ -53,28 +55,36 @@ def has_doubtful_name(name: str) -> bool:
 
 
 def looks_random(value: str) -> bool:
-    """Too much so to stand in a program by chance."""
+    """Whether it is too random to stand in a program by chance."""
     if len(value) < 16 or re.search(r"\s", value) or value.startswith(("/", ".", "~")):
         return False
     return any(re.search(r"\d", part) for part in re.findall(r"[A-Za-z0-9]{12,}", value))
 
 
 def is_worth_searching_for(value: str) -> bool:
-    return len(value) >= 7 and not (value.startswith("/") or re.fullmatch(r"[a-z]{,11}|\d{,11}|[<\[].*[>\]]", value))
+    """A short value, a path, a plain word and a model's token stand in many files for reasons of their own."""
+    if len(value) < 7 or value.startswith("/"):
+        return False
+    return not re.fullmatch(r"[a-z]{,11}|\d{,11}|[<\[].*[>\]]", value)
 
 
 def tokens_in(text: str) -> list[str]:
-    return [token for prefix, shape in _SHAPES.items() if prefix in text for token in re.findall(shape, text)]
+    tokens = []
+    for prefix, shape in _SHAPES.items():
+        if prefix in text:
+            tokens += re.findall(shape, text)
+    return tokens
 
 
 def literal_assignments(shell: str) -> list[tuple[str, str]]:
     """Each secret NAME=value whose value is written out, in shell lines or a .env file."""
-    found = []
+    assignments = []
     for name, quoted in _ASSIGNMENT.findall(shell):
         value = quoted.strip("\"'")
-        if value and is_secret_name(name) and (quoted[0] == "'" or value[0] not in "$`"):
-            found.append((name, value))
-    return found
+        is_expanded = value.startswith(("$", "`")) and not quoted.startswith("'")
+        if value and is_secret_name(name) and not is_expanded:
+            assignments.append((name, value))
+    return assignments
 
 
 def variable_for(key: str) -> str:

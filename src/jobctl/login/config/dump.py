@@ -9,8 +9,13 @@ from jobctl.core.store import placeholders
 from jobctl.core.store.files import Json
 from jobctl.login.config.document import typed
 from jobctl.login.config.profile_schema import Profile
-from jobctl.login.config.readers import AsWritten, as_data
 from jobctl.login.config.schema import Experiment, Model, Source
+from jobctl.login.config.validation import as_data
+from jobctl.login.config.values import AsWritten
+
+_EMPTY: tuple[object, ...] = (None, [], {})
+_PASSED_ON = ("args", "training", "deepspeed", "env")  # in which null is a value
+_SHELL_KEYS = ("setup", "local_dir")
 
 
 class _Dumper(yaml.SafeDumper):
@@ -19,7 +24,9 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, None if typed(text) is text else "'")
+    """Quoted if YAML 1.2 would read it as anything but text."""
+    style = None if typed(text) is text else "'"
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
 def _represent_as_written(dumper: yaml.SafeDumper, number: AsWritten) -> yaml.Node:
@@ -36,46 +43,68 @@ def to_yaml(data: Json) -> str:
 
 
 def stored_experiment(experiment: Experiment) -> Json:
-    data = _without_empties(as_data(experiment))
-    sets = {name: _sources(sources) for name, sources in experiment.data.eval.items()}
-    inputs = {input_key(experiment.task): _sources(experiment.data.inputs)}
-    data["data"] = _without_empties(inputs | {"eval": sets.get("", sets)})
-    data["data"] |= experiment.data.options
-    if experiment.model == Model():
-        del data["model"]
-    if experiment.model.lora is not None:  # even if it is empty, which means PEFT's defaults
-        data["model"]["lora"] = experiment.model.lora
-    if experiment.model.config:  # in which null is a value
-        data["model"]["config"] = experiment.model.config
+    sections = {key: _pruned(value) for key, value in as_data(experiment).items()}
+    sections["data"] = _stored_data(experiment)
+    sections["model"] = _stored_model(experiment.model)
     if not experiment.evaluation.best:  # there is nothing to evaluate
-        data.pop("evaluation", None)
-    data |= {key: getattr(experiment, key) for key in ("args", "training", "deepspeed", "env")}
-    ordered = {key: data[key] for key in vars(experiment) if data.get(key) not in (None, [], {})}
-    stored: Json = placeholders.to_stored(ordered)
+        del sections["evaluation"]
+    for key in _PASSED_ON:
+        sections[key] = getattr(experiment, key)
+    stored: Json = placeholders.to_stored({key: value for key, value in sections.items() if value not in _EMPTY})
     return stored
 
 
 def stored_profile(profile: Profile) -> Json:
-    data = _without_empties(as_data(profile))
+    data = _pruned(as_data(profile))
     stored: Json = placeholders.to_stored(data)
-    # Shell lines are never interpolated, so they need no escapes.
-    for section, original in [
-        (stored, data),
-        *zip(*(each.get("gpu_types", {}).values() for each in (stored, data)), strict=True),
-    ]:
-        section |= {key: original[key] for key in ("setup", "local_dir") if key in original}
+    _restore_shell_lines(stored, data)
+    for name, gpu_type in data.get("gpu_types", {}).items():
+        _restore_shell_lines(stored["gpu_types"][name], gpu_type)
     return stored
 
 
-def _sources(sources: list[Source]) -> Any:
-    short = [each.name if each == Source(each.name) else _given(as_data(each)) for each in sources]
-    return short[0] if len(short) == 1 else short
+def _restore_shell_lines(stored: Json, original: Json) -> None:
+    """They are never interpolated, so they need no escapes."""
+    for key in _SHELL_KEYS:
+        if key in original:
+            stored[key] = original[key]
 
 
-def _given(data: Json) -> Json:
-    return {key: value for key, value in data.items() if value is not None}
+def _stored_model(model: Model) -> Json:
+    if model == Model():
+        return {}
+    stored: Json = _pruned(as_data(model))
+    if model.lora is not None:  # even if it is empty, which means PEFT's defaults
+        stored["lora"] = model.lora
+    if model.config:  # in which null is a value
+        stored["config"] = model.config
+    return stored
 
 
-def _without_empties(data: Json) -> Json:
-    pruned = {key: _without_empties(value) if isinstance(value, dict) else value for key, value in data.items()}
-    return {key: value for key, value in pruned.items() if value not in (None, [], {})}
+def _stored_data(experiment: Experiment) -> Json:
+    data = experiment.data
+    sets = {name: _stored_sources(sources) for name, sources in data.eval.items()}
+    stored: Json = _pruned({input_key(experiment.task): _stored_sources(data.inputs), "eval": sets.get("", sets)})
+    return stored | data.options
+
+
+def _stored_sources(sources: list[Source]) -> Any:
+    stored = [_stored_source(source) for source in sources]
+    if len(stored) == 1:
+        return stored[0]
+    return stored
+
+
+def _stored_source(source: Source) -> str | Json:
+    given = {key: value for key, value in as_data(source).items() if value is not None}
+    if given.keys() == {"name"}:
+        return source.name
+    return given
+
+
+def _pruned(value: Any) -> Any:
+    """A mapping without its empty values, at any depth."""
+    if not isinstance(value, dict):
+        return value
+    children = {key: _pruned(child) for key, child in value.items()}
+    return {key: child for key, child in children.items() if child not in _EMPTY}

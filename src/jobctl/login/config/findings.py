@@ -11,7 +11,7 @@ def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-class Reference(NamedTuple):
+class VariableUse(NamedTuple):
     """A value that came from ${env:NAME}."""
 
     path: KeyPath
@@ -20,34 +20,45 @@ class Reference(NamedTuple):
 
 
 class Findings:
+    """The problems and notes of one document, which knows the line of each key."""
+
     def __init__(self, root: Node, problems: list[Problem], notes: list[str]) -> None:
-        self.root, self.problems, self.notes = root, problems, notes
-        self.spoiled: list[KeyPath] = []
-        self.references: list[Reference] = []
+        self.root = root
+        self.problems = problems
+        self.notes = notes
+        self.faulty_paths: list[KeyPath] = []
+        self.variable_uses: list[VariableUse] = []
 
     def where(self, path: KeyPath) -> str:
-        """Of the key, or of the nearest thing above it that was written."""
+        """The file and line of the key, or of the nearest key above it that was written."""
         node = self.root
         for key in path:
             node = node.child(key) or node
         return node.origin.where
 
     def add(self, path: KeyPath, cause: str, remedy: str) -> None:
-        self.spoiled.append(path)
+        self.faulty_paths.append(path)
         self.problems.append(Problem(self.where(path), cause, remedy))
 
     def add_at(self, node: Node, cause: str, remedy: str) -> None:
         self.problems.append(Problem(node.origin.where, cause, remedy))
 
-    def spoils(self, *path: str | int) -> bool:
+    def error_at(self, path: KeyPath, cause: str, remedy: str) -> InputError:
+        """For a problem after which nothing more can be checked."""
+        return InputError(Problem(self.where(path), cause, remedy))
+
+    def has_problem(self, *path: str | int) -> bool:
         """Whether a problem is known at, above or below this key, so that checking it would only add noise."""
-        return any(known[: len(path)] == path[: len(known)] for known in self.spoiled if known)
+        return any(faulty[: len(path)] == path[: len(faulty)] for faulty in self.faulty_paths if faulty)
 
     def raise_if_any(self) -> None:
         if self.problems:
-            raise InputError(*sorted(dict.fromkeys(self.problems), key=_by_file_and_line))
+            distinct = dict.fromkeys(self.problems)
+            raise InputError(*sorted(distinct, key=_file_and_line))
 
 
-def _by_file_and_line(problem: Problem) -> tuple[str, int]:
-    found = re.fullmatch(r"(.*):(\d+)", problem.where)
-    return (found[1], int(found[2])) if found else (problem.where, 0)
+def _file_and_line(problem: Problem) -> tuple[str, int]:
+    numbered = re.fullmatch(r"(.*):(\d+)", problem.where)
+    if numbered is None:
+        return problem.where, 0
+    return numbered[1], int(numbered[2])

@@ -1,16 +1,15 @@
 """The other machine that a profile names as its `host`."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from jobctl.core.errors import InputError
-from jobctl.login.config import profiles
-from jobctl.login.config.document import Node, Origin
+from jobctl.login.config import profiles, written
+from jobctl.login.config.document import Origin
 
 
-@dataclass(frozen=True)
-class Destination:
+class Destination(NamedTuple):
     host: str
     folder: str  # for projects, from the home there
     jobctl: str
@@ -25,30 +24,28 @@ def destination(file: str | None, args: list[str], cluster: str | None) -> Desti
         return None
     if path is None:
         return None
-    said = profiles.about_host(path, "")
-    if "host" not in said or _is_this_machine(said["host"]):
+    keys = profiles.host_keys(path)
+    if "host" not in keys or _is_this_machine(keys["host"]):
         return None
-    folder = said.get("host_dir", "jobctl/projects").removeprefix("~/")
-    return Destination(said["host"], folder, said.get("host_jobctl", "jobctl"), path)
+    folder = keys.get("host_dir", "jobctl/projects").removeprefix("~/")
+    return Destination(keys["host"], folder, keys.get("host_jobctl", "jobctl"), path)
 
 
 def _profile_path(file: str | None, args: list[str], cluster: str | None) -> Path | None:
     reference = cluster or os.environ.get("JOBCTL_CLUSTER")
     origin = Origin("--cluster", Path.cwd())
-    named = _cluster_in(file, args) if file and not cluster else None
-    if named:
-        reference = named.text or reference
-        origin = named.origin
+    project = Path.cwd()
+    if file:
+        project = Path(file).absolute().parent
+    if file and not cluster:
+        overrides = [word for word in args if word.startswith("cluster=")]
+        named = written.read(file, overrides).section("cluster")
+        if named:
+            reference = named.text or reference
+            origin = named.origin
     if not reference or "${" in reference:
         return None
-    project = Path(file).absolute().parent if file else Path.cwd()
     return profiles.locate(reference, origin, project)
-
-
-def _cluster_in(file: str, args: list[str]) -> Node | None:
-    from jobctl.login.config.load import read  # heavy, and most commands take no experiment
-
-    return read(file, [word for word in args if word.startswith("cluster=")]).section("cluster")
 
 
 def _is_this_machine(host: str) -> bool:

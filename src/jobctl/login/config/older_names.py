@@ -24,37 +24,47 @@ def translate(findings: Findings) -> None:
     if training is None or not isinstance(training.value, dict) or is_script:
         return
     arguments = training.value
-    for old, reason in _DROPPED.items():
-        if arguments.pop(old, None):
-            findings.notes.append(f"training.{old} is left out: {reason}")
-    for old, new in _RENAMED.items():
-        if (node := arguments.get(old)) is None:
-            continue
-        if old == "warmup_ratio" and not _is_share(node):
-            findings.add(("training", old), f"training.{old} cannot be {node.value}", "give a share of the run below 1")
-        elif _counts_over(node, arguments.get(new), old):
-            arguments[new] = node
-            findings.notes.append(f"training.{old} is now {new}, and is taken as that")
-        elif node.value != arguments[new].value and not (
-            node.is_null or _is_override(arguments[new]) or _is_zero(node)
-        ):
-            findings.add(("training", old), f"training.{old} is the older name of {new}, and they differ", "remove one")
-        del arguments[old]
+    for old_name, reason in _DROPPED.items():
+        if arguments.pop(old_name, None):
+            findings.notes.append(f"training.{old_name} is left out: {reason}")
+    for old_name, new_name in _RENAMED.items():
+        if old_name in arguments:
+            _rename(arguments, old_name, new_name, findings)
+            del arguments[old_name]
 
 
-def _counts_over(node: Node, other: Node | None, old: str) -> bool:
+def _rename(arguments: dict[str, Node], old_name: str, new_name: str, findings: Findings) -> None:
+    old = arguments[old_name]
+    new = arguments.get(new_name)
+    path = ("training", old_name)
+    if old_name == "warmup_ratio" and not _is_share(old):
+        findings.add(path, f"training.{old_name} cannot be {old.value}", "give a share of the run below 1")
+    elif new is None or _is_unused(new, old_name) or old.origin.is_command_line:
+        arguments[new_name] = old
+        findings.notes.append(f"training.{old_name} is now {new_name}, and is taken as that")
+    elif _contradicts(old, new):
+        findings.add(path, f"training.{old_name} is the older name of {new_name}, and they differ", "remove one")
+
+
+def _is_unused(new: Node, old_name: str) -> bool:
     """Pasted arguments often hold both kinds of warm-up, with the unused one at 0."""
-    unused = other is None or other.is_null or (old == "warmup_ratio" and _is_zero(other) and not _is_override(other))
-    return unused or _is_override(node)
+    if new.is_null:
+        return True
+    return old_name == "warmup_ratio" and _is_zero(new) and not new.origin.is_command_line
+
+
+def _contradicts(old: Node, new: Node) -> bool:
+    if old.is_null or _is_zero(old) or new.origin.is_command_line:
+        return False
+    return old.value != new.value
 
 
 def _is_share(node: Node) -> bool:
-    return node.is_null or (type(value := typed(str(node.value))) in (int, float) and 0 <= value < 1)
+    if node.is_null:
+        return True
+    value = typed(str(node.value))
+    return type(value) in (int, float) and 0 <= value < 1
 
 
 def _is_zero(node: Node) -> bool:
     return bool(typed(str(node.value)) == 0)
-
-
-def _is_override(node: Node) -> bool:
-    return node.origin.where == "command line"

@@ -1,51 +1,34 @@
 """Where an experiment names functions and classes, built in or the user's own."""
 
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jobctl.core.catalog import METRICS, PREPROCESS, REWARDS, input_key, references
-from jobctl.core.data import expressions, recipe
-from jobctl.login.config.compose import absolute
-from jobctl.login.config.document import KeyPath, Node
+from jobctl.core.data import recipe
+from jobctl.login.config.document import KeyPath
 from jobctl.login.config.schema import Experiment
 
 BUILT_IN: dict[str, Collection[str]] = {"metrics": METRICS, "rewards": REWARDS, "preprocess": PREPROCESS}
-_HOLDERS = (("task",), ("deepspeed",), ("model", "class"), ("trainer",), ("rewards",), ("evaluation", "metrics"))
 
 
-class Named(NamedTuple):
+class NamedCode(NamedTuple):
     path: KeyPath
     kind: str  # the group of entry points that may offer it
     name: str
 
 
-def anchor(root: Node) -> None:
-    """The file of `file.py:name` starts at the file that names it."""
-    for path, node in root.scalars():
-        if (text := node.text) is None or not (":" in text or path[0] == "data"):
-            continue
-
-        def anchored(name: str, node: Node = node) -> str:
-            file = references.file_of(name) if references.is_reference(name) else None
-            return f"{absolute(file, node.origin.folder)}:{references.short_name(name)}" if file else name
-
-        if path[0] == "data" and {"preprocess", "eval_preprocess"} & set(path):
-            node.value = expressions.with_functions(text, anchored) if text.rstrip().endswith(")") else anchored(text)
-        elif path[:1] in _HOLDERS or path[:2] in _HOLDERS:
-            node.value = anchored(text)
-
-
-def named_in(experiment: Experiment) -> list[Named]:
+def named_in(experiment: Experiment) -> list[NamedCode]:
     """All that is not built in, and that a job will call."""
-    return [each for each in _all(experiment) if each.name not in BUILT_IN.get(each.kind, ())]
+    return [code for code in _all_named_in(experiment) if code.name not in BUILT_IN.get(code.kind, ())]
 
 
 def files_of(experiment: Experiment) -> list[str]:
-    return list(dict.fromkeys(file for each in named_in(experiment) if (file := references.file_of(each.name))))
+    files = [references.file_of(code.name) for code in named_in(experiment)]
+    return [file for file in dict.fromkeys(files) if file]
 
 
-def _all(experiment: Experiment) -> Iterator[Named]:
-    trainer, data = experiment.trainer, experiment.data
+def _all_named_in(experiment: Experiment) -> Iterator[NamedCode]:
+    trainer = experiment.trainer
     single = {
         ("task",): experiment.task,
         ("model", "class"): experiment.model.class_,
@@ -53,14 +36,27 @@ def _all(experiment: Experiment) -> Iterator[Named]:
         ("trainer", "collator"): trainer.collator,
         ("trainer", "loss"): trainer.loss,
     }
-    yield from (Named(path, "", name) for path, name in single.items() if name and references.is_reference(name))
-    yield from (
-        Named(("trainer", "callbacks", n), "callbacks", each["name"]) for n, each in enumerate(trainer.callbacks)
-    )
-    yield from (Named(("rewards", n), "rewards", each["name"]) for n, each in enumerate(experiment.rewards))
-    yield from (Named(("evaluation", "metrics"), "metrics", name) for name in experiment.evaluation.metrics)
-    steps = [(("data", "preprocess"), data.preprocess), (("data", "eval_preprocess"), data.eval_preprocess)]
-    steps += [(("data", input_key(experiment.task)), source.preprocess) for source in data.inputs]
-    steps += [(("data", "eval"), source.preprocess) for sources in data.eval.values() for source in sources]
-    for path, listed in steps:
-        yield from (Named(path, "preprocess", name) for name in recipe.functions_in(listed or []))
+    for path, name in single.items():
+        if name and references.is_reference(name):
+            yield NamedCode(path, "", name)
+    for index, callback in enumerate(trainer.callbacks):
+        yield NamedCode(("trainer", "callbacks", index), "callbacks", callback["name"])
+    for index, reward in enumerate(experiment.rewards):
+        yield NamedCode(("rewards", index), "rewards", reward["name"])
+    for metric in experiment.evaluation.metrics:
+        yield NamedCode(("evaluation", "metrics"), "metrics", metric)
+    for key, steps in _preprocessing(experiment):
+        for function in recipe.functions_in(steps or []):
+            yield NamedCode(("data", key), "preprocess", function)
+
+
+def _preprocessing(experiment: Experiment) -> Iterator[tuple[str, list[Any] | None]]:
+    """Each list of steps, with its key under `data`."""
+    data = experiment.data
+    yield "preprocess", data.preprocess
+    yield "eval_preprocess", data.eval_preprocess
+    for source in data.inputs:
+        yield input_key(experiment.task), source.preprocess
+    for sources in data.eval.values():
+        for source in sources:
+            yield "eval", source.preprocess

@@ -8,43 +8,46 @@ from jobctl.core.errors import InputError, Problem, refuse, suggest
 from jobctl.core.store.homes import config_dir
 from jobctl.login.config import compose
 from jobctl.login.config.credentials import literal_assignments
-from jobctl.login.config.document import Node, Origin
+from jobctl.login.config.document import KeyPath, Node, Origin
 from jobctl.login.config.findings import Findings
 from jobctl.login.config.interpolation import interpolate
 from jobctl.login.config.secrets import Secrets
 
 SUFFIXES = (".yaml", ".yml")
+_ALWAYS_PATHS = ("home", "scratch", "template", "venv", "uv")
+_PATHS_OR_NAMES = ("python", "supervisor_python", "conda")
+_HOST_KEYS = ("host", "host_dir", "host_jobctl")
 
 
 def locate(reference: str, origin: Origin, project: Path) -> Path:
     """A path, or a name in a `clusters` folder at or above the experiment, or in the user's config folder."""
     if "/" in reference or reference.endswith(SUFFIXES):
         return compose.absolute(reference, origin.folder)
-    known = _known(project)
+    known = _profiles_by_name(project)
     if reference in known:
         return known[reference]
-    places = f"write clusters/{reference}.yaml in the project or in {config_dir()}"
-    remedy = suggest(reference, known) if known else places
+    remedy = f"write clusters/{reference}.yaml in the project or in {config_dir()}"
+    if known:
+        remedy = suggest(reference, known)
     raise InputError(Problem(origin.where, f"there is no cluster profile {reference!r}", remedy))
 
 
-def _known(project: Path) -> dict[str, Path]:
-    """By name: those in a `clusters` folder at or above the project, and in the user's config folder."""
-    above = dict.fromkeys([project, *project.parents, Path.cwd()])
-    folders = [
-        *(folder / name for folder in above for name in ("clusters", ".jobctl/clusters")),
-        config_dir() / "clusters",
-    ]
-    found: dict[str, Path] = {}
+def _profiles_by_name(project: Path) -> dict[str, Path]:
+    """The nearest to the project counts."""
+    folders = []
+    for above in dict.fromkeys([project, *project.parents, Path.cwd()]):
+        folders += [above / "clusters", above / ".jobctl/clusters"]
+    folders.append(config_dir() / "clusters")
+    profiles: dict[str, Path] = {}
     for folder in reversed(folders):
         if os.access(folder, os.R_OK) and folder.is_dir():
-            found |= {path.stem: path for path in folder.iterdir() if path.suffix in SUFFIXES}
-    return found
+            profiles |= {path.stem: path for path in folder.iterdir() if path.suffix in SUFFIXES}
+    return profiles
 
 
 def only_one(project: Path) -> str | None:
-    """For a command that has no experiment to name the profile."""
-    known = _known(project)
+    """The name of the one profile that there is, for a command that has no experiment to name it."""
+    known = _profiles_by_name(project)
     if len(known) > 1:
         raise refuse("there are several cluster profiles", f"add --cluster and one of: {', '.join(sorted(known))}")
     return next(iter(known), None)
@@ -59,7 +62,7 @@ def read(path: Path, named_at: str, problems: list[Problem], secrets: Secrets) -
     interpolate(findings, secrets)
     secrets.share(findings.root)
     secrets.hide_in(findings.root)
-    for key in ("home", "scratch", "template", "venv", "uv", "python", "supervisor_python", "conda", "container.image"):
+    for key in (*_ALWAYS_PATHS, *_PATHS_OR_NAMES, "container.image"):
         node = findings.root.find(*key.split("."))
         if node and node.text and _is_path(key, node.text):
             node.value = str(compose.absolute(os.path.expandvars(node.text), node.origin.folder))
@@ -70,9 +73,12 @@ def read(path: Path, named_at: str, problems: list[Problem], secrets: Secrets) -
 
 
 def _is_path(key: str, text: str) -> bool:
-    if key == "container.image":  # else it is a name in a registry
-        return text.startswith(("/", ".", "~", "$")) or ("://" not in text and text.endswith((".sif", ".sqsh")))
-    return "/" in text or key not in ("python", "supervisor_python", "conda")
+    if key in _ALWAYS_PATHS:
+        return True
+    if key in _PATHS_OR_NAMES:
+        return "/" in text
+    is_image_file = "://" not in text and text.endswith((".sif", ".sqsh"))
+    return is_image_file or text.startswith(("/", ".", "~", "$"))
 
 
 def home_of(reference: str) -> str | None:
@@ -80,29 +86,22 @@ def home_of(reference: str) -> str | None:
     return home.text if home else None
 
 
-def about_host(path: Path, named_at: str) -> dict[str, str]:
+def host_keys(path: Path) -> dict[str, str]:
     """`host` and its kin alone, since the rest may name variables that only the cluster has."""
-    root = compose.read_with_bases(path, [], Secrets(), named_at)
-    own = Node(
-        {str(key): node for key, node in root.children() if key in ("host", "host_dir", "host_jobctl")}, root.origin
-    )
-    findings = Findings(own, [], [])
+    root = compose.read_with_bases(path, [], Secrets())
+    about_host = Node({key: node for key, node in root.entries.items() if key in _HOST_KEYS}, root.origin)
+    findings = Findings(about_host, [], [])
     interpolate(findings, Secrets())
-    if (
-        (host := own.child("host"))
-        and host.text
-        and (host.text.startswith("-") or not re.fullmatch(r"[\w.@-]+", host.text))
-    ):
-        findings.add(
-            ("host",),
-            f"host cannot be {host.text!r}",
-            "write a name or user@name; a port and a key go in ~/.ssh/config",
-        )
+    values = {key: node.text for key, node in about_host.entries.items() if node.text}
+    host = values.get("host")
+    if host and not re.fullmatch(r"[\w.@][\w.@-]*", host):
+        remedy = "write a name or user@name; a port and a key go in ~/.ssh/config"
+        findings.add(("host",), f"host cannot be {host!r}", remedy)
     findings.raise_if_any()
-    return {str(key): node.text for key, node in own.children() if node.text}
+    return values
 
 
-def _refuse_secrets(findings: Findings, path: tuple[str | int, ...], line: Node) -> None:
+def _refuse_secrets(findings: Findings, path: KeyPath, line: Node) -> None:
     for name, _ in literal_assignments(str(line.value)):
         cause = f"this setup line would write the value of {name} into the batch script"
         findings.add(path, cause, f"export {name} in your own shell instead; the job inherits it")

@@ -28,7 +28,7 @@ class Secrets:
         self.declared: set[str] = set()
         self.files: set[str] = set()  # in which one is written out
         self._known: dict[str, str] = {}  # the variable of each value that is searched for
-        self._spoken: dict[str, str] = {}  # the same for those written out, however short
+        self._written: dict[str, str] = {}  # the same for those written out, however short
         self._shared: set[tuple[str, str]] | None = None  # by all the runs of a group
         self._variables: dict[tuple[str, str], str] = {}
         for name, value in os.environ.items():
@@ -47,28 +47,34 @@ class Secrets:
         for variable, node, value in self._written_out(root):
             if "${" not in value:
                 self.learn(variable, value)
-                self._spoken.setdefault(value, variable)
-                self.files.update(filter(None, [node.origin.file]))
+                self._written.setdefault(value, variable)
+                if node.origin.file:
+                    self.files.add(node.origin.file)
 
     def begin_group(self, shared: Node) -> None:
-        """Any other that its runs write out gets a variable of its own, since their jobs hand all of them on."""
+        """A secret that only some runs write out gets a variable of its own, since their jobs hand all of them on."""
         self._shared = set()
         self.share(shared)
 
     def share(self, root: Node) -> None:
         if self._shared is not None:
-            self._shared |= {(each.variable, each.value) for each in self._written_out(root)}
+            self._shared |= {(secret.variable, secret.value) for secret in self._written_out(root)}
 
     def require(self, name: str, value: str) -> str:
         """The placeholder that stands for the value: by this name, unless the name may mean another."""
         if (name, value) not in self._variables:
-            is_taken = self.needed.get(name, value) != value
-            is_common = self._shared is None or (name, value) in self._shared or os.environ.get(name) == value
-            unique = f"{credentials.variable_for(name)}_{os.urandom(3).hex().upper()}"
-            variable = self._variables[name, value] = name if is_common and not is_taken else unique
+            variable = self._new_variable(name, value)
+            self._variables[name, value] = variable
             self.needed[variable] = value
             self.learn(variable, value)
         return placeholders.mark(f"env:{self._variables[name, value]}")
+
+    def _new_variable(self, name: str, value: str) -> str:
+        is_taken = self.needed.get(name, value) != value
+        is_common = self._shared is None or (name, value) in self._shared or os.environ.get(name) == value
+        if is_common and not is_taken:
+            return name
+        return f"{credentials.variable_for(name)}_{os.urandom(3).hex().upper()}"
 
     def hide_in(self, root: Node) -> None:
         for variable, node, value in list(self._written_out(root)):
@@ -76,14 +82,18 @@ class Secrets:
                 node.value = str(node.value).removesuffix(value) + self.require(variable, value)
                 node.plain = False
         for path, node in root.scalars():
-            for variable, value in self._pasted_into(path, str(node.value)) if is_passed_on(path) else ():
+            if not is_passed_on(path):
+                continue
+            for variable, value in self._pasted_into(path, str(node.value)):
                 node.value = str(node.value).replace(value, self.require(variable, value))
                 node.plain = False
 
     def used_in(self, *roots: Node) -> set[str]:
-        marked = (
-            name for root in roots for _, node in root.scalars() for name in placeholders.marked_names(str(node.value))
-        )
+        """The variables of the secrets that these documents stand in need of."""
+        marked = []
+        for root in roots:
+            for _, node in root.scalars():
+                marked += placeholders.marked_names(str(node.value))
         return {name.removeprefix("env:") for name in marked} & self.needed.keys()
 
     def is_in(self, content: bytes, *, beyond_doubt: bool) -> bool:
@@ -104,7 +114,7 @@ class Secrets:
         """The result still works as an argument, where the variable is set."""
         key, equals, given = argument.partition("=")
         if any(map(self.is_secret_variable, re.findall(r"[\w-]+", argument))):
-            for value, name in self._spoken.items():
+            for value, name in self._written.items():
                 alone = rf"""(?<![^\s,:=\["']){re.escape(value)}(?![^\s,\]}}"'])"""
                 given = re.sub(alone, f"${{env:{name}}}", given)
         return self.redact(key + equals + given)
@@ -113,28 +123,45 @@ class Secrets:
         return credentials.looks_random(value) or self._known[value] in self.declared
 
     def _pasted_into(self, path: KeyPath, text: str) -> Iterator[tuple[str, str]]:
-        own = str(path[-1]) if _is_variable(path) else credentials.variable_for("_".join(map(str, path)))
+        """The variable and the value of each secret that the text holds, whatever its key."""
         for value, name in list(self._known.items()):
             is_whole = value == text and len(value) >= _SHORTEST_WHOLE_VALUE and "/" not in value
             if value in text and (is_whole or self._is_certain(value)):
                 text = text.replace(value, "")
                 yield name, value
+        named_after = path[-1:] if _is_variable(path) else path
         for token in credentials.tokens_in(text):
-            yield credentials.variable_for(own), token
+            yield credentials.variable_for("_".join(map(str, named_after))), token
 
     def _written_out(self, root: Node) -> Iterator[_WrittenOut]:
         """Each value whose key, or whose flag in a list of arguments, says that it is a secret."""
-        flag = ""
-        for path, node in root.scalars():
-            if not is_passed_on(path):
+        for path, node, key, value in _passed_on_values(root):
+            is_variable = _is_variable(path)
+            is_declared = key in self.declared and value
+            if not (is_declared or credentials.is_secret(key, value, is_variable=is_variable)):
                 continue
-            key, value = str(path[-1]), node.text or ""
-            if path[0] == "args" and isinstance(path[-1], int):
-                key, flag = flag, value if value.startswith("-") and "=" not in value else ""
-                if value.startswith("-"):
-                    key, _, value = value.partition("=")
-            if (key in self.declared and value) or credentials.is_secret(key, value, is_variable=_is_variable(path)):
-                yield _WrittenOut(key if _is_variable(path) else credentials.variable_for(key), node, value)
+            if is_variable:
+                yield _WrittenOut(key, node, value)
+            else:
+                yield _WrittenOut(credentials.variable_for(key), node, value)
+
+
+def _passed_on_values(root: Node) -> Iterator[tuple[KeyPath, Node, str, str]]:
+    """Each with its key. In a list of arguments, that is the flag before it or in front of its `=`."""
+    open_flag = ""
+    for path, node in root.scalars():
+        if not is_passed_on(path):
+            continue
+        text = node.text or ""
+        if not (path[0] == "args" and isinstance(path[-1], int)):
+            yield path, node, str(path[-1]), text
+        elif text.startswith("-"):
+            flag, equals, value = text.partition("=")
+            yield path, node, flag, value
+            open_flag = "" if equals else flag
+        else:
+            yield path, node, open_flag, text
+            open_flag = ""
 
 
 def is_passed_on(path: KeyPath) -> bool:

@@ -7,66 +7,134 @@ from pathlib import Path
 from jobctl.core.data.formats import FORMATS, format_of
 from jobctl.core.data.locating import files_named
 from jobctl.core.errors import suggest
+from jobctl.core.locations import LocalPath, location_of
+from jobctl.core.store.files import Json
 from jobctl.core.store.spec import DataFile, DataSource
 from jobctl.login.config.document import KeyPath, label
 from jobctl.login.config.findings import Findings, dotted
-from jobctl.login.config.inputs import report_missing
+from jobctl.login.config.missing import report_missing
 from jobctl.login.config.schema import Source
 
+ANYWHERE = "/"  # among the paths that are made later, after a stage that is a script
 _OPTIONS = ("weight", "format", "header", "delimiter", "quoted", "columns", "preprocess", "system_prompt")
+_SPLITS_FILE = "dataset_dict.json"  # of a dataset that `datasets` has saved
 
 
-def read(
-    sources: list[Source], path: KeyPath, findings: Findings, made_later: tuple[str, ...], *, any_format: bool
-) -> list[DataSource]:
-    found = []
-    for index, source in enumerate(sources):
-        where = (*path, index) if len(sources) > 1 else path
-        options = {name: value for name in _OPTIONS if (value := getattr(source, name)) is not None}
-        fraction, has_splits = source.fraction or 1.0, os.path.isfile(os.path.join(source.name, "dataset_dict.json"))
-        if (has_splits or not os.path.isabs(source.name)) and source.split is None and path[1] == "eval":
-            cause = (
-                f"{dotted(path)} names the {'saved' if has_splits else 'hub'} dataset {source.name}, but no split of it"
-            )
-            findings.add(where, cause, f"write {{name: {source.name}, split: test}}")
-        if not os.path.isabs(source.name):
-            found.append(
-                DataSource(source.name, [], source.config, source.split or "train", source.revision, fraction, options)
-            )
-        elif source.name.startswith(made_later):
-            late = os.path.join(source.name, source.split) if source.split else source.name
-            present = [DataFile.at(each) for each in files_named(late, any_format or bool(source.format))]
-            found.append(DataSource(late, present, fraction=fraction, options=options | {"late": True}))
-            if not present and not late.startswith(tuple(each for each in made_later if each != "/")):
-                findings.notes.append(f"{label(Path(late))} is not there yet, so an earlier stage must write it")
-        elif source.config or source.revision or (source.split and not has_splits):
-            findings.add(where, "config, split and revision are for hub datasets", "name the file itself")
+def path_of_set(name: str) -> KeyPath:
+    """The key of an evaluation set. A lone set has the empty name."""
+    if name:
+        return ("data", "eval", name)
+    return ("data", "eval")
+
+
+def path_of_source(path: KeyPath, index: int, count: int) -> KeyPath:
+    if count > 1:
+        return (*path, index)
+    return path
+
+
+def folders_of_stages(made_later: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(start for start in made_later if start != ANYWHERE)
+
+
+class SourceReader:
+    def __init__(self, findings: Findings, made_later: tuple[str, ...], *, any_format: bool) -> None:
+        """`any_format` is for a program of the user's, which reads the files itself."""
+        self._findings = findings
+        self._made_later = made_later
+        self._any_format = any_format
+
+    def read(self, sources: list[Source], path: KeyPath) -> list[DataSource]:
+        located = []
+        for index, source in enumerate(sources):
+            where = path_of_source(path, index, len(sources))
+            if path[1] == "eval":
+                self._require_split(source, path, where)
+            data_source = self._locate(source, where)
+            if data_source:
+                located.append(data_source)
+        weighted = [source for source in sources if source.weight is not None]
+        if weighted and len(weighted) < len(sources):
+            cause = f"only some sources of {dotted(path)} have a weight"
+            self._findings.add(path, cause, "give each a weight, or none")
+        return located
+
+    def _require_split(self, source: Source, path: KeyPath, where: KeyPath) -> None:
+        """The default is `train`, which nobody means to evaluate on."""
+        if source.split is not None:
+            return
+        if _has_splits(source):
+            kind = "saved"
+        elif not _is_local(source):
+            kind = "hub"
         else:
-            name = _split_of(source, where, findings) if has_splits and not any_format else source.name
-            files = _files(name, where, findings, any_format or bool(source.format)) if name else []
-            found.append(DataSource(source.name, files, fraction=fraction, options=options))
-    if len({source.weight is None for source in sources}) > 1:
-        findings.add(path, f"only some sources of {dotted(path)} have a weight", "give each a weight, or none")
-    return found
+            return
+        cause = f"{dotted(path)} names the {kind} dataset {source.name}, but no split of it"
+        self._findings.add(where, cause, f"write {{name: {source.name}, split: test}}")
+
+    def _locate(self, source: Source, where: KeyPath) -> DataSource | None:
+        options = _options_of(source)
+        fraction = source.fraction or 1.0
+        if not _is_local(source):
+            split = source.split or "train"
+            return DataSource(source.name, [], source.config, split, source.revision, fraction, options)
+        if source.name.startswith(self._made_later):
+            name, files = self._made_by_a_stage(source)
+            return DataSource(name, files, fraction=fraction, options=options | {"late": True})
+        if source.config or source.revision or (source.split and not _has_splits(source)):
+            self._findings.add(where, "config, split and revision are for hub datasets", "name the file itself")
+            return None
+        return DataSource(source.name, self._files_of(source, where), fraction=fraction, options=options)
+
+    def _made_by_a_stage(self, source: Source) -> tuple[str, list[DataFile]]:
+        """Its path, and the files that are there already."""
+        name = source.name
+        if source.split:
+            name = os.path.join(name, source.split)
+        files = [DataFile.at(path) for path in files_named(name, self._takes_any_file(source))]
+        if not files and not name.startswith(folders_of_stages(self._made_later)):
+            self._findings.notes.append(f"{label(Path(name))} is not there yet, so an earlier stage must write it")
+        return name, files
+
+    def _takes_any_file(self, source: Source) -> bool:
+        return self._any_format or bool(source.format)
+
+    def _files_of(self, source: Source, where: KeyPath) -> list[DataFile]:
+        name = source.name
+        if _has_splits(source) and not self._any_format:
+            split = source.split or "train"
+            splits = json.loads(Path(name, _SPLITS_FILE).read_bytes())["splits"]
+            if split not in splits:
+                self._findings.add(where, f"{label(Path(name))} has no split {split}", suggest(split, splits))
+                return []
+            name = os.path.join(name, split)
+        return self._checked_files(name, where, self._takes_any_file(source))
+
+    def _checked_files(self, name: str, where: KeyPath, any_format: bool) -> list[DataFile]:
+        findings = self._findings
+        paths = files_named(name, any_format)
+        if not paths and os.path.isdir(name):
+            cause = f"{dotted(where[:2])}: {label(Path(name))} has no data files"
+            findings.add(where, cause, "name the data file itself")
+        elif not paths:
+            report_missing(where[:2], name, findings, where)
+        for path in paths:
+            if not os.access(path, os.R_OK):
+                findings.add(where, f"{label(Path(path))} cannot be read", "check its permissions")
+            elif not any_format and not format_of(path):
+                remedy = f"save it as {', '.join(FORMATS)}; or write {{name: …, format: csv}}"
+                findings.add(where, f"the format of {label(Path(path))} is not known", remedy)
+        return [DataFile.at(path) for path in paths]
 
 
-def _split_of(source: Source, where: KeyPath, findings: Findings) -> str | None:
-    split, splits = source.split or "train", json.loads(Path(source.name, "dataset_dict.json").read_bytes())["splits"]
-    if split not in splits:
-        findings.add(where, f"{label(Path(source.name))} has no split {split}", suggest(split, splits))
-    return os.path.join(source.name, split) if split in splits else None
+def _is_local(source: Source) -> bool:
+    return isinstance(location_of(source.name), LocalPath)
 
 
-def _files(name: str, where: KeyPath, findings: Findings, any_format: bool) -> list[DataFile]:
-    paths = files_named(name, any_format)
-    if not paths and os.path.isdir(name):
-        findings.add(where, f"{dotted(where[:2])}: {label(Path(name))} has no data files", "name the data file itself")
-    elif not paths:
-        report_missing(where[:2], name, findings, where)
-    for path in paths:
-        if not os.access(path, os.R_OK):
-            findings.add(where, f"{label(Path(path))} cannot be read", "check its permissions")
-        elif not any_format and not format_of(path):
-            remedy = f"save it as {', '.join(FORMATS)}; or write {{name: …, format: csv}}"
-            findings.add(where, f"the format of {label(Path(path))} is not known", remedy)
-    return [DataFile.at(path) for path in paths]
+def _has_splits(source: Source) -> bool:
+    return os.path.isfile(os.path.join(source.name, _SPLITS_FILE))
+
+
+def _options_of(source: Source) -> Json:
+    options = {name: getattr(source, name) for name in _OPTIONS}
+    return {name: value for name, value in options.items() if value is not None}

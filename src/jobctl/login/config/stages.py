@@ -3,90 +3,88 @@
 import graphlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from jobctl.core.catalog import GENERATE_TASK
-from jobctl.core.errors import InputError, Problem, suggest
+from jobctl.core.errors import suggest
+from jobctl.core.locations import RUN_PREFIX, RunCheckpoint
 from jobctl.login.config import compose
+from jobctl.login.config.compose import Override
 from jobctl.login.config.document import Node
 from jobctl.login.config.findings import Findings
-from jobctl.login.config.inputs import RUN_PREFIX
-from jobctl.login.config.load import WrittenExperiment
+from jobctl.login.config.keys import is_within
 from jobctl.login.config.schema import TRAINING_ONLY
+from jobctl.login.config.written import WrittenExperiment
 
-_PLACE = re.compile(r"(?<!\$)\$\{stages\.([\w-]+)\.")
-_INHERITING = (("model", "name"), ("start_from",))
+_STAGE_REFERENCE = re.compile(r"(?<!\$)\$\{stages\.([\w-]+)\.")
 
 
-@dataclass(frozen=True)
-class Stage:
+class Inheritance(NamedTuple):
+    """An earlier stage's checkpoint that a stage begins with."""
+
+    node: Node  # the value that names it
+    checkpoint: RunCheckpoint
+    with_optimizer: bool
+
+
+class Stage(NamedTuple):
     name: str
     written: WrittenExperiment
     after: list[str]
-    inherits: tuple[Node, str, str] | None  # the value that names an earlier stage, that stage, and which checkpoint
+    inherits: Inheritance | None
 
 
-def expand(written: WrittenExperiment, overrides: Sequence[str]) -> list[Stage]:
-    assert isinstance(written.root.value, dict)
-    node = written.root.value.pop("stages")
+def expand(written: WrittenExperiment, overrides: Sequence[Override]) -> list[Stage]:
+    section = written.root.entries.pop("stages")
     written.secrets.begin_group(written.root)
-    findings = Findings(node, written.problems, [])
-    own = {str(name): child for name, child in node.children() if not child.is_null}
-    if not isinstance(node.value, dict) or not own:
-        findings.add_at(
-            node, "stages must be a mapping of names to stages", "write stages: {sft: {…}, dpo: {after: sft, …}}"
-        )
-    for name, child in own.items() if isinstance(node.value, dict) else ():
-        if not (isinstance(child.value, dict) and re.fullmatch(r"[\w-]+", name)):
-            findings.add_at(
-                child,
-                f"stage {name} must be a mapping, under a name of letters, digits, - and _",
-                "write it like sft: {task: sft}",
-            )
+    findings = Findings(section, written.problems, [])
+    nodes = _stage_nodes(section, findings)
     findings.raise_if_any()
-    stages = {name: _stage(name, own, written, overrides, findings) for name in own}
+    stages = {}
+    for name, node in nodes.items():
+        own = _written_stage(name, node, written, overrides)
+        stages[name] = _linked(name, own, list(nodes), findings)
     findings.raise_if_any()
-    try:
-        return [
-            stages[name]
-            for name in graphlib.TopologicalSorter({name: each.after for name, each in stages.items()}).static_order()
-        ]
-    except graphlib.CycleError as error:
-        circle = error.args[1]
-        cause = f"these stages wait for each other: {' → '.join(circle)}"
-        raise InputError(Problem(findings.where((circle[0], "after")), cause, "remove one of these links")) from None
+    return _in_order(stages, findings)
 
 
-def _stage(
-    name: str, all_stages: dict[str, Node], written: WrittenExperiment, overrides: Sequence[str], findings: Findings
-) -> Stage:
-    problems, secrets = written.problems, written.secrets
-    own = compose.on_bases(all_stages[name].copy(), problems, secrets, (written.file.resolve(),), [])
-    root = compose.merge(written.root.copy(), own)
-    assert isinstance(root.value, dict)
-    # The command line beats a stage's own value, and stages.NAME.KEY=… beats that.
-    compose.override(root, [each for each in overrides if not each.startswith(("stages", "name="))], problems, secrets)
-    if (task := root.child("task")) and task.text == GENERATE_TASK:
-        _drop_training_keys(root, own)
+def _stage_nodes(section: Node, findings: Findings) -> dict[str, Node]:
+    nodes = {}
+    if isinstance(section.value, dict):
+        nodes = {name: node for name, node in section.value.items() if not node.is_null}
+    if not nodes:
+        remedy = "write stages: {sft: {…}, dpo: {after: sft, …}}"
+        findings.add_at(section, "stages must be a mapping of names to stages", remedy)
+    for name, node in nodes.items():
+        if not (isinstance(node.value, dict) and re.fullmatch(r"[\w-]+", name)):
+            cause = f"stage {name} must be a mapping, under a name of letters, digits, - and _"
+            findings.add_at(node, cause, "write it like sft: {task: sft}")
+    return nodes
+
+
+def _written_stage(
+    name: str, node: Node, pipeline: WrittenExperiment, overrides: Sequence[Override]
+) -> WrittenExperiment:
+    """The command line beats a stage's own value, and stages.NAME.KEY=… beats that."""
+    own = compose.on_bases(node.copy(), pipeline.file, pipeline.problems, pipeline.secrets)
+    stage = replace(pipeline, root=compose.merge(pipeline.root.copy(), own))
+    stage.override([change for change in overrides if _is_for_every_stage(compose.key_of(change))])
+    task = stage.section("task")
+    if task and task.text == GENERATE_TASK:
+        _drop_training_keys(stage.root, own)
     prefix = f"stages.{name}."
-    compose.override(
-        root, [each.removeprefix(prefix) for each in overrides if each.startswith(prefix)], problems, secrets
-    )
-    if not all_stages[name].child("name") and (title := written.section("name")):
-        root.value["name"] = Node(f"{title.value}-{name}", title.origin, plain=False)
-    secrets.learn_from(root)
-    for key in ("sweep", "stages"):
-        if (nested := root.value.pop(key, None)) and not nested.is_null:
-            findings.add_at(nested, f"a pipeline cannot hold {key}", "submit that as a file of its own")
-    listed = root.value.pop("after", None)
-    named = [(each, str(each.value)) for _, each in (listed.scalars() if listed else ()) if not each.is_null]
-    named += [(each, other) for _, each in root.scalars() for other in _PLACE.findall(str(each.value))]
-    for source, other in named:
-        if other not in all_stages:
-            findings.add_at(source, f"there is no stage {other}", suggest(other, all_stages))
-    inherits = _inherited(root, [other for other in all_stages if other != name])
-    after = [*(other for _, other in named), *([inherits[1]] if inherits else [])]
-    return Stage(name, replace(written, root=root), list(dict.fromkeys(after)), inherits)
+    texts = [change for change in overrides if isinstance(change, str)]
+    stage.override([text.removeprefix(prefix) for text in texts if text.startswith(prefix)])
+    title = pipeline.section("name")
+    if title and not node.child("name"):
+        stage.root.entries["name"] = Node(f"{title.value}-{name}", title.origin, plain=False)
+    stage.secrets.learn_from(stage.root)
+    return stage
+
+
+def _is_for_every_stage(key: str) -> bool:
+    return key != "name" and not is_within(key, "stages")
 
 
 def _drop_training_keys(root: Node, own: Node) -> None:
@@ -98,11 +96,55 @@ def _drop_training_keys(root: Node, own: Node) -> None:
             holder.value.pop(name, None)
 
 
-def _inherited(root: Node, stages: list[str]) -> tuple[Node, str, str] | None:
-    for path in _INHERITING:
-        node = root.find(*path)
-        if node and node.text and (node.text.startswith(RUN_PREFIX) or path == ("start_from",)):
-            stage, _, which = node.text.removeprefix(RUN_PREFIX).partition("@")
-            if stage in stages:
-                return node, stage, which or "latest"
-    return None
+def _linked(name: str, written: WrittenExperiment, names: list[str], findings: Findings) -> Stage:
+    """The stage, with those that it waits for."""
+    root = written.root
+    for key in ("sweep", "stages"):
+        nested = root.entries.pop(key, None)
+        if nested and not nested.is_null:
+            findings.add_at(nested, f"a pipeline cannot hold {key}", "submit that as a file of its own")
+    after = []
+    for node, other in _stages_named(root):
+        after.append(other)
+        if other not in names:
+            findings.add_at(node, f"there is no stage {other}", suggest(other, names))
+    inherits = _inheritance(root, [other for other in names if other != name])
+    if inherits:
+        after.append(inherits.checkpoint.run)
+    return Stage(name, written, list(dict.fromkeys(after)), inherits)
+
+
+def _stages_named(root: Node) -> list[tuple[Node, str]]:
+    """By `after`, which is taken out, and by ${stages.NAME.…}. Each comes with the value that names it."""
+    named = []
+    after = root.entries.pop("after", None)
+    if after:
+        named += [(node, str(node.value)) for _, node in after.scalars() if not node.is_null]
+    for _, node in root.scalars():
+        named += [(node, other) for other in _STAGE_REFERENCE.findall(str(node.value))]
+    return named
+
+
+def _inheritance(root: Node, other_stages: list[str]) -> Inheritance | None:
+    candidates = []
+    model = root.find("model", "name")
+    if model and model.text and model.text.startswith(RUN_PREFIX):
+        candidates.append(Inheritance(model, _checkpoint_of_stage(model.text), with_optimizer=False))
+    start = root.find("start_from")
+    if start and start.text:
+        candidates.append(Inheritance(start, _checkpoint_of_stage(start.text), with_optimizer=True))
+    return next((each for each in candidates if each.checkpoint.run in other_stages), None)
+
+
+def _checkpoint_of_stage(text: str) -> RunCheckpoint:
+    return RunCheckpoint.parse(text.removesuffix("@"))
+
+
+def _in_order(stages: dict[str, Stage], findings: Findings) -> list[Stage]:
+    sorter = graphlib.TopologicalSorter({name: stage.after for name, stage in stages.items()})
+    try:
+        return [stages[name] for name in sorter.static_order()]
+    except graphlib.CycleError as error:
+        circle = error.args[1]
+        cause = f"these stages wait for each other: {' → '.join(circle)}"
+        raise findings.error_at((circle[0], "after"), cause, "remove one of these links") from None

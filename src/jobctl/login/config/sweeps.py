@@ -2,206 +2,192 @@
 
 import itertools
 import math
-import random
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from jobctl.core.catalog import GENERATE_TASK
-from jobctl.core.errors import suggest
-from jobctl.login.config import compose
-from jobctl.login.config.document import KeyPath, Node, typed
+from jobctl.login.config import compose, draws
+from jobctl.login.config.document import KeyPath, Node
+from jobctl.login.config.draws import Distribution, numbers_in
 from jobctl.login.config.findings import Findings, dotted
 from jobctl.login.config.interpolation import interpolate
-from jobctl.login.config.load import WrittenExperiment
-from jobctl.login.config.readers import passed_through, read_section
 from jobctl.login.config.schema import Sweep
+from jobctl.login.config.validation import validate
+from jobctl.login.config.written import WrittenExperiment
 
 MOST_RUNS = 10_000
 _SPACES = ("grid", "variants", "random", "seeds")
-_DISTRIBUTIONS = ("uniform", "log_uniform", "integer", "choice")
 _SHARED = ("sweep", "stages", "extends", "cluster", "backend")
+_GRID = "{training.learning_rate: [1e-5, 2e-5]}"
+_RANDOM = "{count: 8, training.learning_rate: {log_uniform: [1e-6, 1e-4]}}"
 Settings = dict[str, Node]  # by dotted key
+Axis = list[Settings]  # of which each run takes one
 
 
-@dataclass(frozen=True)
-class Point:
+class Point(NamedTuple):
+    """One run of a sweep."""
+
     written: WrittenExperiment
     settings: dict[str, Any]
 
 
-def expand(written: WrittenExperiment) -> tuple[Sweep, Iterator[Point]]:
+class ExpandedSweep(NamedTuple):
+    rules: Sweep
+    points: Iterator[Point]
+
+
+def expand(written: WrittenExperiment) -> ExpandedSweep:
     """The size is known, and refused, before any run is worked out."""
-    assert isinstance(written.root.value, dict)
-    node = written.root.value.pop("sweep")
+    section = written.root.entries.pop("sweep")
     written.secrets.begin_group(written.root)
-    findings = Findings(Node({"sweep": node}, node.origin), written.problems, [])
-    sweep = _read(node, findings, written)
-    axes = [*_grid(sweep.grid, findings), *_variants(sweep.variants, findings)]
-    axes += [*_draws(sweep, findings), *_seeds(sweep.seeds, written, findings)]
+    findings = Findings(Node({"sweep": section}, section.origin), written.problems, [])
+    rules = _read_rules(section, findings, written)
+    axes = [
+        *_grid_axes(section.given("grid"), findings),
+        *_variant_axes(section.given("variants"), findings),
+        *_random_axes(section.given("random"), rules.seed, findings),
+        *_seed_axes(section.given("seeds"), written, findings),
+    ]
     if not axes and not findings.problems:
-        findings.add(("sweep",), "this sweep varies nothing", "add grid: {training.learning_rate: [1e-5, 2e-5]}")
-    if (size := math.prod(map(len, axes))) > MOST_RUNS:
-        findings.add(
-            ("sweep",), f"this sweep has {size:,} runs, and the most is {MOST_RUNS:,}", "draw from it with sweep.random"
-        )
+        findings.add(("sweep",), "this sweep varies nothing", f"add grid: {_GRID}")
+    size = math.prod(map(len, axes))
+    if size > MOST_RUNS:
+        cause = f"this sweep has {size:,} runs, and the most is {MOST_RUNS:,}"
+        findings.add(("sweep",), cause, "draw from it with sweep.random")
     _check_keys(axes, written, findings)
     findings.raise_if_any()
-    return sweep, (_point(written, parts) for parts in itertools.product(*axes))
+    return ExpandedSweep(rules, (_point(written, choices) for choices in itertools.product(*axes)))
 
 
-def _read(node: Node, findings: Findings, written: WrittenExperiment) -> Sweep:
-    if not isinstance(node.value, dict):
-        findings.add(
-            ("sweep",), "sweep must be a mapping", "write sweep: {grid: {training.learning_rate: [1e-5, 2e-5]}}"
-        )
+def _read_rules(section: Node, findings: Findings, written: WrittenExperiment) -> Sweep:
+    if not isinstance(section.value, dict):
+        findings.add(("sweep",), "sweep must be a mapping", f"write sweep: {{grid: {_GRID}}}")
         return Sweep()
     # The values to be set are filled in within each run, where they may name its other keys.
-    own = Node({key: child for key, child in node.value.items() if key not in _SPACES}, node.origin)
-    interpolate(Findings(Node({"sweep": own}, node.origin), findings.problems, []), written.secrets)
-    return read_section(Sweep, node, ("sweep",), findings)
+    rules = Node({key: child for key, child in section.value.items() if key not in _SPACES}, section.origin)
+    interpolate(Findings(Node({"sweep": rules}, section.origin), findings.problems, []), written.secrets)
+    sweep: Sweep = validate(Sweep, rules, ("sweep",), findings)
+    return sweep
 
 
-def _point(written: WrittenExperiment, parts: tuple[Settings, ...]) -> Point:
-    root, settings = written.root.copy(), {key: node for part in parts for key, node in part.items()}
+def _point(written: WrittenExperiment, choices: tuple[Settings, ...]) -> Point:
+    settings: Settings = {}
+    for choice in choices:
+        settings |= choice
+    root = written.root.copy()
     for key, node in settings.items():
         compose.assign(root, key.split("."), node.copy())
     written.secrets.learn_from(root)
-    return Point(replace(written, root=root), {key: passed_through(node) for key, node in settings.items()})
+    return Point(replace(written, root=root), {key: node.as_data() for key, node in settings.items()})
 
 
-def _leaves(node: Node, is_leaf: Any = lambda _: False, above: KeyPath = ()) -> Settings:
+def _leaves(mapping: Node, is_leaf: Callable[[Node], bool] = lambda _: False, above: KeyPath = ()) -> Settings:
     """`a: {b: …}` and `a.b: …` are the same key, and the later counts."""
-    if not isinstance(node.value, dict) or (above and (not node.value or is_leaf(node))):
-        return {dotted(above): node}
-    return {
-        key: leaf for name, child in node.value.items() for key, leaf in _leaves(child, is_leaf, (*above, name)).items()
-    }
+    leaves: Settings = {}
+    for name, child in mapping.entries.items():
+        path = (*above, name)
+        if isinstance(child.value, dict) and child.value and not is_leaf(child):
+            leaves |= _leaves(child, is_leaf, path)
+        else:
+            leaves[dotted(path)] = child
+    return leaves
 
 
-def _numbers(node: Node) -> Any:
-    """Quoted or not."""
-    if isinstance(node.value, list):
-        return [_numbers(each) for each in node.value]
-    return typed(node.value) if isinstance(node.value, str) else None
+def _require_mapping(node: Node, key: str, example: str, findings: Findings) -> bool:
+    if isinstance(node.value, dict):
+        return True
+    findings.add(("sweep", key), f"sweep.{key} must be a mapping", f"write {key}: {example}")
+    return False
 
 
-def _is_mapping(node: Node | None, key: str, example: str, findings: Findings) -> bool:
-    if node and not isinstance(node.value, dict):
-        findings.add(("sweep", key), f"sweep.{key} must be a mapping", f"write {key}: {example}")
-    return node is not None and isinstance(node.value, dict)
+def _grid_axes(grid: Node | None, findings: Findings) -> Iterator[Axis]:
+    if grid is None or not _require_mapping(grid, "grid", _GRID, findings):
+        return
+    for key, node in _leaves(grid).items():
+        if isinstance(node.value, list) and node.value:
+            yield [{key: value} for value in node.value]
+        elif not node.is_null:
+            findings.add_at(node, f"sweep.grid has no list of values for {key}", "write them as [a, b]")
 
 
-def _grid(grid: Node | None, findings: Findings) -> Iterator[list[Settings]]:
-    if grid and _is_mapping(grid, "grid", "{training.learning_rate: [1e-5, 2e-5]}", findings):
-        for key, node in _leaves(grid).items():
-            if isinstance(node.value, list) and node.value:
-                yield [{key: value} for value in node.value]
-            elif not node.is_null:
-                findings.add_at(node, f"sweep.grid has no list of values for {key}", "write them as [a, b]")
-
-
-def _variants(variants: Node | None, findings: Findings) -> Iterator[list[Settings]]:
+def _variant_axes(variants: Node | None, findings: Findings) -> Iterator[Axis]:
     if variants is None:
         return
-    if (
-        isinstance(variants.value, list)
-        and variants.value
-        and all(isinstance(each.value, dict) for each in variants.value)
-    ):
-        yield [_leaves(each) for each in variants.value]
+    is_list = isinstance(variants.value, list) and variants.value
+    if is_list and all(isinstance(variant.value, dict) for variant in variants.items()):
+        yield [_leaves(variant) for variant in variants.items()]
     else:
         example = "[{deepspeed: zero2}, {deepspeed: zero3, resources.gpus: 8}]"
         findings.add(("sweep", "variants"), "sweep.variants must be a list of mappings", f"write it like {example}")
 
 
-def _draws(sweep: Sweep, findings: Findings) -> Iterator[list[Settings]]:
-    example = "{count: 8, training.learning_rate: {log_uniform: [1e-6, 1e-4]}}"
-    if not (sweep.random and _is_mapping(sweep.random, "random", example, findings)):
+def _random_axes(section: Node | None, seed: Any, findings: Findings) -> Iterator[Axis]:
+    if section is None or not _require_mapping(section, "random", _RANDOM, findings):
         return
-    spaces = _leaves(sweep.random, lambda node: node.value.keys() & {*_DISTRIBUTIONS, "loguniform"})
-    count, seed = (_numbers(spaces.pop(key)) if key in spaces else None for key in ("count", "seed"))
+    spaces = _leaves(section, draws.is_distribution)
+    count = _take_number(spaces, "count")
+    own_seed = _take_number(spaces, "seed")
+    if own_seed is not None:
+        seed = own_seed
     if type(count) is not int or not 0 < count <= MOST_RUNS or not spaces:
         cause = f"sweep.random needs a count from 1 to {MOST_RUNS:,}, and keys to draw"
-        findings.add(("sweep", "random", "count"), cause, f"write random: {example}")
-    elif all([_is_sound(key, space, findings) for key, space in spaces.items()]):  # noqa: C419
-        # A stream for each key and run, so that a larger count or another key leaves the earlier draws alone.
-        yield [
-            {
-                key: _draw(space, random.Random(f"{sweep.seed if seed is None else seed} {key} {index}"))
-                for key, space in spaces.items()
-            }
-            for index in range(count)
-        ]
-
-
-def _distribution(space: Node) -> tuple[str, Node]:
-    kind, given = space.children()[0] if isinstance(space.value, dict) and space.value else ("choice", space)
-    return str(kind).replace("loguniform", "log_uniform"), given
-
-
-def _is_sound(key: str, space: Node, findings: Findings) -> bool:
-    (kind, given), problems = _distribution(space), len(findings.problems)
-    ends, kinds = _numbers(given), (int,) if kind == "integer" else (int, float)
-    if not isinstance(ends, list) or not ends:
-        findings.add_at(
-            space,
-            f"sweep.random has nothing to draw {key} from",
-            f"give a list, or one of: {', '.join(_DISTRIBUTIONS)}",
-        )
-    elif kind == "choice":
-        if (hint := suggest(key.rpartition(".")[2], _DISTRIBUTIONS)).endswith("?") and "." in key:
-            findings.add_at(space, f"{key.rpartition('.')[2]} is not a distribution", hint)
-    elif len(ends) != 2 or not all(type(end) in kinds and math.isfinite(end) for end in ends) or ends[0] >= ends[1]:
-        findings.add_at(space, f"{kind} takes a lowest and a highest value for {key}", f"write {kind}: [1, 10]")
-    elif kind == "log_uniform" and ends[0] <= 0:
-        findings.add_at(space, f"log_uniform cannot start at {ends[0]}", "start above 0, or use uniform")
-    return len(findings.problems) == problems
-
-
-def _draw(space: Node, lots: random.Random) -> Node:
-    """From `random()` alone, whose sequence every Python keeps."""
-    (kind, given), share = _distribution(space), lots.random()
-    if kind == "choice":
-        return given.children()[int(share * len(given.value))][1]
-    low, high = _numbers(given)
-    if kind == "integer":
-        return Node(str(low + int(share * (high - low + 1))), space.origin)
-    drawn = low * (high / low) ** share if kind == "log_uniform" else low + share * (high - low)
-    return Node(repr(min(high, max(low, float(f"{drawn:.4g}")))), space.origin)
-
-
-def _seeds(seeds: Node | None, written: WrittenExperiment, findings: Findings) -> Iterator[list[Settings]]:
-    if seeds is None:
+        findings.add(("sweep", "random", "count"), cause, f"write random: {_RANDOM}")
         return
-    given, args = _numbers(seeds), written.section("args")
-    listed = list(range(given)) if type(given) is int and given <= MOST_RUNS else given
-    if not (isinstance(listed, list) and listed and all(type(each) is int for each in listed)):
-        findings.add(
-            ("sweep", "seeds"), "sweep.seeds must be a count, or a list of whole numbers", "write seeds: [1, 2, 3]"
-        )
+    distributions = {key: Distribution.from_node(node) for key, node in spaces.items()}
+    are_sound = [distribution.check(key, findings) for key, distribution in distributions.items()]
+    if all(are_sound):
+        yield [_drawn(distributions, seed, index) for index in range(count)]
+
+
+def _take_number(spaces: Settings, key: str) -> Any:
+    node = spaces.pop(key, None)
+    return numbers_in(node) if node else None
+
+
+def _drawn(distributions: dict[str, Distribution], seed: object, index: int) -> Settings:
+    """Each key and run has its own seed, so that a larger count or another key leaves the earlier draws alone."""
+    return {key: distribution.draw(f"{seed} {key} {index}") for key, distribution in distributions.items()}
+
+
+def _seed_axes(node: Node | None, written: WrittenExperiment, findings: Findings) -> Iterator[Axis]:
+    if node is None:
         return
-    takes_flags = (written.section("script") or written.section("module")) and not (
-        args and isinstance(args.value, list)
-    )
-    key = "args.seed" if takes_flags else "training.seed"
-    if (task := written.section("task")) and task.text == GENERATE_TASK:
-        key = "generation.seed"
-    yield [{key: Node(str(each), seeds.origin)} for each in listed]
+    seeds = numbers_in(node)
+    if type(seeds) is int and seeds <= MOST_RUNS:
+        seeds = list(range(seeds))
+    if not (isinstance(seeds, list) and seeds and all(type(seed) is int for seed in seeds)):
+        cause = "sweep.seeds must be a count, or a list of whole numbers"
+        findings.add(("sweep", "seeds"), cause, "write seeds: [1, 2, 3]")
+        return
+    key = _seed_key(written)
+    yield [{key: Node(str(seed), node.origin)} for seed in seeds]
 
 
-def _check_keys(axes: list[list[Settings]], written: WrittenExperiment, findings: Findings) -> None:
+def _seed_key(written: WrittenExperiment) -> str:
+    task = written.section("task")
+    if task and task.text == GENERATE_TASK:
+        return "generation.seed"
+    args = written.section("args")
+    has_listed_args = args is not None and isinstance(args.value, list)
+    if (written.section("script") or written.section("module")) and not has_listed_args:
+        return "args.seed"
+    return "training.seed"
+
+
+def _check_keys(axes: list[Axis], written: WrittenExperiment, findings: Findings) -> None:
     seen: set[str] = set()
     for axis in axes:
-        keys = {key: node for settings in axis for key, node in settings.items()}
-        for key, node in keys.items():
+        varied: Settings = {}
+        for settings in axis:
+            varied |= settings
+        for key, node in varied.items():
             fixed = written.root.find(*key.split("."))
             if key.partition(".")[0] in _SHARED:
                 findings.add_at(node, f"the runs of a sweep share their {key}", "submit one sweep for each")
             elif key in seen:
                 findings.add_at(node, f"this sweep varies {key} twice", "remove one")
-            elif fixed and fixed.origin.where == compose.COMMAND_LINE:
-                findings.add_at(
-                    fixed, f"{key} is varied by the sweep", f"write sweep.grid.{key}=[…] to change its values"
-                )
-        seen.update(keys)
+            elif fixed and fixed.origin.is_command_line:
+                remedy = f"write sweep.grid.{key}=[…] to change its values"
+                findings.add_at(fixed, f"{key} is varied by the sweep", remedy)
+        seen.update(varied)

@@ -1,146 +1,181 @@
-"""Readers for the kinds of value that jobctl's keys take."""
+"""The types of value that jobctl's keys take."""
 
+import datetime
+import math
 import re
 import sys
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypeVar
 
-from jobctl.core import units
-from jobctl.core.catalog import METRIC_GROUPS, SCRIPT_TASK, TASKS, references
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    PlainValidator,
+    Tag,
+    TypeAdapter,
+    ValidateAs,
+    ValidationError,
+    WithJsonSchema,
+    WrapValidator,
+)
+
+from jobctl.core import catalog, units
+from jobctl.core.catalog import references
 from jobctl.core.data import expressions
 from jobctl.core.errors import suggest
-from jobctl.login.config import readers
-from jobctl.login.config.document import KeyPath, Node, typed
-from jobctl.login.config.findings import Findings
-from jobctl.login.config.readers import Invalid, boolean, listed, mapping, matching, scalar, text, whole_number
+from jobctl.login.config.document import Scalar, is_null, passed_through, typed
+from jobctl.login.config.validation import Invalid
+
+T = TypeVar("T")
+Key = TypeVar("Key")
+Other = TypeVar("Other")
+
+_TIME = r"([0-9.]+\s*(d(ays?)?|h(ours?)?|m(in(ute)?s?)?|s(ec(ond)?s?)?)\s*)+|([0-9]+-)?[0-9]+(:[0-9]+){0,2}"
+_NEVER = ("off", "never", "false", "0")
 
 
-def _check_duration(value: str, example: str) -> float:
+class AsWritten(float):
+    """A number among a script's arguments, which gets 1.10 as "1.10"."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+# Lists and mappings
+
+
+def _as_list(written: Any) -> list[Any]:
+    if not isinstance(written, list):
+        return [written]
+    return [item for item in written if not is_null(item)]
+
+
+def _without_nulls(written: Any) -> Any:
+    if not isinstance(written, dict):
+        return written
+    return {name: value for name, value in written.items() if not is_null(value)}
+
+
+def _is_mapping(written: Any) -> str:
+    return "<mapping>" if isinstance(written, dict) else "<other>"
+
+
+def _is_list(written: Any) -> str:
+    return "<list>" if isinstance(written, list) else "<other>"
+
+
+Listed = Annotated[list[T], BeforeValidator(_as_list)]  # a lone value is a list of one
+Keyed = Annotated[dict[Key, T], BeforeValidator(_without_nulls)]
+# What was written picks the type, so that an error speaks of that one alone.
+MappingOr = Annotated[Annotated[T, Tag("<mapping>")] | Annotated[Other, Tag("<other>")], Discriminator(_is_mapping)]
+ListOr = Annotated[Annotated[T, Tag("<list>")] | Annotated[Other, Tag("<other>")], Discriminator(_is_list)]
+
+
+# Text
+
+
+class Checked:
+    """Annotates a type with the function that checks it, and with what an editor may assume of it."""
+
+    def __init__(self, check: Callable[[Any], Any], **for_editors: Any) -> None:
+        self._validator = AfterValidator(check)
+        self._for_editors = for_editors
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return self._validator.__get_pydantic_core_schema__(source, handler)
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> Any:
+        return handler(schema) | self._for_editors
+
+
+def one_of(*names: str) -> Checked:
+    def check(value: str) -> str:
+        if value not in names:
+            raise Invalid(f"cannot be {value!r}", suggest(value, names))
+        return value
+
+    return Checked(check, enum=list(names))
+
+
+def matching(pattern: str, what: str, remedy: str) -> Checked:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise Invalid(f"is not {what}: {value!r}", remedy)
+        return value
+
+    return Checked(check, pattern=pattern)
+
+
+def _offering(summaries: Mapping[str, str]) -> list[dict[str, Any]]:
+    """For an editor to suggest, where other names are valid too."""
+    return [*({"const": name, "description": summary} for name, summary in summaries.items()), {}]
+
+
+def _require_duration_s(value: str, example: str) -> float:
     try:
-        if (duration_s := units.parse_duration_s(value)) > 0:
-            return duration_s
+        duration_s = units.parse_duration_s(value)
     except ValueError:
-        pass
-    raise Invalid(f"is not a length of time: {value!r}", f"write it like {example}")
+        duration_s = 0
+    if duration_s <= 0:
+        raise Invalid(f"is not a length of time: {value!r}", f"write it like {example}")
+    return duration_s
 
 
-def time_limit(value: str) -> str:
-    return units.slurm_time(_check_duration(value, "30m, 12h, 12:00:00 or 2-00:00:00"))
+def _time_limit(value: str) -> str:
+    return units.slurm_time(_require_duration_s(value, "30m, 12h, 12:00:00 or 2-00:00:00"))
 
 
-def duration(value: str) -> str:
-    if value in ("off", "never", "false", "0"):
+def _duration(value: str) -> str:
+    if value in _NEVER:
         return "off"
     if value.isdecimal():
         raise Invalid(f"needs a unit: {value!r}", f"write {value}s or {value}m")
-    _check_duration(value, "90s, 15m, 1h30m or off")
+    _require_duration_s(value, "90s, 15m, 1h30m or off")
     return value
 
 
-def date(value: str) -> str:
-    import datetime
-
+def _date(value: str) -> str:
     try:
         return datetime.date.fromisoformat(value).isoformat()
     except ValueError:
         raise Invalid(f"is not a date: {value!r}", "write it like 2026-01-31") from None
 
 
-def memory(value: str) -> str:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(?:i?B)?", value, re.I)
-    if found is None or (found[2].upper() not in ("G", "T") and "." in found[1]):
+def _memory(value: str) -> str:
+    """As --mem takes it, which is only a whole number."""
+    parts = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(?:i?B)?", value, re.I)
+    smaller_units = {"G": "M", "T": "G"}
+    if parts is None or ("." in parts[1] and parts[2].upper() not in smaller_units):
         raise Invalid(f"is not an amount of memory: {value!r}", "write it like 64G, or 0 for all of a node's")
-    amount, unit = float(found[1]), found[2].upper()
-    return f"{amount:.0f}{unit}" if amount.is_integer() else f"{amount * 1024:.0f}{'M' if unit == 'G' else 'G'}"
+    amount = float(parts[1])
+    unit = parts[2].upper()
+    if amount.is_integer():
+        return f"{amount:.0f}{unit}"
+    return f"{amount * 1024:.0f}{smaller_units[unit]}"
 
 
-def fraction(value: str) -> float:
-    number = typed(value)
-    if type(number) not in (int, float) or not 0 < number <= 1:
-        raise Invalid(f"cannot be {value!r}", "give a number above 0 and at most 1")
-    return float(number)
-
-
-def words(node: Node, path: KeyPath, findings: Findings) -> str:
-    return ",".join(listed(word)(node, path, findings))
-
-
-def option(node: Node, path: KeyPath, findings: Findings) -> str | bool:
-    flag = typed(node.value) if isinstance(node.value, str) and node.plain else None
-    return flag if isinstance(flag, bool) else ",".join(listed(text)(node, path, findings))
-
-
-def passed_on(node: Node, path: KeyPath, findings: Findings) -> Any:
-    return mapping(lambda child, *_: readers.passed_through(child), keep_null=True)(node, path, findings)
-
-
-def deepspeed_choice(node: Node, _path: KeyPath, _findings: Findings) -> Any:
-    if isinstance(node.value, list):
-        raise Invalid("must be a preset, a path, a mapping or none", "write deepspeed: zero2, for example")
-    return node.value if isinstance(node.value, str) else readers.passed_through(node)
-
-
-def arguments(node: Node, _path: KeyPath, _findings: Findings) -> Any:
-    if isinstance(node.value, str):
-        raise Invalid("must be a list or a mapping", "write args: [--lr, 2e-5] or args: {lr: 2e-5}")
-    return readers.passed_through(node, readers.as_argument)
-
-
-def number(value: str) -> float:
-    if type(found := typed(value)) not in (int, float) or not abs(found) < float("inf"):
-        raise Invalid(f"must be a number, not {value!r}", "write it without a unit")
-    return float(found)
-
-
-def weight(value: str) -> float:
-    if (found := number(value)) <= 0:
-        raise Invalid(f"cannot be {value}", "give a number above 0")
-    return found
-
-
-def holdout(value: str) -> float:
-    if not 0 < (found := number(value)) < 1 and (found < 1 or not found.is_integer()):
-        raise Invalid(f"cannot be {value}", "give a share below 1, or a whole number of rows")
-    return found if found < 1 else int(found)
-
-
-def task(value: str) -> str:
-    known = (*TASKS, SCRIPT_TASK)
-    if value in known or references.is_reference(value) or value in references.entry_points("tasks", sys.path):
+def _task(value: str) -> str:
+    built_in = (*catalog.TASKS, catalog.SCRIPT_TASK)
+    if value in built_in or references.is_reference(value) or value in references.entry_points("tasks", sys.path):
         return value
-    raise Invalid(f"cannot be {value!r}", suggest(value, known))
+    raise Invalid(f"cannot be {value!r}", suggest(value, built_in))
 
 
-def reference(value: str) -> str:
+def _code_reference(value: str) -> str:
     if not references.is_reference(value):
         raise Invalid(f"does not name code: {value!r}", "write file.py:name or module:name")
     return value
 
 
-def with_arguments(node: Node, path: KeyPath, findings: Findings) -> dict[str, Any]:
-    """A function's name, or a mapping of `name` and its arguments."""
-    if isinstance(node.value, str):
-        return {"name": node.value}
-    given: dict[str, Any] = passed_on(node, path, findings)
-    if not isinstance(given.get("name"), str):
-        raise Invalid("lacks name", "write it like {name: length, weight: 0.5, target: 100}")
-    if (share := node.child("weight")) is not None:
-        scalar(number)(share, path, findings)
-    return given
-
-
-def metrics(node: Node, path: KeyPath, findings: Findings) -> list[str]:
-    given = listed(text)(node, path, findings)
-    return list(dict.fromkeys(metric for name in given for metric in METRIC_GROUPS.get(name, [name])))
-
-
-def header(node: Node, path: KeyPath, findings: Findings) -> Any:
-    return (listed(text) if isinstance(node.value, list) else boolean)(node, path, findings)
-
-
-def delimiter(value: str) -> str:
-    if len(found := value.replace("\\t", "\t")) != 1:
+def _delimiter(value: str) -> str:
+    delimiter = value.replace("\\t", "\t")
+    if len(delimiter) != 1:
         raise Invalid(f"cannot be {value!r}", 'give one character, such as ";"')
-    return found
+    return delimiter
 
 
 def _expression(value: str) -> str:
@@ -152,43 +187,138 @@ def _expression(value: str) -> str:
     return value
 
 
-def preprocess_step(node: Node, path: KeyPath, findings: Findings) -> Any:
-    """A lone expression makes the text; a lone function changes the whole record."""
-    if not isinstance(node.value, str):
-        return mapping(scalar(_expression))(node, path, findings)
-    is_expression = node.value.rstrip().endswith(")") or not re.fullmatch(r"[\w.-]+|.+:[\w.]+", node.value)
-    return {"text": _expression(node.value)} if is_expression else node.value
+_TASK_SUMMARIES = {name: task.summary for name, task in catalog.TASKS.items()}
+_TASK_SUMMARIES[catalog.SCRIPT_TASK] = catalog.SCRIPT_SUMMARY
+
+Word = Annotated[str, matching(r"\S+", "a name", "remove the white space")]
+Words = Annotated[str, ValidateAs(Listed[Word], ",".join)]
+VariableName = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name", "use letters, digits and _")]
+Variables = dict[VariableName, str]
+TimeLimit = Annotated[str, Checked(_time_limit, pattern=_TIME)]
+Duration = Annotated[str, Checked(_duration, pattern="|".join([_TIME, *_NEVER]))]
+Date = Annotated[str, Checked(_date)]
+Memory = Annotated[str, Checked(_memory, pattern="[0-9.]+ ?[KMGTkmgt]?([iI]?[bB])?")]
+Task = Annotated[str, Checked(_task, anyOf=_offering(_TASK_SUMMARIES))]
+CodeReference = Annotated[str, Checked(_code_reference, pattern=r"[\s\S]+:[^:]+")]
+Delimiter = Annotated[str, Checked(_delimiter)]
+Expression = Annotated[str, Checked(_expression)]
 
 
-def special_tokens(node: Node, path: KeyPath, findings: Findings) -> Any:
-    """A list of new ones, or the tokenizer's own names for them."""
-    if not isinstance(node.value, dict):
-        return listed(text)(node, path, findings)
-    role = matching(
-        r"(bos|eos|unk|sep|pad|cls|mask)_token|(additional|extra)_special_tokens",
-        "a role",
-        "write pad_token, eos_token or additional_special_tokens, for example",
-    )
-    return mapping(lambda child, *rest: (listed(text) if isinstance(child.value, list) else text)(child, *rest), role)(
-        node, path, findings
-    )
+# Numbers
 
 
-def quantization(node: Node, path: KeyPath, findings: Findings) -> Any:
-    return (passed_on if isinstance(node.value, dict) else readers.one_of("4bit", "8bit"))(node, path, findings)
+def _fraction(written: Any) -> float:
+    number = typed(written) if isinstance(written, str) else written
+    if type(number) not in (int, float) or not 0 < number <= 1:
+        raise Invalid(f"cannot be {written!r}", "give a number above 0 and at most 1")
+    return float(number)
 
 
-def lm_eval(node: Node, path: KeyPath, findings: Findings) -> Any:
-    """Its tasks, or the arguments of simple_evaluate."""
-    if not isinstance(node.value, dict):
-        return {"tasks": listed(text)(node, path, findings)}
-    if (tasks := node.child("tasks")) is None:
-        raise Invalid("lacks tasks", "write lm_eval: {tasks: [hellaswag], limit: 500}, for example")
-    return passed_on(node, path, findings) | {"tasks": listed(text)(tasks, (*path, "tasks"), findings)}
+def _holdout(number: float) -> float:
+    if 0 < number < 1:
+        return number
+    if number < 1 or not number.is_integer():
+        raise Invalid(f"cannot be {number:g}", "give a share below 1, or a whole number of rows")
+    return int(number)
 
 
-count = whole_number(1)
-word = scalar(matching(r"\S+", "a name", "remove the white space"))
-variable = matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name", "use letters, digits and _")
-variables = mapping(text, variable, keep_null=True)
-options = mapping(option, matching(r"-{0,2}[A-Za-z][\w-]+", "a long option", "write mail-type, not -m"))
+Count = Annotated[int, Field(ge=1)]
+CountFromZero = Annotated[int, Field(ge=0)]
+Number = Annotated[float, Field(allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(gt=0, le=1), BeforeValidator(_fraction)]
+Holdout = Annotated[Number, Checked(_holdout, exclusiveMinimum=0)]
+
+
+# What goes on to a library or a program, and so is typed by YAML 1.2
+
+
+def as_argument(written: str) -> Any:
+    """By YAML 1.2, but a program must get 007 and 1.10 as they were written."""
+    value = typed(written)
+    if type(value) is int and str(value) != written:
+        return written
+    if not isinstance(value, float):
+        return value
+    if not math.isfinite(value):
+        return written
+    number = AsWritten(value)
+    number.text = written
+    return number
+
+
+def _arguments(written: Any) -> Any:
+    if isinstance(written, str):
+        raise Invalid("must be a list or a mapping", "write args: [--lr, 2e-5] or args: {lr: 2e-5}")
+    return passed_through(written, as_argument)
+
+
+def _name_or_config(written: Any) -> Any:
+    if isinstance(written, list):
+        raise Invalid("must be a preset, a path, a mapping or none", "write deepspeed: zero2, for example")
+    if isinstance(written, str):
+        return str(written)
+    return passed_through(written)
+
+
+def _function_with_arguments(written: Any) -> Any:
+    if isinstance(written, str):
+        return {"name": Scalar(written, is_plain=False)}
+    if not isinstance(written, dict):
+        return written
+    if not isinstance(passed_through(written.get("name")), str):
+        raise Invalid("lacks name", "write it like {name: length, weight: 0.5, target: 100}")
+    if "weight" in written:
+        try:
+            TypeAdapter(Number).validate_python(written["weight"])
+        except ValidationError:
+            weight = passed_through(written["weight"])
+            raise Invalid(f"must be a number, not {weight!r}", "write it without a unit") from None
+    return written
+
+
+def _flag_or_text(written: Any, validate_text: Callable[[Any], str]) -> str | bool:
+    flag = passed_through(written)
+    if isinstance(flag, bool):
+        return flag
+    return validate_text(written)
+
+
+def _preprocess_step(written: Any, validate_mapping: Callable[[Any], dict[str, str]]) -> Any:
+    """A lone expression makes the text. A lone function changes the whole record."""
+    if not isinstance(written, str):
+        return validate_mapping(written)
+    is_call = written.rstrip().endswith(")")
+    if not is_call and re.fullmatch(r"[\w.-]+|.+:[\w.]+", written):
+        return str(written)
+    return {"text": _expression(str(written))}
+
+
+def _with_groups_spelt_out(names: list[str]) -> list[str]:
+    metrics: list[str] = []
+    for name in names:
+        metrics += catalog.METRIC_GROUPS.get(name, [name])
+    return list(dict.fromkeys(metrics))
+
+
+_METRIC_SUMMARIES = {name: metric.summary for name, metric in catalog.METRICS.items()}
+
+AnyValue = Annotated[Any, AfterValidator(passed_through)]
+PassedOn = Annotated[dict[str, Any], AfterValidator(passed_through)]
+Arguments = Annotated[
+    list[Any] | dict[str, Any], PlainValidator(_arguments), WithJsonSchema({"type": ["array", "object"]})
+]
+PathOrConfig = Annotated[
+    str | dict[str, Any], PlainValidator(_name_or_config), WithJsonSchema({"type": ["string", "object"]})
+]
+PresetOrConfig = Annotated[PathOrConfig, Checked(lambda choice: choice, anyOf=_offering(catalog.DEEPSPEED_PRESETS))]
+FunctionWithArguments = Annotated[
+    PassedOn, BeforeValidator(_function_with_arguments), WithJsonSchema({"type": ["string", "object"]})
+]
+LongOption = Annotated[str, matching(r"-{0,2}[A-Za-z][\w-]+", "a long option", "write mail-type, not -m")]
+OptionValue = Annotated[str | bool, ValidateAs(Listed[str], ",".join), WrapValidator(_flag_or_text)]
+PreprocessStep = Annotated[
+    Keyed[str, Expression], WrapValidator(_preprocess_step), WithJsonSchema({"type": ["string", "object"]})
+]
+Metric = Annotated[str, Checked(str, anyOf=_offering(_METRIC_SUMMARIES))]
+Metrics = Annotated[Listed[Metric], AfterValidator(_with_groups_spelt_out)]

@@ -5,31 +5,29 @@ import math
 from jobctl.core.catalog import GENERATE_TASK, model_size
 from jobctl.core.store.files import Json
 from jobctl.login.config.load import LoadedExperiment
-from jobctl.login.config.readers import as_data
 from jobctl.login.config.schema import Resources
+from jobctl.login.config.validation import as_data
 from jobctl.login.estimate import GIB, NoEstimate, architectures, gpus
-from jobctl.login.jobspec.site import gpu_type_of
 
 _USUAL_NODE_SIZE = 8
 
 
-def ask_for_enough_gpus(loaded: LoadedExperiment, config: Json | None, *, in_own_allocation: bool) -> None:
-    """Writes the number of GPUs into the experiment. `config` is the model's config.json."""
+def with_enough_gpus(loaded: LoadedExperiment, config: Json | None, *, in_own_allocation: bool) -> LoadedExperiment:
+    """`config` is the model's config.json."""
     experiment = loaded.experiment
     profile = loaded.profile
-    if loaded.is_script or not config or profile.device == "cpu" or experiment.backend == "local":
-        return
+    if loaded.is_script or not config or profile.device == "cpu" or not loaded.backend.uses_slurm:
+        return loaded
     if experiment.task == GENERATE_TASK or experiment.evaluation.only:
-        if not in_own_allocation and not _has_size(profile.resources):
-            _fit_weights(loaded, config, "resources", [experiment.resources, profile.resources])
-    elif _is_evaluated(loaded) and not _has_size(profile.evaluation_resources):
-        layers = [
-            experiment.evaluation.resources,
-            profile.evaluation_resources,
-            experiment.resources,
-            profile.resources,
-        ]
-        _fit_weights(loaded, config, "evaluation.resources", layers)
+        if in_own_allocation or _has_size(profile.resources):
+            return loaded
+        layers = [experiment.resources, profile.resources]
+        return loaded.with_experiment(resources=_holding_weights(loaded, config, "resources", layers))
+    if not _is_evaluated(loaded) or _has_size(profile.evaluation_resources):
+        return loaded
+    layers = [experiment.evaluation.resources, profile.evaluation_resources, experiment.resources, profile.resources]
+    resources = _holding_weights(loaded, config, "evaluation.resources", layers)
+    return loaded.with_experiment(evaluation=experiment.evaluation.updated(resources=resources))
 
 
 def _is_evaluated(loaded: LoadedExperiment) -> bool:
@@ -41,28 +39,29 @@ def _has_size(resources: Resources) -> bool:
     return resources.gpus is not None or resources.gpus_per_node is not None
 
 
-def _fit_weights(loaded: LoadedExperiment, config: Json, key: str, layers: list[Resources]) -> None:
-    """Sets gpus_per_node in the first of `layers`, the job's own section. The others are what it falls back on."""
+def _holding_weights(loaded: LoadedExperiment, config: Json, key: str, layers: list[Resources]) -> Resources:
+    """The first of `layers`, the job's own section, with enough GPUs. The others are what it falls back on."""
     section = layers[0]
     gpu_type = next((layer.gpu_type for layer in layers if layer.gpu_type), None)
     constraint = next((layer.constraint for layer in layers if layer.constraint), None)
     partition = next((layer.partition for layer in layers if layer.partition), None)
-    entry = gpu_type_of(loaded.profile, gpu_type)
+    entry = loaded.profile.gpu_type(gpu_type)
     gpu = gpus.described(gpu_type, entry, constraint, partition)
     is_sized_by_type = key == "resources" and _has_size(entry.resources)
     if _has_size(section) or is_sized_by_type or not (gpu and gpu.memory_gib):
-        return
+        return section
     weights_bytes = _weights_bytes(loaded, config)
     needed = model_size.fewest_gpus(weights_bytes, gpu.memory_gib * GIB)
     if needed == 1:
-        return
+        return section
     node_size = entry.resources.gpus_per_node or loaded.profile.resources.gpus_per_node or _USUAL_NODE_SIZE
-    section.gpus_per_node = min(needed, node_size)
+    section = section.updated(gpus_per_node=min(needed, node_size))
     weights_gib = math.ceil(weights_bytes / GIB)
     note = f"{key}.gpus_per_node is {section.gpus_per_node}, since the weights take {weights_gib} GiB"
     if needed > node_size:
         note += f"; they may not fit, and a model is spread over one node at most: choose a larger {key}.gpu_type"
     loaded.findings.notes.append(note)
+    return section
 
 
 def _weights_bytes(loaded: LoadedExperiment, config: Json) -> float:

@@ -6,7 +6,7 @@ from jobctl.login.estimate import GIB, activations, states
 from jobctl.login.estimate.training import FLOAT32_BYTES, Batch, Training
 
 # Beyond the tensors: CUDA's context and NCCL's buffers, and blocks that torch's allocator cannot use again.
-# Set by eye from Qwen's published figures, as docs/estimate.md says.
+# Set by eye from Qwen's published figures, as docs/benchmarks.md says.
 CONTEXT_GIB = 1.5
 _SLACK_ON_STATES = 0.04
 _SLACK_ON_ACTIVATIONS = 0.25

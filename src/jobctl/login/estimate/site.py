@@ -9,7 +9,6 @@ from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.estimate import gpus, history, speed
 from jobctl.login.estimate.gpus import Gpu
 from jobctl.login.estimate.history import Observation
-from jobctl.login.jobspec.site import gpu_type_of
 
 _STAND_IN = gpus.KNOWN["a100-80"]
 _GIB_IN = {"K": 2**-20, "M": 2**-10, "G": 1, "T": 2**10}
@@ -36,7 +35,7 @@ class Site(NamedTuple):
 def describe(loaded: LoadedExperiment, spec: JobSpec, home: Path) -> Site:
     profile = loaded.profile
     resources = loaded.experiment.resources
-    entry = gpu_type_of(profile, resources.gpu_type)
+    entry = profile.gpu_type(resources.gpu_type)
     gpu = None
     if spec.train.gpus:
         gpu = gpus.described(resources.gpu_type, entry, resources.constraint, resources.partition)

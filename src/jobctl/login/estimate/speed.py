@@ -1,6 +1,6 @@
 """The time of a step: arithmetic, memory traffic, Python's own pace, and what ranks and hosts exchange.
 
-The constants were set with the published runs that docs/estimate.md marks as seen.
+The constants were set with the published runs that docs/benchmarks.md marks as seen.
 """
 
 from jobctl.login.estimate import activations, states

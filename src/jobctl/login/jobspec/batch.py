@@ -4,37 +4,60 @@ from jobctl.core.store.files import Json
 from jobctl.core.units import counted
 from jobctl.login.config.findings import Findings
 
-KEYS = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
+TOTAL = "global_batch_size"
+PER_DEVICE = "per_device_train_batch_size"
+ACCUMULATION = "gradient_accumulation_steps"
+KEYS = (TOTAL, PER_DEVICE, ACCUMULATION)
 _TRAINERS_BATCH = 8
 
 
-def settle(training: Json, ranks: int, findings: Findings) -> None:
-    """Fills in whichever of the three are missing."""
+def sizes(training: Json, ranks: int, findings: Findings) -> Json:
+    """All three, with the missing ones derived. Empty after a problem."""
+    if not _are_counts(training, findings):
+        return {}
+    total = training.get(TOTAL)
+    per_device = training.get(PER_DEVICE)
+    accumulation = training.get(ACCUMULATION)
+    if total is None:
+        per_device = per_device or _TRAINERS_BATCH
+        total = per_device * ranks * (accumulation or 1)
+    elif not _divides(training, ranks, findings):
+        return {}
+    per_rank = total // ranks
+    if per_device is None and accumulation:
+        per_device = per_rank // accumulation
+    elif per_device is None:
+        per_device = max(size for size in range(1, _TRAINERS_BATCH + 1) if per_rank % size == 0)
+    return {TOTAL: total, PER_DEVICE: per_device, ACCUMULATION: per_rank // per_device}
+
+
+def _are_counts(training: Json, findings: Findings) -> bool:
     for key in KEYS:
         value = training.get(key)
         if value is not None and (type(value) is not int or value < 1):
-            findings.add(
-                ("training", key),
-                f"training.{key} must be a whole number above 0, not {value!r}",
-                "write it without quotes",
-            )
-    if any(findings.spoils("training", key) for key in KEYS):
-        return
-    total, per_device, accumulation = (training.get(key) for key in KEYS)
-    if total is None:
-        per_device, accumulation = per_device or _TRAINERS_BATCH, accumulation or 1
-        total = per_device * ranks * accumulation
-    factors = [counted(ranks, "rank"), *(f"{key} {training[key]}" for key in KEYS[1:] if training.get(key))]
-    known = ranks * (per_device or 1) * (accumulation or 1)
-    if total % known or (per_device and accumulation and total != known):
-        exact = bool(per_device and accumulation)
-        lower = total // known * known
-        choices = f"{known}, or remove {KEYS[2]}" if exact else " or ".join(str(n) for n in (lower, lower + known) if n)
-        cause = f"training.{KEYS[0]} is {total}, which is not {'' if exact else 'a multiple of '}{' × '.join(factors)}"
-        findings.add(("training", KEYS[0]), cause, f"set it to {choices}")
-        return
-    per_rank = total // ranks
-    if per_device is None:
-        fitting = max(size for size in range(1, _TRAINERS_BATCH + 1) if per_rank % size == 0)
-        per_device = per_rank // accumulation if accumulation else fitting
-    training.update(zip(KEYS, (total, per_device, per_rank // per_device), strict=True))
+            cause = f"training.{key} must be a whole number above 0, not {value!r}"
+            findings.add(("training", key), cause, "write it without quotes")
+    return not any(findings.has_problem("training", key) for key in KEYS)
+
+
+def _divides(training: Json, ranks: int, findings: Findings) -> bool:
+    """Whether the factors that are given fit the total. Reports it if not."""
+    total = training[TOTAL]
+    given = [key for key in (PER_DEVICE, ACCUMULATION) if training.get(key)]
+    product = ranks
+    for key in given:
+        product *= training[key]
+    factors = " × ".join([counted(ranks, "rank"), *(f"{key} {training[key]}" for key in given)])
+    if len(given) == 2:
+        if total == product:
+            return True
+        cause = f"training.{TOTAL} is {total}, which is not {factors}"
+        choices = f"{product}, or remove {ACCUMULATION}"
+    else:
+        if total % product == 0:
+            return True
+        cause = f"training.{TOTAL} is {total}, which is not a multiple of {factors}"
+        lower = total // product * product
+        choices = " or ".join(str(size) for size in (lower, lower + product) if size)
+    findings.add(("training", TOTAL), cause, f"set it to {choices}")
+    return False

@@ -1,19 +1,19 @@
-"""Experiment → JobSpec. What is derived on the way is written back, so the record shows what really ran."""
+"""A completed experiment → JobSpec."""
 
-import dataclasses
-import json
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
+from jobctl.core.backends.backend import USERS_ALLOCATION
 from jobctl.core.catalog import GENERATE_TASK, SCRIPT_TASK
 from jobctl.core.store import attempts
 from jobctl.core.store.files import Json
-from jobctl.core.store.spec import Code, JobSpec, Program, Recovery
+from jobctl.core.store.spec import Code, DataFile, Evaluating, JobSpec, Recovery, Shape
 from jobctl.core.units import parse_duration_s
-from jobctl.login.config import own_code, schema
+from jobctl.login.config import own_code
 from jobctl.login.config.load import LoadedExperiment
-from jobctl.login.jobspec import deepspeed, evaluation, generating, resources, schedule, site, tasks
-from jobctl.login.jobspec.resources import Room
+from jobctl.login.config.validation import as_data
+from jobctl.login.jobspec import evaluation, generating, programs, resources, schedule, services, site, training
+from jobctl.login.jobspec.resources import HeldResources
 
 _MAX_RESTARTS = 3
 _HANG_TIMEOUT = "15m"
@@ -21,171 +21,202 @@ _LONG_PHASE_S = 1800
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT")
 
 
-@dataclass(frozen=True)
-class Surroundings:
+class Surroundings(NamedTuple):
     """What the spec takes from the place where it is submitted."""
 
     python: str
     runtime: str
     workdir: str
     umask: int
-    code: Code
-    script: str | None  # within the code snapshot
-    room: Room | None = None
-    mode: str | None = None
+    default_cluster: str | None
+    held: HeldResources | None = None
+    mode: str | None = None  # smoke | debug | doctor
     merged_step: int | None = None  # of a launch that only merges its adapter
 
 
-def build(loaded: LoadedExperiment, around: Surroundings) -> JobSpec:
+class PinnedInputs(NamedTuple):
+    """The versions of the code, the model and the data that the job is held to."""
+
+    code: Code
+    script: str | None  # within the code snapshot
+    commits: dict[str, str]
+    model_files: list[DataFile]
+    data_mode: int
+    are_prefetched: bool  # all that it names on the hub
+
+
+def build(loaded: LoadedExperiment, around: Surroundings, pinned: PinnedInputs) -> JobSpec:
     """Problems are added to `loaded.findings`, and the spec is only of use if there are none."""
-    experiment, profile, findings = loaded.experiment, loaded.profile, loaded.findings
-    experiment.resources = resources.settle_training(loaded, around.room)
-    train = resources.shape_of(experiment.resources, loaded, ("resources",), around.room)
-    ranks = train.ranks
-    if around.merged_step:  # one rank does that
-        one_rank = dataclasses.replace(experiment.resources, nodes=1, gpus_per_node=min(1, train.gpus_per_node))
-        train = resources.shape_of(one_rank, loaded, ("resources",))
-    services = {} if around.merged_step else _services(loaded, around)
-    if spare := sum(each["nodes"] for each in services.values()):
-        train = dataclasses.replace(
-            train, service_nodes=spare, sbatch=train.sbatch | {"nodes": str(train.nodes + spare)}
-        )
-    notify = {
-        key: value
-        for each in (profile.notify, experiment.notify)
-        for key, value in vars(each).items()
-        if value and not around.mode
-    }
-    if "mail" in notify:  # for a job that fails before its supervisor starts
-        train = dataclasses.replace(train, sbatch=train.sbatch | {"mail-user": notify["mail"], "mail-type": "FAIL"})
-    for name in experiment.env.keys() & _RANK_VARIABLES:
-        findings.add(("env", name), f"jobctl sets {name} itself, for each rank and attempt", "remove it")
-    local = experiment.backend == "local" and around.room is None
-    task_parts = _task_parts(loaded, around, ranks)
+    experiment = loaded.experiment
+    profile = loaded.profile
+    _refuse_rank_variables(loaded)
+    is_local = _is_local(loaded, around)
+    notify = {} if around.mode else _notify(loaded)
+    task_fields = _task_fields(loaded, pinned)
     evaluating = evaluation.rule(loaded)
-    eval_shape = None
-    if evaluating:  # with slurm_eval off too, since `jobctl eval` uses a job
-        experiment.evaluation.resources = resources.settle_evaluation(loaded, experiment.resources)
-        eval_shape = resources.shape_of(experiment.evaluation.resources, loaded, ("evaluation", "resources"))
-        eval_shape = dataclasses.replace(eval_shape, python=experiment.evaluation.python)
-    if evaluating and evaluating.only:
-        train = eval_shape = dataclasses.replace(train, python=experiment.evaluation.python)
-    if loaded.is_script and task_parts["program"].launcher:
-        train = resources.under_launcher(train, local=local)
-        if eval_shape and evaluating and not evaluating.has_benchmarks:
-            eval_shape = resources.under_launcher(eval_shape, local=local)
+    train_shape, eval_shape = _shapes(loaded, around, pinned, evaluating, notify)
+    its_services = services.specs(loaded, around.held, around.mode) if not around.merged_step else {}
+    named_cluster = _named_cluster(loaded, around)
+    can_follow_itself = is_local or around.mode or train_shape.sbatch.get("requeue") or profile.submit_from_job
     return JobSpec(
         name=experiment.name,
-        task=SCRIPT_TASK if loaded.is_script else experiment.task or "",
-        backend="allocation" if around.room else experiment.backend,
+        task=SCRIPT_TASK if loaded.is_script else str(experiment.task),
+        backend=USERS_ALLOCATION.name if around.held else experiment.backend,
         python=site.python(profile, around.python),
         runtime=around.runtime,
         workdir=around.workdir,
         umask=around.umask,
-        device="auto" if local and profile.device == "cuda" else profile.device,
-        may_submit=profile.submit_from_job or local,
+        device=_device(profile.device, is_local),
+        may_submit=profile.submit_from_job or is_local,
         secrets=loaded.secret_names,
-        code=around.code,
-        train=train,
-        recovery=_recovery(
-            experiment.recovery,
-            chained=not (local or around.mode or train.sbatch.get("requeue") or profile.submit_from_job),
-            is_attended=bool(around.mode or around.room),
-            is_program=loaded.is_script,
-        ),
+        code=pinned.code,
+        train=train_shape,
+        recovery=_recovery(loaded, around, needs_chain=not can_follow_itself),
         saving=schedule.saving(loaded),
         train_data=loaded.inputs.train_data,
         eval_data=loaded.inputs.eval_data,
         eval=eval_shape,
         evaluating=evaluating,
         accelerate=loaded.inputs.accelerate,
-        runs_own_code=bool(own_code.named_in(experiment) or experiment.evaluation.commands or services),
+        runs_own_code=bool(own_code.named_in(experiment) or experiment.evaluation.commands or its_services),
         budget_gpu_hours=experiment.budget.gpu_hours,
-        services=services,
+        services=its_services,
         notify=notify,
-        site=site.of(loaded),
+        site=site.spec(loaded),
         mode=around.mode,
         merged_step=around.merged_step,
-        **task_parts,
+        commits=pinned.commits,
+        model_files=pinned.model_files,
+        data_mode=pinned.data_mode,
+        cluster=named_cluster or around.default_cluster,
+        is_sent_to_cluster=bool(named_cluster),
+        **task_fields,
     )
 
 
-def _task_parts(loaded: LoadedExperiment, around: Surroundings, ranks: int) -> Json:
+def _is_local(loaded: LoadedExperiment, around: Surroundings) -> bool:
+    return not loaded.backend.uses_slurm and around.held is None
+
+
+def _device(of_profile: str, is_local: bool) -> str:
+    """This machine need not be like the cluster's nodes."""
+    if is_local and of_profile == "cuda":
+        return "auto"
+    return of_profile
+
+
+def _refuse_rank_variables(loaded: LoadedExperiment) -> None:
+    for name in loaded.experiment.env.keys() & _RANK_VARIABLES:
+        loaded.findings.add(("env", name), f"jobctl sets {name} itself, for each rank and attempt", "remove it")
+
+
+def _notify(loaded: LoadedExperiment) -> Json:
+    notify: Json = {}
+    for section in (loaded.profile.notify, loaded.experiment.notify):
+        notify |= {key: value for key, value in as_data(section).items() if value}
+    return notify
+
+
+def _named_cluster(loaded: LoadedExperiment, around: Surroundings) -> str | None:
+    if around.held or _is_local(loaded, around):
+        return None
+    name = site.cluster_named(loaded.profile)
+    if name and ("," in name or name == "all"):
+        cause = f"a run stays on one cluster, and {name} are several"
+        loaded.profile_findings.add(("clusters",), cause, "name one, as clusters in the profile")
+    return name
+
+
+def _task_fields(loaded: LoadedExperiment, pinned: PinnedInputs) -> Json:
+    """The spec's fields that only some kinds of task have."""
     if loaded.is_script:
-        return _script_parts(loaded, around)
+        return {"program": programs.program(loaded, pinned.script), "deepspeed": loaded.inputs.deepspeed or None}
+    fields = {
+        "model": as_data(loaded.experiment.model) | {"chat_template": loaded.inputs.chat_template},
+        "data": loaded.experiment.data.options,
+    }
     if loaded.experiment.task == GENERATE_TASK:
-        return generating.parts(loaded)
-    return tasks.parts(loaded, ranks)
+        return fields | {"generating": generating.spec(loaded)}
+    return fields | training.spec_fields(loaded)
 
 
-def _script_parts(loaded: LoadedExperiment, around: Surroundings) -> Json:
+def _shapes(
+    loaded: LoadedExperiment, around: Surroundings, pinned: PinnedInputs, evaluating: Evaluating | None, notify: Json
+) -> tuple[Shape, Shape | None]:
+    """What the training job asks for, and what each evaluation job does."""
+    section = loaded.experiment.evaluation
+    train_shape = _training_shape(loaded, around)
+    if "mail" in notify:  # for a job that fails before its supervisor starts
+        mail = {"mail-user": notify["mail"], "mail-type": "FAIL"}
+        train_shape = replace(train_shape, sbatch=train_shape.sbatch | mail)
+    eval_shape = None
+    if evaluating:
+        eval_shape = resources.shape_of(section.resources, loaded, resources.EVALUATION)
+        eval_shape = replace(eval_shape, python=section.python)
+    if evaluating and evaluating.only:
+        train_shape = eval_shape = replace(train_shape, python=section.python)
+    if loaded.is_script and programs.launcher(loaded):
+        is_local = _is_local(loaded, around)
+        train_shape = resources.under_launcher(train_shape, local=is_local)
+        if eval_shape and evaluating and not evaluating.has_benchmarks:
+            eval_shape = resources.under_launcher(eval_shape, local=is_local)
+    if pinned.are_prefetched and not _may_fetch_more(loaded, evaluating):
+        train_shape = _offline(train_shape)
+        eval_shape = eval_shape and _offline(eval_shape)
+    return train_shape, eval_shape
+
+
+def _training_shape(loaded: LoadedExperiment, around: Surroundings) -> Shape:
+    asked = loaded.experiment.resources
+    if around.merged_step:  # one rank does that
+        one_rank = asked.updated(nodes=1, gpus_per_node=min(1, asked.gpus_per_node or 0))
+        return resources.shape_of(one_rank, loaded, resources.TRAINING)
+    return services.with_room(resources.shape_of(asked, loaded, resources.TRAINING, around.held), loaded)
+
+
+def _may_fetch_more(loaded: LoadedExperiment, evaluating: Evaluating | None) -> bool:
+    """The user's own code, a benchmark or a kernel may need more from the hub than was prefetched."""
     experiment = loaded.experiment
-    launcher = experiment.launcher or ("accelerate" if loaded.inputs.accelerate else "none")
-    if loaded.inputs.accelerate and launcher != "accelerate":
-        loaded.findings.add(("launcher",), f"launcher: {launcher} would ignore the accelerate config", "remove it")
-    program = Program(
-        around.script, experiment.module, command_line(experiment.args), None if launcher == "none" else launcher
-    )
-    if experiment.task != SCRIPT_TASK:
-        program = dataclasses.replace(program, function=experiment.task, values=experiment.args)
-    config = loaded.inputs.deepspeed
-    return {"program": program, "deepspeed": config if config and deepspeed.is_sound(config, loaded.findings) else None}
+    model = experiment.model
+    if loaded.is_script or own_code.named_in(experiment) or (evaluating and evaluating.has_benchmarks):
+        return True
+    has_remote_template = experiment.training.get("chat_template_path")
+    return bool(model.trust_remote_code or model.unsloth or model.attn_implementation or has_remote_template)
 
 
-def _services(loaded: LoadedExperiment, around: Surroundings) -> dict[str, Json]:
-    found = {}
-    for name, service in loaded.experiment.services.items():
-        if not service.command and not loaded.findings.spoils("services", name):
-            loaded.findings.add(
-                ("services", name), f"the service {name} lacks command", "add the line that starts it on {port}"
-            )
-        if around.room or around.mode == "debug":
-            loaded.findings.add(("services", name), "a service needs a job that jobctl submits", "use `jobctl submit`")
-        settings = {"command": service.command, "nodes": service.nodes, "health": service.health}
-        found[name] = settings | {"folder": str(loaded.file.parent), "timeout_s": parse_duration_s(service.timeout)}
-    return found
+def _offline(shape: Shape) -> Shape:
+    return replace(shape, env=site.OFFLINE | shape.env)
 
 
-def _recovery(section: schema.Recovery, *, chained: bool, is_attended: bool, is_program: bool) -> Recovery:
-    def seconds(text: str | None) -> float | None:
-        return None if text in (None, "off") else parse_duration_s(str(text))
+def _recovery(loaded: LoadedExperiment, around: Surroundings, *, needs_chain: bool) -> Recovery:
+    section = loaded.experiment.recovery
+    hang_s = _seconds(section.hang_timeout or _HANG_TIMEOUT)
 
-    hang_s = seconds(section.hang_timeout or _HANG_TIMEOUT)
+    def long_phase_s(timeout: str | None) -> float | None:
+        if timeout:
+            return _seconds(timeout)
+        return hang_s and max(hang_s, _LONG_PHASE_S)
 
-    def allowance(text: str | None) -> float | None:
-        return seconds(text) if text else hang_s and max(hang_s, _LONG_PHASE_S)
-
+    is_attended = bool(around.mode or around.held)
     return Recovery(
         max_restarts=_MAX_RESTARTS if section.max_restarts is None else section.max_restarts,
         restart_unjoined=section.max_restarts is not None,
         timeouts_s={
-            attempts.STARTING: allowance(section.startup_timeout),
+            attempts.STARTING: long_phase_s(section.startup_timeout),
             attempts.TRAINING: hang_s,
-            attempts.SAVING: allowance(section.save_timeout),
-            attempts.EVALUATING: allowance(section.eval_timeout),
-            attempts.FINISHING: allowance(section.save_timeout),
+            attempts.SAVING: long_phase_s(section.save_timeout),
+            attempts.EVALUATING: long_phase_s(section.eval_timeout),
+            attempts.FINISHING: long_phase_s(section.save_timeout),
         },
-        save_before_limit_s=seconds(section.save_before_limit),
-        save_every_s=seconds(section.save_every),
-        jobs_ahead=section.chain if chained else 1,
+        save_before_limit_s=_seconds(section.save_before_limit),
+        save_every_s=_seconds(section.save_every),
+        jobs_ahead=section.chain if needs_chain else 1,
         replaces_lost_jobs=not is_attended,
-        spares_silent_program=is_program and not (section.hang_timeout or section.startup_timeout),
+        spares_silent_program=loaded.is_script and not (section.hang_timeout or section.startup_timeout),
     )
 
 
-def command_line(args: list[Any] | Json) -> list[str]:
-    """In a mapping, true is a bare flag, and false or null leaves the flag out."""
-    if isinstance(args, list):
-        return [_word(item) for item in args]
-    words = []
-    for key, value in args.items():
-        if value is not None and value is not False:
-            values = [] if value is True else value if isinstance(value, list) else [value]
-            words += [key if key.startswith("-") else f"--{key}", *map(_word, values)]
-    return words
-
-
-def _word(value: Any) -> str:
-    if isinstance(value, dict | list | bool | None):
-        return json.dumps(value, ensure_ascii=False).replace("\\u0000", "\0")  # placeholders stay placeholders
-    return str(value)
+def _seconds(duration: str | None) -> float | None:
+    if duration is None or duration == "off":
+        return None
+    return parse_duration_s(duration)

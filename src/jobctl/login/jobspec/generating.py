@@ -1,4 +1,4 @@
-"""The parts of the spec that `task: generate` needs."""
+"""The settings of `task: generate`."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,6 @@ from jobctl.core.store.files import Json
 from jobctl.core.store.spec import Generating
 from jobctl.login.config.document import label
 from jobctl.login.config.load import LoadedExperiment
-from jobctl.login.config.readers import as_data
 
 OWN_KEYS = {"batch_size": 8, "seed": 0}  # under `generation`, with their defaults
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p")
@@ -20,20 +19,16 @@ _REFUSED = {
 }
 
 
-def parts(loaded: LoadedExperiment) -> Json:
-    experiment = loaded.experiment
-    given = {name: value for name, value in experiment.generation.items() if value is not None}
+def spec(loaded: LoadedExperiment) -> Generating:
+    given = {name: value for name, value in loaded.experiment.generation.items() if value is not None}
     _check_values(loaded, given)
     _check_output(loaded)
-    own = {name: given.pop(name, default) for name, default in OWN_KEYS.items()}
-    return {
-        "model": as_data(experiment.model) | {"chat_template": loaded.inputs.chat_template},
-        "data": experiment.data.options,
-        "generating": Generating(_with_sampling_settled(given), output=experiment.output, **own),
-    }
+    settings = OWN_KEYS | given
+    arguments = {name: value for name, value in given.items() if name not in OWN_KEYS}
+    return Generating(_with_do_sample(arguments), settings["batch_size"], settings["seed"], loaded.experiment.output)
 
 
-def _with_sampling_settled(arguments: Json) -> Json:
+def _with_do_sample(arguments: Json) -> Json:
     """transformers ignores a temperature unless it is told to sample, and refuses one of 0."""
     if arguments.get("temperature") == 0:
         return {name: value for name, value in arguments.items() if name not in _SAMPLING} | {"do_sample": False}
@@ -60,8 +55,8 @@ def _check_output(loaded: LoadedExperiment) -> None:
     if loaded.experiment.output is None:
         return
     output = Path(loaded.experiment.output)
-    inputs = [os.path.realpath(file.path) for source in loaded.inputs.sources() for file in source.files]
-    folder = next(each for each in output.parents if os.path.exists(each))
+    inputs = [os.path.realpath(file.path) for file in loaded.inputs.data_files()]
+    folder = next(parent for parent in output.parents if os.path.exists(parent))
     if os.path.realpath(output) in inputs:
         flaw = "is the file of prompts"
     elif os.path.isdir(output):

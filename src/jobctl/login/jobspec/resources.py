@@ -1,21 +1,27 @@
 """What the jobs ask of SLURM: the experiment's resources over the profile's, as sbatch and srun options."""
 
 import re
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from jobctl.core import units
 from jobctl.core.store.spec import Options, Shape
+from jobctl.core.units import parse_duration_s
 from jobctl.login.config.document import KeyPath
 from jobctl.login.config.findings import Findings, dotted
 from jobctl.login.config.load import LoadedExperiment
+from jobctl.login.config.profile_schema import Profile
 from jobctl.login.config.schema import Resources
+from jobctl.login.config.validation import as_data
 from jobctl.login.jobspec import site
-from jobctl.login.jobspec.site import gpu_type_of
 
-_INHERITED_BY_EVALUATION = {"account", "partition", "qos", "gpu_type"}
-_EVALUATION_TIME_S, _SHORTEST_EVALUATION_S, _EVALUATIONS_SHARE = 3600, 300, 0.1
-_NAMED = {
+TRAINING: KeyPath = ("resources",)
+EVALUATION: KeyPath = ("evaluation", "resources")
+_INHERITED_BY_EVALUATION = ("account", "partition", "qos", "gpu_type")
+_EVALUATION_TIME_S = 3600
+_SHORTEST_EVALUATION_S = 300
+_EVALUATIONS_SHARE_OF_A_BUDGET = 0.1
+_OPTION_OF_KEY = {
     "partition": "partition",
     "account": "account",
     "qos": "qos",
@@ -25,7 +31,8 @@ _NAMED = {
     "time_min": "time-min",
     "memory": "mem",
 }
-_OURS = {
+# The options that jobctl sets itself, each with what to do instead.
+_RESERVED = {
     "job-name": "set name",
     **dict.fromkeys(
         ("output", "error", "input", "open-mode", "label", "multi-prog", "pty"), "read the output with `jobctl logs`"
@@ -39,9 +46,8 @@ _OURS = {
 }
 
 
-@dataclass(frozen=True)
-class Room:
-    """The user's own allocation, under `jobctl run`."""
+class HeldResources(NamedTuple):
+    """What the user's own allocation has, under `jobctl run`."""
 
     nodes: int
     gpus_per_node: int
@@ -51,91 +57,162 @@ class Room:
     qos: str | None
 
 
-def settle_training(loaded: LoadedExperiment, room: Room | None) -> Resources:
-    profile, own = loaded.profile, loaded.experiment.resources
-    gpu_type = own.gpu_type or profile.resources.gpu_type
-    defaults = _layered(profile.resources, gpu_type_of(profile, gpu_type).resources)
-    if room:
-        held = Resources(room.nodes, room.gpus_per_node, partition=room.partition, account=room.account, qos=room.qos)
-        defaults = _layered(defaults, held)
-    settled = _as_the_site_wants(_sized(own, defaults, ("resources",), loaded.findings), ("resources",), loaded)
-    if room and ((settled.nodes or 0) > room.nodes or (settled.gpus_per_node or 0) > room.gpus_per_node):
-        asked, has = (f"{each.nodes} × {each.gpus_per_node}" for each in (settled, room))
-        cause = f"resources asks for {asked} GPUs, but this allocation has {has}"
-        loaded.findings.add(
-            ("resources",), cause, "ask SLURM for more, or leave the size out to use the whole allocation"
+def ranks_of(resources: Resources) -> int:
+    return (resources.nodes or 1) * max(1, resources.gpus_per_node or 0)
+
+
+def option_name(key: str) -> str:
+    return key.lstrip("-").replace("_", "-")
+
+
+def for_training(loaded: LoadedExperiment, held: HeldResources | None) -> Resources:
+    profile = loaded.profile
+    defaults = _layered(profile.resources, profile.gpu_type(loaded.gpu_type).resources)
+    if held:
+        of_allocation = {key: value for key, value in held._asdict().items() if key != "cpus_per_node"}
+        defaults = _layered(defaults, Resources().updated(**of_allocation))
+    sized = _sized(loaded.experiment.resources, defaults, TRAINING, loaded.findings)
+    asked = _as_the_site_wants(sized, TRAINING, loaded)
+    if held and ((asked.nodes or 0) > held.nodes or (asked.gpus_per_node or 0) > held.gpus_per_node):
+        cause = (
+            f"resources asks for {asked.nodes} × {asked.gpus_per_node} GPUs, "
+            f"but this allocation has {held.nodes} × {held.gpus_per_node}"
         )
-    return settled
+        loaded.findings.add(TRAINING, cause, "ask SLURM for more, or leave the size out to use the whole allocation")
+    return asked
 
 
-def settle_evaluation(loaded: LoadedExperiment, training: Resources) -> Resources:
-    profile, own = loaded.profile, loaded.experiment.evaluation.resources
-    inherited = Resources(**{key: getattr(training, key) for key in _INHERITED_BY_EVALUATION})
-    of_type = gpu_type_of(profile, own.gpu_type or training.gpu_type).resources
-    # With another GPU type, that type's account and partition beat those that training uses.
-    layers = (inherited, of_type) if own.gpu_type not in (None, training.gpu_type) else (of_type, inherited)
-    defaults = _layered(profile.resources, *layers)
-    limit_s = min(_EVALUATION_TIME_S, units.parse_duration_s(training.time) if training.time else _EVALUATION_TIME_S)
-    if budget := loaded.experiment.budget.gpu_hours:  # of which each waiting evaluation holds its whole limit
-        limit_s = min(limit_s, max(_SHORTEST_EVALUATION_S, 60 * int(60 * budget * _EVALUATIONS_SHARE)))
-    node_size = defaults.gpus_per_node if own.gpus else 1
-    small = replace(defaults, nodes=1, gpus=None, gpus_per_node=node_size, time=units.slurm_time(limit_s))
-    path = ("evaluation", "resources")
-    if own.time_min:
-        loaded.findings.add((*path, "time_min"), "an evaluation cannot save and continue", "remove time_min")
-    settled = _sized(own, _layered(small, profile.evaluation_resources), path, loaded.findings)
-    return _as_the_site_wants(replace(settled, time_min=None), path, loaded)
+def for_evaluation(loaded: LoadedExperiment) -> Resources:
+    """Of an experiment whose resources for training are complete."""
+    profile = loaded.profile
+    training = loaded.experiment.resources
+    written = loaded.experiment.evaluation.resources
+    inherited = Resources().updated(**{key: getattr(training, key) for key in _INHERITED_BY_EVALUATION})
+    of_type = profile.gpu_type(written.gpu_type or training.gpu_type).resources
+    if written.gpu_type in (None, training.gpu_type):
+        defaults = _layered(profile.resources, of_type, inherited)
+    else:  # the other type's account and partition beat those that training uses
+        defaults = _layered(profile.resources, inherited, of_type)
+    defaults = defaults.updated(nodes=1, gpus=None, time=units.slurm_time(_evaluation_limit_s(loaded)))
+    if not written.gpus:
+        defaults = defaults.updated(gpus_per_node=1)
+    if written.time_min:
+        loaded.findings.add((*EVALUATION, "time_min"), "an evaluation cannot save and continue", "remove time_min")
+    sized = _sized(written, _layered(defaults, profile.evaluation_resources), EVALUATION, loaded.findings)
+    return _as_the_site_wants(sized.updated(time_min=None), EVALUATION, loaded)
+
+
+def _evaluation_limit_s(loaded: LoadedExperiment) -> float:
+    limits_s: list[float] = [_EVALUATION_TIME_S]
+    if loaded.experiment.resources.time:
+        limits_s.append(parse_duration_s(loaded.experiment.resources.time))
+    budget_gpu_hours = loaded.experiment.budget.gpu_hours
+    if budget_gpu_hours:  # of which each waiting evaluation holds its whole limit
+        whole_minutes = int(60 * budget_gpu_hours * _EVALUATIONS_SHARE_OF_A_BUDGET)
+        limits_s.append(max(_SHORTEST_EVALUATION_S, 60 * whole_minutes))
+    return min(limits_s)
+
+
+def _layered(*layers: Resources) -> Resources:
+    """Each layer's values beat those before it."""
+    merged: dict[str, Any] = {"sbatch": {}, "srun": {}}
+    for layer in layers:
+        for key, value in vars(layer).items():
+            if isinstance(value, dict):
+                merged[key] = merged[key] | value
+            elif value is not None:
+                merged[key] = value
+    return layers[0].updated(**merged)
+
+
+def _sized(written: Resources, defaults: Resources, path: KeyPath, findings: Findings) -> Resources:
+    """With `nodes` and `gpus_per_node` in place of a total."""
+    total = written.gpus
+    if total is None and written.nodes is None and written.gpus_per_node is None:
+        total = defaults.gpus
+    layered = _layered(defaults, written)
+    nodes = layered.nodes or 1
+    per_node = layered.gpus_per_node
+    if total is None:
+        return layered.updated(nodes=nodes, gpus_per_node=1 if per_node is None else per_node, gpus=None)
+    if not written.nodes:
+        per_node = min(total, per_node or total)
+        nodes = total // per_node if per_node else 1
+    elif written.gpus_per_node is None:
+        per_node = total // nodes
+    else:
+        per_node = written.gpus_per_node
+    if nodes * per_node != total:
+        cause = f"{dotted(path)}.gpus is {total}, which is not {units.counted(nodes, 'node')} of {per_node}"
+        findings.add((*path, "gpus"), cause, "give whole nodes of equal size, or set only nodes and gpus_per_node")
+    return layered.updated(nodes=nodes, gpus_per_node=per_node, gpus=None)
 
 
 def _as_the_site_wants(resources: Resources, path: KeyPath, loaded: LoadedExperiment) -> Resources:
-    profile, seconds = loaded.profile, units.parse_duration_s
+    profile = loaded.profile
     if resources.memory and not profile.memory_request:
         loaded.findings.notes.append(f"{dotted(path)}.memory is left out, since this site takes no --mem")
-        resources = replace(resources, memory=None)
-    if resources.time and resources.time_min and seconds(resources.time_min) > seconds(resources.time):
+        resources = resources.updated(memory=None)
+    if _is_shorter(resources.time, resources.time_min):
         if loaded.findings.root.find(*path, "time_min"):
             cause = f"{dotted(path)}.time_min is {resources.time_min}, which is longer than time, {resources.time}"
             loaded.findings.add((*path, "time_min"), cause, "give the shortest stay that is worth a start")
-        resources = replace(resources, time_min=None)
+        resources = resources.updated(time_min=None)
     for key in ("time", "time_min"):
-        if (
-            (asked := getattr(resources, key))
-            and profile.shortest_job
-            and seconds(asked) < seconds(profile.shortest_job)
-        ):
-            resources = replace(resources, **{key: profile.shortest_job})  # type: ignore[arg-type]
+        if _is_shorter(getattr(resources, key), profile.shortest_job):
+            resources = resources.updated(**{key: profile.shortest_job})
     return resources
 
 
-def shape_of(resources: Resources, loaded: LoadedExperiment, path: KeyPath, room: Room | None = None) -> Shape:
+def _is_shorter(time: str | None, other: str | None) -> bool:
+    return bool(time and other and parse_duration_s(time) < parse_duration_s(other))
+
+
+def shape_of(resources: Resources, loaded: LoadedExperiment, path: KeyPath, held: HeldResources | None = None) -> Shape:
     profile = loaded.profile
-    nodes, gpus = resources.nodes or 1, resources.gpus_per_node or 0
+    nodes = resources.nodes or 1
+    gpus = resources.gpus_per_node or 0
     sbatch: Options = {"nodes": str(nodes), "ntasks-per-node": str(max(1, gpus))}
-    srun: Options = {}
-    if gpus and profile.gpu_request != "none":
-        count = f"{resources.gpu_type}:{gpus}" if resources.gpu_type and profile.gpu_type_in_request else str(gpus)
-        sbatch[profile.gpu_request] = f"gpu:{count}" if profile.gpu_request == "gres" else count
-        srun[profile.gpu_request] = f"gpu:{gpus}" if profile.gpu_request == "gres" else str(gpus)
+    sbatch |= _gpu_request(profile, gpus, resources.gpu_type)
+    srun = _gpu_request(profile, gpus, None)
     if resources.cpus_per_gpu:
         sbatch["cpus-per-task"] = str(resources.cpus_per_gpu)
-    sbatch |= {option: value for key, option in _NAMED.items() if (value := getattr(resources, key))}
-    own = _own_options(resources.sbatch, (*path, "sbatch"), loaded, taken=sbatch)
-    if "gres" in own and "gres" in sbatch:  # a second one, such as nvme:100
-        srun["gres"] = f"{srun['gres']},{own['gres']}"
-        own["gres"] = f"{sbatch['gres']},{own['gres']}"
-    requeue = profile.requeue and not own.pop("no-requeue", False) and own.pop("requeue", True)
-    sbatch |= {"requeue" if requeue else "no-requeue": True, "open-mode": "append", "export": "ALL", **own}
-    if cpus := sbatch.get("cpus-per-task"):
-        srun["cpus-per-task"] = cpus  # srun does not inherit it
-    if room:
-        srun |= _share_of(room, gpus, resources.cpus_per_gpu)
-    srun |= _own_options(resources.srun, (*path, "srun"), loaded, taken={})
+    for key, option in _OPTION_OF_KEY.items():
+        if getattr(resources, key):
+            sbatch[option] = getattr(resources, key)
+    users = _users_options(resources.sbatch, (*path, "sbatch"), loaded, taken=sbatch)
+    if "gres" in users and "gres" in sbatch:  # a second one, such as nvme:100
+        srun["gres"] = f"{srun['gres']},{users['gres']}"
+        users["gres"] = f"{sbatch['gres']},{users['gres']}"
+    if profile.requeue and not users.pop("no-requeue", False) and users.pop("requeue", True):
+        sbatch["requeue"] = True
+    else:
+        sbatch["no-requeue"] = True
+    sbatch |= {"open-mode": "append", "export": "ALL"} | users
+    if sbatch.get("cpus-per-task"):
+        srun["cpus-per-task"] = sbatch["cpus-per-task"]  # srun does not inherit it
+    if held:
+        srun |= _share_of(held, gpus, resources.cpus_per_gpu)
+    srun |= _users_options(resources.srun, (*path, "srun"), loaded, taken={})
     env = site.variables(loaded, resources.gpu_type)
-    given: list[Options] = [
-        {name: value for name, value in options.items() if value is not False} for options in (sbatch, srun)
-    ]
-    price = gpu_type_of(profile, resources.gpu_type).price or profile.price
-    return Shape(nodes, gpus, resources.gpu_type, given[0], given[1], env, price=vars(price) if price else None)
+    price = profile.gpu_type(resources.gpu_type).price or profile.price
+    price_data = as_data(price) if price else None
+    return Shape(nodes, gpus, resources.gpu_type, _without_false(sbatch), _without_false(srun), env, price=price_data)
+
+
+def _gpu_request(profile: Profile, gpus: int, gpu_type: str | None) -> Options:
+    if not gpus or profile.gpu_request == "none":
+        return {}
+    count = str(gpus)
+    if gpu_type and profile.gpu_type_in_request:
+        count = f"{gpu_type}:{gpus}"
+    if profile.gpu_request == "gres":
+        return {"gres": f"gpu:{count}"}
+    return {profile.gpu_request: count}
+
+
+def _without_false(options: Options) -> Options:
+    return {name: value for name, value in options.items() if value is not False}
 
 
 def under_launcher(shape: Shape, *, local: bool) -> Shape:
@@ -143,55 +220,43 @@ def under_launcher(shape: Shape, *, local: bool) -> Shape:
 
     def widened(options: Options) -> Options:
         cpus = str(options.get("cpus-per-task", 1))
-        return options | {"cpus-per-task": str(int(cpus) * shape.ranks_per_node) if cpus.isdecimal() else cpus}
+        if cpus.isdecimal():
+            cpus = str(int(cpus) * shape.ranks_per_node)
+        return options | {"cpus-per-task": cpus}
 
-    srun = shape.srun if shape.srun.get("overcommit") else widened(shape.srun)
+    srun = shape.srun
+    if not srun.get("overcommit"):
+        srun = widened(srun)
     sbatch = widened(shape.sbatch) | {"ntasks-per-node": "1"}
     return replace(shape, sbatch=sbatch, srun=srun, launchers=1 if local else shape.nodes)
 
 
-def _share_of(room: Room, gpus: int, cpus_per_gpu: int | None) -> Options:
+def _share_of(held: HeldResources, gpus: int, cpus_per_gpu: int | None) -> Options:
     """The user's script may have asked for one task, or one CPU, a node."""
-    cpus = min(cpus_per_gpu or room.cpus_per_node, room.cpus_per_node // max(1, room.gpus_per_node if gpus else 1))
-    share: Options = {"cpus-per-task": str(cpus)} if cpus else {"cpus-per-task": False, "overcommit": True}
-    return share if gpus else share | {"gres": "none"}
+    cpus = held.cpus_per_node
+    if gpus:
+        cpus //= max(1, held.gpus_per_node)
+    cpus = min(cpus, cpus_per_gpu or cpus)
+    share: Options = {"cpus-per-task": str(cpus)}
+    if not cpus:
+        share = {"cpus-per-task": False, "overcommit": True}
+    if not gpus:
+        share["gres"] = "none"
+    return share
 
 
-def _layered(*layers: Resources) -> Resources:
-    merged: dict[str, Any] = {"sbatch": {}, "srun": {}}
-    for layer in layers:
-        given = {key: value for key, value in vars(layer).items() if value is not None}
-        merged |= given | {key: merged[key] | given[key] for key in ("sbatch", "srun")}
-    return Resources(**merged)
-
-
-def _sized(own: Resources, defaults: Resources, path: KeyPath, findings: Findings) -> Resources:
-    total = defaults.gpus if (own.gpus, own.nodes, own.gpus_per_node) == (None, None, None) else own.gpus
-    per_node = next((count for count in (own.gpus_per_node, defaults.gpus_per_node) if count is not None), None)
-    nodes = own.nodes or defaults.nodes or 1
-    if total is None:
-        per_node = 1 if per_node is None else per_node
-    elif own.nodes:
-        per_node = total // nodes if own.gpus_per_node is None else own.gpus_per_node
-    else:
-        per_node = min(total, per_node or total)
-        nodes = total // per_node if per_node else 1
-    if total is not None and nodes * per_node != total:
-        cause = f"{dotted(path)}.gpus is {total}, which is not {units.counted(nodes, 'node')} of {per_node}"
-        findings.add((*path, "gpus"), cause, "give whole nodes of equal size, or set only nodes and gpus_per_node")
-    return replace(_layered(defaults, own), nodes=nodes, gpus_per_node=per_node, gpus=None)
-
-
-def _own_options(given: Options, path: KeyPath, loaded: LoadedExperiment, taken: Options) -> Options:
+def _users_options(written: Options, path: KeyPath, loaded: LoadedExperiment, taken: Options) -> Options:
     options: Options = {}
-    for key, value in given.items():
-        name = key.lstrip("-").replace("_", "-")
-        in_experiment = loaded.findings.root.find(*path, key) is not None
-        findings = loaded.findings if in_experiment else loaded.profile_findings
-        where = (*path, key) if in_experiment else ("resources", path[-1], key)
+    for key, value in written.items():
+        name = option_name(key)
         is_second_gres = name == "gres" and not re.search(r"(^|,)gpu\b", str(value))
-        if name in _OURS or (name in taken and not is_second_gres):
-            findings.add(where, f"jobctl sets --{name} itself", _OURS.get(name, "set it through its key in resources"))
-        else:
+        if name not in _RESERVED and (name not in taken or is_second_gres):
             options[name] = value
+            continue
+        cause = f"jobctl sets --{name} itself"
+        remedy = _RESERVED.get(name, "set it through its key in resources")
+        if loaded.findings.root.find(*path, key):
+            loaded.findings.add((*path, key), cause, remedy)
+        else:
+            loaded.profile_findings.add(("resources", path[-1], key), cause, remedy)
     return options

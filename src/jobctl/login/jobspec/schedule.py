@@ -21,18 +21,25 @@ _TAKEN_OVER = (
     "load_best_model_at_end",
     "push_to_hub",
 )
-_CONFLICTS = {
-    "output_dir": "remove it; checkpoints go to the run's folder, or to the profile's scratch",
+# Arguments that conflict with what jobctl does itself: each with the reason, or with what takes its place.
+_UNWANTED = {
+    "output_dir": "checkpoints go to the run's folder, or to the profile's scratch",
+    "enable_jit_checkpoint": "jobctl saves before a time limit and on preemption",
+    "save_on_each_node": "checkpoints must be on a shared file system",
+    "auto_find_batch_size": "it would change the batch size behind the record's back",
+    "sync_ref_model": "a reference that changes is not saved, and would be lost at a restart",
+    "eval_delay": "eval_steps sets when to evaluate",
+}
+_REPLACED = {
     "resume_from_checkpoint": "use `jobctl resume RUN`, or start_from: RUN",
     "deepspeed": "move it to the top level, as deepspeed: …",
     "use_cpu": "set device: cpu in the cluster profile",
     "fsdp": "name an accelerate config as accelerate: …, or use deepspeed: zero3",
-    "enable_jit_checkpoint": "remove it; jobctl saves before a time limit and on preemption",
-    "save_on_each_node": "remove it; checkpoints must be on a shared file system",
-    "auto_find_batch_size": "remove it; it would change the batch size behind the record's back",
-    "sync_ref_model": "remove it; a reference that changes is not saved, and would be lost at a restart",
-    "eval_delay": "remove it; eval_steps sets when to evaluate",
 }
+_CONFLICTS = {key: f"remove it; {reason}" for key, reason in _UNWANTED.items()} | _REPLACED
+_SCHEDULES_THAT_WAIT = ("reduce_lr_on_plateau", "greedy")
+_OTHER_SCHEDULE = "choose another, such as cosine"
+_STRATEGIES = ("no", "steps", "epoch")
 _TRAINERS_SAVE_STEPS = 500
 
 
@@ -40,42 +47,65 @@ def for_trainer(training: Json, findings: Findings) -> Json:
     for key, remedy in _CONFLICTS.items():
         if training.get(key):
             findings.add(("training", key), f"training.{key} conflicts with what jobctl does itself", remedy)
-    if (kind := training.get("lr_scheduler_type")) in ("reduce_lr_on_plateau", "greedy"):
+    kind = training.get("lr_scheduler_type")
+    if kind in _SCHEDULES_THAT_WAIT:
         cause = f"the {kind} schedule waits for evaluations, and training never does"
-        findings.add(("training", "lr_scheduler_type"), cause, "choose another, such as cosine")
+        findings.add(("training", "lr_scheduler_type"), cause, _OTHER_SCHEDULE)
     return {key: value for key, value in training.items() if key not in _TAKEN_OVER and key not in _CONFLICTS}
 
 
+def why_refused(name: str, value: object) -> str | None:
+    """None if `for_trainer` takes this argument."""
+    if name == "lr_scheduler_type" and value in _SCHEDULES_THAT_WAIT:
+        return _OTHER_SCHEDULE
+    if not value:
+        return None
+    return _UNWANTED.get(name) or _REPLACED.get(name)
+
+
 def saving(loaded: LoadedExperiment) -> Saving:
-    training, findings = ({} if loaded.is_script else loaded.experiment.training), loaded.findings
-    own = loaded.experiment.checkpoints
+    training = loaded.trainer_arguments
+    section = loaded.experiment.checkpoints
     limit = training.get("save_total_limit") or None
-    if limit is not None and (type(limit) is not int or limit < 0 or own.limit not in (None, limit)):
-        cause = f"training.save_total_limit cannot be {limit!r}" + (
-            f" while checkpoints.limit is {own.limit}" if own.limit else ""
-        )
-        findings.add(("training", "save_total_limit"), cause, "give one whole number")
-    every = interval(training, "save", _TRAINERS_SAVE_STEPS, findings) or Interval(_TRAINERS_SAVE_STEPS)
-    return Saving(every, limit or own.limit, bool(training.get("save_only_model")), own.milestone_steps)
+    if limit is not None and (type(limit) is not int or limit < 0 or section.limit not in (None, limit)):
+        cause = f"training.save_total_limit cannot be {limit!r}"
+        if section.limit:
+            cause += f" while checkpoints.limit is {section.limit}"
+        loaded.findings.add(("training", "save_total_limit"), cause, "give one whole number")
+    every = interval(training, "save", _TRAINERS_SAVE_STEPS, loaded.findings) or Interval(_TRAINERS_SAVE_STEPS)
+    return Saving(every, limit or section.limit, bool(training.get("save_only_model")), section.milestone_steps)
 
 
 def interval(training: Json, action: str, default_steps: float, findings: Findings) -> Interval | None:
     """None if neither key is set. With `epoch` and a number of steps, both apply."""
-    strategy, steps = training.get(f"{action}_strategy"), training.get(f"{action}_steps")
-    if strategy not in (None, "no", "steps", "epoch"):
-        cause = f"training.{action}_strategy cannot be {strategy!r}"
-        remedy = "set save_total_limit; the best checkpoint is always kept" if strategy == "best" else None
-        findings.add(
-            ("training", f"{action}_strategy"), cause, remedy or suggest(str(strategy), ("no", "steps", "epoch"))
-        )
-    if steps is not None and (type(steps) not in (int, float) or not steps > 0 or (steps > 1 and steps % 1)):
-        cause = f"training.{action}_steps cannot be {steps!r}"
-        findings.add(
-            ("training", f"{action}_steps"), cause, "give a whole number of steps, or a share of the run below 1"
-        )
-        steps = None
+    strategy = _strategy(training, f"{action}_strategy", findings)
+    steps = _steps(training, f"{action}_steps", findings)
     if strategy == "no":
         return Interval()
+    if strategy == "epoch":
+        return Interval(steps, epoch=True)
     if strategy is None and steps is None:
         return None
-    return Interval(steps, epoch=True) if strategy == "epoch" else Interval(steps or default_steps)
+    return Interval(steps or default_steps)
+
+
+def _strategy(training: Json, key: str, findings: Findings) -> object:
+    strategy = training.get(key)
+    if strategy not in (None, *_STRATEGIES):
+        remedy = suggest(str(strategy), _STRATEGIES)
+        if strategy == "best":
+            remedy = "set save_total_limit; the best checkpoint is always kept"
+        findings.add(("training", key), f"training.{key} cannot be {strategy!r}", remedy)
+    return strategy
+
+
+def _steps(training: Json, key: str, findings: Findings) -> float | None:
+    steps: float | None = training.get(key)
+    if steps is None:
+        return None
+    is_positive = type(steps) in (int, float) and steps > 0
+    if is_positive and (steps < 1 or steps % 1 == 0):
+        return steps
+    remedy = "give a whole number of steps, or a share of the run below 1"
+    findings.add(("training", key), f"training.{key} cannot be {steps!r}", remedy)
+    return None

@@ -13,15 +13,20 @@ from jobctl.core.store.spec import JobSpec, Options, Shape
 
 def directives(options: Options) -> list[str]:
     """As sbatch reads an #SBATCH line, which is not as a shell would."""
-    return [
-        f"--{name}" if value is True else f"--{name}={quoted(str(value))}"
-        for name, value in options.items()
-        if fits_in_script(value)
-    ]
+    return [_directive(name, value) for name, value in options.items() if fits_in_script(value)]
+
+
+def _directive(name: str, value: str | bool) -> str:
+    if value is True:
+        return f"--{name}"
+    return f"--{name}={quoted(str(value))}"
 
 
 def quoted(value: str) -> str:
-    return value if re.fullmatch(r"[\w@%+=:,./-]+", value) else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    if re.fullmatch(r"[\w@%+=:,./-]+", value):
+        return value
+    escaped = re.sub(r'(["\\])', r"\\\1", value)
+    return f'"{escaped}"'
 
 
 def render(template: str, spec: JobSpec, shape: Shape, *, kind: str, setup: list[str], supervisor: list[str]) -> str:

@@ -11,10 +11,11 @@ import yaml
 from jobctl.core.errors import InputError, Problem
 from jobctl.core.store import placeholders
 from jobctl.core.store.files import Json
-from jobctl.login.config import compose, dump, readers, values
+from jobctl.login.config import compose, dump
 from jobctl.login.config.credentials import is_secret_name
 from jobctl.login.config.document import label
 from jobctl.login.config.secrets import Secrets
+from jobctl.login.config.values import Variables
 from jobctl.login.recipes import data, launcher, model, origin, rewards, training
 from jobctl.login.recipes.draft import Added, Draft, Installed
 from jobctl.login.recipes.ledger import Ledger, Outcome
@@ -105,7 +106,7 @@ def _refuse_other_files(recipe: Ledger) -> None:
 def _convert_name(draft: Draft) -> None:
     folder = Path(draft.recipe.take("output_dir", "name", default="")).name
     draft.set("name", folder or draft.file.stem)
-    if draft.recipe.get("push_to_hub", readers.boolean) and "hub_model_id" not in draft.recipe:
+    if draft.recipe.get("push_to_hub", bool) and "hub_model_id" not in draft.recipe:
         draft.add("training.hub_model_id", draft.get("name"), "the trainer names it after output_dir")
         draft.recipe.unneeded("hub_model_id", "it is empty")
 
@@ -115,7 +116,7 @@ def _convert_variables(draft: Draft) -> None:
     recipe = draft.recipe
     env = recipe.within("env")
     secrets = []
-    for name, value in recipe.get("env", values.variables, {}).items():
+    for name, value in recipe.get("env", Variables, {}).items():
         if re.fullmatch(_SET_FOR_EACH_RANK, name):
             env.unneeded(name, "SLURM and jobctl set it for each rank")
         elif is_secret_name(name):

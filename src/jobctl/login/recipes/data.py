@@ -1,14 +1,13 @@
 """The four ways in which recipes name their data, as `data`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jobctl.core.store.files import Json
-from jobctl.login.config import readers, values
 from jobctl.login.config.document import Node
-from jobctl.login.config.readers import boolean, listed, text
+from jobctl.login.config.values import Holdout, Listed, Number
 from jobctl.login.recipes import local_data
 from jobctl.login.recipes.draft import Draft
-from jobctl.login.recipes.ledger import Ledger, number
+from jobctl.login.recipes.ledger import Ledger
 from jobctl.login.recipes.origin import OPEN_R1, TRL
 
 _BY_NAME = ("dataset_name", "dataset_config", "dataset_train_split", "dataset_test_split", "dataset_streaming")
@@ -25,7 +24,7 @@ class _Sets(NamedTuple):
 def convert(draft: Draft) -> None:
     recipe = draft.recipe
     forms = {"dataset_mixture": _mixture, "dataset_mixer": _mixer, "datasets": _trl_mixture, "dataset_name": _by_name}
-    form = next((key for key in forms if recipe.get(key, _is_filled)), None)
+    form = next((key for key in forms if _is_filled(recipe.node(key))), None)
     if form is None:
         recipe.refuse("dataset_name", "is missing", "add it, or pass dataset_name=NAME after the file")
         return
@@ -45,8 +44,8 @@ def convert(draft: Draft) -> None:
     _convert_prompts(draft)
 
 
-def _is_filled(node: Node, *_: Any) -> bool:
-    return bool(node.value)
+def _is_filled(node: Node | None) -> bool:
+    return node is not None and not node.is_null and bool(node.value)
 
 
 def _shared_columns(sources: list[Json]) -> Json | None:
@@ -73,11 +72,11 @@ def _by_name(draft: Draft) -> _Sets:
     recipe = draft.recipe
     name = recipe.take("dataset_name", "data.train")
     config = recipe.take("dataset_config", "data.train")
-    train_split = recipe.take("dataset_train_split", "data.train", text, "train")
+    train_split = recipe.take("dataset_train_split", "data.train", str, "train")
     train = _sources(draft, recipe, "dataset_name", name, config, train_split)
     evaluation = []
     if _evaluates(recipe):
-        test_split = recipe.take("dataset_test_split", "data.eval", text, "test")
+        test_split = recipe.take("dataset_test_split", "data.eval", str, "test")
         evaluation = _sources(draft, recipe, "dataset_name", name, config, test_split)
     else:
         recipe.unneeded("dataset_test_split", "eval_strategy is off")
@@ -95,7 +94,7 @@ def _mixture(draft: Draft) -> _Sets:
     for entry in mixture.entries("datasets"):
         name = entry.take("id", "data.train")
         config = entry.take("config", "data.train")
-        split = entry.take("split", "data.train", text, "train")
+        split = entry.take("split", "data.train", str, "train")
         sources = _sources(draft, entry, "id", name, config, split)
         train += _with_fraction(entry, "weight", _with_columns(draft, entry, sources))
     mixture.changed("seed", None, "jobctl shuffles by training.seed alone, so the rows come in another order")
@@ -108,8 +107,8 @@ def _mixer(draft: Draft) -> _Sets:
     recipe = draft.recipe
     mixer = recipe.within("dataset_mixer")
     names = mixer.open_keys()
-    splits = recipe.take("dataset_splits", "data", listed(text), ["train", "test"])
-    configs = recipe.take("dataset_configs", "data", listed(text), [None] * len(names))
+    splits = recipe.take("dataset_splits", "data", Listed[str], ["train", "test"])
+    configs = recipe.take("dataset_configs", "data", Listed[str], [None] * len(names))
     if len(configs) != len(names):
         recipe.refuse("dataset_configs", "does not match dataset_mixer", "give one config for each dataset")
     if not all("train" in split or "test" in split for split in splits):
@@ -121,9 +120,9 @@ def _mixer(draft: Draft) -> _Sets:
         for split in splits:
             if "train" in split:
                 train += _with_fraction(mixer, name, _sources(draft, mixer, name, name, config, split))
-            elif _evaluates(recipe) or recipe.get("do_eval", boolean):
+            elif _evaluates(recipe) or recipe.get("do_eval", bool):
                 evaluation += _sources(draft, mixer, name, name, config, split)
-    if recipe.take("auto_insert_empty_system_msg", "data", boolean, True):
+    if recipe.take("auto_insert_empty_system_msg", "data", bool, True):
         reason = "the handbook gave a chat without a system turn an empty one, which jobctl does not"
         recipe.lost("auto_insert_empty_system_msg", reason)
         if "auto_insert_empty_system_msg" not in recipe:  # it is on by default
@@ -149,7 +148,7 @@ def _trl_mixture(draft: Draft) -> _Sets:
 
 
 def _trl_sources(draft: Draft, entry: Ledger) -> list[Json]:
-    split = entry.take("split", "data.train", text, "train")
+    split = entry.take("split", "data.train", str, "train")
     name = entry.take("path", "data.train")
     config = entry.take("name", "data.train")
     if name in local_data.BUILDERS:
@@ -178,7 +177,7 @@ def _sources(draft: Draft, ledger: Ledger, key: str, name: str | None, config: s
 
 def _with_fraction(ledger: Ledger, key: str, sources: list[Json]) -> list[Json]:
     """The sources, thinned to the share that `key` gives."""
-    share = ledger.take(key, "data.train", number, 1)
+    share = ledger.take(key, "data.train", Number, 1)
     if not 0 <= share <= 1:
         ledger.refuse(key, f"cannot be {share:g}", "give the share of the dataset to keep, from 0 to 1")
     if share == 0:
@@ -190,7 +189,7 @@ def _with_fraction(ledger: Ledger, key: str, sources: list[Json]) -> list[Json]:
 
 
 def _with_weight(entry: Ledger, sources: list[Json]) -> list[Json]:
-    share = entry.get("fraction", number)
+    share = entry.get("fraction", Number)
     if share is None or share < 0:
         entry.refuse("fraction", "must be 0 or more", "give each dataset a fraction, or none")
     elif len(sources) > 1:
@@ -203,7 +202,7 @@ def _with_weight(entry: Ledger, sources: list[Json]) -> list[Json]:
 
 
 def _with_columns(draft: Draft, entry: Ledger, sources: list[Json]) -> list[Json]:
-    columns = entry.take("columns", "data.columns", listed(text))
+    columns = entry.take("columns", "data.columns", Listed[str])
     if columns and draft.task == "sft":
         # A column that is mapped, even to itself, is the one to train on where a row has several forms.
         return [source | {"columns": {name: name for name in columns}} for source in sources]
@@ -212,18 +211,18 @@ def _with_columns(draft: Draft, entry: Ledger, sources: list[Json]) -> list[Json
 
 
 def _convert_holdout(draft: Draft, ledger: Ledger) -> None:
-    size = ledger.get("test_split_size", readers.scalar(values.holdout, "a number"))
+    size = ledger.get("test_split_size", Holdout)
     if not size:
         return
     draft.set("data.holdout", size)
     reason = _OTHER_ROWS.format("held out")
-    if any(entry.get("weight", number, 1) < 1 for entry in ledger.entries("datasets")):
+    if any(entry.get("weight", Number, 1) < 1 for entry in ledger.entries("datasets")):
         reason += ", and before a dataset is thinned"
     ledger.changed("test_split_size", "data.holdout", reason)
 
 
 def _convert_streaming(draft: Draft, key: str) -> None:
-    if draft.recipe.take(key, "data.streaming", boolean):
+    if draft.recipe.take(key, "data.streaming", bool):
         draft.set("data.streaming", True)
         draft.recipe.changed(key, "data.streaming", "jobctl shuffles a stream, which TRL reads in order")
 
@@ -234,7 +233,7 @@ def _convert_prompts(draft: Draft) -> None:
     if draft.task != "grpo":
         draft.recipe.unneeded("system_prompt", "open-r1's SFT gives it only to benchmarks")
         return
-    column = draft.recipe.take("dataset_prompt_column", "data.preprocess", text, "prompt")
+    column = draft.recipe.take("dataset_prompt_column", "data.preprocess", str, "prompt")
     if not column.isidentifier():
         column = f"`{column}`"
     draft.set("data.preprocess", {"prompt": f"chat({column})"})

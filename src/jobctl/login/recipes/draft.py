@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from jobctl.core.store.files import Json
-from jobctl.login.config import readers
 from jobctl.login.config.compose import absolute
 from jobctl.login.recipes.ledger import Ledger
 
@@ -61,9 +60,9 @@ class Draft:
         self.set(key, value)
         self.added.append(Added(key, value, reason))
 
-    def carry(self, key: str, to: str, reader: readers.Reader = readers.text) -> None:
+    def carry(self, key: str, to: str, kind: Any = str) -> None:
         """Sets the experiment's key `to` to the value of the recipe's `key`, if that has one."""
-        value = self.recipe.take(key, to, reader)
+        value = self.recipe.take(key, to, kind)
         if value is not None:
             self.set(to, value)
 

@@ -2,16 +2,16 @@
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator, Field
 
 from jobctl.core.errors import InputError, Problem, suggest
 from jobctl.core.store.files import Json
-from jobctl.login.config import readers, values
 from jobctl.login.config.compose import absolute
-from jobctl.login.config.document import Node
-from jobctl.login.config.readers import boolean, one_of
+from jobctl.login.config.values import AnyValue, Count, Listed, Number, PassedOn, one_of
 from jobctl.login.recipes.draft import Draft
-from jobctl.login.recipes.ledger import Ledger, Place, as_written, number
+from jobctl.login.recipes.ledger import Ledger, Place
 from jobctl.login.recipes.origin import OPEN_R1
 
 _PLUMBING = (
@@ -40,7 +40,9 @@ class _NamedFile(NamedTuple):
 
 def convert(draft: Draft, accelerate_file: str | None, deepspeed_file: str | None) -> None:
     accelerate = _accelerate_config(draft, accelerate_file)
-    kind = accelerate.take("distributed_type", "resources", one_of("NO", "MULTI_GPU", "MULTI_CPU", "DEEPSPEED", "FSDP"))
+    kind = accelerate.take(
+        "distributed_type", "resources", Annotated[str, one_of("NO", "MULTI_GPU", "MULTI_CPU", "DEEPSPEED", "FSDP")]
+    )
     plugin = Ledger.empty()  # accelerate's section for DeepSpeed
     if kind == "DEEPSPEED":
         plugin = accelerate.within("deepspeed_config")
@@ -49,7 +51,7 @@ def convert(draft: Draft, accelerate_file: str | None, deepspeed_file: str | Non
         _yield_to_deepspeed(draft, deepspeed, accelerate, plugin)
     elif kind == "DEEPSPEED":
         _convert_zero(draft, plugin)
-    elif kind == "FSDP" or draft.recipe.get("fsdp", _fsdp_options):
+    elif kind == "FSDP" or draft.recipe.get("fsdp", Annotated[Listed[str], AfterValidator(_fsdp_words)]):
         _convert_fsdp(draft, accelerate)
     if kind in ("DEEPSPEED", "FSDP"):
         accelerate.carried("distributed_type", "deepspeed" if draft.get("deepspeed") else "accelerate")
@@ -59,12 +61,12 @@ def convert(draft: Draft, accelerate_file: str | None, deepspeed_file: str | Non
     ranks = _convert_ranks(draft, accelerate, kind)
     _convert_batch(draft, ranks, plugin, deepspeed)
     _convert_precision(draft, accelerate, deepspeed)
-    max_grad_norm = _agreed_value(draft, "max_grad_norm", number, Place(plugin, "gradient_clipping"))
+    max_grad_norm = _agreed_value(draft, "max_grad_norm", Number, Place(plugin, "gradient_clipping"))
     if max_grad_norm is not None:
         draft.set("training.max_grad_norm", max_grad_norm)
     for key in _PLUMBING:
         accelerate.unneeded(key, "jobctl starts the ranks")
-    if accelerate.get("use_cpu", boolean):
+    if accelerate.get("use_cpu", bool):
         accelerate.lost("use_cpu", "set device: cpu in the cluster profile")
     else:
         accelerate.unneeded("use_cpu", "it is off")
@@ -111,7 +113,7 @@ def _deepspeed_config(draft: Draft, plugin: Ledger, option_value: str | None) ->
     recipe = draft.recipe
     node = recipe.node("deepspeed")
     if node and isinstance(node.value, dict) and not option_value:
-        draft.carry("deepspeed", "deepspeed", values.passed_on)
+        draft.carry("deepspeed", "deepspeed", PassedOn)
         return recipe.within("deepspeed")
     named = _named_file("--deepspeed", option_value, Place(recipe, "deepspeed"), Place(plugin, "deepspeed_config_file"))
     if named is None:
@@ -142,8 +144,8 @@ def _yield_to_deepspeed(draft: Draft, deepspeed: Ledger, accelerate: Ledger, plu
 
 
 def _convert_zero(draft: Draft, plugin: Ledger) -> None:
-    stage = plugin.take("zero_stage", "deepspeed", readers.whole_number(0, 3), 2)
-    devices = one_of("none", "cpu", "nvme")
+    stage = plugin.take("zero_stage", "deepspeed", Annotated[int, Field(ge=0, le=3)], 2)
+    devices = Annotated[str, one_of("none", "cpu", "nvme")]
     optimizer_device = plugin.take("offload_optimizer_device", "deepspeed", devices, "none")
     weights_device = plugin.take("offload_param_device", "deepspeed", devices, "none")
     if stage == 3 and draft.get("model.quantization"):
@@ -173,9 +175,8 @@ def _convert_zero(draft: Draft, plugin: Ledger) -> None:
         plugin.unneeded(key, "jobctl starts the ranks")
 
 
-def _fsdp_options(node: Node, *rest: Any) -> list[str]:
-    """A reader of the trainer's `fsdp`: true, or words such as "full_shard auto_wrap"."""
-    texts = readers.listed(readers.text)(node, *rest)
+def _fsdp_words(texts: list[str]) -> list[str]:
+    """The trainer's `fsdp` is true, or words such as "full_shard auto_wrap"."""
     words = " ".join(texts).lower().split()
     return [word for word in words if word != "false"]
 
@@ -188,8 +189,8 @@ def _convert_fsdp(draft: Draft, accelerate: Ledger) -> None:
             ledger.changed(key, "deepspeed", f"ZeRO-2 stands in for FSDP: {_QUANTIZED}")
         return
 
-    section: Json = accelerate.take("fsdp_config", "accelerate.fsdp_config", values.passed_on, {})
-    for word in recipe.take("fsdp", "accelerate.fsdp_config", _fsdp_options, []):
+    section: Json = accelerate.take("fsdp_config", "accelerate.fsdp_config", PassedOn, {})
+    for word in recipe.take("fsdp", "accelerate.fsdp_config", Annotated[Listed[str], AfterValidator(_fsdp_words)], []):
         if word in _FSDP_STRATEGIES:
             section["fsdp_sharding_strategy"] = word.upper()
         elif word == "offload":
@@ -197,7 +198,7 @@ def _convert_fsdp(draft: Draft, accelerate: Ledger) -> None:
     trainers_config = _trainers_fsdp_config(draft)
     for key in trainers_config.open_keys():
         name = "fsdp_" + key.removeprefix("fsdp_").replace("cpu_offload", "offload_params")
-        section[name] = trainers_config.take(key, f"accelerate.fsdp_config.{name}", as_written)
+        section[name] = trainers_config.take(key, f"accelerate.fsdp_config.{name}", AnyValue)
     if section.pop("fsdp_state_dict_type", "FULL_STATE_DICT") != "FULL_STATE_DICT":
         draft.notes.append("FSDP saves a full state dict, since the trainer saves no model from a sharded one")
     draft.set("accelerate", {"distributed_type": "FSDP", "fsdp_config": section})
@@ -249,7 +250,7 @@ def _take_first_count(to: str, places: list[Place]) -> int | None:
     first, *overruled = stated
     for ledger, key in overruled:
         ledger.unneeded(key, f"{first.key} at {first.where} counts instead")
-    count: int | None = first.ledger.take(first.key, to, values.count)
+    count: int | None = first.ledger.take(first.key, to, Count)
     return count
 
 
@@ -261,17 +262,17 @@ def _note_nodes_in_comment(draft: Draft, nodes: int) -> None:
         )
 
 
-def _agreed_value(draft: Draft, key: str, reader: readers.Reader, *others: Place) -> Any:
+def _agreed_value(draft: Draft, key: str, kind: Any, *others: Place) -> Any:
     """A value that the recipe and DeepSpeed's settings may both state. The trainer refuses two that differ."""
     to = f"training.{key}"
-    agreed = draft.recipe.take(key, to, reader)
+    agreed = draft.recipe.take(key, to, kind)
     stated_at = draft.recipe.where(key)
     for ledger, name in others:
         node = ledger.node(name)
         if node and node.text == "auto":
             ledger.carried(name, to)
             continue
-        value = ledger.take(name, to, reader)
+        value = ledger.take(name, to, kind)
         if value is None:
             continue
         if agreed is not None and agreed != value:
@@ -285,9 +286,9 @@ def _convert_batch(draft: Draft, ranks: int | None, plugin: Ledger, deepspeed: L
     size_key = "per_device_train_batch_size"
     steps_key = "gradient_accumulation_steps"
     size_places = [Place(draft.recipe, "per_gpu_train_batch_size"), Place(deepspeed, "train_micro_batch_size_per_gpu")]
-    batch_size = _agreed_value(draft, size_key, values.count, *size_places) or _DEFAULT_BATCH_SIZE
+    batch_size = _agreed_value(draft, size_key, Count, *size_places) or _DEFAULT_BATCH_SIZE
     steps_places = [Place(plugin, steps_key), Place(deepspeed, steps_key)]
-    accumulation = _agreed_value(draft, steps_key, values.count, *steps_places) or 1
+    accumulation = _agreed_value(draft, steps_key, Count, *steps_places) or 1
     draft.set(f"training.{size_key}", batch_size)
     if ranks is None:
         draft.set(f"training.{steps_key}", accumulation)
@@ -307,7 +308,7 @@ def _convert_precision(draft: Draft, accelerate: Ledger, deepspeed: Ledger) -> N
     switches = {name: _precision_switch(recipe, deepspeed, name) for name in _HALF_PRECISIONS}
     if all(switches.values()):
         recipe.refuse("fp16", "and bf16 are both on", "choose one")
-    precisions = one_of("no", "bf16", "fp16", "fp8")
+    precisions = Annotated[str, one_of("no", "bf16", "fp16", "fp8")]
     launchers_choice = recipe.get("mixed_precision", precisions) or accelerate.get("mixed_precision", precisions)
     defaults_to_bf16 = switches["bf16"] is None and draft.project != OPEN_R1 and "dataset_mixer" not in recipe
     if switches["bf16"]:
@@ -338,7 +339,7 @@ def _convert_precision(draft: Draft, accelerate: Ledger, deepspeed: Ledger) -> N
 
 def _precision_switch(recipe: Ledger, deepspeed: Ledger, name: str) -> bool | None:
     """Whether bf16 or fp16 is on, by the recipe or else by DeepSpeed's config. None if neither says."""
-    is_on: bool | None = recipe.take(name, f"training.{name}", boolean)
+    is_on: bool | None = recipe.take(name, f"training.{name}", bool)
     enabled = deepspeed.node(name, "enabled")
     if is_on is None and enabled and enabled.text in ("true", "false"):
         return enabled.text == "true"

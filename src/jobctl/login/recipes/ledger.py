@@ -6,19 +6,12 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from jobctl.core.errors import Problem
-from jobctl.login.config import document, readers, values
+from jobctl.login.config import document
 from jobctl.login.config.document import KeyPath, Node, Origin
 from jobctl.login.config.findings import Findings, dotted
-from jobctl.login.config.readers import Invalid, Reader
+from jobctl.login.config.validation import validate
 
 Fate = Literal["carried", "changed", "lost", "unneeded"]
-
-number = readers.scalar(values.number, "a number")
-
-
-def as_written(node: Node, path: KeyPath, findings: Findings) -> Any:
-    """A reader that takes any value."""
-    return readers.passed_through(node)
 
 
 @dataclass(frozen=True)
@@ -81,26 +74,23 @@ class Ledger:
             return []
         return [name for name in node.value if not self._has_any_outcome((*self._path, name))]
 
-    def get(self, key: str, reader: Reader = readers.text, default: Any = None) -> Any:
+    def get(self, key: str, kind: Any = str, default: Any = None) -> Any:
         """The key's value. A bad one is reported at its line, and gives the default."""
         node = self.node(key)
         path = (*self._path, key)
-        if node is None or node.is_null or path in self.findings.spoiled:
+        if node is None or node.is_null or path in self.findings.faulty_paths:
             return default
-        try:
-            return reader(node, path, self.findings)
-        except Invalid as invalid:
-            self.refuse(key, *invalid.args)
-            return default
+        value = validate(kind, node, path, self.findings)
+        return default if value is None else value
 
-    def take(self, key: str, to: str, reader: Reader = readers.text, default: Any = None) -> Any:
+    def take(self, key: str, to: str, kind: Any = str, default: Any = None) -> Any:
         """The key's value, which is recorded as carried over to the experiment's key `to`."""
         if key in self:
             self.carried(key, to)
-        return self.get(key, reader, default)
+        return self.get(key, kind, default)
 
     def within(self, key: str) -> "Ledger":
-        self.get(key, readers.mapping(lambda *_: None))  # which reports anything but a mapping
+        self.get(key, dict[str, Any])  # which reports anything but a mapping
         return self._below(key)
 
     def entries(self, key: str) -> "list[Ledger]":
@@ -120,7 +110,7 @@ class Ledger:
 
     def refuse(self, key: str, cause: str, remedy: str) -> None:
         path = (*self._path, key)
-        if not self.findings.spoils(*path):
+        if not self.findings.has_problem(*path):
             self.findings.add(path, f"{dotted(path)} {cause}", remedy)
 
     def carried(self, key: str, to: str) -> None:

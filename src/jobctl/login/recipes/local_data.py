@@ -7,7 +7,7 @@ from pathlib import Path
 from jobctl.core.data.formats import format_of
 from jobctl.core.store.files import Json
 from jobctl.login.config.compose import absolute
-from jobctl.login.config.readers import listed, text
+from jobctl.login.config.values import Listed
 from jobctl.login.recipes.draft import Draft
 from jobctl.login.recipes.ledger import Ledger, Place
 
@@ -42,12 +42,12 @@ def split_sources(draft: Draft, ledger: Ledger, key: str, path: Path, config: st
 
 def builder_sources(draft: Draft, entry: Ledger, builder: str, split: str) -> list[Json]:
     """The sources of an entry whose `path` is one of BUILDERS."""
-    folder = entry.take("data_dir", "data.train", text, "")
+    folder = entry.take("data_dir", "data.train", str, "")
     if "data_files" not in entry:
         return split_sources(draft, entry, "data_dir", draft.find(folder) or Path(folder), None, split)
     ledger, key = _place_of_files(entry, split)
     sources = []
-    for name in ledger.take(key, "data.train", listed(text), []):
+    for name in ledger.take(key, "data.train", Listed[str], []):
         pattern = _find_pattern(draft, name, folder)
         if pattern is None:
             ledger.refuse(key, f"names {name}, which does not exist", "import from the folder where the recipe is run")

@@ -1,38 +1,37 @@
 """TRL's ModelConfig as `model`."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from jobctl.login.config import readers, values
-from jobctl.login.config.readers import boolean, listed, one_of, text
+from jobctl.login.config.values import AnyValue, Count, Listed, Number, one_of
 from jobctl.login.recipes.draft import Draft
-from jobctl.login.recipes.ledger import Place, as_written, number
+from jobctl.login.recipes.ledger import Place
 from jobctl.login.recipes.origin import TRL
 
 
 class _Option(NamedTuple):
     name: str  # PEFT's or bitsandbytes'
-    reader: readers.Reader
+    kind: Any
     trls_default: Any = None  # where it is not the library's own
 
 
 _LORA: dict[str, _Option] = {
-    "lora_r": _Option("r", values.count, 16),
-    "lora_alpha": _Option("lora_alpha", values.count, 32),
-    "lora_dropout": _Option("lora_dropout", number, 0.05),
-    "lora_target_modules": _Option("target_modules", listed(text), None),
-    "lora_target_parameters": _Option("target_parameters", listed(text), None),
-    "lora_modules_to_save": _Option("modules_to_save", listed(text), None),
-    "lora_task_type": _Option("task_type", text),
-    "use_rslora": _Option("use_rslora", boolean),
-    "use_dora": _Option("use_dora", boolean),
+    "lora_r": _Option("r", Count, 16),
+    "lora_alpha": _Option("lora_alpha", Count, 32),
+    "lora_dropout": _Option("lora_dropout", Number, 0.05),
+    "lora_target_modules": _Option("target_modules", Listed[str], None),
+    "lora_target_parameters": _Option("target_parameters", Listed[str], None),
+    "lora_modules_to_save": _Option("modules_to_save", Listed[str], None),
+    "lora_task_type": _Option("task_type", str),
+    "use_rslora": _Option("use_rslora", bool),
+    "use_dora": _Option("use_dora", bool),
 }
 _FOUR_BITS: dict[str, _Option] = {
-    "bnb_4bit_quant_type": _Option("bnb_4bit_quant_type", one_of("nf4", "fp4"), None),
-    "use_bnb_nested_quant": _Option("bnb_4bit_use_double_quant", boolean, False),
-    "bnb_4bit_quant_storage": _Option("bnb_4bit_quant_storage", text),
+    "bnb_4bit_quant_type": _Option("bnb_4bit_quant_type", Annotated[str, one_of("nf4", "fp4")], None),
+    "use_bnb_nested_quant": _Option("bnb_4bit_use_double_quant", bool, False),
+    "bnb_4bit_quant_storage": _Option("bnb_4bit_quant_storage", str),
 }
-_DTYPES = one_of("auto", "float32", "bfloat16", "float16")
+_DTYPES = Annotated[str, one_of("auto", "float32", "bfloat16", "float16")]
 _PRECISION_OF_DTYPE = {"bfloat16": "bf16", "float16": "fp16"}
 
 
@@ -45,7 +44,7 @@ def convert(draft: Draft) -> None:
         if name:
             draft.set(to, draft.hub_or_path(name))
     draft.carry("model_revision", "model.revision")
-    draft.carry("trust_remote_code", "model.trust_remote_code", boolean)
+    draft.carry("trust_remote_code", "model.trust_remote_code", bool)
     _convert_attention(draft)
     _convert_lora(draft)
     _convert_quantization(draft)
@@ -81,7 +80,7 @@ def convert_dtype(draft: Draft) -> None:
         draft.add("model.dtype", "float32", "TRL's default; without it the frozen weights take half the memory")
     for key in init_kwargs.open_keys():
         to = f"training.model_init_kwargs.{key}"
-        draft.set(to, init_kwargs.take(key, to, as_written))
+        draft.set(to, init_kwargs.take(key, to, AnyValue))
 
 
 def _uses_deepspeed(draft: Draft) -> bool:
@@ -105,7 +104,7 @@ def _convert_attention(draft: Draft) -> None:
     to = "model.attn_implementation"
     key = "attn_implementation"
     choice = recipe.take(key, to)
-    if recipe.take("use_flash_attention_2", to, boolean):
+    if recipe.take("use_flash_attention_2", to, bool):
         key = "use_flash_attention_2"
         choice = "flash_attention_2"
     if choice == "flash_attention_2" and draft.installed.lacks("flash_attn"):
@@ -115,7 +114,7 @@ def _convert_attention(draft: Draft) -> None:
 
 
 def _convert_lora(draft: Draft) -> None:
-    if not draft.recipe.take("use_peft", "model.lora", boolean, False):
+    if not draft.recipe.take("use_peft", "model.lora", bool, False):
         for key in _LORA:
             draft.recipe.unneeded(key, "use_peft is off")
         return
@@ -127,7 +126,7 @@ def _convert_lora(draft: Draft) -> None:
 
 def _convert_quantization(draft: Draft) -> None:
     recipe = draft.recipe
-    chosen = [key for key in ("load_in_4bit", "load_in_8bit") if recipe.take(key, "model.quantization", boolean)]
+    chosen = [key for key in ("load_in_4bit", "load_in_8bit") if recipe.take(key, "model.quantization", bool)]
     if len(chosen) > 1:
         recipe.refuse(chosen[1], "and load_in_4bit are both on", "choose one")
     elif chosen and not draft.get("model.lora"):
@@ -145,6 +144,6 @@ def _carry_options(draft: Draft, options: dict[str, _Option], section: str) -> N
     for key, option in options.items():
         to = f"{section}.{option.name}"
         if key in draft.recipe:
-            draft.carry(key, to, option.reader)
+            draft.carry(key, to, option.kind)
         elif option.trls_default is not None:
             draft.add(to, option.trls_default, "TRL's default")

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from jobctl.login.config import readers
+from jobctl.login.config.values import Listed
 from jobctl.login.recipes.ledger import Ledger
 
 TRL = "trl"
@@ -58,7 +58,7 @@ def guess_project(recipe: Ledger, file: Path, task: str) -> Guess:
     key = _first_present(recipe, _OPEN_R1_KEYS)
     if key:
         return Guess(OPEN_R1, f"it has {key}")
-    for reward in recipe.get("reward_funcs", readers.listed(readers.text), []):
+    for reward in recipe.get("reward_funcs", Listed[str], []):
         is_named_as_in_trl = "." in reward or re.fullmatch(r"get_\w+|\w+_reward", reward)
         if not is_named_as_in_trl:
             return Guess(OPEN_R1, f"it has the reward {reward}")

@@ -4,9 +4,9 @@ import re
 
 from jobctl.core.errors import suggest
 from jobctl.core.store.files import Json
-from jobctl.login.config.readers import listed, text
+from jobctl.login.config.values import AnyValue, Listed, Number
 from jobctl.login.recipes.draft import Draft
-from jobctl.login.recipes.ledger import Ledger, as_written, number
+from jobctl.login.recipes.ledger import Ledger
 from jobctl.login.recipes.origin import OPEN_R1
 
 _TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
@@ -39,7 +39,7 @@ def convert(draft: Draft) -> None:
     if draft.project == OPEN_R1:
         default_names = ["accuracy", "format", "tag_count"]
         convert_reward = _open_r1_reward
-    names = recipe.get("reward_funcs", listed(text), default_names)
+    names = recipe.get("reward_funcs", Listed[str], default_names)
     recipe.lost("reward_model_name_or_path", "jobctl's rewards are functions; call the model from one of your own")
     if not names and "reward_model_name_or_path" not in recipe:
         recipe.refuse("reward_funcs", "is missing", "add it, or pass 'reward_funcs=[NAME]' after the file")
@@ -61,7 +61,7 @@ def convert(draft: Draft) -> None:
 
 def _weights(recipe: Ledger, count: int) -> list[float]:
     """The weights of the recipe's `count` reward functions."""
-    weights: list[float] | None = recipe.take("reward_weights", "rewards", listed(number))
+    weights: list[float] | None = recipe.take("reward_weights", "rewards", Listed[Number])
     if weights is None:
         return [1.0] * count
     if "reward_model_name_or_path" in recipe:  # the model's weight comes first
@@ -104,7 +104,7 @@ def _open_r1_reward(draft: Draft, ledger: Ledger, key: str, name: str) -> list[J
     if name == "format":
         return [{"name": "regex", "pattern": _FORMAT.format(".*?")}]
     if name == "code_format":
-        language = recipe.take("code_language", "rewards", text, "python")
+        language = recipe.take("code_language", "rewards", str, "python")
         ledger.changed(key, "rewards", f"it asks for {language} in every row, whatever a `language` column says")
         return [{"name": "regex", "pattern": _FORMAT.format(f".*?```{language}.*?```.*?")}]
     if name == "tag_count":  # a quarter for each tag that stands exactly once
@@ -130,5 +130,5 @@ def _open_r1_reward(draft: Draft, ledger: Ledger, key: str, name: str) -> list[J
         draft.notes.append(f"the reward {name} needs open-r1's package; install it with --no-deps, as it pins TRL")
     reward = {"name": f"open_r1.rewards:{function}"}
     for argument, (recipe_key, default) in arguments.items():
-        reward[argument] = recipe.take(recipe_key, "rewards", as_written, default)
+        reward[argument] = recipe.take(recipe_key, "rewards", AnyValue, default)
     return [reward]

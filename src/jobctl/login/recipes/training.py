@@ -1,17 +1,16 @@
 """The rest of a recipe is the trainer's arguments, by the names and defaults of the library that it was written for."""
 
-import functools
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
 
 from jobctl.core.catalog import TASKS
-from jobctl.core.errors import suggest
-from jobctl.login.config import readers
-from jobctl.login.config.document import KeyPath, Node, typed
-from jobctl.login.config.findings import Findings
-from jobctl.login.config.readers import Invalid, boolean
+from jobctl.core.errors import closest_name
+from jobctl.login.config.document import passed_through, typed
+from jobctl.login.config.validation import Invalid
+from jobctl.login.config.values import Number, one_of
 from jobctl.login.jobspec import schedule
 from jobctl.login.recipes.draft import Draft
-from jobctl.login.recipes.ledger import number
 from jobctl.login.recipes.origin import HANDBOOK, OPEN_R1, TRL
 
 _RENAMED = {
@@ -81,7 +80,7 @@ def _convert_argument(draft: Draft, key: str) -> None:
     recipe = draft.recipe
     name = _RENAMED.get(key, key)  # today's
     annotation = (draft.arguments or {}).get(name, "")
-    value = recipe.get(key, functools.partial(_read_argument, name, annotation))
+    value = recipe.get(key, _type_of_argument(name, annotation))
     if name == "group_by_length" and value:
         name = "train_sampling_strategy"
         value = "group_by_length"
@@ -91,9 +90,9 @@ def _convert_argument(draft: Draft, key: str) -> None:
         if value not in (None, "", [], {}):
             recipe.lost(key, _LOST.get(name) or _no_such_argument(draft, name))
         return
-    remedy = _conflict_remedy(name, value, recipe.findings.root)
-    if remedy:
-        recipe.lost(key, f"it conflicts with what jobctl does itself: {remedy.removeprefix('remove it; ')}")
+    reason = schedule.why_refused(name, value)
+    if reason:
+        recipe.lost(key, f"it conflicts with what jobctl does itself: {reason}")
         return
     if name != key and draft.get(f"training.{name}") not in (None, value):
         recipe.unneeded(name, f"{key} counts instead, as it did there")
@@ -105,24 +104,28 @@ def _convert_argument(draft: Draft, key: str) -> None:
 
 def _no_such_argument(draft: Draft, name: str) -> str:
     reason = f"{TASKS[draft.task].config_class} has no such argument"
-    hint = suggest(name, draft.arguments or ())
-    if hint.endswith("?"):
-        reason += f"; {hint}"
+    meant = closest_name(name, draft.arguments or ())
+    if meant:
+        reason += f"; did you mean {meant}?"
     return reason
 
 
-def _read_argument(name: str, annotation: str, node: Node, path: KeyPath, findings: Findings) -> Any:
-    """A value as TRL reads it: by YAML 1.1, after which argparse makes a text the argument's type."""
+def _type_of_argument(name: str, annotation: str) -> Any:
+    """The type that reads a value as TRL does: by YAML 1.1, after which argparse makes a text the argument's type."""
     types = {part.strip() for part in annotation.split("|")} - {"None"}
     if types == {"bool"}:
-        return boolean(node, path, findings)
+        return bool
     if types <= {"int", "float"}:
-        return _parse_number(readers.text(node, path, findings), allows_fraction="float" in types)
+        return Annotated[str, AfterValidator(lambda text: _parse_number(text, allows_fraction="float" in types))]
     if name in _STRATEGIES:
-        return readers.one_of(*_STRATEGIES[name])(node, path, findings)
+        return Annotated[str, one_of(*_STRATEGIES[name])]
     if name.endswith("_strategy"):
-        return readers.text(node, path, findings)
-    return readers.passed_through(node, lambda text: _YAML_1_1.get(text.lower(), typed(text)))
+        return str
+    return Annotated[Any, AfterValidator(lambda written: passed_through(written, _typed_by_yaml_1_1))]
+
+
+def _typed_by_yaml_1_1(text: str) -> Any:
+    return _YAML_1_1.get(text.lower(), typed(text))
 
 
 def _parse_number(text: str, *, allows_fraction: bool) -> Any:
@@ -132,15 +135,6 @@ def _parse_number(text: str, *, allows_fraction: bool) -> Any:
         return value
     expected = "a number" if allows_fraction else "a whole number"
     raise Invalid(f"must be {expected}, not {text!r}", "write it without units or commas")
-
-
-def _conflict_remedy(name: str, value: Any, root: Node) -> str | None:
-    """The remedy that `submit` would give, if it would refuse this argument."""
-    findings = Findings(root, [], [])
-    schedule.for_trainer({name: value}, findings)
-    if not findings.problems:
-        return None
-    return findings.problems[0].remedy
 
 
 def _withdraw(draft: Draft, name: str, reason: str, *, lost: bool = False) -> None:
@@ -157,7 +151,7 @@ def _withdraw(draft: Draft, name: str, reason: str, *, lost: bool = False) -> No
 
 
 def _convert_warm_up(draft: Draft) -> None:
-    share = draft.recipe.take("warmup_ratio", "training.warmup_steps", number)
+    share = draft.recipe.take("warmup_ratio", "training.warmup_steps", Number)
     if share is not None and not 0 <= share < 1:
         draft.recipe.refuse("warmup_ratio", f"cannot be {share:g}", "give a share of the run below 1")
     elif draft.get("training.warmup_steps"):
@@ -198,7 +192,7 @@ def _convert_best_metric(draft: Draft) -> None:
 
 def _convert_vllm(draft: Draft) -> None:
     recipe = draft.recipe
-    if not recipe.get("use_vllm", boolean):
+    if not recipe.get("use_vllm", bool):
         return
     vllm_keys = [key for key in recipe.open_keys() if key.startswith(("use_vllm", "vllm_"))]
     default_mode = "server" if draft.project == OPEN_R1 else "colocate"
@@ -240,7 +234,7 @@ def _old_defaults(draft: Draft) -> dict[str, Any]:
         defaults |= _DEFAULTS_BESIDE_A_MIXER.get(draft.task, {})
     if "activation_checkpointing" not in recipe:
         defaults["gradient_checkpointing"] = False
-    packs = recipe.get("packing", boolean, defaults.get("packing"))
+    packs = recipe.get("packing", bool, defaults.get("packing"))
     if packs and (has_mixer or draft.project == OPEN_R1):
         defaults["packing_strategy"] = "wrapped"
     if draft.get("training.use_vllm"):

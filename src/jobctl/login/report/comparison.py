@@ -10,6 +10,7 @@ from jobctl.core.state.run_state import RunState
 from jobctl.core.store import placeholders
 from jobctl.core.store.evaluations import Ranking
 from jobctl.core.store.files import Json
+from jobctl.login.config.keys import is_within
 from jobctl.login.report import status
 
 _NOT_SETTINGS = ("name", "cluster")
@@ -60,11 +61,6 @@ def flatten(section: Json, prefix: str = "") -> Json:
         else:
             settings[f"{prefix}{key}"] = value
     return settings
-
-
-def is_within(key: str, section: str) -> bool:
-    """Whether a dotted key is `section` itself or lies below it."""
-    return key == section or key.startswith(f"{section}.")
 
 
 def _total_gpu_hours(rows: list[Compared]) -> float:

@@ -189,8 +189,8 @@ def _learning_warnings(run_state: RunState) -> list[str]:
     never_improved = len(scores) >= _EVALUATIONS_TO_JUDGE and ranking.waited(scores) == len(scores) - 1
     if never_improved and _loss_has_fallen(run_state):
         warnings.append(
-            f"the loss falls, but {ranking.best} has not improved in {len(scores)} evaluations: the model overfits, "
-            "or training and evaluation differ in their data, template or end token"
+            f"the training loss falls, but {ranking.best} has not improved in {len(scores)} evaluations: "
+            "the model overfits, or training and evaluation differ in their data, template or end token"
         )
     return warnings
 

@@ -154,7 +154,7 @@ def _add_code(contents: Contents, original: Original, launches: list[Original], 
                 )
             continue
         kept = [file for file in snapshot.members if not mask.finds_in(file.content, is_program=is_program(file.name))]
-        clean = archives.of("code", kept)
+        clean = archives.named_by_content("code", kept)
         with tempfile.TemporaryDirectory() as folder:
             clean.store(Path(folder))
             contents.written[f"snapshots/{clean.name}"] = Path(folder, "snapshots", clean.name).read_bytes()

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -11,19 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from jobctl.core.errors import InputError, refuse
-from jobctl.core.store import files, homes, in_place, placeholders
+from jobctl.core.store import files, homes, in_place
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import DataFile, all_sources
+from jobctl.login.config import compose
+from jobctl.login.config.compose import Override
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.profile_schema import Profile
 from jobctl.login.reproduce import rerun_data, rerun_differences, rerun_site, rerun_weights
 from jobctl.login.reproduce.rerun_checkout import Checkout
-from jobctl.login.reproduce.rerun_original import INPUTS, Difference, Draft, Original, Setting
+from jobctl.login.reproduce.rerun_original import INPUTS, Difference, Draft, Original
 from jobctl.login.snapshot import code
 from jobctl.login.submit import inherit, pins, record, reload, resume_rules
 from jobctl.login.submit.inherit import Parent
-from jobctl.login.submit.prepare import PreparedRun, prepare
+from jobctl.login.submit.prepare import Earlier, PreparedRun, prepare
 
 STAGING = "rerun"  # hidden beside the runs, until the new one has an id
 
@@ -39,14 +40,14 @@ class Repetition:
 
 @contextlib.contextmanager
 def prepared_rerun(
-    original: Original, overrides: Sequence[str], *, cluster: str | None, check: bool, force: bool
+    original: Original, overrides: Sequence[Override], *, cluster: str | None, check: bool, force: bool
 ) -> Iterator[Repetition]:
     """A rerun that is ready to create. What was unpacked for it goes when the block ends, unless a run has it."""
     if original.spec.mode:
         raise refuse(
             f"{original.run.id} is a {original.spec.mode} run", f"repeat it with `jobctl {original.spec.mode}`"
         )
-    keys = reload.keys_of(overrides)
+    keys = compose.keys_of(overrides)
     if "cluster" in keys:
         raise refuse("cluster cannot be overridden on a rerun", "use --cluster")
     sections = {key.partition(".")[0] for key in keys}
@@ -102,10 +103,10 @@ def settled(prepared: PreparedRun, staging: Path, run_id: str) -> PreparedRun:
         return value
 
     loaded = prepared.loaded
-    loaded.profile.template = moved(loaded.profile.template)
-    loaded.file = Path(moved(str(loaded.file)))
+    loaded = loaded.with_profile(template=moved(loaded.profile.template))
     return dataclasses.replace(
         prepared,
+        loaded=dataclasses.replace(loaded, file=Path(moved(str(loaded.file)))),
         spec=moved(prepared.spec),
         experiment=moved(prepared.experiment),
         train_script=moved(prepared.train_script),
@@ -113,7 +114,9 @@ def settled(prepared: PreparedRun, staging: Path, run_id: str) -> PreparedRun:
     )
 
 
-def _prepare(draft: Draft, overrides: Sequence[str], cluster: str | None, profile: Profile, check: bool) -> Repetition:
+def _prepare(
+    draft: Draft, overrides: Sequence[Override], cluster: str | None, profile: Profile, check: bool
+) -> Repetition:
     original = draft.original
     rerun_site.forget_old_site(draft, cluster, profile)
     checkout = Checkout(draft)
@@ -125,28 +128,20 @@ def _prepare(draft: Draft, overrides: Sequence[str], cluster: str | None, profil
     _pin_model(draft)
     _spare_originals_outputs(draft)
 
-    loaded = _load(draft, overrides, cluster)
-    loaded.profile.home = profile.home
-    loaded.profile.scratch = profile.scratch
+    loaded = _load(draft, overrides, cluster).with_profile(home=profile.home, scratch=profile.scratch)
     if loaded.profile.template:
-        loaded.profile.template = checkout.path_as_recorded(loaded.profile.template)
+        loaded = loaded.with_profile(template=checkout.path_as_recorded(loaded.profile.template))
     if original.spec.runs_own_code or original.spec.services:  # whose commands run in the experiment's folder
-        loaded.file = Path(checkout.path_as_recorded(str(loaded.file)))
+        loaded = dataclasses.replace(loaded, file=Path(checkout.path_as_recorded(str(loaded.file))))
     if cluster is None:
         _check_recorded_python(loaded)
     for named in reload.new_own_code(loaded, original.facts):
         loaded.findings.add(named.path, f"{named.name} is not in the run's own snapshot", "submit the experiment anew")
     if not loaded.findings.problems:
         rerun_data.compare_replaced(draft, loaded.inputs)
-        pins.pin_sources(loaded, lambda source: rerun_data.as_it_was_read(original, source))
-    prepared = prepare(
-        loaded,
-        check=check,
-        force=draft.force,
-        snapshot=_code(draft, checkout),
-        workdir=workdir,
-        commits=reload.commits_of(original.facts),
-    )
+        loaded = pins.with_pinned_sources(loaded, lambda source: rerun_data.as_it_was_read(original, source))
+    earlier = Earlier(snapshot=_code(draft, checkout), workdir=workdir, commits=reload.commits_of(original.facts))
+    prepared = prepare(loaded, check=check, force=draft.force, earlier=earlier)
     _stamp_large_data(prepared)
     prepared.archives.extend(data_snapshots)
     if checkout.snapshot:
@@ -176,28 +171,14 @@ def _spare_originals_outputs(draft: Draft) -> None:
         draft.set("output", None)
 
 
-def _load(draft: Draft, overrides: Sequence[str], cluster: str | None) -> LoadedExperiment:
+def _load(draft: Draft, overrides: Sequence[Override], cluster: str | None) -> LoadedExperiment:
     original = draft.original
-    has_trainer = not (original.spec.program or original.spec.generating)
-    all_overrides = [
-        *resume_rules.implied_overrides(draft.keys, has_trainer=has_trainer),
-        *(_as_override(setting) for setting in draft.settings),
-        *overrides,
-    ]
+    all_overrides = [*resume_rules.implied_overrides(draft.keys, original.spec), *draft.settings, *overrides]
     if cluster or not original.is_archive:
-        loaded, _ = reload.load_again(original.facts, all_overrides, cluster)
-        return loaded
+        return reload.load_again(original.facts, all_overrides, cluster)
     empty_profile = original.run.dir / "no-profile.yaml"  # SLURM's defaults, as for `submit`
     files.write_text(empty_profile, "{}")
-    loaded, _ = reload.load_again(original.facts, all_overrides, str(empty_profile))
-    loaded.experiment.cluster = None
-    return loaded
-
-
-def _as_override(setting: Setting) -> str:
-    if isinstance(setting.value, str):
-        return f"{setting.key}={placeholders.to_stored(setting.value)}"
-    return f"{setting.key}={json.dumps(setting.value)}"
+    return reload.load_again(original.facts, all_overrides, str(empty_profile)).with_experiment(cluster=None)
 
 
 def _check_recorded_python(loaded: LoadedExperiment) -> None:

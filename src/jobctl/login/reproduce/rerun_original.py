@@ -7,7 +7,6 @@ import zipfile
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from jobctl.core.errors import Problem, refuse
 from jobctl.core.reconcile.pipelines import INHERITED
@@ -18,7 +17,8 @@ from jobctl.core.store.facts import Facts
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run, current_user
 from jobctl.core.store.spec import JobSpec
-from jobctl.login.report.comparison import is_within
+from jobctl.login.config.compose import Setting
+from jobctl.login.config.keys import is_within
 from jobctl.login.snapshot import archives, readers
 from jobctl.login.snapshot.archives import Archive, Member
 
@@ -124,7 +124,7 @@ class Original:
             return None
         path = self.run.snapshot(name)
         members = _read_members(path)
-        archive = archives.of(path.name.partition("-")[0], members)
+        archive = archives.named_by_content(path.name.partition("-")[0], members)
         matches_its_name = name.startswith(archive.name.removesuffix(".zip"))
         if not matches_its_name or not _unpacks_safely(members):
             raise refuse(f"the snapshot {name} of {self.run.id} is damaged", "restore it from a backup or an export")
@@ -143,13 +143,6 @@ def _unpacks_safely(members: list[Member]) -> bool:
     names = {member.name for member in members}
     links = tuple(f"{member.name}/" for member in members if stat.S_ISLNK(member.mode))
     return len(names) == len(members) and all(stays_inside(name) and not name.startswith(links) for name in names)
-
-
-class Setting(NamedTuple):
-    """A value that a rerun puts in place of the recorded one."""
-
-    key: str  # dotted
-    value: str | bool | None  # None unsets the key
 
 
 @dataclass

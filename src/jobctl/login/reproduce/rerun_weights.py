@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from jobctl.core.locations import RUN_PREFIX
 from jobctl.core.store import checkpoints, files
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
-from jobctl.login.config.inputs import RUN_PREFIX
 from jobctl.login.reproduce.differences import WEIGHT_SUFFIXES
 from jobctl.login.reproduce.rerun_original import Draft, Original
 from jobctl.login.submit.inherit import Parent

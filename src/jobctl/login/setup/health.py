@@ -107,7 +107,7 @@ def _probe(run_state: RunState, ranks: list[Json], name: str, judge: _Judge, rem
     for node, result in answers:
         if "error" not in result:
             continue
-        if "No module named 'torch'" in result["error"]:
+        if result.get("lacks_torch"):
             return Finding(name, None, "it needs torch")
         return Finding(name, False, f"on {node}: {result['error']}", remedy)
     findings = [judge(run_state, answer, remedy) for answer in answers]

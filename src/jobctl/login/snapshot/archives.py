@@ -46,9 +46,12 @@ class Archive:
         is_a_colleagues = os.access(path, os.R_OK)
         if is_a_colleagues and not _may_replace(path):
             return
+        members = list(self.members)
+        if self.derive:
+            members += self.derive(self.members)
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w") as archive:
-            for member in [*self.members, *(self.derive(self.members) if self.derive else [])]:
+            for member in members:
                 entry = zipfile.ZipInfo(member.name)
                 entry.external_attr = member.mode << 16
                 archive.writestr(entry, member.content, zipfile.ZIP_DEFLATED, compresslevel=1)
@@ -56,19 +59,21 @@ class Archive:
 
 
 def mode_of(name: str) -> int:
-    found = re.search(r"-([ug])\d+\.zip$", name)
-    return {"u": readers.OWNER, "g": readers.GROUP}[found[1]] if found else readers.ANYONE
+    if re.search(r"-u\d+\.zip$", name):
+        return readers.OWNER
+    if re.search(r"-g\d+\.zip$", name):
+        return readers.GROUP
+    return readers.ANYONE
 
 
 def _may_replace(path: Path) -> bool:
     """With a new copy, which is as new to `clean`. It must be no harder to read."""
-    umask = os.umask(0o077)
-    os.umask(umask)
+    would_lose_readers = path.stat().st_mode & readers.current_umask() & 0o044
     is_sticky = path.parent.stat().st_mode & stat.S_ISVTX
-    return os.access(path.parent, os.W_OK) and not is_sticky and not path.stat().st_mode & umask & 0o044
+    return os.access(path.parent, os.W_OK) and not is_sticky and not would_lose_readers
 
 
-def of(
+def named_by_content(
     kind: str, members: Iterable[Member], derive: Callable[[list[Member]], Iterable[Member]] | None = None
 ) -> Archive:
     ordered = sorted(members)

@@ -9,6 +9,7 @@ from pathlib import Path
 from jobctl.core.store.spec import SMALL_DATA_BYTES
 from jobctl.login.config import credentials, own_code
 from jobctl.login.config.load import LoadedExperiment
+from jobctl.login.config.schema import Experiment
 from jobctl.login.snapshot.archives import Member
 from jobctl.login.snapshot.project_files import any_of
 
@@ -31,23 +32,39 @@ class Contents:
 
 def read(loaded: LoadedExperiment, root: Path, names: list[str]) -> Contents:
     _learn_variables(loaded, root, names)
-    is_key_file, contents = any_of(KEY_FILES).match, Contents()
-    entry_points = {loaded.experiment.script, *own_code.files_of(loaded.experiment)}
+    is_key_file = any_of(KEY_FILES).match
+    named = set(entry_points(loaded.experiment))
+    contents = Contents()
     for name in filter(_is_utf8, names):
         path = f"{root}/{name}"
         if is_key_file(os.path.basename(name)):
             continue
-        if path not in entry_points and (target := link_target(root, name)):
+        target = link_target(root, name)
+        if target and path not in named:
             contents.members.append(Member(name, os.fsencode(target), stat.S_IFLNK | 0o777))
             continue
-        with open(path, "rb") as file:
-            content, is_executable = file.read(), os.fstat(file.fileno()).st_mode & stat.S_IXUSR
-        if path in loaded.secrets.files or loaded.secrets.is_in(content, beyond_doubt=is_program(name)):
+        member = _read_file(path, name)
+        if path in loaded.secrets.files or loaded.secrets.is_in(member.content, beyond_doubt=is_program(name)):
             contents.with_secrets.append(name)
-            _report_secret(loaded, name, is_entry_point=path in entry_points)
+            _report_secret(loaded, name, is_entry_point=path in named)
         else:
-            contents.members.append(Member(name, content, stat.S_IFREG | (0o755 if is_executable else 0o644)))
+            contents.members.append(member)
     return contents
+
+
+def entry_points(experiment: Experiment) -> list[str]:
+    """The paths of the programs that the experiment names."""
+    files = own_code.files_of(experiment)
+    if experiment.script:
+        return [experiment.script, *files]
+    return files
+
+
+def _read_file(path: str, name: str) -> Member:
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_mode & stat.S_IXUSR:
+            return Member(name, file.read(), stat.S_IFREG | 0o755)
+        return Member(name, file.read())
 
 
 def is_program(name: str) -> bool:
@@ -75,23 +92,34 @@ def read_in_place(loaded: LoadedExperiment, root: Path, contents: Contents, scri
     """The files that a job would take from the project itself, and not from its copy."""
     programs = [member for member in contents.members if is_program(member.name)]
     texts = [*(member.content for member in programs), repr(loaded.experiment.args).encode(errors="replace")]
-    found = {
-        name
-        for name in contents.with_secrets
-        if is_program(name) or any(os.fsencode(os.path.basename(name)) in text for text in texts)
-    }
+    in_place = set()
+    for name in contents.with_secrets:
+        is_mentioned = any(os.fsencode(os.path.basename(name)) in text for text in texts)
+        if is_program(name) or is_mentioned:
+            in_place.add(name)
     names = {member.name for member in contents.members if not stat.S_ISLNK(member.mode)}
-    absolute = re.compile(re.escape(os.fsencode(root)) + rb"""((?:/[^\s"'`:;,)]*)?)(?![\w.-])""")
     for program in programs:
-        for rest in absolute.findall(program.content):
-            named = os.fsdecode(rest).strip("/")
-            below = {name for name in names if is_code(name) and f"/{name}".startswith(f"/{named}/".replace("//", "/"))}
-            reached = ({named} & names or below) - {program.name, script, os.path.relpath(loaded.file, root)}
-            if reached - found:
+        for named in _absolute_paths_in(program.content, root):
+            reached = _files_at(named, names) - {program.name, script, os.path.relpath(loaded.file, root)}
+            if reached - in_place:
                 note = f"{program.name} names {root / named}, so the run fails if that is edited before it starts"
                 loaded.findings.notes.append(f"{note}; a relative path would open the snapshot's copy")
-            found |= reached
-    return sorted(found)
+            in_place |= reached
+    return sorted(in_place)
+
+
+def _absolute_paths_in(content: bytes, root: Path) -> list[str]:
+    """Those that lead into the project, by their names there. The project's own folder is empty."""
+    pattern = re.escape(os.fsencode(root)) + rb"""((?:/[^\s"'`:;,)]*)?)(?![\w.-])"""
+    return [os.fsdecode(rest).strip("/") for rest in re.findall(pattern, content)]
+
+
+def _files_at(named: str, names: set[str]) -> set[str]:
+    """The file of this name, or the code in the folder of this name."""
+    if named in names:
+        return {named}
+    start = os.path.join(named, "")
+    return {name for name in names if is_code(name) and name.startswith(start)}
 
 
 def _learn_variables(loaded: LoadedExperiment, root: Path, names: list[str]) -> None:

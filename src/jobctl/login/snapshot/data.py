@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from pathlib import Path
+from typing import NamedTuple
 
 from jobctl.core.store.spec import SMALL_DATA_BYTES, DataSource
 from jobctl.login.config.inputs import Inputs
@@ -11,25 +12,31 @@ from jobctl.login.snapshot.archives import Archive, Member
 from jobctl.login.snapshot.readers import ANYONE, Readers
 
 
+class _Copy(NamedTuple):
+    source: DataSource
+    archive: Archive
+
+
 class Copies:
     """One archive a source, so that runs which share a source share its copy."""
 
     def __init__(self) -> None:
-        self._made: dict[tuple[str, Readers], tuple[DataSource, Archive]] = {}
+        self._made: dict[tuple[str, Readers], _Copy] = {}
 
-    def take(self, inputs: Inputs, readers: Readers) -> list[Archive]:
-        """Updates `inputs`."""
+    def take(self, inputs: Inputs, readers: Readers) -> tuple[Inputs, list[Archive]]:
+        """The inputs with each small source read from its copy, and those copies."""
         taken = []
-        for sources in (inputs.train_data, *inputs.eval_data.values()):
-            for index, source in enumerate(sources):
-                if not _needs_copy(source):
-                    continue
-                key = (repr(source), readers)
-                if key not in self._made:
-                    self._made[key] = _copied(source, readers)
-                sources[index], archive = self._made[key]
-                taken.append(archive)
-        return taken
+
+        def from_its_copy(source: DataSource) -> DataSource:
+            if not _needs_copy(source):
+                return source
+            key = (repr(source), readers)
+            if key not in self._made:
+                self._made[key] = _copied(source, readers)
+            taken.append(self._made[key].archive)
+            return self._made[key].source
+
+        return inputs.with_each_source(from_its_copy), taken
 
 
 def _needs_copy(source: DataSource) -> bool:
@@ -38,23 +45,21 @@ def _needs_copy(source: DataSource) -> bool:
     return source.size_bytes < SMALL_DATA_BYTES
 
 
-def _copied(source: DataSource, readers: Readers) -> tuple[DataSource, Archive]:
-    contents = [Path(file.path).read_bytes() for file in source.files]
-    hashed = [
-        dataclasses.replace(file, sha256=hashlib.sha256(content).hexdigest())
-        for file, content in zip(source.files, contents, strict=True)
-    ]
-    archive = archives.of(
-        "data", {Member(file.member, content) for file, content in zip(hashed, contents, strict=True)}
-    )
-    archive = archive.for_readers(readers.of(file.path for file in source.files), readers.group)
-    return dataclasses.replace(
-        source, files=[dataclasses.replace(file, snapshot=archive.name) for file in hashed]
-    ), archive
+def _copied(source: DataSource, readers: Readers) -> _Copy:
+    hashed = []
+    members = set()
+    for file in source.files:
+        content = Path(file.path).read_bytes()
+        hashed.append(dataclasses.replace(file, sha256=hashlib.sha256(content).hexdigest()))
+        members.add(Member(hashed[-1].member, content))
+    mode = readers.mode_for(file.path for file in source.files)
+    archive = archives.named_by_content("data", members).for_readers(mode, readers.group)
+    files = [dataclasses.replace(file, snapshot=archive.name) for file in hashed]
+    return _Copy(dataclasses.replace(source, files=files), archive)
 
 
 def mode_of(inputs: Inputs, readers: Readers) -> int:
     """The most that a file which quotes the data may allow."""
-    found = [file for source in inputs.sources() for file in source.files]
-    in_place = readers.of(file.path for file in found if not file.snapshot)
-    return min([ANYONE, in_place, *(archives.mode_of(file.snapshot) for file in found if file.snapshot)])
+    files = inputs.data_files()
+    in_place = readers.mode_for(file.path for file in files if not file.snapshot)
+    return min([ANYONE, in_place, *(archives.mode_of(file.snapshot) for file in files if file.snapshot)])

@@ -14,13 +14,17 @@ def top_level(folder: Path) -> Path | None:
         return None
     way, real = os.fsdecode(up).removesuffix("\n").split("\n", 1)
     top = Path(os.path.normpath(folder / way))
-    return top if os.path.samefile(top, real) else Path(real)
+    if os.path.samefile(top, real):
+        return top
+    return Path(real)
 
 
 def listed_files(folder: Path) -> list[str] | None:
     """Tracked files, and untracked ones that are not ignored. A submodule is one entry."""
     listing = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    return None if listing is None else list(dict.fromkeys(filter(None, os.fsdecode(listing).split("\0"))))
+    if listing is None:
+        return None
+    return [name for name in dict.fromkeys(os.fsdecode(listing).split("\0")) if name]
 
 
 def state(folder: Path, patterns: tuple[str, ...], names: list[str]) -> tuple[Json | None, bytes]:
@@ -32,7 +36,8 @@ def state(folder: Path, patterns: tuple[str, ...], names: list[str]) -> tuple[Js
     headers = dict(line[2:].split(" ", 1) for line in lines if line.startswith("# "))
     commit = None if headers["branch.oid"] == "(initial)" else headers["branch.oid"]
     diff = None
-    if commit and any(line[0] in "12u" for line in lines):
+    has_tracked_changes = any(line[0] in "12u" for line in lines)  # changed, renamed or unmerged
+    if commit and has_tracked_changes:
         excluded = [f":(exclude,glob)**/{pattern}" for pattern in patterns]
         excluded += [f":(exclude,literal){name}" for name in names]
         diff = _git(folder, "diff", "--no-color", "--no-ext-diff", "--no-textconv", "HEAD", "--", ".", *excluded)

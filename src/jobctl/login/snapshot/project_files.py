@@ -30,15 +30,17 @@ class ProjectFiles:
         self._skipped = {os.path.relpath(path, root) for path in skipped}
         own = [pattern.strip("/").removeprefix("./") for pattern in excluded]
         self._unwanted = any_of([*_LITTER, *_KEY_FOLDERS, *_TOOLS_CACHES, *own])
-        self._folders = {"": False}
+        self._is_folder_unwanted = {"": False}
 
     def __iter__(self) -> Iterator[str]:
         return self._under("")
 
     def _under(self, folder: str) -> Iterator[str]:
         here = os.path.join(self._root, folder)
-        in_git = not folder or os.path.exists(os.path.join(here, ".git"))
-        for entry in (in_git and git.listed_files(Path(here))) or os.listdir(here):
+        entries = None
+        if not folder or os.path.exists(os.path.join(here, ".git")):
+            entries = git.listed_files(Path(here))
+        for entry in entries or os.listdir(here):
             name = os.path.join(folder, entry.rstrip("/"))
             path = os.path.join(self._root, name)
             if self._is_unwanted(name) or self._is_unwanted_folder(os.path.dirname(name)):
@@ -56,10 +58,10 @@ class ProjectFiles:
         return name in self._skipped or any(map(self._unwanted.match, (name, os.path.basename(name))))
 
     def _is_unwanted_folder(self, folder: str) -> bool:
-        if folder not in self._folders:
-            self._folders[folder] = (
+        if folder not in self._is_folder_unwanted:
+            self._is_folder_unwanted[folder] = (
                 self._is_unwanted(folder)
                 or self._is_unwanted_folder(os.path.dirname(folder))
                 or any(os.path.exists(os.path.join(self._root, folder, sign)) for sign in _SIGNS_OF_AN_ENVIRONMENT)
             )
-        return self._folders[folder]
+        return self._is_folder_unwanted[folder]

@@ -23,12 +23,15 @@ def snapshot() -> Archive:
     """Named by its files' sizes and dates, so that a submission need not open hundreds of them."""
     package = Path(jobctl.__file__).parent
     if package.parent.is_file():  # a rank, which runs a snapshot, is submitting
-        return archives.of("jobctl", [_MAIN, *_unzipped(package.parent)], _compiled)
-    found = sorted(_files_under(str(package), "jobctl"))
-    stamps = [(name, status.st_size, status.st_mtime_ns) for name, path in found if (status := os.stat(path))]
+        return archives.named_by_content("jobctl", [_MAIN, *_unzipped(package.parent)], _compiled)
+    paths = dict(sorted(_files_under(str(package), "jobctl")))
+    stamps = []
+    for name, path in paths.items():
+        status = os.stat(path)
+        stamps.append((name, status.st_size, status.st_mtime_ns))
 
     def read(_: list[Member]) -> list[Member]:
-        members = [_MAIN, *(Member(name, Path(path).read_bytes()) for name, path in found)]
+        members = [_MAIN, *(Member(name, Path(path).read_bytes()) for name, path in paths.items())]
         return [*members, *_compiled(members)]
 
     return Archive(f"jobctl-{hashlib.sha256(repr(stamps).encode()).hexdigest()[:20]}.zip", [], read)

@@ -5,6 +5,7 @@ import os
 import shlex
 
 from jobctl.core.backends import commands, containers, terminal
+from jobctl.core.backends.backend import backend_of
 from jobctl.core.state.job_state import JobState
 from jobctl.core.store import jobs, unsettled
 from jobctl.core.store import spec as specs
@@ -16,23 +17,21 @@ from jobctl.login.submit.prepare import PreparedRun
 
 def debug(run: Run, prepared: PreparedRun) -> int:
     """The same batch script as ever, started by srun. Returns its exit code."""
-    shape, local = prepared.spec.train, prepared.spec.backend == "local"
+    shape = prepared.spec.train
+    backend = backend_of(prepared.spec)
+    is_local = not backend.uses_slurm
     submission = jobs.new_submission(run, "train-1", 1, prepared.spec.backend, shape.gpus)
-    command = ["bash", str(run.launch_dir(1) / "train.sbatch"), str(run.dir), submission.key]
-    env = commands.submission_environment(shape.sbatch, prepared.loaded.secrets.needed)
-    if local:
+    command = ["bash", str(run.batch_script(1)), str(run.dir), submission.key]
+    if is_local:
         submission = dataclasses.replace(submission, host=os.uname().nodename)
-        env = {
-            name: value for name, value in os.environ.items() if name != "SLURM_JOB_ID"
-        } | prepared.loaded.secrets.needed
     else:
         command = [*terminal.srun_in_new_job(shape.sbatch | {"job-name": submission.name}), *command]
     jobs.write_submission(run, submission)
     unsettled.mark(run)
     try:
-        return terminal.attend(command, env)
+        return terminal.attend(command, backend.environment(shape.sbatch, prepared.loaded.secrets.needed))
     finally:
-        if local:  # it had no process id to be found by
+        if is_local:  # it had no process id to be found by
             jobs.write_accounting(run, submission.key, jobs.Accounting([], 0, final=True))
 
 
@@ -41,17 +40,20 @@ def shell(run: Run, job: JobState, node: str | None, command: list[str]) -> int:
     spec = specs.read(run, submission.launch, submission.amendment, with_secrets=True)
     shape = spec.shape(evaluating=submission.step is not None)
     profile = load_profile(str(run.spec_dir(submission.launch, submission.amendment) / "profile.yaml"), run.dir)
-    entry, python = containers.entry_for(run, spec, shape, []), spec.python_for(shape)
+    entry = containers.entry_for(run, spec, shape, [])
+    python = spec.python_for(shape)
     places = {"RUN_DIR": run.dir, "RUN_ID": run.id, "CHECKPOINT_DIR": run.checkpoints_dir, "MODEL_DIR": run.model_dir}
     variables = {f"JOBCTL_{name}": str(value) for name, value in places.items()} | shape.env | entry.env
     lines = ['command=("$@"); set --', f"cd {shlex.quote(spec.workdir)}"]
-    lines += [] if entry.srun else site.setup(profile, shape.gpu_type)  # a Pyxis task is inside already
-    lines += [f'export PATH={shlex.quote(os.path.dirname(python))}:"$PATH"'] if os.path.isabs(python) else []
+    if not entry.srun:  # a Pyxis task is inside already
+        lines += site.setup(profile, shape.gpu_type)
+    if os.path.isabs(python):
+        lines.append(f'export PATH={shlex.quote(os.path.dirname(python))}:"$PATH"')
     # --norc, since ~/.bashrc often activates another environment.
     inner = [*entry.prefix, *(command or ["bash", "--norc", "-i"])]
     lines += [f"export PS1={shlex.quote(f'({run.id}) ')}'\\h:\\W\\$ '", 'exec "${command[@]}"']
     argv = ["bash", "-c", "\n".join(lines), "bash", *inner]
-    if submission.backend == "local":
+    if not backend_of(submission).uses_slurm:
         return terminal.attend(argv, os.environ | variables)
     srun = [*terminal.srun_beside(job.job_id, node or job.job.stays[-1].nodes[0]), *entry.srun]
     return terminal.attend([*srun, *argv], commands.submission_environment([], variables))

@@ -6,13 +6,18 @@
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+from jobctl.core.locations import RUN_PREFIX
+from jobctl.core.reconcile import pipelines
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import DataFile, JobSpec
-from jobctl.login.config.inputs import RUN_PREFIX
+from jobctl.login.config.validation import Invalid
+from jobctl.login.jobspec import deepspeed
 from jobctl.login.submit import parents
 from jobctl.login.submit.prepare import PreparedRun
+from jobctl.login.submit.reload import commits_of, original_of
 
 
 @dataclass(frozen=True)
@@ -29,62 +34,74 @@ def find(prepared: PreparedRun) -> Parent | None:
     named = prepared.shared.parent_of(loaded, prepared.home)
     if named is None:
         return None
-    run, theirs = named.run_state.facts.run, named.run_state.facts.spec
+    facts = named.run_state.facts
+    run_id = facts.run.id
     if not named.run_state.settled and not named.which.isdecimal():
         loaded.findings.notes.append(
-            f"{run.id} has not ended; its {named.which} checkpoint so far is step {named.step}"
+            f"{run_id} has not ended; its {named.which} checkpoint so far is step {named.step}"
         )
-    origin = {"run": run.id, "step": named.step}
+    origin = {"run": run_id, "step": named.step}
     if loaded.experiment.start_from is None:
         if not any(named.folder.glob("*config.json")):
-            cause = f"the checkpoint of {run.id} is not one that from_pretrained opens"
-            raise parents.problem(loaded, named.key, cause, "name another model")
-        return Parent(named.folder, {"model": origin}, None, {}, files_under_adapter(theirs))
-    if flaw := why_not_to_start_from(theirs, prepared.spec):
-        raise parents.problem(loaded, named.key, f"{run.id} {flaw[0]}", flaw[1])
-    from jobctl.login.submit.reload import commits_of  # most submissions can do without
-
-    commits = commits_of(named.run_state.facts)
-    return Parent(named.folder, {"start_from": origin}, theirs.model, commits, theirs.model_files)
+            cause = f"the checkpoint of {run_id} is not one that from_pretrained opens"
+            raise parents.refusal(loaded, cause, "name another model")
+        return Parent(named.folder, {"model": origin}, None, {}, files_under_adapter(facts.spec))
+    flaw = why_not_to_start_from(facts.spec, prepared.spec)
+    if flaw:
+        raise parents.refusal(loaded, f"{run_id} {flaw.cause}", flaw.remedy)
+    return Parent(named.folder, {"start_from": origin}, facts.spec.model, commits_of(facts), facts.spec.model_files)
 
 
 def files_under_adapter(spec: JobSpec) -> list[DataFile]:
-    return spec.model_files if spec.model.get("lora") is not None else []
+    if spec.model.get("lora") is None:
+        return []
+    return spec.model_files
 
 
-def why_not_to_start_from(theirs: JobSpec, ours: JobSpec) -> tuple[str, str] | None:
+def why_not_to_start_from(theirs: JobSpec, ours: JobSpec) -> Invalid | None:
     if theirs.program or ours.model["name"] not in (None, theirs.model["name"]):
-        return f"did not train {ours.model['name'] or 'a built-in task'}", "remove model.name, or start_from"
+        return Invalid(f"did not train {ours.model['name'] or 'a built-in task'}", "remove model.name, or start_from")
     if optimizer_layout(theirs) != optimizer_layout(ours):
         remedy = f"use the same, or take only its weights with model.name: {RUN_PREFIX}NAME@STEP"
-        return "used another ZeRO stage, optimizer or adapter", remedy
+        return Invalid("used another ZeRO stage, optimizer or adapter", remedy)
     return None
 
 
 def adopt(parent: Parent, run: Run, spec: JobSpec) -> JobSpec:
-    from jobctl.core.reconcile import pipelines
-
     pipelines.link_inheritance(parent.folder, run, with_optimizer=parent.model is not None)
     return pointed_at_inheritance(spec, run, parent)
 
 
 def pointed_at_inheritance(spec: JobSpec, run: Run, parent: Parent) -> JobSpec:
-    their_model = parent.model
     of_models = {key: commit for key, commit in parent.commits.items() if not key.startswith("dataset:")}
-    spec = dataclasses.replace(
-        spec, commits=spec.commits | of_models, model_files=parent.model_files or spec.model_files
-    )
-    if their_model is None:
-        return dataclasses.replace(spec, model=spec.model | {"name": str(run.storage / "base")})
-    # An adapter and a reference model still need the original.
-    original = {} if spec.model["name"] else {key: their_model.get(key) for key in ("name", "revision", "from_scratch")}
-    return dataclasses.replace(spec, start_from=str(run.storage / "start"), model=spec.model | original)
+    model_files = parent.model_files or spec.model_files
+    spec = dataclasses.replace(spec, commits=spec.commits | of_models, model_files=model_files)
+    if parent.model is None:
+        return dataclasses.replace(spec, model=spec.model | {"name": str(run.base_dir)})
+    model = spec.model
+    if not model["name"]:  # an adapter and a reference model still need the original
+        model = model | original_of(parent.model)
+    return dataclasses.replace(spec, start_from=str(run.start_dir), model=model)
 
 
-def optimizer_layout(spec: JobSpec) -> tuple[object, ...]:
+class OptimizerLayout(NamedTuple):
     """What must stay the same for a checkpoint's optimizer to load."""
-    config = spec.deepspeed
-    stage = None if config is None else (config.get("zero_optimization") or {}).get("stage", 0)
-    own = [(config or {}).get(section, {}).get("type") for section in ("optimizer", "scheduler")]
-    sharding = (spec.accelerate or {}).get("distributed_type") == "FSDP"
-    return stage, *own, spec.training.get("optim"), sharding, spec.model.get("lora")
+
+    zero_stage: int | None
+    deepspeeds_optimizer: str | None
+    deepspeeds_scheduler: str | None
+    optim: str | None
+    is_fsdp: bool
+    lora: Json | None
+
+
+def optimizer_layout(spec: JobSpec) -> OptimizerLayout:
+    config = spec.deepspeed or {}
+    return OptimizerLayout(
+        zero_stage=None if spec.deepspeed is None else deepspeed.stage_of(config),
+        deepspeeds_optimizer=config.get("optimizer", {}).get("type"),
+        deepspeeds_scheduler=config.get("scheduler", {}).get("type"),
+        optim=spec.training.get("optim"),
+        is_fsdp=(spec.accelerate or {}).get("distributed_type") == "FSDP",
+        lora=spec.model.get("lora"),
+    )

@@ -4,80 +4,99 @@ from dataclasses import replace
 
 from jobctl.core.backends import layout as layouts
 from jobctl.core.backends import submitting
+from jobctl.core.backends.backend import backend_of
 from jobctl.core.backends.layout import Nodes, Partition
 from jobctl.core.errors import SchedulerError
 from jobctl.core.store.spec import JobSpec, Options, Shape
 from jobctl.login.checks.cluster import Cluster
 from jobctl.login.config.load import LoadedExperiment
+from jobctl.login.config.profile_schema import Profile
 from jobctl.login.config.schema import Resources
+from jobctl.login.jobspec.resources import option_name
 
 _CPU_OPTIONS = ("cpus-per-task", "cpus-per-gpu", "mincpus")
 _MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
-_SHARES_OF_MEMORY = (1, 0.9, 0)  # a site may hold some back for the system, which sinfo does not show
+_SHARES_OF_MEMORY = (1, 0.9)  # a site may hold some back for the system, which sinfo does not show
 
 
 def fitted(spec: JobSpec, loaded: LoadedExperiment, cluster: Cluster) -> JobSpec:
-    if spec.backend in ("local", "allocation") or loaded.findings.problems:
+    backend = backend_of(spec)
+    if not (backend.uses_slurm and backend.is_own_job) or loaded.findings.problems:
         return spec
     try:
-        partitions = cluster.layout().partitions
+        cluster.layout()
     except SchedulerError:  # of which the checks make a note
         return spec
-
-    def fit(shape: Shape, asked: Resources) -> Shape:
-        return _fitted(shape, asked, partitions, loaded, cluster)
-
     experiment = loaded.experiment
-    evaluation = spec.eval and fit(spec.eval, experiment.evaluation.resources)
-    return replace(spec, train=fit(spec.train, experiment.resources), eval=evaluation)
+    eval_shape = spec.eval and _fitted(spec.eval, experiment.evaluation.resources, loaded.profile, cluster)
+    return replace(spec, train=_fitted(spec.train, experiment.resources, loaded.profile, cluster), eval=eval_shape)
 
 
-def _fitted(
-    shape: Shape, asked: Resources, partitions: list[Partition], loaded: LoadedExperiment, cluster: Cluster
-) -> Shape:
-    named = str(shape.sbatch.get("partition") or layouts.partition_of_shell() or "").split(",")
-    chosen = [each for each in partitions if each.name in named or (each.is_default and named == [""])]
-    kinds = [nodes for partition in chosen for nodes in partition.nodes if _can_hold(nodes, shape)]
+def _fitted(shape: Shape, asked: Resources, profile: Profile, cluster: Cluster) -> Shape:
+    partitions = _partitions_of(shape, cluster.layout().partitions)
+    kinds: list[Nodes] = []
+    for partition in partitions:
+        kinds += [nodes for nodes in partition.nodes if _can_hold(nodes, shape)]
     if not kinds or not shape.gpus_per_node:
         return shape
-    is_whole = loaded.profile.whole_nodes or "exclusive" in shape.sbatch or all(each.is_exclusive for each in chosen)
-    has_own_cpus = bool(asked.cpus_per_gpu) or any(_names(asked, option) for option in _CPU_OPTIONS)
-    if not has_own_cpus:  # a launcher's count would be one for each rank
-        shape = replace(
-            shape, sbatch=_without(shape.sbatch, "cpus-per-task"), srun=_without(shape.srun, "cpus-per-task")
-        )
-    if is_whole:
-        return replace(shape, charged_gpus_per_node=max(_gpus_of(nodes) for nodes in kinds))
-    held = shape.gpus_per_node + shape.service_gpus
+    names_cpus = _names_cpus(asked)
+    if not names_cpus:  # a launcher's count would be one for each rank
+        shape = replace(shape, sbatch=_without_cpus(shape.sbatch), srun=_without_cpus(shape.srun))
+    are_exclusive = all(partition.is_exclusive for partition in partitions)
+    if profile.whole_nodes or "exclusive" in shape.sbatch or are_exclusive:
+        return replace(shape, charged_gpus_per_node=max(map(_gpus_of, kinds)))
     cpus: Options = {}
-    if not (has_own_cpus or any(each.has_cpus_for_gpu for each in chosen)):
-        per_gpu = min(nodes.cpus // _gpus_of(nodes) for nodes in kinds)
-        cpus = {"cpus-per-task": str(max(1, per_gpu * held // shape.tasks_per_node))}
-    has_memory = shape.sbatch.keys() & _MEMORY_OPTIONS or any(each.has_memory_for_gpu for each in chosen)
-    memory_mb = min(nodes.memory_mb * held // _gpus_of(nodes) for nodes in kinds)
-    shares = _SHARES_OF_MEMORY if loaded.profile.memory_request and not has_memory else (0,)
-    for share in shares:
-        more = cpus | ({"mem": f"{int(share * memory_mb)}M"} if share else {})
-        if not more or _is_accepted(shape.sbatch | more, cluster):
-            return replace(shape, sbatch=shape.sbatch | more)
+    if not (names_cpus or any(partition.has_cpus_for_gpu for partition in partitions)):
+        cpus = _share_of_cpus(shape, kinds)
+    requests = [cpus]
+    has_memory = shape.sbatch.keys() & _MEMORY_OPTIONS or any(partition.has_memory_for_gpu for partition in partitions)
+    if profile.memory_request and not has_memory:
+        requests = [*(cpus | memory for memory in _shares_of_memory(shape, kinds)), cpus]
+    for request in requests:
+        if request and _is_accepted(shape.sbatch | request, cluster):
+            return replace(shape, sbatch=shape.sbatch | request)
     return shape
 
 
-def _names(asked: Resources, option: str) -> bool:
-    return any(name.lstrip("-").replace("_", "-") == option for name in [*asked.sbatch, *asked.srun])
+def _partitions_of(shape: Shape, partitions: list[Partition]) -> list[Partition]:
+    named = shape.sbatch.get("partition") or layouts.partition_of_shell()
+    if named:
+        return [partition for partition in partitions if partition.name in str(named).split(",")]
+    return [partition for partition in partitions if partition.is_default]
+
+
+def _names_cpus(asked: Resources) -> bool:
+    return bool(asked.cpus_per_gpu) or any(option_name(key) in _CPU_OPTIONS for key in [*asked.sbatch, *asked.srun])
+
+
+def _share_of_cpus(shape: Shape, kinds: list[Nodes]) -> Options:
+    per_gpu = min(nodes.cpus // _gpus_of(nodes) for nodes in kinds)
+    return {"cpus-per-task": str(max(1, per_gpu * _held_gpus(shape) // shape.tasks_per_node))}
+
+
+def _shares_of_memory(shape: Shape, kinds: list[Nodes]) -> list[Options]:
+    memory_mb = min(nodes.memory_mb * _held_gpus(shape) // _gpus_of(nodes) for nodes in kinds)
+    return [{"mem": f"{int(share * memory_mb)}M"} for share in _SHARES_OF_MEMORY]
+
+
+def _held_gpus(shape: Shape) -> int:
+    return shape.gpus_per_node + shape.service_gpus
 
 
 def _can_hold(nodes: Nodes, shape: Shape) -> bool:
-    of_type = nodes.gpus.get(shape.gpu_type or "", 0) or _gpus_of(nodes) * (not shape.gpu_type or "" in nodes.gpus)
-    return of_type >= max(1, shape.gpus_per_node)
+    gpus = nodes.gpus.get(shape.gpu_type or "", 0)
+    takes_any_type = not shape.gpu_type or "" in nodes.gpus
+    if not gpus and takes_any_type:
+        gpus = _gpus_of(nodes)
+    return gpus >= max(1, shape.gpus_per_node)
 
 
 def _gpus_of(nodes: Nodes) -> int:
     return sum(nodes.gpus.values())
 
 
-def _without(options: Options, name: str) -> Options:
-    return {key: value for key, value in options.items() if key != name}
+def _without_cpus(options: Options) -> Options:
+    return {name: value for name, value in options.items() if name != "cpus-per-task"}
 
 
 def _is_accepted(options: Options, cluster: Cluster) -> bool:

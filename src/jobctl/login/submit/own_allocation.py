@@ -11,6 +11,7 @@ from pathlib import Path
 
 from jobctl.core.backends import allocation, queries
 from jobctl.core.backends.allocation import Here
+from jobctl.core.backends.backend import USERS_ALLOCATION
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import InputError, SchedulerError, refuse
 from jobctl.core.store import claims, homes, jobs, unsettled
@@ -18,7 +19,7 @@ from jobctl.core.store import spec as specs
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
 from jobctl.login.config.load import load
-from jobctl.login.jobspec.resources import Room
+from jobctl.login.jobspec.resources import HeldResources
 
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -26,23 +27,22 @@ _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 def find_allocation() -> Here:
     here = allocation.here()
     if here is None:
-        raise refuse(
-            "`jobctl run` works inside an sbatch script or salloc", "use `jobctl submit`, with --local for this machine"
-        )
+        cause = "`jobctl run` works inside an sbatch script or salloc"
+        raise refuse(cause, "use `jobctl submit`, with --local for this machine")
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        raise refuse(
-            "`jobctl run` was started by srun, once for each task", "remove srun; jobctl starts the ranks itself"
-        )
+        cause = "`jobctl run` was started by srun, once for each task"
+        raise refuse(cause, "remove srun; jobctl starts the ranks itself")
     return here
 
 
-def room_of(here: Here) -> Room:
+def held_resources(here: Here) -> HeldResources:
     gpus_per_node = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
     with passing_over(SchedulerError):
-        if (row := queries.queue_row(here.job_id)) and row.allocation.gpus:
+        row = queries.queue_row(here.job_id)
+        if row and row.allocation.gpus:
             gpus_per_node = row.allocation.gpus // len(here.nodes)
     account, partition, qos = (os.environ.get(f"SLURM_JOB_{key}") for key in ("ACCOUNT", "PARTITION", "QOS"))
-    return Room(len(here.nodes), gpus_per_node, here.cpus_per_node, account, partition, qos)
+    return HeldResources(len(here.nodes), gpus_per_node, here.cpus_per_node, account, partition, qos)
 
 
 def origin_of(here: Here, file: str | Path) -> Json:
@@ -75,12 +75,11 @@ def claim(run: Run, here: Here) -> bool:
 def supervised(run: Run, here: Here, secrets: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
     launch = run.last_launch()
     key = jobs.next_key(jobs.read_all(run), None)
-    submission = jobs.new_submission(run, key, launch, "allocation", specs.read(run, launch).train.gpus)
-    jobs.write_submission(
-        run, dataclasses.replace(submission, job_id=here.job_id, restart=here.restart, cluster=here.cluster or None)
-    )
+    submission = jobs.new_submission(run, key, launch, USERS_ALLOCATION.name, specs.read(run, launch).train.gpus)
+    submission = dataclasses.replace(submission, job_id=here.job_id, restart=here.restart, cluster=here.cluster or None)
+    jobs.write_submission(run, submission)
     unsettled.mark(run)
-    command = ["bash", str(run.launch_dir(launch) / "train.sbatch"), str(run.dir), key]
+    command = ["bash", str(run.batch_script(launch)), str(run.dir), key]
     with (
         jobs.log_path(run, key).open("ab") as log,
         subprocess.Popen(

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jobctl
 from jobctl.core.debug_log import passing_over
@@ -59,12 +59,52 @@ def remove(run: Run) -> None:
 
 
 def write_launch(run: Run, number: int, prepared: PreparedRun, argv: Sequence[str], amendment: int = 0) -> None:
-    target = run.spec_dir(number, amendment)
-    loaded, job, shared = prepared.loaded, prepared.spec, prepared.shared
     for archive in prepared.archives:
         archive.store(prepared.home)
-    record = {
-        "command": _command(loaded, argv),
+    texts = _launch_files(run, prepared, argv)
+    modes = _modes_of(texts, prepared)
+    first_copies = prepared.shared.first_copies
+    target = run.spec_dir(number, amendment)
+    draft = files.aside(target)
+    os.makedirs(draft)
+    for name, text in texts.items():
+        _write(f"{draft}/{name}", text, modes[name], first_copies.get((name, text)))
+    if not amendment:
+        attempts.set_room_aside(draft)
+    draft.rename(target)
+    for name in texts.keys() & _OFTEN_THE_SAME:
+        first_copies.setdefault((name, texts[name]), f"{target}/{name}")
+
+
+def _launch_files(run: Run, prepared: PreparedRun, argv: Sequence[str]) -> dict[str, str]:
+    """The text of each, by its name."""
+    job = prepared.spec
+    texts = {
+        "launch.json": json.dumps(_launch_record(prepared, argv)),
+        "packages.json": prepared.shared.packages_json,
+        "spec.json": spec.as_text(job),
+        "experiment.yaml": dump.to_yaml(prepared.experiment),
+        "profile.yaml": dump.to_yaml(dump.stored_profile(prepared.loaded.profile)),
+        "train.sbatch": prepared.train_script,
+    }
+    if prepared.eval_script:
+        texts["eval.sbatch"] = prepared.eval_script
+    if prepared.snapshot.diff:
+        texts["git.diff"] = os.fsdecode(prepared.snapshot.diff)
+    if job.deepspeed:
+        filled_in = placeholders.from_stored(placeholders.to_stored(job.deepspeed), placeholders.run_values(run))
+        texts["deepspeed.json"] = json.dumps(filled_in, indent=1)
+    if job.accelerate:
+        texts["accelerate.json"] = json.dumps(job.accelerate, indent=1)
+    if prepared.estimate:
+        texts["estimate.json"] = json.dumps(prepared.estimate.to_json())
+    return texts
+
+
+def _launch_record(prepared: PreparedRun, argv: Sequence[str]) -> Json:
+    loaded = prepared.loaded
+    return {
+        "command": shell_line([loaded.secrets.redact_argument(argument) for argument in argv]),
         "cwd": os.getcwd(),
         "host": os.uname().nodename,
         "user": current_user(),
@@ -73,37 +113,15 @@ def write_launch(run: Run, number: int, prepared: PreparedRun, argv: Sequence[st
         "file": str(loaded.file),
         "git": prepared.snapshot.git,
         "experiment": prepared.experiment,
-        "references": _references(loaded),
+        "references": _variable_uses(loaded),
     }
-    deepspeed = job.deepspeed and placeholders.from_stored(
-        placeholders.to_stored(job.deepspeed), placeholders.run_values(run)
-    )
-    texts = {
-        "launch.json": json.dumps(record),
-        "packages.json": shared.packages_json,
-        "spec.json": spec.as_text(job),
-        "experiment.yaml": dump.to_yaml(prepared.experiment),
-        "profile.yaml": _profile(loaded),
-        "train.sbatch": prepared.train_script,
-        "eval.sbatch": prepared.eval_script,
-        "git.diff": os.fsdecode(prepared.snapshot.diff),
-        "deepspeed.json": json.dumps(deepspeed, indent=1) if deepspeed else None,
-        "accelerate.json": json.dumps(job.accelerate, indent=1) if job.accelerate else None,
-        "estimate.json": json.dumps(prepared.estimate) if prepared.estimate else None,
-    }
-    draft = files.aside(target)
-    readers = shared.readers(prepared.home / "runs")
-    modes = dict.fromkeys(texts, readers.by_own_mode(loaded.files))
-    modes |= {"git.diff": archives.mode_of(job.code.snapshot or ""), "packages.json": ANYONE, "estimate.json": ANYONE}
-    os.makedirs(draft)
-    for name, text in texts.items():
-        if text:
-            _write(f"{draft}/{name}", text, modes[name], shared.first_copies.get((name, text)))
-    if not amendment:
-        attempts.set_room_aside(draft)
-    draft.rename(target)
-    for name in _OFTEN_THE_SAME:
-        shared.first_copies.setdefault((name, texts[name]), f"{target}/{name}")
+
+
+def _modes_of(names: Iterable[str], prepared: PreparedRun) -> dict[str, int]:
+    """None of the files is more readable than what it quotes."""
+    of_settings = prepared.shared.readers(prepared.home / "runs").by_own_mode(prepared.loaded.files)
+    of_code = archives.mode_of(prepared.spec.code.snapshot or "")
+    return dict.fromkeys(names, of_settings) | {"git.diff": of_code, "packages.json": ANYONE, "estimate.json": ANYONE}
 
 
 def _write(path: str, text: str, mode: int, twin: str | None) -> None:
@@ -116,23 +134,15 @@ def _write(path: str, text: str, mode: int, twin: str | None) -> None:
         file.write(text.encode(errors="surrogateescape"))
 
 
-def _references(loaded: LoadedExperiment) -> list[Json]:
+def _variable_uses(loaded: LoadedExperiment) -> list[Json]:
     """Less the variables whose values have turned out to be in a secret, as after a flag such as --api-key."""
     secrets = loaded.secrets.needed.values()
-    references = [*loaded.findings.references, *loaded.profile_findings.references]
-    return [each._asdict() for each in references if not any(_overlap(each.value, secret) for secret in secrets)]
+    uses = [*loaded.findings.variable_uses, *loaded.profile_findings.variable_uses]
+    return [use._asdict() for use in uses if not any(_overlap(use.value, secret) for secret in secrets)]
 
 
 def _overlap(value: str, secret: str) -> bool:
     return value == secret or (credentials.is_worth_searching_for(value) and value in secret)
-
-
-def _command(loaded: LoadedExperiment, argv: Sequence[str]) -> str:
-    return shell_line([loaded.secrets.redact_argument(argument) for argument in argv])
-
-
-def _profile(loaded: LoadedExperiment) -> str:
-    return dump.to_yaml(dump.stored_profile(loaded.profile))
 
 
 def shell_line(argv: Sequence[str]) -> str:
@@ -142,6 +152,6 @@ def shell_line(argv: Sequence[str]) -> str:
         if not re.search(r"[\x00-\x1f]", word):
             return shlex.quote(word)
         escaped = re.sub(r"([\\'])", r"\\\1", word).replace("\n", "\\n")
-        return "$'" + re.sub(r"[\x00-\x1f]", lambda found: f"\\x{ord(found[0]):02x}", escaped) + "'"
+        return "$'" + re.sub(r"[\x00-\x1f]", lambda control: f"\\x{ord(control[0]):02x}", escaped) + "'"
 
     return " ".join(map(quote, argv))

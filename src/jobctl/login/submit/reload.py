@@ -5,44 +5,40 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jobctl.core.debug_log import passing_over
+from jobctl.core.locations import HubRepo, LocalPath
 from jobctl.core.store import checkpoints, hub_commits
 from jobctl.core.store.facts import Facts
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import DataSource, all_sources
 from jobctl.login.config import own_code
-from jobctl.login.config.inputs import RUN_PREFIX, Inputs
+from jobctl.login.config.compose import Override
+from jobctl.login.config.inputs import Inputs
 from jobctl.login.config.load import LoadedExperiment, load
+from jobctl.login.config.own_code import NamedCode
 from jobctl.login.jobspec import deepspeed
 from jobctl.login.snapshot import code
-from jobctl.login.submit.prepare import PreparedRun, prepare
+from jobctl.login.submit.prepare import Earlier, PreparedRun, prepare
 
 
-def keys_of(overrides: Sequence[str]) -> set[str]:
-    return {text.partition("=")[0] for text in overrides}
-
-
-def load_again(facts: Facts, overrides: Sequence[str], cluster: str | None) -> tuple[LoadedExperiment, Json]:
-    """Also returns the record of the last launch."""
-    earlier, folder = facts.spec, facts.run.launch_dir(facts.launch)
-    before = facts.launch_record
+def load_again(facts: Facts, overrides: Sequence[Override], cluster: str | None) -> LoadedExperiment:
+    earlier = facts.spec
+    folder = facts.run.launch_dir(facts.launch)
+    config = earlier.deepspeed
+    if config and not earlier.program:
+        config = deepspeed.released(config)
     inputs = Inputs(
-        list(earlier.train_data),
-        dict(earlier.eval_data),
-        earlier.deepspeed and (earlier.deepspeed if earlier.program else deepspeed.released(earlier.deepspeed)),
-        earlier.model.get("chat_template"),
-        earlier.accelerate,
+        earlier.train_data, earlier.eval_data, config, earlier.model.get("chat_template"), earlier.accelerate
     )
     loaded = load(folder / "experiment.yaml", overrides, cluster or str(folder / "profile.yaml"), inputs)
-    loaded.file = Path(before["file"])
     if cluster is None:
-        loaded.experiment.cluster = before["experiment"].get("cluster")
-    return loaded, before
+        loaded = loaded.with_experiment(cluster=facts.launch_record["experiment"].get("cluster"))
+    return dataclasses.replace(loaded, file=Path(facts.launch_record["file"]))
 
 
-def new_own_code(loaded: LoadedExperiment, facts: Facts) -> list[own_code.Named]:
+def new_own_code(loaded: LoadedExperiment, facts: Facts) -> list[NamedCode]:
     """What the overrides name, and the last launch did not."""
     stored = (facts.run.launch_dir(facts.launch) / "experiment.yaml").read_text(encoding="utf-8")
-    return [each for each in own_code.named_in(loaded.experiment) if ":" in each.name and each.name not in stored]
+    return [named for named in own_code.named_in(loaded.experiment) if ":" in named.name and named.name not in stored]
 
 
 def prepare_again(
@@ -55,25 +51,27 @@ def prepare_again(
     merged_step: int | None = None,
 ) -> PreparedRun:
     """`keys` are those that were overridden. What they name is taken as it is now, and the rest as it was."""
-    earlier, model = facts.spec, loaded.experiment.model
-    snapshot = None if new_code else same_code(facts)
-    prepared = prepare(
-        loaded,
-        check=check,
+    earlier = Earlier(
         home=facts.run.home,
-        snapshot=snapshot,
-        workdir=earlier.workdir,
-        model_folder=_with_tokenizer(facts),
-        merged_step=merged_step,
+        snapshot=None if new_code else same_code(facts),
+        workdir=facts.spec.workdir,
         commits=_commits_kept(facts, keys),
+        model_folder=_latest_with_config(facts),
+        merged_step=merged_step,
     )
-    spec = dataclasses.replace(prepared.spec, start_from=earlier.start_from)
+    prepared = prepare(loaded, check=check, earlier=earlier)
+    kept: Json = {"start_from": facts.spec.start_from}
     if not keys & {"model", "model.name", "model.tokenizer_path"}:
-        spec = dataclasses.replace(spec, model_files=earlier.model_files)
-    if earlier.model and (model.name is None or model.name.startswith(RUN_PREFIX)):  # found at the first launch
-        found = {key: earlier.model.get(key) for key in ("name", "revision", "from_scratch")}
-        spec = dataclasses.replace(spec, model=spec.model | found)
-    return dataclasses.replace(prepared, spec=spec)
+        kept["model_files"] = facts.spec.model_files
+    was_inherited = not isinstance(loaded.experiment.model.location, LocalPath | HubRepo)
+    if facts.spec.model and was_inherited:
+        kept["model"] = prepared.spec.model | original_of(facts.spec.model)
+    return prepared.with_spec(**kept)
+
+
+def original_of(model: Json) -> Json:
+    """The keys of a spec's model that say what it was built from."""
+    return {key: model.get(key) for key in ("name", "revision", "from_scratch")}
 
 
 def commits_of(facts: Facts) -> dict[str, str]:
@@ -81,8 +79,12 @@ def commits_of(facts: Facts) -> dict[str, str]:
     spec = facts.spec
     repositories = [hub_commits.of_model(spec), hub_commits.of_tokenizer(spec)]
     repositories += map(hub_commits.of_source, all_sources(spec.train_data, spec.eval_data))
-    found = {each.key: facts.commit_of(each) for each in repositories if each.may_move}
-    return spec.commits | {key: commit for key, commit in found.items() if commit}
+    commits = dict(spec.commits)
+    for repository in repositories:
+        commit = repository.may_move and facts.commit_of(repository)
+        if commit:
+            commits[repository.key] = commit
+    return commits
 
 
 def _commits_kept(facts: Facts, keys: set[str]) -> dict[str, str]:
@@ -92,7 +94,7 @@ def _commits_kept(facts: Facts, keys: set[str]) -> dict[str, str]:
         mended = all_sources(facts.spec.train_data, facts.spec.eval_data)
     elif "data.train" in keys:
         mended = facts.spec.train_data
-    dropped = {hub_commits.of_source(each).key for each in mended}
+    dropped = {hub_commits.of_source(source).key for source in mended}
     return {key: commit for key, commit in commits_of(facts).items() if key not in dropped}
 
 
@@ -102,16 +104,17 @@ def _failed_on_its_data(facts: Facts) -> bool:
     return facts.outcome.diagnosis.cause == "bad_data"
 
 
-def _with_tokenizer(facts: Facts) -> Path | None:
+def _latest_with_config(facts: Facts) -> Path | None:
     """The latest checkpoint, which the checks read since the run's first model may be gone."""
-    folders = [checkpoints.path(facts.run, each.step) for each in facts.checkpoints[-1:]]
-    return next((folder for folder in folders if (folder / "config.json").exists()), None)
+    if not facts.checkpoints:
+        return None
+    folder = checkpoints.path(facts.run, facts.checkpoints[-1].step)
+    return folder if (folder / "config.json").exists() else None
 
 
 def same_code(facts: Facts) -> code.Snapshot:
-    spec, diff = facts.spec, b""
+    diff = b""
     with passing_over(FileNotFoundError):
         diff = (facts.run.launch_dir(facts.launch) / "git.diff").read_bytes()
-    return code.Snapshot(
-        spec.code, spec.program.script if spec.program else None, None, facts.launch_record["git"], diff
-    )
+    script = facts.spec.program.script if facts.spec.program else None
+    return code.Snapshot(facts.spec.code, script, None, facts.launch_record["git"], diff)

@@ -8,7 +8,6 @@ from jobctl.core.errors import InputError
 from jobctl.core.store import attempts, digests, placeholders
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
-from jobctl.login.config.inputs import RUN_PREFIX
 from jobctl.login.submit.prepare import PreparedRun
 
 # They change where and how a run goes, and not what it learns.
@@ -17,7 +16,7 @@ _SPLIT_OF_THE_BATCH = ("per_device_train_batch_size", "gradient_accumulation_ste
 
 
 def digest(prepared: PreparedRun, more: object = None) -> str:
-    """Of the settings and the data."""
+    """A digest of the settings and the data."""
     experiment = _without(prepared.experiment, _CIRCUMSTANCES)
     experiment["training"] = _without(experiment.get("training", {}), _SPLIT_OF_THE_BATCH)
     experiment["evaluation"] = _without(experiment.get("evaluation", {}), ("resources",))
@@ -29,24 +28,25 @@ def digest(prepared: PreparedRun, more: object = None) -> str:
 
 
 def remember(run: Run, prepared: PreparedRun) -> None:
-    digests.add(run, _with_code(prepared))
+    digests.add(run, _digest_with_code(prepared))
 
 
 def point_out(prepared: PreparedRun) -> None:
-    experiment = prepared.loaded.experiment
-    if experiment.start_from or (experiment.model.name or "").startswith(RUN_PREFIX):  # which may have moved on
+    if prepared.loaded.experiment.parent:  # which may have moved on
         return
-    for run_id in reversed(prepared.shared.earlier_runs(prepared.home).get(_with_code(prepared), [])):
+    for run_id in reversed(prepared.shared.earlier_runs(prepared.home).get(_digest_with_code(prepared), [])):
         with passing_over(InputError, OSError):
             run = Run.open(prepared.home / "runs" / run_id)
-            if (outcome := attempts.read_outcome(run, run.last_launch())) and outcome.state == "completed":
+            if attempts.has_completed(run, run.last_launch()):
                 prepared.notes.append(f"run {run.id} has completed this same experiment; see `jobctl show {run.id}`")
                 return
 
 
-def _with_code(prepared: PreparedRun) -> str:
+def _digest_with_code(prepared: PreparedRun) -> str:
     spec = prepared.spec
-    code = [spec.code.snapshot, spec.train.ranks] if spec.program or spec.runs_own_code else None
+    code = None
+    if spec.program or spec.runs_own_code:
+        code = [spec.code.snapshot, spec.train.ranks]
     versions = [spec.commits, [vars(file) for file in spec.model_files]]
     return digest(prepared, [code, versions])
 

@@ -11,7 +11,11 @@ from jobctl.core.state.run_state import RunState
 from jobctl.core.store import checkpoints, evaluations, files, generations, superseding
 from jobctl.core.store import spec as specs
 from jobctl.core.store.checkpoints import Checkpoint
-from jobctl.core.store.jobs import Submission
+from jobctl.core.store.facts import Facts
+from jobctl.core.store.jobs import Job, Submission
+from jobctl.core.store.run import Run
+from jobctl.login.config import compose
+from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.submit import record, reload, resume_inputs, resume_rules, start
 from jobctl.login.submit.prepare import PreparedRun
 
@@ -26,28 +30,25 @@ def prepare_resume(
     cluster: str | None,
     force: bool,
 ) -> tuple[PreparedRun, Checkpoint | None]:
-    keys = reload.keys_of(overrides)
-    spec = run_state.facts.spec
-    implied = resume_rules.implied_overrides(keys, has_trainer=not (spec.program or spec.generating))
-    loaded, before = reload.load_again(run_state.facts, [*implied, *overrides], cluster)
-    merged_step = _step_to_merge(run_state, keys) if loaded.experiment.model.merge_lora and from_step is None else None
-    checkpoint = run_state.facts.checkpoints[-1] if merged_step else _starting_point(run_state, from_step)
-    if new_code and loaded.experiment.script and not os.path.isfile(loaded.experiment.script):
-        raise refuse(f"{loaded.experiment.script} no longer exists", "leave out --new-code, or give script=PATH")
+    facts = run_state.facts
+    keys = compose.keys_of(overrides)
+    loaded = reload.load_again(facts, [*resume_rules.implied_overrides(keys, facts.spec), *overrides], cluster)
+    merged_step = None
+    if loaded.experiment.model.merge_lora and from_step is None:
+        merged_step = _step_to_merge(run_state, keys)
+    checkpoint = facts.checkpoints[-1] if merged_step else _starting_point(facts, from_step)
+    script = loaded.experiment.script
+    if new_code and script and not os.path.isfile(script):
+        raise refuse(f"{script} no longer exists", "leave out --new-code, or give script=PATH")
     if not new_code:
-        for key in {each.partition(".")[0] for each in keys} & {"script", "module", "code"}:
-            loaded.findings.add((key,), f"{key} cannot change while the run keeps its own snapshot", "add --new-code")
-        for each in reload.new_own_code(loaded, run_state.facts):
-            loaded.findings.add(each.path, f"{each.name} is not in the run's own snapshot", "add --new-code")
-    prepared = reload.prepare_again(
-        run_state.facts, loaded, keys, new_code=new_code, check=check, merged_step=merged_step
-    )
+        _refuse_other_code(loaded, facts, keys)
+    prepared = reload.prepare_again(facts, loaded, keys, new_code=new_code, check=check, merged_step=merged_step)
     prepared = resume_inputs.held_or_accepted(run_state, prepared, has_checkpoint=checkpoint is not None, force=force)
     if not new_code:
         resume_inputs.note_edits(prepared)
-    if spec.generating and from_step is None:
+    if facts.spec.generating and from_step is None:
         resume_rules.enforce_same_answers(run_state, keys)
-    resume_rules.enforce(run_state.facts, before["experiment"], prepared, checkpoint, keys)
+    resume_rules.enforce(facts, prepared, checkpoint, keys)
     return prepared, checkpoint
 
 
@@ -55,7 +56,8 @@ def relaunch(
     run_state: RunState, prepared: PreparedRun, checkpoint: Checkpoint | None, argv: Sequence[str], *, anew: bool
 ) -> Submission:
     """`anew` says that the user has asked for step 0."""
-    run, launch = run_state.facts.run, run_state.facts.launch + 1
+    run = run_state.facts.run
+    launch = run_state.facts.launch + 1
     step = checkpoint.step if checkpoint else 0
     try:
         record.write_launch(run, launch, prepared, argv)
@@ -63,16 +65,11 @@ def relaunch(
         if run.launch_dir(launch).exists():
             raise refuse(f"{run.id} has just been resumed by another command", "see `jobctl status`") from None
         raise
-    if late := files.read_mapping(run.dir / specs.LATE_DATA):  # which counts over any spec
-        sources = specs.all_sources(prepared.spec.train_data, prepared.spec.eval_data)
-        files.write_json(
-            run.dir / specs.LATE_DATA, late | {each.name: each.files for each in sources if each.name in late}
-        )
+    _update_late_data(run, prepared)
     if prepared.spec.merged_step and run_state.facts.ranking:  # which `eval` may have chosen
         evaluations.write_ranking(run, launch, run_state.facts.ranking)
-    moved = superseding.set_aside(
-        run, f"before-launch-{launch}", lambda each: each > step, _outdated_results(run_state, anew)
-    )
+    outdated = _outdated_results(run_state.facts, anew)
+    moved = superseding.set_aside(run, f"before-launch-{launch}", lambda saved_step: saved_step > step, outdated)
     try:
         submission = start.submit_launch(run, launch, prepared)
     except Refused:
@@ -81,20 +78,44 @@ def relaunch(
         raise
     if moved:
         prepared.notes.append(f"what this launch replaces is kept in {moved[0].kept.parent}")
-    dispatch.cancel(
-        [job for job in run_state.live_jobs if job.job.submission.step is None or job.job.submission.step > step]
-        + [job for job in run_state.live_jobs if job.job.collects and not job.job.stays]
-    )
+    dispatch.cancel([live for live in run_state.live_jobs if _is_outdated(live.job, step)])
     return submission
 
 
+def _refuse_other_code(loaded: LoadedExperiment, facts: Facts, keys: set[str]) -> None:
+    sections = {key.partition(".")[0] for key in keys}
+    for section in sections & {"script", "module", "code"}:
+        cause = f"{section} cannot change while the run keeps its own snapshot"
+        loaded.findings.add((section,), cause, "add --new-code")
+    for named in reload.new_own_code(loaded, facts):
+        loaded.findings.add(named.path, f"{named.name} is not in the run's own snapshot", "add --new-code")
+
+
+def _update_late_data(run: Run, prepared: PreparedRun) -> None:
+    """The list of what earlier stages wrote counts over any spec."""
+    path = run.dir / specs.LATE_DATA
+    late = files.read_mapping(path)
+    if late:
+        sources = specs.all_sources(prepared.spec.train_data, prepared.spec.eval_data)
+        files.write_json(path, late | {source.name: source.files for source in sources if source.name in late})
+
+
+def _is_outdated(job: Job, step: int) -> bool:
+    """A job of the last launch that trains, evaluates a later step, or waits for checkpoints to collect."""
+    if job.submission.step is None or job.submission.step > step:
+        return True
+    return job.collects and not job.stays
+
+
 def _step_to_merge(run_state: RunState, keys: set[str]) -> int | None:
-    """That of model/, where merging is all that is asked of a run that has trained to its end."""
+    """The step of model/, where merging is all that is asked of a run that has trained to its end."""
     facts = run_state.facts
-    is_asked = "model.merge_lora" in keys or bool(facts.spec.merged_step and run_state.training.state != "completed")
-    is_asked |= bool(checkpoints.step_awaiting_merge(facts.run, facts.launch, facts.spec.model))
+    was_interrupted = facts.spec.merged_step and run_state.training.state != "completed"
+    awaits_merge = checkpoints.step_awaiting_merge(facts.run, facts.launch, facts.spec.model)
+    is_asked = "model.merge_lora" in keys or was_interrupted or awaits_merge
     trains_on = any(key.startswith(("training", "iterative")) for key in keys)
-    if not is_asked or trains_on or not (facts.checkpoints and facts.checkpoints[-1].last):
+    has_trained_to_its_end = facts.checkpoints and facts.checkpoints[-1].last
+    if not is_asked or trains_on or not has_trained_to_its_end:
         return None
     if run_state.evaluations.outstanding:
         raise refuse(f"{facts.run.id} is still being evaluated", f"`jobctl wait {facts.run.id}` first")
@@ -103,36 +124,37 @@ def _step_to_merge(run_state: RunState, keys: set[str]) -> int | None:
     return facts.checkpoints[-1].step
 
 
-def _outdated_results(run_state: RunState, anew: bool) -> list[Path]:
-    run, spec = run_state.facts.run, run_state.facts.spec
-    if spec.generating and anew:
-        return [generations.batches_dir(run), generations.output_path(run)]
-    # Only by an empty model/ can jobctl tell, at the end, that the script has not written one.
-    return [run.model_dir] if spec.program and run_state.facts.checkpoints else []
+def _outdated_results(facts: Facts, anew: bool) -> list[Path]:
+    if facts.spec.generating and anew:
+        return [generations.batches_dir(facts.run), generations.output_path(facts.run)]
+    if facts.spec.program and facts.checkpoints:
+        # Only by an empty model/ can jobctl tell, at the end, that the script has not written one.
+        return [facts.run.model_dir]
+    return []
 
 
-def _starting_point(run_state: RunState, from_step: int | None) -> Checkpoint | None:
-    run = run_state.facts.run
-    if run_state.facts.spec.generating and not from_step:
+def _starting_point(facts: Facts, from_step: int | None) -> Checkpoint | None:
+    if facts.spec.generating and not from_step:
         return None
-    intact = [
-        each
-        for each in run_state.facts.checkpoints
-        if each.resumable and not checkpoints.damage(checkpoints.path(run, each.step), each)
-    ]
+    intact = {checkpoint.step: checkpoint for checkpoint in facts.checkpoints if _is_intact(facts.run, checkpoint)}
     if from_step is None:
-        had_trained = any(each.step for each in run_state.facts.checkpoints) or any(
-            attempt.progressed for attempt in run_state.facts.attempts
-        )
-        if not intact and had_trained and not run_state.facts.spec.program:
-            cause = f"{run.id} has no whole checkpoint with an optimizer"
-            raise refuse(cause, "--from-step 0 starts again; or submit a new run with model.name set to its weights")
-        return intact[-1] if intact else None
-    found = next((each for each in intact if each.step == from_step), None)
-    if found is None and from_step != 0:
-        steps = ", ".join(str(each.step) for each in intact)
-        raise refuse(
-            f"{run.id} has no checkpoint to resume from at step {from_step}",
-            f"choose from: 0{', ' * bool(steps)}{steps}",
-        )
-    return found
+        return _latest(facts, list(intact.values()))
+    if from_step not in intact and from_step != 0:
+        cause = f"{facts.run.id} has no checkpoint to resume from at step {from_step}"
+        raise refuse(cause, f"choose from: {', '.join(map(str, [0, *intact]))}")
+    return intact.get(from_step)
+
+
+def _is_intact(run: Run, checkpoint: Checkpoint) -> bool:
+    return checkpoint.resumable and not checkpoints.damage(checkpoints.path(run, checkpoint.step), checkpoint)
+
+
+def _latest(facts: Facts, intact: list[Checkpoint]) -> Checkpoint | None:
+    if intact:
+        return intact[-1]
+    has_saved = any(checkpoint.step for checkpoint in facts.checkpoints)
+    has_trained = has_saved or any(attempt.progressed for attempt in facts.attempts)
+    if has_trained and not facts.spec.program:
+        cause = f"{facts.run.id} has no whole checkpoint with an optimizer"
+        raise refuse(cause, "--from-step 0 starts again; or submit a new run with model.name set to its weights")
+    return None

@@ -1,4 +1,4 @@
-"""What the runs of one submission have in common."""
+"""Work that is done once for all the runs of a submission."""
 
 import dataclasses
 import functools
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jobctl.core.errors import InputError
 from jobctl.core.store import checkpoints, digests, homes, packages
-from jobctl.login.checks.inspection import Inspector
+from jobctl.login.checks.inspection import SharedChecks
 from jobctl.login.checks.likeness import Likeness
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.snapshot import code, data, runtime
@@ -16,12 +16,12 @@ from jobctl.login.snapshot.readers import Readers
 from jobctl.login.submit import parents
 
 
-class Shared:
+class SharedWork:
     def __init__(self) -> None:
-        self.inspector = Inspector()
+        self.checks = SharedChecks()
         self.readers = functools.cache(Readers)
         self.data_copies = data.Copies()
-        self.first_copies: dict[tuple[str, str | None], str] = {}  # the path of a record's file, by name and text
+        self.first_copies: dict[tuple[str, str], str] = {}  # the path of a record's file, by name and text
         self.earlier_runs = functools.cache(digests.read)
         self._snapshots: dict[str, code.Snapshot] = {}
         self._parents: dict[tuple[str | None, str | None, Path], parents.NamedCheckpoint | None] = {}

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from jobctl.core.backends import clusters, queries, submitting
+from jobctl.core.backends.backend import backend_of
 from jobctl.core.backends.submitting import Refused, Unanswered
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import Interrupted, SchedulerError
@@ -19,9 +20,12 @@ from jobctl.login.submit.prepare import PreparedRun
 
 
 def create(prepared: PreparedRun, argv: Sequence[str], origin: Json | None = None, run_id: str | None = None) -> Run:
-    awaits_a_stage = "needs" in (origin or {})
+    origin = origin or {}
+    awaits_a_stage = "needs" in origin
     parent = None if awaits_a_stage else inherit.find(prepared)
-    run = record.new_run(prepared, (origin or {}) | (parent.origin if parent else {}), run_id)
+    if parent:
+        origin = origin | parent.origin
+    run = record.new_run(prepared, origin, run_id)
     try:
         if parent:
             prepared = dataclasses.replace(prepared, spec=inherit.adopt(parent, run, prepared.spec))
@@ -59,21 +63,33 @@ def interruption(owner_id: str, cluster: str | None) -> Interrupted:
     with passing_over(SchedulerError), clusters.on(cluster):
         rows = [row for row in queries.queue_of([current_user()]) if owner_id in row.name.split(".")]
         job_ids = dict.fromkeys(str(row.allocation.job_id).partition("_")[0] for row in rows if not row.has_ended)
-        fate = f"SLURM has taken job {', '.join(job_ids)}" if job_ids else fate
+        if job_ids:
+            fate = f"SLURM has taken job {', '.join(job_ids)}"
     return Interrupted(f"Interrupted, but {fate}: see `jobctl status {owner_id}`, or `jobctl cancel {owner_id}`.")
 
 
 def _submit_jobs(run: Run, launch: int, prepared: PreparedRun, behind: Sequence[str]) -> Submission:
-    spec, send = prepared.spec, submitting.sbatch
-    if spec.backend == "submitit":
-        from jobctl.login.submit.through_submitit import send
+    spec = prepared.spec
+    chain = _queue_training(run, launch, prepared, behind)
+    if spec.evaluating and spec.evaluating.in_own_job and not spec.may_submit:
+        _queue_collectors(run, launch, prepared, [str(link.job_id) for link in chain])
+    if backend_of(spec).uses_slurm:
+        _note_excluded_nodes(run, prepared)
+    return chain[0]
+
+
+def _queue_training(run: Run, launch: int, prepared: PreparedRun, behind: Sequence[str]) -> list[Submission]:
+    spec = prepared.spec
+    secrets = prepared.loaded.secrets.needed
+    send = submitting.sbatch
+    if backend_of(spec).sends_through_submitit:
+        from jobctl.login.submit.through_submitit import send  # submitit is slow to import
     chain: list[Submission] = []
     while len(chain) < spec.recovery.jobs_ahead:
-        key, after = jobs.next_key(jobs.read_all(run), None), [*behind, *(str(link.job_id) for link in chain)]
+        key = jobs.next_key(jobs.read_all(run), None)
+        after = [*behind, *(str(link.job_id) for link in chain)]
         try:
-            link = dispatch.submit(
-                run, launch, spec, key, after=after, secrets=prepared.loaded.secrets.needed, send=send
-            )
+            link = dispatch.submit(run, launch, spec, key, after=after, secrets=secrets, send=send)
         except (Refused, Unanswered) as error:
             if chain:
                 prepared.notes.append(f"only {len(chain)} of the chain's jobs were queued: {error}")
@@ -85,15 +101,15 @@ def _submit_jobs(run: Run, launch: int, prepared: PreparedRun, behind: Sequence[
         if link is None:
             raise SchedulerError(f"another process is submitting {run.id}")
         chain.append(link)
-    if spec.evaluating and spec.evaluating.in_own_job and not spec.may_submit:
-        _queue_collectors(run, launch, prepared, [str(link.job_id) for link in chain])
-    if spec.backend != "local":
-        excluded = dispatch.excluded_nodes(run, spec.train)
-        for fact in bad_nodes.to_avoid(run):
-            if fact.node in excluded:
-                ago = short_duration(time.time() - fact.at)
-                prepared.notes.append(f"keeping off {fact.node}: {fact.cause} in run {fact.run_id}, {ago} ago")
-    return chain[0]
+    return chain
+
+
+def _note_excluded_nodes(run: Run, prepared: PreparedRun) -> None:
+    excluded = dispatch.excluded_nodes(run, prepared.spec.train)
+    for failure in bad_nodes.to_avoid(run):
+        if failure.node in excluded:
+            ago = short_duration(time.time() - failure.at)
+            prepared.notes.append(f"keeping off {failure.node}: {failure.cause} in run {failure.run_id}, {ago} ago")
 
 
 def _queue_collectors(run: Run, launch: int, prepared: PreparedRun, after: list[str]) -> None:
@@ -106,4 +122,5 @@ def _queue_collectors(run: Run, launch: int, prepared: PreparedRun, after: list[
         except (Refused, Unanswered) as error:
             prepared.notes.append(f"an evaluation job was not queued, so `jobctl eval` may be needed: {error}")
             return
-        after = [*after, str(link.job_id)] if link else after
+        if link:
+            after = [*after, str(link.job_id)]

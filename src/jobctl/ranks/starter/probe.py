@@ -38,7 +38,8 @@ def main() -> None:
             findings[name] = check()
         except Exception as error:
             message = f"{type(error).__name__}: {error}".strip()
-            findings[name] = {"error": message.splitlines()[0]}
+            lacks_torch = isinstance(error, ModuleNotFoundError) and error.name == "torch"
+            findings[name] = {"error": message.splitlines()[0], "lacks_torch": lacks_torch}
         files.write_json(record, findings)
 
 

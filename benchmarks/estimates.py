@@ -71,7 +71,7 @@ def parameters() -> Iterator[Result]:
     pairs = []
     for name in architectures.KNOWN:
         config = in_torch.small_config(name)
-        adapter = adapters.of(in_torch.ours(config), LORA)
+        adapter = adapters.from_lora(in_torch.ours(config), LORA)
         pairs.append((adapter.parameters, in_torch.count_parameters(config, LORA)))
     yield compared("LoRA's parameters: PEFT, on all linear layers of small models", pairs)
 
@@ -200,7 +200,7 @@ def as_training(run: dict) -> tuple[Training, Batch]:
         **{name: run[name] for name in TRAINING_FIELDS if name in run},
     )
     if run.get("lora"):
-        training = training._replace(adapter=adapters.of(model, run["lora"]))
+        training = training._replace(adapter=adapters.from_lora(model, run["lora"]))
     if run.get("sharding") == "fsdp":
         training = training._replace(engine="fsdp", stage=3)
     else:

@@ -38,9 +38,9 @@ def test_names_are_text_in_tables_and_spreadsheets(project, finished):
 
 
 def test_usage_groups_and_counts_from_the_start_of_the_period(project, finished):
-    stay = Path(finished.dir, "jobs/train-1.stay-0.json")
+    clock = Path(finished.dir, "jobs/train-1.stay-0.json")
     now = time.time()
-    stay.write_text(json.dumps(json.loads(stay.read_text()) | {"started_at": now - 3 * 3600, "seen_at": now - 3600}))
+    clock.write_text(json.dumps(json.loads(clock.read_text()) | {"started_at": now - 3 * 3600, "seen_at": now - 3600}))
     assert jobctl.usage(by="user").rows[0].gpu_hours.total == pytest.approx(4)
     assert jobctl.usage(since="2h").gpu_hours.total == pytest.approx(2, abs=0.01)
     assert jobctl.usage(since="30m").rows == []

@@ -13,8 +13,8 @@ def cancel(run: Reference, *, cluster: str | None = None) -> RunDetails:
     located = locate_own(run, cluster)
     run_state = observe_one(located)
     if run_state.settled and not run_state.training.awaits_first_job:  # which a `submit` may be about to queue
-        return details.of(run_state)
+        return details.describe(run_state)
     cancelling.cancel([run_state])
     run_state = reconcile(located)  # for the runs that follow it, and what its job left behind
     news.tell_if_sweep_has_ended(run_state)
-    return details.of(run_state)
+    return details.describe(run_state)

@@ -32,9 +32,9 @@ def debug(
     try:
         code = attended.debug(run, prepared)
     finally:
-        never_started = not jobs.read_all(run)[0].stays
+        never_started = not jobs.read_all(run)[0].clocks
         if never_started:
             record.remove(run)
     if never_started:
         raise SchedulerError(f"the job ended with code {code} before the program started, for the reason above")
-    return details.of(with_final_accounting(observe_one(run)))
+    return details.describe(with_final_accounting(observe_one(run)))

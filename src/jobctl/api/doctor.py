@@ -59,7 +59,7 @@ def doctor(
     (run.storage / "doctor-was-here").touch()
     start.submit_first(run, prepared)
     wait(run.dir, on_update=on_update)
-    findings = health.of(observe_one(run), may_submit=profile.submit_from_job, may_requeue=profile.requeue)
+    findings = health.findings_of(observe_one(run), may_submit=profile.submit_from_job, may_requeue=profile.requeue)
     return Checkup(all(finding.ok is not False for finding in findings), run.id, path, findings)
 
 

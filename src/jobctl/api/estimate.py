@@ -153,7 +153,7 @@ def _training(config: Json, task: str | None, lora: int | None, quantization: st
     classifies = task == "classification" or (task is None and "bert" in str(config.get("model_type")))
     try:
         model = architectures.read(config, 2 if classifies else None)
-        adapter = adapters.of(model, search.LORA | {"r": lora}) if lora else None
+        adapter = adapters.from_lora(model, search.LORA | {"r": lora}) if lora else None
     except NoEstimate as error:
         raise refuse(f"no estimate: {error}", f"jobctl knows {', '.join(sorted(architectures.KNOWN))}") from None
     if task and model.has_encoder != (task == "seq2seq"):

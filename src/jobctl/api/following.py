@@ -93,6 +93,6 @@ def _with_progress(run_state: RunState, current: facts.Facts) -> RunState:
 
 def _milestones(known: facts.Facts) -> object:
     """The facts whose change may mean a new state."""
-    ends = [(job.key, [stay.ended for stay in job.stays]) for job in known.jobs]
+    ends = [(job.key, [clock.ended for clock in job.clocks]) for job in known.jobs]
     steps = [checkpoint.step for checkpoint in known.checkpoints]
     return ends, known.outcome, known.evaluations, known.requests, steps

@@ -12,7 +12,7 @@ from jobctl.core.reconcile.observe import observe
 from jobctl.core.reconcile.outstanding import advance, reconcile
 from jobctl.core.state.run_state import RunState
 from jobctl.core.store import groups, turns
-from jobctl.core.store.groups import Campaign
+from jobctl.core.store.groups import GroupDir
 from jobctl.core.store.run import current_user
 from jobctl.login.report import comparison
 from jobctl.login.report import status as statuses
@@ -41,7 +41,7 @@ def wait_all(
     last_progress = None
     while True:
         run_states |= _look_after(waited_for, run_states)
-        runs = [statuses.of(run_state) for run_state in run_states.values()]
+        runs = [statuses.summarise(run_state) for run_state in run_states.values()]
         if on_update:
             on_update(runs)
         unsettled = sum(not run.settled for run in runs)
@@ -55,7 +55,7 @@ def wait_all(
         time.sleep(max(pause_s, least_pause_s(run_states.values())))
 
 
-def _look_after(members: Campaign, known: dict[str, RunState]) -> dict[str, RunState]:
+def _look_after(members: GroupDir, known: dict[str, RunState]) -> dict[str, RunState]:
     """Does what the group still needs, and returns the state of each run that had not settled."""
     if members.identity.user == current_user():
         with passing_over(SchedulerError):
@@ -70,13 +70,13 @@ def _look_after(members: Campaign, known: dict[str, RunState]) -> dict[str, RunS
     return run_states
 
 
-def _final_statuses(members: Campaign, run_states: list[RunState]) -> list[RunStatus]:
+def _final_statuses(members: GroupDir, run_states: list[RunState]) -> list[RunStatus]:
     lagging = [run_state for run_state in run_states if not all(job.is_final for job in run_state.facts.jobs)]
     if lagging:
         with_final_accounting(lagging[-1])
     if run_states and members.identity.user == current_user():
         news.tell_if_sweep_has_ended(run_states[0])
-    return [statuses.of(run_state) for run_state in observe(members.runs())]
+    return [statuses.summarise(run_state) for run_state in observe(members.runs())]
 
 
 def cancel_all(name: Reference, *, cluster: str | None = None) -> list[RunStatus]:
@@ -87,12 +87,12 @@ def cancel_all(name: Reference, *, cluster: str | None = None) -> list[RunStatus
     _cancel_members(members)
     with turns.at_group(members.home, members.identity.file):
         _cancel_members(members)  # those of a submission that was under way
-    return [statuses.of(run_state) for run_state in observe(members.runs())]
+    return [statuses.summarise(run_state) for run_state in observe(members.runs())]
 
 
-def _cancel_members(members: Campaign) -> None:
+def _cancel_members(members: GroupDir) -> None:
     with passing_over(OSError):
-        arrays.settle(members)
+        arrays.recover(members)
     cancelling.cancel([run_state for run_state in observe(members.runs()) if not run_state.settled])
 
 
@@ -103,10 +103,10 @@ def compare(
     named = runs or locate(None, cluster).group_id
     if not named:
         raise refuse("your newest run is not part of a sweep", "name a sweep, or the runs to compare")
-    return comparison.of(observe(distinct(locate_all(named, cluster))), metric)
+    return comparison.compare(observe(distinct(locate_all(named, cluster))), metric)
 
 
-def _group_named(name: Reference, cluster: str | None) -> Campaign:
+def _group_named(name: Reference, cluster: str | None) -> GroupDir:
     named = find_group(name, cluster)
     if named is None:
         raise refuse(f"there is no sweep or pipeline {name}", "`jobctl status` gives the id of each run's")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jobctl.core.errors import InputError, refuse
 from jobctl.core.store import groups, homes
-from jobctl.core.store.groups import Campaign
+from jobctl.core.store.groups import GroupDir
 from jobctl.core.store.run import Run, current_user
 
 Reference = str | os.PathLike[str]
@@ -33,7 +33,7 @@ def locate(run: Reference | None, cluster: str | None) -> Run:
         raise refuse(f"{run} is a {group.identity.kind} of several runs", remedy) from None
 
 
-def find_group(name: Reference | None, cluster: str | None) -> Campaign | None:
+def find_group(name: Reference | None, cluster: str | None) -> GroupDir | None:
     """The sweep or pipeline of this id, or the newest of this name unless a newer run has it."""
     searched = homes_to_search(cluster)
     if not name:

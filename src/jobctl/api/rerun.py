@@ -77,7 +77,7 @@ def rerun(
     except FileNotFoundError:  # it was in the checkout
         raise refuse("the current directory has been deleted", "cd to another, and repeat the command") from None
     with run_or_archive(run, cluster) as source:
-        original = Original.of(source, launch)
+        original = Original.read(source, launch)
         changes = with_backend(overrides, local)
         with rerunning.prepared_rerun(original, changes, cluster=cluster, check=check, force=force) as repetition:
             grants.check([repetition.prepared], force=force or dry_run)
@@ -92,7 +92,7 @@ def rerun(
     return [Rerun(**vars(submitted), original=source.run.id, differences=repetition.differences)]
 
 
-def _plan(repetition: rerunning.Repetition, original: str) -> RerunPlan:
-    prepared = rerunning.settled(repetition.prepared, repetition.staging, "NEW-RUN")
+def _plan(repetition: rerunning.PreparedRerun, original: str) -> RerunPlan:
+    prepared = rerunning.with_final_paths(repetition.prepared, repetition.staging, "NEW-RUN")
     plan = plan_of(prepared, False, inherits=False)
     return RerunPlan(**vars(plan), original=original, differences=repetition.differences)

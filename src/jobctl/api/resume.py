@@ -17,7 +17,7 @@ from jobctl.core.state.run_state import RunState
 from jobctl.core.state.training import ACTIVE
 from jobctl.core.store import generations, groups, turns
 from jobctl.core.store.checkpoints import Checkpoint
-from jobctl.core.store.groups import Campaign
+from jobctl.core.store.groups import GroupDir
 from jobctl.core.store.run import Run
 from jobctl.core.units import counted
 from jobctl.login.submit import grants
@@ -78,7 +78,7 @@ def _describe_start(run: Run, prepared: PreparedRun, checkpoint: Checkpoint | No
     return "starting from the beginning"
 
 
-def _broken_stages(group: Campaign) -> list[Run]:
+def _broken_stages(group: GroupDir) -> list[Run]:
     """Those that have not completed, and that wait for no other."""
     run_states = observe(group.runs())
     broken = [stage.facts.run for stage in run_states if stage.training.state not in (*ACTIVE, "completed")]

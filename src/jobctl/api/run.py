@@ -29,15 +29,15 @@ def run(
     """Trains inside the current allocation, from the main thread. It does not wait for evaluation jobs."""
     emit = on_output or (lambda _: None)
     path = os.fspath(file)
-    here = own_allocation.find_allocation()
-    origin = own_allocation.origin_of(here, path)
-    this_run = own_allocation.earlier_run(homes_to_search(cluster), here, origin)
+    current = own_allocation.find_allocation()
+    origin = own_allocation.origin_of(current, path)
+    this_run = own_allocation.earlier_run(homes_to_search(cluster), current, origin)
     if this_run is None:
-        held = own_allocation.held_resources(here)
+        held = own_allocation.held_resources(current)
         prepared = prepare(load(path, overrides, cluster), check=check, force=True, held=held)
         argv = command or equivalent_command("run", file, overrides, cluster=cluster, no_check=not check)
         this_run = start.create(prepared, argv, origin)
-        own_allocation.claim(this_run, here)
+        own_allocation.claim(this_run, current)
         secrets = prepared.loaded.secrets.needed
         notes = prepared.notes
     else:
@@ -47,11 +47,11 @@ def run(
         emit(LogText(f"jobctl: {note}\n", from_supervisor=True))
     if this_run.last_launch() == 1 and attempts.read_outcome(this_run, 1) is None:
         reader = Reader(this_run, Selection(), last_lines=0)
-        with own_allocation.supervised(this_run, here, secrets) as supervisor:
+        with own_allocation.supervised(this_run, current, secrets) as supervisor:
             is_running = True
             while is_running:
                 time.sleep(0.2)
                 is_running = supervisor.poll() is None
                 for text in reader.read():
                     emit(text)
-    return details.of(with_final_accounting(observe_one(this_run)))
+    return details.describe(with_final_accounting(observe_one(this_run)))

@@ -27,9 +27,9 @@ def save(
     requests.post(located, request)
     if run_state.training.state == "pending":
         attempts.write_outcome(located, launch, Outcome("stopped", time.time()))
-        return details.of(reconcile(located))
+        return details.describe(reconcile(located))
     if not wait:
-        return details.of(run_state)
+        return details.describe(run_state)
     for run_state in follow(located, observe_one):
         if run_state.training.state not in ACTIVE or request not in run_state.facts.requests:
             break
@@ -37,7 +37,7 @@ def save(
         requests.remove(located, request)
         if run_state.training.state != "completed":
             raise JobctlError(f"{located.id} was {run_state.training.state} before it could save")
-    return details.of(run_state)
+    return details.describe(run_state)
 
 
 def _require_able_to_save(run_state: RunState, stop: bool) -> None:

@@ -14,12 +14,12 @@ def shell(
 ) -> int:
     """A shell, or `command`, in the environment of the run's job. Returns its exit code."""
     run_state = observe_one(locate_own(run, cluster))
-    running = [job for job in run_state.live_jobs if job.phase == RUNNING and job.job.stays]
+    running = [job for job in run_state.live_jobs if job.phase == RUNNING and job.job.clocks]
     if not running:
         cause = f"{run_state.facts.run.id} has no job running; it is {run_state.training.state}"
         raise refuse(cause, "`jobctl debug FILE` starts one")
     training = [live for live in running if live.job.submission.step is None]
     job = (training or running)[0]
-    if node and node not in job.job.stays[-1].nodes:
-        raise refuse(f"job {job.job_id} is not on {node}", suggest(node, job.job.stays[-1].nodes))
+    if node and node not in job.job.clocks[-1].nodes:
+        raise refuse(f"job {job.job_id} is not on {node}", suggest(node, job.job.clocks[-1].nodes))
     return attended.shell(run_state.facts.run, job, node, list(command))

@@ -8,4 +8,4 @@ from jobctl.login.report.details import RunDetails
 
 def show(run: Reference | None = None, *, cluster: str | None = None) -> RunDetails:
     """All that is known of a run: its attempts, checkpoints, scores and hours."""
-    return details.of(observe_one(locate(run, cluster)))
+    return details.describe(observe_one(locate(run, cluster)))

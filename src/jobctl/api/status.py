@@ -25,7 +25,7 @@ def status(
         run_states = observe(list(homes.newest_first(homes_to_search(cluster))))
     else:
         run_states = _newest_and_active(homes_to_search(cluster))
-    return [statuses.of(run_state) for run_state in run_states]
+    return [statuses.summarise(run_state) for run_state in run_states]
 
 
 def _newest_and_active(searched: list[Path]) -> list[RunState]:

@@ -34,7 +34,7 @@ def usage(
             "it ends where --until begins: for January, give --since 2026-01 --until 2026-02",
         )
     prices = _prices(cluster) if cluster else PriceList()
-    return usages.of(ledger_reading.read(homes_to_search(cluster)), by, start, end, prices)
+    return usages.summarise(ledger_reading.read(homes_to_search(cluster)), by, start, end, prices)
 
 
 def _prices(cluster: str) -> PriceList:

@@ -25,10 +25,10 @@ def wait(
     began = time.monotonic()
     for run_state in follow(located, reconcile):
         if on_update:
-            on_update(statuses.of(run_state))
+            on_update(statuses.summarise(run_state))
         if run_state.settled:
             break
         if timeout_s is not None and time.monotonic() - began > timeout_s:
             state = run_state.training.state
             raise JobctlError(f"{located.id} has not settled after {timeout_s:g} s; training is {state}")
-    return details.of(with_final_accounting(run_state))
+    return details.describe(with_final_accounting(run_state))

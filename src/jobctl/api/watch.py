@@ -55,7 +55,7 @@ def _frames(first: list[RunState], in_full: int | None) -> Iterator[list[Watched
             is_full = in_full is None or index < in_full
             last = shown.get(key)
             if last is None or last.run_state is not run_state or last.is_full != is_full:
-                shown[key] = _Shown(run_state, is_full, live_view.of(run_state, losses if is_full else None))
+                shown[key] = _Shown(run_state, is_full, live_view.watched(run_state, losses if is_full else None))
             frame.append(shown[key].view)
         yield frame
         if all(run_state.settled for run_state in run_states):

@@ -15,14 +15,14 @@ from jobctl.login.report.why import Explanation
 def why(run_or_log: Reference | None = None, *, cluster: str | None = None) -> Explanation:
     """The first cause in a run or in any log file, with its remedy."""
     if run_or_log is not None and os.path.isfile(run_or_log):
-        return explanations.of_diagnosis(first_cause.of_log(Path(run_or_log)))
+        return explanations.explain_diagnosis(first_cause.diagnose_log(Path(run_or_log)))
     run_state = observe_one(locate(run_or_log, cluster))
-    return explanations.of(run_state, is_stalled=_is_stalled(run_state))
+    return explanations.explain(run_state, is_stalled=_is_stalled(run_state))
 
 
 def _is_stalled(run_state: RunState) -> bool:
     """Whether it waits its turn in a group that has no job left to queue it."""
     if not run_state.training.awaits_first_job:
         return False
-    group = groups.of(run_state.facts.run)
+    group = groups.group_of(run_state.facts.run)
     return group is not None and not any(member.live_jobs for member in observe(group.runs()))

@@ -35,33 +35,33 @@ class JobContext:
         self.launch = self.submission.launch
         self.spec = specs.read(run, self.launch, self.submission.amendment, with_secrets=True)
         self.shape = self.spec.shape(evaluating=not self.is_training)
-        self.here = None if self.submission.backend == "local" else allocation.here()
-        if self.here:
-            self.shape = ranks.with_all_cpus(self.shape, self.here.cpus_per_node)
+        self.allocation = None if self.submission.backend == "local" else allocation.current()
+        if self.allocation:
+            self.shape = ranks.with_all_cpus(self.shape, self.allocation.cpus_per_node)
         self.in_users_allocation = self.submission.backend == "allocation"  # in the user's own allocation
         self.last_row: QueueRow | None = None
         self.log_dir: Path | None = None
         self.budget_ends_at = math.inf
         self.copy = ProjectCopy(run, self.spec, self.submission, self.say)
         os.umask(self.spec.umask)
-        self.stay = self._new_stay()
-        for earlier in job.stays:
-            if earlier.restart == self.stay.restart:  # whose supervisor was killed
-                self.stay.started_at = earlier.started_at
+        self.clock = self._new_stay()
+        for earlier in job.clocks:
+            if earlier.restart == self.clock.restart:  # whose supervisor was killed
+                self.clock.started_at = earlier.started_at
 
-    def _new_stay(self) -> jobs.Stay:
-        stay = jobs.Stay(
+    def _new_stay(self) -> jobs.AllocationClock:
+        clock = jobs.AllocationClock(
             restart=0, job_id=None, nodes=[os.uname().nodename], started_at=0, seen_at=0, account="", partition=""
         )
-        if self.here is None:
-            return stay
+        if self.allocation is None:
+            return clock
         if not self.in_users_allocation:
-            stay.restart = self.here.restart
-        stay.job_id = self.here.job_id
-        stay.nodes = self.here.nodes[: self.shape.nodes]
-        stay.account = os.environ.get("SLURM_JOB_ACCOUNT", "")
-        stay.partition = os.environ.get("SLURM_JOB_PARTITION", "")
-        return stay
+            clock.restart = self.allocation.restart
+        clock.job_id = self.allocation.job_id
+        clock.nodes = self.allocation.nodes[: self.shape.nodes]
+        clock.account = os.environ.get("SLURM_JOB_ACCOUNT", "")
+        clock.partition = os.environ.get("SLURM_JOB_PARTITION", "")
+        return clock
 
     @property
     def is_training(self) -> bool:
@@ -71,17 +71,17 @@ class JobContext:
     @property
     def is_own_slurm_job(self) -> bool:
         """Whether jobctl submitted this job to SLURM, and so may requeue it or queue another."""
-        return self.here is not None and not self.in_users_allocation
+        return self.allocation is not None and not self.in_users_allocation
 
     @property
     def is_interrupted(self) -> bool:
         """Whether the job must end before its work is done."""
-        return bool(self.terminated_by or self.stay.interrupted_by)
+        return bool(self.terminated_by or self.clock.interrupted_by)
 
     @property
     def rank_variables(self) -> RankVariables:
         """The variables that are the same for every start of the ranks."""
-        return RankVariables(self.run.dir, self.run.id, self.launch, job_id=self.stay.job_id)
+        return RankVariables(self.run.dir, self.run.id, self.launch, job_id=self.clock.job_id)
 
     @property
     def cancel_requested(self) -> bool:
@@ -91,19 +91,19 @@ class JobContext:
         return requests.cancel(self.run.last_launch()) in requests.pending(self.run)
 
     def write_clock(self) -> None:
-        self.stay.seen_at = time.time()
-        if not self.stay.started_at:
-            self.stay.started_at = self.stay.seen_at
+        self.clock.seen_at = time.time()
+        if not self.clock.started_at:
+            self.clock.started_at = self.clock.seen_at
         with passing_over(OSError):
-            jobs.write_stay(self.run, self.submission.key, self.stay)
+            jobs.write_clock(self.run, self.submission.key, self.clock)
 
     def ask_queue(self, timeout_s: float = _ANSWER_S) -> QueueRow | None:
         """SLURM's view of this job. None on the local backend, or if the controller does not answer."""
-        if self.here is None:
+        if self.allocation is None:
             return None
         was_terminated = self.terminated_by
         try:
-            row = queries.queue_row(self.here.job_id, timeout_s)
+            row = queries.queue_row(self.allocation.job_id, timeout_s)
         except SchedulerError as error:
             if self.terminated_by != was_terminated:  # the same signal killed squeue
                 return self.ask_queue(timeout_s)
@@ -123,8 +123,8 @@ class JobContext:
 
     def _is_controller_down(self) -> bool:
         try:
-            if self.here:
-                queries.queue_row(self.here.job_id)
+            if self.allocation:
+                queries.queue_row(self.allocation.job_id)
         except SchedulerError as error:
             return submitting.is_silence(str(error))
         return False

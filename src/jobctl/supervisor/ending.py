@@ -40,7 +40,7 @@ def find_ending(context: JobContext, watch: TrainingWatch, attempt: Attempt) -> 
         down = _nodes_down(context, attempt)
         if down:
             diagnosis = decision.node_failure(down)
-    if context.here and diagnosis.cause in ("node_failure", "gpu_hardware") and diagnosis.node:
+    if context.allocation and diagnosis.cause in ("node_failure", "gpu_hardware") and diagnosis.node:
         requeueing.record_bad_nodes(context, [diagnosis.node], diagnosis.cause)
     return Ending(diagnosis=diagnosis), row
 
@@ -82,7 +82,7 @@ def from_outside(context: JobContext, row: QueueRow | None, attempt: Attempt) ->
 
 
 def _was_signalled_by_user(context: JobContext) -> bool:
-    if context.here is None:  # without SLURM, nobody else would
+    if context.allocation is None:  # without SLURM, nobody else would
         return context.terminated_by is not None
     return context.terminated_by in (signal.SIGINT, signal.SIGHUP)
 
@@ -96,7 +96,7 @@ def close_orphan(context: JobContext, attempt: Attempt) -> None:
     if attempts.read_progress(context.run, attempt.number) is not None:
         attempt.reports_progress = True
 
-    was_in_this_allocation = attempt.job_key == context.submission.key and attempt.restart == context.stay.restart
+    was_in_this_allocation = attempt.job_key == context.submission.key and attempt.restart == context.clock.restart
     if was_in_this_allocation:
         attempt.ended_at = time.time()
         attempt.diagnosis = diagnose("unknown", "its supervisor was killed")
@@ -160,10 +160,10 @@ def _has_finished(context: JobContext, reports: RankReports) -> bool:
 
 
 def _eviction(context: JobContext, row: QueueRow | None, attempt: Attempt) -> Ending:
-    assert context.here is not None
+    assert context.allocation is not None
     down = _nodes_down(context, attempt)
     logged_causes = {clue.cause for clue in _slurms_notices(context, attempt)}
-    diagnosis = decision.eviction(row, context.here.restart, logged_causes, down)
+    diagnosis = decision.eviction(row, context.allocation.restart, logged_causes, down)
     if diagnosis is None:
         return Ending(cancelled=True)
     if diagnosis.cause == "node_failure":
@@ -178,7 +178,7 @@ def _slurms_notices(context: JobContext, attempt: Attempt) -> "list[Clue]":
 
 
 def _nodes_down(context: JobContext, attempt: Attempt) -> list[str]:
-    if context.here is None:
+    if context.allocation is None:
         return []
     failures = [clue for clue in _slurms_notices(context, attempt) if clue.cause == "node_failure"]
     down: set[str] = set()

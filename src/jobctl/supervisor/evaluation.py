@@ -70,9 +70,9 @@ def in_place_of_training(context: JobContext) -> Decision:
         return Decision(Next.END, "completed")
     if context.terminated_by or context.cancel_requested:
         return Decision(Next.LEAVE, "interrupted")
-    if context.stay.interrupted_by:
+    if context.clock.interrupted_by:
         onward = Next.LEAVE if context.in_users_allocation else Next.MOVE
-        return Decision(onward, "interrupted", diagnose(context.stay.interrupted_by))
+        return Decision(onward, "interrupted", diagnose(context.clock.interrupted_by))
     setback = evaluations.read(run, 0).setback
     summary = setback.reason if setback else None
     return Decision(Next.END, "failed", diagnose("unknown", summary, advice=f"read `jobctl logs {run.id} --eval 0`"))
@@ -133,7 +133,7 @@ def _evaluate(context: JobContext, step: int, key: str) -> bool:
 
 def _record_setback(context: JobContext, step: int, key: str, why: Diagnosis, *, is_temporary: bool) -> None:
     if is_temporary:
-        context.stay.interrupted_by = why.cause
+        context.clock.interrupted_by = why.cause
         if why.node and why.cause != "preempted":
             requeueing.record_bad_nodes(context, [why.node], why.cause)
     evaluations.write_setback(context.run, step, Setback(why.summary, key, temporary=is_temporary))
@@ -154,7 +154,7 @@ def _run_ranks(context: JobContext, step: int, key: str) -> Diagnosis | None:
         return changed_input
     variables = dataclasses.replace(context.rank_variables, eval_step=step, amendment=context.submission.amendment)
     with rank_reports.started(context, log_dir, variables, service_variables={}) as reports:
-        context.say(f"evaluating step {step} on {', '.join(context.stay.nodes)}")
+        context.say(f"evaluating step {step} on {', '.join(context.clock.nodes)}")
         watch = Watch(context, reports, log_dir)
         watch.until_end()
     if not _is_wanted(context, step, key):
@@ -163,17 +163,17 @@ def _run_ranks(context: JobContext, step: int, key: str) -> Diagnosis | None:
     slurm_is_ending_job = row is not None and (row.preempted or row.state != "RUNNING")
     if context.terminated_by or slurm_is_ending_job:
         return _interruption(context, log_dir)
-    return watch.hang or fault.explain(reports, log_dir, context.stay.nodes, context.run.dir)
+    return watch.hang or fault.explain(reports, log_dir, context.clock.nodes, context.run.dir)
 
 
 def _interruption(context: JobContext, log_dir: Path) -> Diagnosis | None:
     """Why this job cannot go on. None if it was cancelled, or if SLURM has requeued it."""
     row = context.ask_queue()
-    if context.here is None or (row and row.restarts > context.here.restart):
+    if context.allocation is None or (row and row.restarts > context.allocation.restart):
         return None
     if row and row.state == "RUNNING" and not context.terminated_by:
         if row.preempted:
             return diagnose("preempted")
-        return diagnose(context.stay.interrupted_by or "unknown")
+        return diagnose(context.clock.interrupted_by or "unknown")
     logged_causes = {clue.cause for clue in first_cause.slurms_notices(log_dir / attempts.SUPERVISOR_LOG)}
-    return decision.eviction(row, context.here.restart, logged_causes, [])
+    return decision.eviction(row, context.allocation.restart, logged_causes, [])

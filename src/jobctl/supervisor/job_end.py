@@ -16,7 +16,7 @@ _MOST_OTHER_RUNS = 5  # the GPUs are idle meanwhile
 
 
 def wind_up(context: JobContext) -> None:
-    context.stay.ended = True
+    context.clock.ended = True
     context.write_clock()
     run_state = _reconcile_through_outage(context)
     is_orderly = not context.is_interrupted
@@ -63,7 +63,7 @@ def _submit_what_waits(context: JobContext, run_state: RunState) -> None:
 
 def _has_ended(job: Job) -> bool:
     """Whether its supervisor has recorded its end, though SLURM may still list it."""
-    return bool(job.stays) and job.stays[-1].ended
+    return bool(job.clocks) and job.clocks[-1].ended
 
 
 def _group_has_backlog(context: JobContext) -> bool:
@@ -84,15 +84,15 @@ def _should_try_again(context: JobContext, *, is_first: bool) -> bool:
     if is_first or not related:
         return True
     highest_job_id = max(row.allocation.job_id or "" for row in related)
-    return highest_job_id == context.stay.job_id
+    return highest_job_id == context.clock.job_id
 
 
 def _related_rows(context: JobContext) -> list[queries.QueueRow]:
     """The queue's live jobs of this run and of its group."""
-    if context.here is None:
+    if context.allocation is None:
         return []
     ids = {context.run.id}
-    group = groups.of(context.run)
+    group = groups.group_of(context.run)
     if group:
         ids.add(group.id)
         ids.update(member.run for member in group.roster().members)

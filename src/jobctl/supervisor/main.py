@@ -42,8 +42,8 @@ def _array_member(group_dir: Path, key: str) -> tuple[Run, str] | None:
     from jobctl.core.reconcile import arrays
     from jobctl.core.store import groups
 
-    group = groups.at(group_dir)
-    here = allocation.here()
+    group = groups.open_group(group_dir)
+    here = allocation.current()
     if group is None or here is None:
         return None
     return arrays.member_of_task(group, key, here.job_id)
@@ -52,7 +52,7 @@ def _array_member(group_dir: Path, key: str) -> tuple[Run, str] | None:
 def _evaluate(context: JobContext, step: int) -> int:
     from jobctl.supervisor import evaluation
 
-    if context.here is None:
+    if context.allocation is None:
         evaluation.await_turn(context)
     tries = evaluation.claim_steps(context, step)  # before the clock, which tells others that this job takes no more
     context.write_clock()
@@ -76,7 +76,7 @@ def _train(context: JobContext) -> int:
                 return TRY_AGAIN
             _record_crash(context, error)
             verdict = None
-    is_first_allocation = context.here is not None and not context.here.restart
+    is_first_allocation = context.allocation is not None and not context.allocation.restart
     if context.spec.mode == "doctor" and is_first_allocation and not context.terminated_by:
         privileges.try_submitting(context)
         _wind_up(context)
@@ -92,7 +92,7 @@ def _train(context: JobContext) -> int:
 
 def _hand_over(context: JobContext, why: Diagnosis, *, is_evicted: bool) -> None:
     """Secures the next allocation. It comes first, since a slow sacct or sbatch could use up the last seconds."""
-    context.stay.ended = True
+    context.clock.ended = True
     context.write_clock()
     context.outlast_outage(lambda: not requeueing.secure_next_allocation(context, why, is_evicted=is_evicted))
     requeueing.pass_on_exclusions(context, requeued=is_evicted)

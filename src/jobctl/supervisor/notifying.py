@@ -23,15 +23,15 @@ def tell_if_due(context: JobContext, run_state: RunState) -> None:
 
 def _arrange_mail(context: JobContext, address: str, run_news: news.News | None) -> None:
     """Has SLURM send mail at this job's end if there is news of the run itself, and else send none."""
-    assert context.here is not None
+    assert context.allocation is not None
     row = context.ask_queue()
-    will_be_requeued = context.stay.interrupted_by and row and row.requeueable
+    will_be_requeued = context.clock.interrupted_by and row and row.requeueable
     if will_be_requeued and not run_news:  # SLURM sends nothing for that
         return
     recipient = None
     if run_news and not run_news.is_of_sweep:
         recipient = address
     try:
-        control.mail_at_end(context.here.job_id, recipient)
+        control.mail_at_end(context.allocation.job_id, recipient)
     except SchedulerError as error:
         context.say(f"warning: could not arrange the mail: {error}")

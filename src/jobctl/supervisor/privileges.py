@@ -17,10 +17,10 @@ def try_submitting(context: JobContext) -> None:
 
 def try_requeueing(context: JobContext) -> None:
     """The run has its outcome, so the requeued job is cancelled, or else exits at once."""
-    assert context.here is not None
+    assert context.allocation is not None
     _record(context, "requeue", None)  # first, since success ends this job
     try:
-        control.requeue(context.here.job_id, [])
+        control.requeue(context.allocation.job_id, [])
     except SchedulerError as error:
         _record(context, "requeue", str(error))
 

@@ -25,7 +25,7 @@ def push_if_due(context: JobContext, run_state: RunState) -> None:
     env = {name: value for name, value in stage.env.items() if not name.endswith("HF_HUB_OFFLINE")}
     context.say(f"pushing the model to {target['repository']}")
     if stage.needs_srun:
-        process = ranks.start_beside(context.stay.nodes[0], command, env, sys.stderr)
+        process = ranks.start_beside(context.clock.nodes[0], command, env, sys.stderr)
     else:
         process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL)
     try:

@@ -159,9 +159,9 @@ def started(
         (log_dir / attempts.SUPERVISOR_LOG).open("ab") as errors,
     ):
         command = stage.command("rank")
-        if context.here:
-            has_spare_nodes = len(context.here.nodes) > context.shape.nodes
-            nodes = context.stay.nodes if has_spare_nodes else None
+        if context.allocation:
+            has_spare_nodes = len(context.allocation.nodes) > context.shape.nodes
+            nodes = context.clock.nodes if has_spare_nodes else None
             processes = ranks.start_step(context.shape, context.submission.name, nodes, command, stage.env, errors)
         else:
             processes = ranks.start_local(context.shape, command, stage.env, errors)

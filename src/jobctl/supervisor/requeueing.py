@@ -23,10 +23,10 @@ def queue_successor_early(context: JobContext, row: QueueRow | None) -> None:
 
 def secure_next_allocation(context: JobContext, why: Diagnosis, *, is_evicted: bool) -> bool:
     """Secures the next allocation, without asking sacct. False while SLURM's silence prevents that."""
-    if context.here is None or context.in_users_allocation:
+    if context.allocation is None or context.in_users_allocation:
         return True
     row = context.ask_queue(QUICK_ANSWER_S)
-    if row and row.restarts > context.here.restart:  # SLURM has requeued it
+    if row and row.restarts > context.allocation.restart:  # SLURM has requeued it
         return True
     if is_evicted or _slurm_is_ending_job(context, row):
         if _was_cut_off(why, row):
@@ -62,14 +62,14 @@ def _was_cut_off(why: Diagnosis, row: QueueRow | None) -> bool:
 
 def _requeue(context: JobContext, why: Diagnosis, row: QueueRow | None) -> bool:
     """Requeues this job. False where a new job must follow in its place."""
-    assert context.here is not None
+    assert context.allocation is not None
     if row is None or not row.requeueable or _has_shortened_limit(context, row):
         return False
     if why.cause == "preempted" and context.spec.may_submit and control.counts_preemptions():
-        control.forbid_requeueing(context.here.job_id)
+        control.forbid_requeueing(context.allocation.job_id)
         return False
     context.say("requeueing the job")
-    control.requeue(context.here.job_id, dispatch.excluded_nodes(context.run, context.shape))
+    control.requeue(context.allocation.job_id, dispatch.excluded_nodes(context.run, context.shape))
     return True
 
 
@@ -81,14 +81,14 @@ def record_bad_nodes(context: JobContext, nodes: list[str], cause: str) -> None:
 
 def pass_on_exclusions(context: JobContext, *, requeued: bool) -> None:
     """Keeps the jobs that follow off the bad nodes, and this job too if SLURM has requeued it. SLURM would not."""
-    if context.here is None or context.in_users_allocation:
+    if context.allocation is None or context.in_users_allocation:
         return
     nodes = dispatch.excluded_nodes(context.run, context.shape)
     if not nodes:
         return
     job_ids = []
     if requeued:
-        job_ids.append(context.here.job_id)
+        job_ids.append(context.allocation.job_id)
     for other in _other_training_jobs(context):
         if other.phase != OVER and other.row and other.job_id:
             job_ids.append(other.job_id)
@@ -104,7 +104,7 @@ def landed_on_bad_node(context: JobContext, row: QueueRow | None) -> Diagnosis |
     if not can_move:
         return None
     for bad in bad_nodes.own(context.run):
-        avoidable = bad.node in context.stay.nodes and bad.node in dispatch.excluded_nodes(context.run, context.shape)
+        avoidable = bad.node in context.clock.nodes and bad.node in dispatch.excluded_nodes(context.run, context.shape)
         # Once for each node, so that the run cannot loop.
         if avoidable and claims.take(context.run, f"leave-{bad.node}"):
             context.say(f"{bad.node} failed this run before; leaving it")
@@ -119,7 +119,7 @@ def predecessor_was_cancelled(context: JobContext) -> bool:
     if not any(_precedes(job, context) for job in jobs.read_all(context.run)):
         return False
     for other in _other_training_jobs(context, with_accounts=True):
-        vanished_before_it_started = other.slurm_state is None and not other.job.stays
+        vanished_before_it_started = other.slurm_state is None and not other.job.clocks
         if _precedes(other.job, context) and (other.was_cancelled or vanished_before_it_started):
             return True
     return False
@@ -164,7 +164,7 @@ def _has_live_successor(context: JobContext) -> bool:
 
 def _ensure_successor(context: JobContext) -> bool:
     """Queues a job to follow this one, unless there is one. False while SLURM's silence prevents it."""
-    assert context.here is not None
+    assert context.allocation is not None
     if _has_live_successor(context):
         return True
     if not context.spec.may_submit:
@@ -172,7 +172,7 @@ def _ensure_successor(context: JobContext) -> bool:
         return True
     key = jobs.next_key(jobs.read_all(context.run), None)
     try:
-        successor = dispatch.submit(context.run, context.launch, context.spec, key, after=[context.here.job_id])
+        successor = dispatch.submit(context.run, context.launch, context.spec, key, after=[context.allocation.job_id])
         if successor:
             context.say(f"job {successor.job_id} is queued to follow this one")
     except SchedulerError as error:

@@ -93,8 +93,8 @@ class Services:
 def started(context: JobContext, log_dir: Path) -> Iterator[Services]:
     services = Services()
     spare_nodes = []
-    if context.here:
-        spare_nodes = context.here.nodes[context.shape.nodes :]
+    if context.allocation:
+        spare_nodes = context.allocation.nodes[context.shape.nodes :]
     context.log_dir = log_dir
     try:
         for name, settings in context.spec.services.items():
@@ -118,7 +118,7 @@ def _start(context: JobContext, name: str, settings: Json, nodes: list[str], log
     with log.open("ab") as output:
         if nodes:
             process = ranks.start_service(context.shape, nodes, command, env, output)
-        elif context.here and "gpus" in settings:
+        elif context.allocation and "gpus" in settings:
             process = ranks.start_sharing(context.shape, command, env, output)
         else:
             process = ranks.start_local(context.shape, command, env, output, tasks=1)[0]

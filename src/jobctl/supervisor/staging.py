@@ -57,7 +57,7 @@ def _inherited_environment(context: JobContext, overridden: set[str]) -> dict[st
             continue  # another run's, of the same group
         env[name] = value
         if is_own_secret and name in overridden:
-            env[placeholders.shadowed(name)] = value
+            env[placeholders.shadow_variable(name)] = value
     return env
 
 
@@ -81,7 +81,7 @@ def staged(
         env = stage.env | variables.as_environment() | service_variables
         env["MASTER_ADDR"] = host
         env["MASTER_PORT"] = str(rendezvous.torch_port)
-        if len(context.stay.nodes) == 1:
+        if len(context.clock.nodes) == 1:
             env.setdefault("GLOO_SOCKET_IFNAME", "lo")
         for field, value in placeholders.service_values(context.spec.services, service_variables).items():
             placeholder = "${" + field + "}"
@@ -90,8 +90,8 @@ def staged(
 
 
 def _reserved_ports(context: JobContext) -> contextlib.AbstractContextManager[ports.Rendezvous]:
-    if context.here and not context.here.on_first_node:
-        return ports.reserved_on(context.stay.nodes[0], supervisor_runtime(context))
+    if context.allocation and not context.allocation.on_first_node:
+        return ports.reserved_on(context.clock.nodes[0], supervisor_runtime(context))
     return ports.reserved_here()
 
 
@@ -99,7 +99,7 @@ def _master_address(context: JobContext, first_host: str) -> str:
     users_choice = context.shape.env.get("MASTER_ADDR")
     if users_choice:
         return users_choice
-    if len(context.stay.nodes) == 1:
+    if len(context.clock.nodes) == 1:
         return "127.0.0.1"
     return on_fast_network(context, first_host)
 
@@ -119,7 +119,7 @@ def on_fast_network(context: JobContext, host: str) -> str:
 
 
 def _local_dir(context: JobContext) -> str | None:
-    if context.here is None or not context.spec.site.local_dir:
+    if context.allocation is None or not context.spec.site.local_dir:
         return None
     folder = os.path.expandvars(context.spec.site.local_dir)
     if "$" in folder:
@@ -127,5 +127,5 @@ def _local_dir(context: JobContext) -> str | None:
         return None
     if context.spec.site.container:
         with passing_over(SchedulerError):  # starting the ranks will say what is wrong
-            ranks.make_folder(context.here.nodes, folder)
+            ranks.make_folder(context.allocation.nodes, folder)
     return folder or None

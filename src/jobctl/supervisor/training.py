@@ -43,7 +43,7 @@ def supervise(context: JobContext) -> Decision:
     if verdict.next is Next.END:
         _conclude(context, verdict)
     elif verdict.diagnosis:
-        context.stay.interrupted_by = verdict.diagnosis.cause
+        context.clock.interrupted_by = verdict.diagnosis.cause
     return verdict
 
 
@@ -295,9 +295,9 @@ def _begin_attempt(context: JobContext) -> tuple[Attempt, RankVariables]:
         number=number,
         launch=context.launch,
         job_key=context.submission.key,
-        restart=context.stay.restart,
-        job_id=context.stay.job_id,
-        nodes=context.stay.nodes,
+        restart=context.clock.restart,
+        job_id=context.clock.job_id,
+        nodes=context.clock.nodes,
         gpus=context.shape.gpus,
         started_at=time.time(),
         resumed_from_step=resumed_step,

@@ -153,7 +153,7 @@ class TrainingWatch(Watch):
 
         if self._row and self._row.preempted:
             return True
-        queue_is_silent = self.context.here is not None and fresh_row is None
+        queue_is_silent = self.context.allocation is not None and fresh_row is None
         is_explained = self.reports.failures or self.reports.ordered_to_end
         return newly_signalled and queue_is_silent and not is_explained
 

@@ -61,9 +61,9 @@ def as_the_job_makes_it(form, model, template, **training):
     record = recipe.apply(form.record, "rows.jsonl:1")
     tokenizer = JobTokenizer(fitting.tokenizer, fitting.chat_template)
     if form.task == "dpo":
-        return samples.of_pair(encoding.encode_pair(record, tokenizer).examples(), tokenizer)
+        return samples.render_pair(encoding.encode_pair(record, tokenizer).examples(), tokenizer)
     rules = encoding.LossRules.from_arguments(training)
-    return samples.of_example(encoding.encode_supervised(record, tokenizer, rules), tokenizer)
+    return samples.render_example(encoding.encode_supervised(record, tokenizer, rules), tokenizer)
 
 
 def planned(project, form, model, name, *overrides):

@@ -6,7 +6,7 @@ from jobctl.core.state import evaluating, job_state, retention
 from jobctl.core.state.job_state import QueueAnswer
 from jobctl.core.store.checkpoints import Checkpoint
 from jobctl.core.store.evaluations import Ranking
-from jobctl.core.store.jobs import Accounting, Allocation, Job, Stay, Submission
+from jobctl.core.store.jobs import Accounting, Allocation, AllocationClock, Job, Submission
 
 SUBMISSION = Submission("train-1", "a.b.train-1", 1, "sbatch", "someone", 4, 0, job_id="7")
 NOW = 10_000
@@ -17,13 +17,13 @@ def row(state, start, elapsed_s, source="sacct"):
     return Allocation("7", state, start, ended_at, elapsed_s, 4, source, nodes="n1")
 
 
-def stay(restart, start, end):
-    return Stay(restart, "7", ["n1"], start, end, ended=True)
+def clock(restart, start, end):
+    return AllocationClock(restart, "7", ["n1"], start, end, ended=True)
 
 
 def test_a_running_requeued_job_counts_stored_live_and_not_yet_stored_allocations():
     stored = Accounting([row("REQUEUED", 0, 900)], restarts=1, final=False)
-    job = Job(SUBMISSION, [stay(0, 1, 899), stay(1, 1000, 1900), stay(2, 2000, 2010)], stored)
+    job = Job(SUBMISSION, [clock(0, 1, 899), clock(1, 1000, 1900), clock(2, 2000, 2010)], stored)
     seen = QueueAnswer(QueueRow("a.b.train-1", row("RUNNING", 2000, 900, "squeue"), restarts=2))
     found = job_state.derive(job, seen, NOW)
     assert [each.source for each in found.allocations] == ["sacct", "clock", "squeue"]
@@ -31,7 +31,7 @@ def test_a_running_requeued_job_counts_stored_live_and_not_yet_stored_allocation
 
 
 def test_rows_that_lag_behind_are_not_stored_as_final():
-    job = Job(SUBMISSION, [stay(0, 0, 9), stay(1, 20, 29)])
+    job = Job(SUBMISSION, [clock(0, 0, 9), clock(1, 20, 29)])
     first = row("REQUEUED", 0, 10)
     for rows in ([], [first], [first, row("RUNNING", 20, 5)]):
         assert job_state.accounting_from(job, QueueAnswer(), rows, NOW) is None
@@ -39,9 +39,9 @@ def test_rows_that_lag_behind_are_not_stored_as_final():
 
 
 def test_a_job_cancelled_just_after_a_requeue_is_cancelled():
-    job = Job(SUBMISSION, [stay(0, 0, 9)])
+    job = Job(SUBMISSION, [clock(0, 0, 9)])
     accounting = job_state.accounting_from(job, QueueAnswer(), [row("REQUEUED", 0, 10)], NOW)
-    assert job_state.derive(Job(SUBMISSION, job.stays, accounting), None, NOW).was_cancelled
+    assert job_state.derive(Job(SUBMISSION, job.clocks, accounting), None, NOW).was_cancelled
 
 
 def test_a_suspended_job_or_one_in_a_new_state_is_not_over():

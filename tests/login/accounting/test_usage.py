@@ -47,20 +47,20 @@ class Record:
         self.write(f"launches/{number}/outcome.json", "launches/1/outcome.json", state=state, diagnosis=why(cause))
         return self
 
-    def job(self, key, *stays, launch=1, **row):
+    def job(self, key, *clocks, launch=1, **row):
         """Each stay is (start, end, state), on two GPUs."""
         step = jobs.step_of(key)
         own = {"key": key, "name": f"{self.dir.name}.{key}", "job_id": f"25_{key}", "step": step, "launch": launch}
-        self.write(f"jobs/{key}.json", "jobs/train-1.json", **own, submitted_at=self.zero + stays[0][0] * HOUR)
+        self.write(f"jobs/{key}.json", "jobs/train-1.json", **own, submitted_at=self.zero + clocks[0][0] * HOUR)
         (real,) = files.read_json(STORED / "jobs/train-1.final.json")["rows"]
         rows = [
             real
             | {"started_at": self.zero + start * HOUR, "ended_at": self.zero + end * HOUR, "state": state}
             | {"elapsed_s": (end - start) * HOUR, "tres": TRES}
             | row
-            for start, end, state in stays
+            for start, end, state in clocks
         ]
-        self.write(f"jobs/{key}.final.json", "jobs/train-1.final.json", rows=rows, state=stays[-1][2])
+        self.write(f"jobs/{key}.final.json", "jobs/train-1.final.json", rows=rows, state=clocks[-1][2])
         return self
 
     def trained(self, hours, **row):

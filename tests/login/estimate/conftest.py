@@ -39,7 +39,7 @@ def estimate(project, models):
         spec = build(loaded, Surroundings("python", "runtime", ".", 0, Code(".", None, []), None))
         loaded.findings.raise_if_any()
         config = models[model] if isinstance(model, str) else model
-        fields = run.of(loaded, spec, config, project.home, Hub(os.environ)).to_json()
+        fields = run.estimate_run(loaded, spec, config, project.home, Hub(os.environ)).to_json()
         return json.loads(json.dumps(fields, allow_nan=False))
 
     return estimate_json

@@ -84,7 +84,7 @@ class Case:
             batch_size=rows,
             half=precision != "float32",
             loaded_bytes=2 if precision == "bfloat16" else 4,
-            adapter=lora and adapters.of(shape, lora),
+            adapter=lora and adapters.from_lora(shape, lora),
             checkpointing=checkpointing,
             attention=attention,
             whole_logits=True,

@@ -43,7 +43,7 @@ def test_keys_left_out_of_a_config_mean_what_they_mean_to_transformers(name):
 )
 def test_adapter_is_as_large_as_peft_makes_it(name, lora):
     config = in_torch.small_config(name)
-    assert adapters.of(in_torch.ours(config), lora).parameters == in_torch.count_parameters(config, lora)
+    assert adapters.from_lora(in_torch.ours(config), lora).parameters == in_torch.count_parameters(config, lora)
 
 
 @pytest.mark.parametrize(

@@ -357,7 +357,7 @@ def test_doctor_runs_trls_kernel_and_reports_a_missing_compiler(monkeypatch, tmp
     found = {"node": "n1", "gpus": {"names": ["H100"], "memory_gib": 80}, "triton": {"error": "no C compiler"}}
     (tmp_path / "doctor").mkdir()
     (tmp_path / "doctor/rank-0.json").write_text(json.dumps(found))
-    (finding,) = [each for each in health.of(view, may_submit=True, may_requeue=True) if each.name == "triton"]
+    (finding,) = [each for each in health.findings_of(view, may_submit=True, may_requeue=True) if each.name == "triton"]
     assert (finding.ok, finding.detail) == (False, "on n1: no C compiler")
     assert finding.remedy.startswith("modules: [gcc]")
 

@@ -117,7 +117,7 @@ def test_performance_has_the_peak_of_all_attempts_and_speed_over_their_time(tmp_
         [(100, 1, 3, "A100", 80, 20, 60, 0.9, 0.4), (500, 3, 2, "A100", 80, 20, 40, 0.5, 0.2)], 1
     ):
         files.write_json(run.attempt_dir(number) / attempts.USAGE, attempts.Usage(*usage))
-    found = performance.of(run, [(1, 10), (2, 20), (3, 5)])
+    found = performance.measure(run, [(1, 10), (2, 20), (3, 5)])
     assert (found.run_time_s, found.tokens_per_s, found.peak_host_memory_gib) == (35, 150, 3)
     assert (found.start_reserved_share, found.peak_reserved_share, found.training_reserved_gib) == (0.25, 0.75, 40)
     assert (found.gpu_utilisation, found.model_flops_utilisation) == pytest.approx((0.6, 0.25))

@@ -8,7 +8,7 @@ from jobctl.core.backends import control
 
 
 @dataclass(frozen=True)
-class Here:
+class CurrentAllocation:
     """The allocation that this process runs in."""
 
     job_id: str
@@ -19,13 +19,13 @@ class Here:
     cluster: str
 
 
-def here() -> Here | None:
+def current() -> CurrentAllocation | None:
     env = os.environ
     if "SLURM_JOB_ID" not in env or "SLURM_JOB_NODELIST" not in env:
         return None
     nodes = control.host_names(env["SLURM_JOB_NODELIST"])
     cpu_counts = re.findall(r"(\d+)(?:\(x\d+\))?", env.get("SLURM_JOB_CPUS_PER_NODE", "1"))  # as 64(x2),32
-    return Here(
+    return CurrentAllocation(
         job_id=_job_id(),
         restart=int(env.get("SLURM_RESTART_COUNT", 0)),
         nodes=nodes,

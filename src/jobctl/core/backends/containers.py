@@ -14,7 +14,7 @@ _CLEANING = {"--cleanenv", "-e", "--containall", "-C", "--compat"}  # drop every
 
 
 @dataclass(frozen=True)
-class Entry:
+class ContainerLaunch:
     """The srun options, command prefix and variables that take a command into a container."""
 
     srun: list[str] = field(default_factory=list)
@@ -22,10 +22,10 @@ class Entry:
     env: dict[str, str] = field(default_factory=dict)
 
 
-def entry_for(run: Run, spec: JobSpec, shape: Shape, own_folders: list[str | None]) -> Entry:
+def entry_for(run: Run, spec: JobSpec, shape: Shape, own_folders: list[str | None]) -> ContainerLaunch:
     container = spec.site.container
     if container is None:
-        return Entry()
+        return ContainerLaunch()
     folders = [*_folders_of_run(run, spec, shape), *own_folders]
     with_gpus = spec.device != "cpu" and shape.gpus > 0
     plain = entry(container, folders, shape.env, with_gpus=with_gpus, by_srun=backend_of(spec).uses_slurm)
@@ -54,20 +54,20 @@ def _passing_variables(runtime: str, secrets: list[str]) -> list[str]:
 
 def entry(
     container: Json, folders: list[str | None], env: Mapping[str, str], *, with_gpus: bool, by_srun: bool
-) -> Entry:
+) -> ContainerLaunch:
     """`folders` appear inside under their own names. `env` beats the image's variables, which beat the host's."""
     mounts = _mounts(container, folders)
     env = {"PYTHONNOUSERSITE": "1", **env}  # ~/.local is visible inside, and would shadow the image's packages
     if container["runtime"] != "pyxis":
         return _entry_by_exec(container, mounts, env, with_gpus)
     if not by_srun:
-        return Entry()
+        return ContainerLaunch()
     options: Options = {"image": container["image"], "mounts": ",".join(mounts), "env": ",".join(env)}
     flags = [f"--container-{name}={value}" for name, value in options.items() if value]
-    return Entry(srun=[*flags, *container["options"]], env=env)
+    return ContainerLaunch(srun=[*flags, *container["options"]], env=env)
 
 
-def _entry_by_exec(container: Json, mounts: list[str], env: Mapping[str, str], with_gpus: bool) -> Entry:
+def _entry_by_exec(container: Json, mounts: list[str], env: Mapping[str, str], with_gpus: bool) -> ContainerLaunch:
     """For Apptainer and Singularity."""
     runtime = container["runtime"]
     prefix = [runtime, "exec", "--no-eval"]  # without it, a $(…) in an argument or a variable would be run
@@ -75,7 +75,7 @@ def _entry_by_exec(container: Json, mounts: list[str], env: Mapping[str, str], w
         prefix.append("--nv")
     prefix += [f"--bind={mount}" for mount in mounts]
     prefix += [*container["options"], container["image"]]
-    return Entry(prefix=prefix, env={f"{runtime.upper()}ENV_{name}": value for name, value in env.items()})
+    return ContainerLaunch(prefix=prefix, env={f"{runtime.upper()}ENV_{name}": value for name, value in env.items()})
 
 
 def _mounts(container: Json, folders: list[str | None]) -> list[str]:

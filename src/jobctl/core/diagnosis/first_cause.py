@@ -13,7 +13,7 @@ _TAIL_BYTES = 1 << 17
 _AFTERMATH_BYTES = 1 << 15  # an exception further than this past SLURM's notice is a later job's
 
 
-def of_log(path: Path) -> Diagnosis:
+def diagnose_log(path: Path) -> Diagnosis:
     with path.open("rb") as log:
         findings = scan(log)
     clue = choose(findings.clues)

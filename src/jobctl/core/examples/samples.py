@@ -18,7 +18,7 @@ def bracketed(text: str) -> str:
     return f"⟦{text}⟧"
 
 
-def of_example(example: Example, tokenizer: Tokenizer) -> str:
+def render_example(example: Example, tokenizer: Tokenizer) -> str:
     pieces = []
     end = 0
     before = ""
@@ -33,12 +33,14 @@ def of_example(example: Example, tokenizer: Tokenizer) -> str:
     return "".join(pieces)
 
 
-def of_pair(examples: list[Example], tokenizer: Tokenizer) -> str:
-    lines = [f"{name}: {of_example(example, tokenizer)}" for name, example in zip(PREFERENCE, examples, strict=True)]
+def render_pair(examples: list[Example], tokenizer: Tokenizer) -> str:
+    lines = [
+        f"{name}: {render_example(example, tokenizer)}" for name, example in zip(PREFERENCE, examples, strict=True)
+    ]
     return "\n".join(lines)
 
 
-def of_prompt(ids: list[int], tokenizer: Tokenizer, task: str) -> str:
+def render_prompt(ids: list[int], tokenizer: Tokenizer, task: str) -> str:
     """`generate` trains nothing, so nothing of its prompt is in brackets."""
     prompt = tokenizer.decode(ids)
     if task not in GENERATED:
@@ -46,7 +48,7 @@ def of_prompt(ids: list[int], tokenizer: Tokenizer, task: str) -> str:
     return prompt + bracketed(GENERATED[task])
 
 
-def of_target(source: str, target: str) -> str:
+def render_target(source: str, target: str) -> str:
     return f"{source} → {bracketed(target)}"
 
 

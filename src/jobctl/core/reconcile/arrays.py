@@ -18,7 +18,7 @@ from jobctl.core.reconcile.observe import observe
 from jobctl.core.store import attempts, backlog, checkpoints, files, jobs, requests, turns
 from jobctl.core.store import spec as specs
 from jobctl.core.store.claims import ABANDONED_AFTER_S
-from jobctl.core.store.groups import Array, Campaign, Member
+from jobctl.core.store.groups import Array, GroupDir, Member
 from jobctl.core.store.jobs import Submission
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import Options, Shape
@@ -31,13 +31,13 @@ class _WaitingRun(NamedTuple):
     run: Run
 
 
-def advance(group: Campaign, *, in_job: bool, secrets: Mapping[str, str] | None = None) -> Refused | None:
+def advance(group: GroupDir, *, in_job: bool, secrets: Mapping[str, str] | None = None) -> Refused | None:
     """Queues the runs that wait, and returns what has kept some out for now. A lasting refusal is raised.
 
     `secrets` are given by the submission itself. For any later caller, SLURM's silence is raised too.
     """
     is_submission = secrets is not None
-    arrays = settle(group)
+    arrays = recover(group)
     roster = group.roster()
     if any(array.job_id is None for array in arrays):
         raise Unanswered("sbatch has not answered for an earlier part of the sweep")
@@ -65,7 +65,7 @@ def advance(group: Campaign, *, in_job: bool, secrets: Mapping[str, str] | None 
     return _submit_all(group, list(by_shape.values()), roster.max_parallel, live_array_ids, secrets)
 
 
-def settle(group: Campaign) -> list[Array]:
+def recover(group: GroupDir) -> list[Array]:
     """The group's arrays. One whose submitter died around its call to sbatch is first finished, or forgotten."""
     arrays = []
     for array in group.arrays():
@@ -81,7 +81,7 @@ def settle(group: Campaign) -> list[Array]:
     return arrays
 
 
-def member_of_task(group: Campaign, key: str, job_id: str) -> tuple[Run, str] | None:
+def member_of_task(group: GroupDir, key: str, job_id: str) -> tuple[Run, str] | None:
     """In a task: its run, and the job's key there. None if the array had been given up for lost."""
     array = group.read_array(key)
     if array is None:
@@ -102,7 +102,7 @@ def _without_array(members: list[Member], arrays: list[Array]) -> list[Member]:
     return [member for member in members if member.run not in placed_ids]
 
 
-def _waiting_runs(group: Campaign, members: list[Member], secrets: Mapping[str, str]) -> Iterator[_WaitingRun]:
+def _waiting_runs(group: GroupDir, members: list[Member], secrets: Mapping[str, str]) -> Iterator[_WaitingRun]:
     """The members that have never had a job, and can be given one from here."""
     for member in members:
         run = group.run(member.run)
@@ -113,7 +113,7 @@ def _waiting_runs(group: Campaign, members: list[Member], secrets: Mapping[str, 
                 yield _WaitingRun(member, run)
 
 
-def _live_rows(group: Campaign, arrays: list[Array], cluster: str | None) -> list[QueueRow]:
+def _live_rows(group: GroupDir, arrays: list[Array], cluster: str | None) -> list[QueueRow]:
     """squeue's rows for the tasks of these arrays that have not ended."""
     if not arrays:
         return []
@@ -124,7 +124,7 @@ def _live_rows(group: Campaign, arrays: list[Array], cluster: str | None) -> lis
 
 
 def _submit_all(
-    group: Campaign,
+    group: GroupDir,
     batches: list[list[Run]],
     max_parallel: int | None,
     live_array_ids: list[str],
@@ -168,7 +168,7 @@ def _submit_all(
 
 
 def _submit(
-    group: Campaign, runs: list[Run], max_parallel: int | None, after: list[str], secrets: Mapping[str, str]
+    group: GroupDir, runs: list[Run], max_parallel: int | None, after: list[str], secrets: Mapping[str, str]
 ) -> Array | None:
     """Queues one array. None if another process is at it."""
     spec = specs.read(runs[0], 1)
@@ -201,12 +201,12 @@ def _submit(
     return array
 
 
-def _for_array(request: Request, group: Campaign, array: Array) -> Request:
+def _for_array(request: Request, group: GroupDir, array: Array) -> Request:
     """A task is told its group and its array, and finds its run from those."""
     return request._replace(args=[str(group.dir), array.key])
 
 
-def _array_options(group: Campaign, array: Array, shape: Shape, max_parallel: int | None) -> Options:
+def _array_options(group: GroupDir, array: Array, shape: Shape, max_parallel: int | None) -> Options:
     tasks = f"0-{len(array.runs) - 1}"
     if max_parallel:
         tasks += f"%{max_parallel}"
@@ -220,7 +220,7 @@ def _array_options(group: Campaign, array: Array, shape: Shape, max_parallel: in
     return options
 
 
-def _claim(group: Campaign, array: Array, runs: list[Run]) -> bool:
+def _claim(group: GroupDir, array: Array, runs: list[Run]) -> bool:
     if not group.create_array(array, runs, _FIRST_JOB):
         return False
     # Another process may have placed the same runs since they were chosen.
@@ -231,7 +231,7 @@ def _claim(group: Campaign, array: Array, runs: list[Run]) -> bool:
     return True
 
 
-def _record_answer(group: Campaign, array: Array, job_id: str, runs: Iterable[Run | None]) -> Array:
+def _record_answer(group: GroupDir, array: Array, job_id: str, runs: Iterable[Run | None]) -> Array:
     array = replace(array, job_id=job_id.partition("_")[0])
     for task, run in enumerate(runs):
         if run:
@@ -254,7 +254,7 @@ def _is_abandoned(array: Array) -> bool:
 
 
 def _start_locally(
-    group: Campaign, waiting: Iterator[_WaitingRun], max_parallel: int, secrets: Mapping[str, str] | None
+    group: GroupDir, waiting: Iterator[_WaitingRun], max_parallel: int, secrets: Mapping[str, str] | None
 ) -> None:
     started = [run for run in group.runs() if jobs.has_any(run) and not attempts.has_outcome(run)]
     active = [run_state for run_state in observe(started) if not run_state.has_ended]

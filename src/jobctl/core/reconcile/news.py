@@ -9,7 +9,7 @@ from jobctl.core.state import budget
 from jobctl.core.state.run_state import RunState
 from jobctl.core.store import attempts, claims, groups
 from jobctl.core.store import spec as specs
-from jobctl.core.store.groups import Campaign
+from jobctl.core.store.groups import GroupDir
 from jobctl.core.store.run import Run
 
 _PATIENCE_S = 60
@@ -63,8 +63,8 @@ def run_command(run: Run, spec: specs.JobSpec, news: News) -> bool:
     return process.returncode == 0
 
 
-def _sweep_of(run_state: RunState) -> Campaign | None:
-    group = groups.of(run_state.facts.run)
+def _sweep_of(run_state: RunState) -> GroupDir | None:
+    group = groups.group_of(run_state.facts.run)
     if group is None or group.identity.kind != groups.SWEEP:
         return None
     if run_state.facts.launch != 1:  # a run that was resumed speaks for itself
@@ -86,7 +86,7 @@ def _take_news_of_run(run_state: RunState) -> News | None:
     return News(training.state, message)
 
 
-def _take_news_of_sweep(group: Campaign) -> News | None:
+def _take_news_of_sweep(group: GroupDir) -> News | None:
     """None until the last of its runs has trained."""
     likeliest_to_wait = _last_without_outcome(group)
     if likeliest_to_wait and not observe_one(likeliest_to_wait).has_ended:
@@ -104,7 +104,7 @@ def _take_news_of_sweep(group: Campaign) -> News | None:
     return News(state_of_sweep, message, is_of_sweep=True)
 
 
-def _last_without_outcome(group: Campaign) -> Run | None:
+def _last_without_outcome(group: GroupDir) -> Run | None:
     for member in reversed(group.roster().members):
         run = group.run(member.run)
         if run and not attempts.has_outcome(run):

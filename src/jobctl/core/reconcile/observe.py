@@ -263,7 +263,7 @@ def _ask_sacct(due_jobs: list[_DueJob]) -> dict[str, list[Allocation]]:
 
 def _accounting_by_rows(due: _DueJob, rows_by_name: dict[str, list[Allocation]], now: float) -> Accounting | None:
     submission = due.job.submission
-    has_trace = submission.name in rows_by_name or due.job.stays or due.queue_answer.row
+    has_trace = submission.name in rows_by_name or due.job.clocks or due.queue_answer.row
     if submission.array in rows_by_name and not has_trace:  # a task that is cancelled while it waits leaves none
         return Accounting([], 0, final=True, state="CANCELLED")
     return job_state.accounting_from(due.job, due.queue_answer, rows_by_name.get(submission.name, []), now)

@@ -16,7 +16,7 @@ from jobctl.core.state.run_state import RunState
 from jobctl.core.store import backlog, checkpoints, claims, evaluations, groups, jobs
 from jobctl.core.store import spec as specs
 from jobctl.core.store.evaluations import Setback
-from jobctl.core.store.groups import Campaign
+from jobctl.core.store.groups import GroupDir
 from jobctl.core.store.jobs import Submission
 from jobctl.core.store.run import Run, current_user
 from jobctl.core.store.spec import JobSpec, Options
@@ -52,7 +52,7 @@ def _do_outstanding(run_state: RunState, in_job: bool) -> bool:
         has_changed = True
     if in_job and run_state.training.state == "running":
         return has_changed  # it has made no room for another run of its group
-    group = groups.of(facts.run)
+    group = groups.group_of(facts.run)
     if group:
         advance(group, in_job=in_job)
         has_changed |= not facts.jobs  # its turn may have come
@@ -72,7 +72,7 @@ def _may_submit(run_state: RunState, in_job: bool) -> bool:
     return dispatch.reaches(spec)
 
 
-def advance(group: Campaign, *, in_job: bool) -> None:
+def advance(group: GroupDir, *, in_job: bool) -> None:
     """Starts those of its runs whose turn has come. One that the queue has no room for goes into the backlog."""
     if group.identity.kind == groups.PIPELINE:
         pipelines.advance(group, in_job=in_job)
@@ -181,7 +181,7 @@ def _count_unstarted_jobs(run_state: RunState, amendment: int) -> int:
     for job_state in run_state.live_jobs:
         job = job_state.job
         is_for_one_step = not job.is_training and not job.collects
-        if is_for_one_step and not job.stays and job.submission.amendment == amendment:
+        if is_for_one_step and not job.clocks and job.submission.amendment == amendment:
             count += 1
     return count
 
@@ -227,7 +227,7 @@ def _cancel_idle_jobs(run_state: RunState) -> bool:
 def _was_replaced(run_state: RunState, job: jobs.Job) -> bool:
     """SLURM may requeue a preempted evaluation after its supervisor has queued another."""
     step = job.submission.step
-    if step is None or job.collects or not job.stays:
+    if step is None or job.collects or not job.clocks:
         return False
     facts = run_state.facts
     has_other_steps = any(other.taken_by == job.key and not other.is_done for other in facts.evaluations)

@@ -20,7 +20,7 @@ from jobctl.core.state.run_state import RunState
 from jobctl.core.store import attempts, checkpoints, files, groups, unsettled
 from jobctl.core.store import spec as specs
 from jobctl.core.store.attempts import Diagnosis, Outcome
-from jobctl.core.store.groups import Campaign
+from jobctl.core.store.groups import GroupDir
 from jobctl.core.store.in_place import EarlierStages
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import DataFile, DataSource, JobSpec
@@ -28,7 +28,7 @@ from jobctl.core.store.spec import DataFile, DataSource, JobSpec
 INHERITED = "inherited.json"
 
 
-def advance(group: Campaign, *, in_job: bool) -> None:
+def advance(group: GroupDir, *, in_job: bool) -> None:
     """Starts or cancels the stages that wait. Raises SchedulerError while SLURM's silence keeps one from starting."""
     run_states = _states_by_id(group.runs())  # each comes after those that it follows
     outage = first_outage(run_states.values())
@@ -120,7 +120,7 @@ def awaited_by(run: Run) -> str | None:
     """The name of an earlier stage that has yet to complete, if this one has never started."""
     if attempts.read_all(run):
         return None
-    group = groups.of(run)
+    group = groups.group_of(run)
     if group is None:
         return None
     for name, earlier_id in zip(run.earlier_stage_names, run.earlier_stage_ids, strict=True):
@@ -132,7 +132,7 @@ def awaited_by(run: Run) -> str | None:
 
 def revive_after(run: Run) -> list[str]:
     """Each later stage that was cancelled before it started gets a new launch, like its last. Returns their names."""
-    group = groups.of(run)
+    group = groups.group_of(run)
     if group is None or group.identity.kind != groups.PIPELINE:
         return []
     ids_going_on = {run.id}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jobctl.core.backends.backend import Backend, backend_of
 from jobctl.core.backends.queries import ENDED, QueueRow
-from jobctl.core.store.jobs import Accounting, Allocation, Job, Stay
+from jobctl.core.store.jobs import Accounting, Allocation, AllocationClock, Job
 
 WAITING = "waiting"
 RUNNING = "running"
@@ -64,7 +64,7 @@ class JobState(NamedTuple):
 
     @property
     def lost_its_supervisor(self) -> bool:
-        was_at_work = bool(self.job.stays) and not self.job.supervisor_has_ended
+        was_at_work = bool(self.job.clocks) and not self.job.supervisor_has_ended
         was_killed = self.slurm_state == "FAILED" or not self.backend.uses_slurm
         return self.phase == OVER and was_at_work and was_killed
 
@@ -101,7 +101,7 @@ def phase_of(job: Job, queue_answer: QueueAnswer | None, now: float) -> str:
     if queue_answer is None:
         return _phase_by_clock(job, now)
     if queue_answer.alive:
-        return RUNNING if job.stays else WAITING
+        return RUNNING if job.clocks else WAITING
     if queue_answer.row is None:
         return _phase_if_absent(job, now)
     if backend_of(job.submission).is_own_job:
@@ -112,7 +112,7 @@ def phase_of(job: Job, queue_answer: QueueAnswer | None, now: float) -> str:
 def _phase_by_clock(job: Job, now: float) -> str:
     """Without the scheduler's answer, only the supervisor's clock tells."""
     backend = backend_of(job.submission)
-    clock = job.last_stay
+    clock = job.last_clock
     if clock is None:
         return WAITING
     if clock.ended:
@@ -125,7 +125,7 @@ def _phase_by_clock(job: Job, now: float) -> str:
 
 def _phase_if_absent(job: Job, now: float) -> str:
     """squeue may hide a colleague's jobs, or be another cluster's, while the supervisor is plainly alive."""
-    clock = job.last_stay
+    clock = job.last_clock
     if clock is None or clock.ended or not backend_of(job.submission).uses_slurm:
         return OVER
     if now - clock.seen_at < _ALIVE_IF_SEEN_WITHIN_S:
@@ -138,7 +138,7 @@ def _phase_by_row(job: Job, row: QueueRow) -> str:
         return OVER
     if row.is_waiting:
         return WAITING
-    clock = job.last_stay
+    clock = job.last_clock
     is_being_requeued = row.state == "COMPLETING" and clock is not None and row.restarts > clock.restart
     if is_being_requeued:
         return WAITING
@@ -147,7 +147,7 @@ def _phase_by_row(job: Job, row: QueueRow) -> str:
 
 def _phase_in_users_allocation(job: Job, row: QueueRow, now: float) -> str:
     """Under `jobctl run`, the user's job may go on long after ours, and each requeue of it is a new job to us."""
-    clock = job.last_stay
+    clock = job.last_clock
     has_nothing_left = clock is not None and clock.ended and not clock.interrupted_by
     was_just_requeued = row.restarts == job.submission.restart + 1 and (row.is_waiting or row.state == "COMPLETING")
     if was_just_requeued and not has_nothing_left:
@@ -180,7 +180,7 @@ def accounting_from(job: Job, queue_answer: QueueAnswer, rows: list[Allocation],
             return None
         return Accounting(ended, queue_row.restarts, final=False)
     started = [row for row in ended if row.started_at is not None]
-    if not rows or len(ended) < len(rows) or len(started) < len(job.stays):
+    if not rows or len(ended) < len(rows) or len(started) < len(job.clocks):
         return None
     if not backend_of(job.submission).is_own_job:
         state = None
@@ -206,9 +206,9 @@ def _allocations(job: Job, row: QueueRow | None, running_until: float | None) ->
     slurm_counts_no_gpus = _had_gpus(job) and not any(allocation.gpus for allocation in allocations)
     if slurm_counts_no_gpus:
         allocations = []
-        uncovered_clocks = job.stays
+        uncovered_clocks = job.clocks
     for clock in uncovered_clocks:
-        if running_until is not None and clock is job.last_stay and not clock.ended:
+        if running_until is not None and clock is job.last_clock and not clock.ended:
             allocations.append(_allocation_by_clock(job, clock, running_until))
         else:
             allocations.append(_allocation_by_clock(job, clock))
@@ -216,14 +216,14 @@ def _allocations(job: Job, row: QueueRow | None, running_until: float | None) ->
     return sorted(started, key=lambda allocation: allocation.started_at or 0)
 
 
-def _known_to_slurm(job: Job, row: QueueRow | None) -> tuple[list[Allocation], list[Stay]]:
+def _known_to_slurm(job: Job, row: QueueRow | None) -> tuple[list[Allocation], list[AllocationClock]]:
     """The allocations that sacct and squeue tell of, and the supervisor's clocks of the others."""
     allocations = []
     if job.accounting:
         allocations += job.accounting.rows
-    if job.is_final and allocations and len(allocations) >= len(job.stays):
+    if job.is_final and allocations and len(allocations) >= len(job.clocks):
         return allocations, []
-    clocks = [clock for clock in job.stays if clock.restart >= job.accounted_restarts]
+    clocks = [clock for clock in job.clocks if clock.restart >= job.accounted_restarts]
     if row and _shows_own_allocation(job, row):
         if row.has_ended:
             allocations.append(row.allocation)
@@ -234,7 +234,7 @@ def _known_to_slurm(job: Job, row: QueueRow | None) -> tuple[list[Allocation], l
 
 
 def _had_gpus(job: Job) -> bool:
-    never_got_them = bool(job.stays) and all(clock.interrupted_by == "no_gpus" for clock in job.stays)
+    never_got_them = bool(job.clocks) and all(clock.interrupted_by == "no_gpus" for clock in job.clocks)
     return bool(job.submission.gpus) and not never_got_them
 
 
@@ -242,14 +242,14 @@ def _shows_own_allocation(job: Job, row: QueueRow) -> bool:
     if not backend_of(job.submission).is_own_job or row.is_waiting or not row.allocation.nodes:
         return False
     if row.has_ended:  # it is sacct's now, or else the clock's, lest the figure change when squeue forgets the job
-        return not job.stays
+        return not job.clocks
     if row.state == "COMPLETING" and row.restarts:
         # A requeued job counts the restart while its old allocation is still completing.
-        return any(clock.restart == row.restarts for clock in job.stays)
+        return any(clock.restart == row.restarts for clock in job.clocks)
     return True
 
 
-def _allocation_by_clock(job: Job, clock: Stay, running_until: float | None = None) -> Allocation:
+def _allocation_by_clock(job: Job, clock: AllocationClock, running_until: float | None = None) -> Allocation:
     ended = Allocation(
         job_id=clock.job_id,
         state="ENDED",

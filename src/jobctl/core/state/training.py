@@ -58,7 +58,7 @@ def derive(facts: Facts, job_states: dict[str, JobState]) -> Training:
 def _last_to_start(jobs: list[JobState]) -> JobState | None:
     """The last job whose supervisor has started, or else the first job."""
     for job in reversed(jobs):
-        if job.job.stays:
+        if job.job.clocks:
             return job
     return next(iter(jobs), None)
 
@@ -121,7 +121,7 @@ def _lacks_successor(job: JobState) -> bool:
     """Whether the job was preempted before its supervisor started, or the queue had no room for the next."""
     if job.slurm_state == "PREEMPTED":
         return True
-    clock = job.job.last_stay
+    clock = job.job.last_clock
     return clock is not None and clock.interrupted_by == "preempted"
 
 
@@ -149,7 +149,7 @@ def _describe_ending(diagnosis: Diagnosis | None) -> str | None:
 
 def _state_without_outcome(last: JobState) -> Training:
     """For a run whose jobs are all over, though no supervisor has written an outcome."""
-    clock = last.job.last_stay
+    clock = last.job.last_clock
     slurm_state = last.slurm_state
     if clock and clock.interrupted_by and slurm_state != "TIMEOUT":
         diagnosis = diagnose(clock.interrupted_by, advice="`jobctl resume` goes on from the last checkpoint")

@@ -67,7 +67,7 @@ class Ranking:
                 return score
         return None
 
-    def waited(self, scores: list[float], min_delta: float = 0.0) -> int:
+    def scores_since_improvement(self, scores: list[float], min_delta: float = 0.0) -> int:
         """How many scores have come since the last that was better, by more than `min_delta`."""
         if not self.higher_is_better:
             scores = [-score for score in scores]

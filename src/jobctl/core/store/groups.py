@@ -61,7 +61,7 @@ class Array:
     cluster: str | None = None
 
 
-class Campaign(NamedTuple):
+class GroupDir(NamedTuple):
     """A group in its folder."""
 
     dir: Path
@@ -142,31 +142,31 @@ class Campaign(NamedTuple):
         return True
 
 
-def create(home: Path, identity: Group) -> Campaign:
+def create(home: Path, identity: Group) -> GroupDir:
     homes.make(home)
     files.write_json(home / "groups" / identity.id / homes.GROUP_FILE, identity)
-    return Campaign(home / "groups" / identity.id, identity)
+    return GroupDir(home / "groups" / identity.id, identity)
 
 
-def at(folder: Path) -> Campaign | None:
+def open_group(folder: Path) -> GroupDir | None:
     with passing_over(PermissionError, *files.MISREAD):  # a colleague's private one, or a damaged one
         identity = files.read_as(Group, folder / homes.GROUP_FILE)
         if identity:
-            return Campaign(folder, identity)
+            return GroupDir(folder, identity)
     return None
 
 
-def of(run: Run) -> Campaign | None:
+def group_of(run: Run) -> GroupDir | None:
     if not run.group_id:
         return None
-    return at(run.home / "groups" / run.group_id)
+    return open_group(run.home / "groups" / run.group_id)
 
 
-def newest_first(searched: list[Path]) -> Iterator[Campaign]:
+def newest_first(searched: list[Path]) -> Iterator[GroupDir]:
     ids_and_homes = []
     for home in searched:
         ids_and_homes += [(group_id, home) for group_id in files.names_in(home / "groups")]
     for group_id, home in sorted(ids_and_homes, reverse=True):
-        group = at(home / "groups" / group_id)
+        group = open_group(home / "groups" / group_id)
         if group:
             yield group

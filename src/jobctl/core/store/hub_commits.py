@@ -30,17 +30,17 @@ class Repository(NamedTuple):
         return is_on_hub and not is_commit
 
 
-def of_source(source: DataSource) -> Repository:
+def source_repository(source: DataSource) -> Repository:
     if source.files:  # they are local, so it has no name on the hub
         return Repository("dataset", "", source.revision)
     return Repository("dataset", source.name, source.revision)
 
 
-def of_model(spec: JobSpec) -> Repository:
+def model_repository(spec: JobSpec) -> Repository:
     return Repository("model", spec.model.get("name") or "", spec.model.get("revision"))
 
 
-def of_tokenizer(spec: JobSpec) -> Repository:
+def tokenizer_repository(spec: JobSpec) -> Repository:
     return Repository("model", spec.model.get("tokenizer_path") or "")
 
 
@@ -64,7 +64,7 @@ def write_found(run: Run, launch: int, spec: JobSpec, repository: Repository, co
 
 
 def _path(run: Run, launch: int, spec: JobSpec, repository: Repository) -> Path:
-    if repository == of_model(spec):
+    if repository == model_repository(spec):
         return run.launch_dir(launch) / "model.json"
     name = f"{repository.name}@{repository.revision or ''}.json".replace("/", "--")
     return run.launch_dir(launch) / f"{repository.kind}s" / name

@@ -39,7 +39,7 @@ class Submission:
 
 
 @dataclass
-class Stay:
+class AllocationClock:
     """One allocation, as its supervisor saw it."""
 
     restart: int
@@ -92,7 +92,7 @@ class Job:
     """All that is stored of one job."""
 
     submission: Submission
-    stays: list[Stay] = field(default_factory=list)
+    clocks: list[AllocationClock] = field(default_factory=list)
     accounting: Accounting | None = None
 
     @property
@@ -103,26 +103,26 @@ class Job:
     def job_id(self) -> str | None:
         if self.submission.job_id:
             return self.submission.job_id
-        if self.last_stay:
-            return self.last_stay.job_id
+        if self.last_clock:
+            return self.last_clock.job_id
         return None
 
     @property
-    def last_stay(self) -> Stay | None:
-        if not self.stays:
+    def last_clock(self) -> AllocationClock | None:
+        if not self.clocks:
             return None
-        return self.stays[-1]
+        return self.clocks[-1]
 
     @property
     def last_seen_at(self) -> float:
         """When its supervisor last wrote its clock, or else when it was submitted."""
-        if self.last_stay:
-            return self.last_stay.seen_at
+        if self.last_clock:
+            return self.last_clock.seen_at
         return self.submission.submitted_at
 
     @property
     def supervisor_has_ended(self) -> bool:
-        return self.last_stay is not None and self.last_stay.ended
+        return self.last_clock is not None and self.last_clock.ended
 
     @property
     def accounted_restarts(self) -> int:
@@ -207,8 +207,8 @@ def withdraw(run: Run, key: str) -> None:
     _submission_path(run, key).unlink(missing_ok=True)
 
 
-def write_stay(run: Run, key: str, stay: Stay) -> None:
-    files.write_json(run.jobs_dir / f"{key}.stay-{stay.restart}.json", stay)
+def write_clock(run: Run, key: str, clock: AllocationClock) -> None:
+    files.write_json(run.jobs_dir / f"{key}.stay-{clock.restart}.json", clock)
 
 
 def write_accounting(run: Run, key: str, accounting: Accounting) -> None:
@@ -260,13 +260,13 @@ def _with_history(run: Run, submission: Submission, names: list[str]) -> Job:
     return Job(submission, _read_stays(run, names), _read_accounting(run, submission.key, names))
 
 
-def _read_stays(run: Run, names: list[str]) -> list[Stay]:
-    stays = []
+def _read_stays(run: Run, names: list[str]) -> list[AllocationClock]:
+    clocks = []
     for name in names:
         if ".stay-" in name:
             with passing_over(*files.MISREAD):
-                stays.append(files.build(Stay, files.read_json(run.jobs_dir / name)))
-    return sorted(stays, key=lambda stay: stay.restart)
+                clocks.append(files.build(AllocationClock, files.read_json(run.jobs_dir / name)))
+    return sorted(clocks, key=lambda clock: clock.restart)
 
 
 def _read_accounting(run: Run, key: str, names: list[str]) -> Accounting | None:

@@ -38,8 +38,8 @@ def _rebuild(facts: Facts, key: str, job_id: str | None) -> Submission:
     submission = jobs.new_submission(run, key, launch, facts.spec.backend, gpus, step)
     job = jobs.with_history(run, replace(submission, job_id=job_id))
     submitted_at = run.identity.created_at
-    if job.stays:
-        submitted_at = job.stays[0].started_at
+    if job.clocks:
+        submitted_at = job.clocks[0].started_at
     return replace(
         submission,
         user=run.identity.user,
@@ -54,7 +54,7 @@ def _rebuild(facts: Facts, key: str, job_id: str | None) -> Submission:
 def _name_of_array(run: Run, job_id: str | None) -> str | None:
     if not job_id or "_" not in job_id:
         return None
-    group = groups.of(run)
+    group = groups.group_of(run)
     if group is None:
         return None
     for array in group.arrays():

@@ -22,7 +22,7 @@ def is_one_runs_secret(variable: str) -> bool:
     return re.fullmatch(rf"{SECRET_PREFIX}\w+_[0-9A-F]{{6}}", variable) is not None
 
 
-def shadowed(variable: str) -> str:
+def shadow_variable(variable: str) -> str:
     """The variable that keeps the shell's value of a secret, if `env` gives `variable` another value."""
     return f"{SECRET_PREFIX}SHADOWED_{variable}"
 

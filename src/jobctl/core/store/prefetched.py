@@ -9,7 +9,7 @@ from jobctl.core.store import files
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Download:
     """A model, tokenizer or dataset, as an experiment names it."""
 
     kind: str  # model | tokenizer | dataset
@@ -33,17 +33,17 @@ class Pin:
     path: str
 
 
-def dataset_dir(home: Path, pinned: Wanted) -> Path:
+def dataset_dir(home: Path, pinned: Download) -> Path:
     return home / "prefetched" / pinned.key
 
 
-def write(home: Path, wanted: Wanted, pin: Pin) -> None:
+def write(home: Path, wanted: Download, pin: Pin) -> None:
     """Stores the pin under the name that was wanted, and under the commit, by which a run's record asks for it."""
     files.write_json(_pin_path(home, wanted), pin)
     files.write_json(_pin_path(home, replace(wanted, revision=pin.revision)), pin)
 
 
-def read(home: Path, wanted: Wanted) -> Pin | None:
+def read(home: Path, wanted: Download) -> Pin | None:
     """None if it was never downloaded, or has been deleted since."""
     pin = files.read_as(Pin, _pin_path(home, wanted))
     if pin is None or not Path(pin.path).exists():
@@ -51,5 +51,5 @@ def read(home: Path, wanted: Wanted) -> Pin | None:
     return pin
 
 
-def _pin_path(home: Path, wanted: Wanted) -> Path:
+def _pin_path(home: Path, wanted: Download) -> Path:
     return home / "prefetched" / f"{wanted.key}.json"

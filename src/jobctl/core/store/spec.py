@@ -353,7 +353,7 @@ def _secret_values(names: list[str]) -> dict[str, str]:
     """The value of each secret's placeholder, if it is set here."""
     values = {}
     for name in names:
-        value = os.environ.get(placeholders.shadowed(name), os.environ.get(name))
+        value = os.environ.get(placeholders.shadow_variable(name), os.environ.get(name))
         if value is not None:
             values[f"env:{name}"] = value
     return values

@@ -109,7 +109,7 @@ class _Piece(NamedTuple):
         return charge.elapsed_s * (self.end - self.begin)
 
 
-def of(ledger: Ledger, by: str, since: float | None, until: float | None, prices: PriceList) -> Usage:
+def summarise(ledger: Ledger, by: str, since: float | None, until: float | None, prices: PriceList) -> Usage:
     """The period includes `since`, and ends just before `until`."""
     whole = _Tally()
     row_of = GROUPINGS[by]

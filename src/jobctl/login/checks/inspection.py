@@ -154,7 +154,7 @@ class Inspection:
         key = self._likeness.apart_from_tuning
         if key not in estimates:
             try:
-                estimates[key] = estimating.of(completed, spec, self.model.config, self._home, self.hub)
+                estimates[key] = estimating.estimate_run(completed, spec, self.model.config, self._home, self.hub)
             except NoEstimate as reason:
                 estimates[key] = reason
         return estimates[key]

@@ -72,7 +72,7 @@ class JobPython:
     def command(self, folders: list[str | None] | None = None) -> tuple[list[str], dict[str, str]]:
         """What starts it here, and with which variables. The profile's own setup lines are for jobs only."""
         profile = self._profile
-        entry = containers.Entry()
+        entry = containers.ContainerLaunch()
         if profile.container:
             if profile.container.runtime == "pyxis":
                 raise Unreadable("a Pyxis container opens only inside a job")

@@ -133,14 +133,14 @@ class Previewer:
         tokenizer = self._tokenizer
         first = tokenized.examples[0]
         if self._task in PROMPT_TASKS:
-            return samples.of_prompt(first.input_ids, tokenizer, self._task)
+            return samples.render_prompt(first.input_ids, tokenizer, self._task)
         if self._task == "classification":
-            return samples.of_target(tokenizer.decode(first.input_ids), record["label"])
+            return samples.render_target(tokenizer.decode(first.input_ids), record["label"])
         if self._task == "seq2seq":
-            return samples.of_target(tokenizer.decode(first.input_ids), self._target_text(tokenized.examples[1]))
+            return samples.render_target(tokenizer.decode(first.input_ids), self._target_text(tokenized.examples[1]))
         if self._task == "dpo":
-            return samples.of_pair(tokenized.examples, tokenizer)
-        return samples.of_example(first, tokenizer)
+            return samples.render_pair(tokenized.examples, tokenizer)
+        return samples.render_example(first, tokenizer)
 
     def _target_text(self, target: Example) -> str:
         """With the end token that the job adds, unless it is cut off."""

@@ -24,7 +24,7 @@ class Adapter(NamedTuple):
     trains_head: bool
 
 
-def of(model: Model, lora: Json, *, new_tokens: bool = False) -> Adapter:
+def from_lora(model: Model, lora: Json, *, new_tokens: bool = False) -> Adapter:
     """The adapter for `lora`, which has PEFT's names. With `new_tokens` the worker trains both embeddings whole."""
     rank = lora.get("r", _PEFT_DEFAULT_RANK)
     if type(rank) is not int or rank < 1:

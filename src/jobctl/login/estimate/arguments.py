@@ -80,7 +80,7 @@ def _read_model(spec: JobSpec, config: Json) -> Model:
 def _adapter(spec: JobSpec, model: Model) -> Adapter | None:
     if spec.model["lora"] is None:
         return None
-    return adapters.of(model, spec.model["lora"], new_tokens=bool(spec.model["special_tokens"]))
+    return adapters.from_lora(model, spec.model["lora"], new_tokens=bool(spec.model["special_tokens"]))
 
 
 def _dtype_bytes(dtype: str | None, config: Json) -> int | None:

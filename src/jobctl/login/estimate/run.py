@@ -81,7 +81,7 @@ def as_json(value: Any) -> Any:
     return value
 
 
-def of(loaded: LoadedExperiment, spec: JobSpec, model_config: Json | None, home: Path, hub: Hub) -> Estimate:
+def estimate_run(loaded: LoadedExperiment, spec: JobSpec, model_config: Json | None, home: Path, hub: Hub) -> Estimate:
     if spec.task == SCRIPT_TASK:
         raise NoEstimate("jobctl cannot know what a script trains")
     if not isinstance(model_config, dict):

@@ -79,7 +79,7 @@ def _methods(start: Training) -> Iterator[Training]:
     yield start
     if start.adapter:
         return
-    with_lora = start._replace(adapter=adapters.of(start.model, LORA))
+    with_lora = start._replace(adapter=adapters.from_lora(start.model, LORA))
     if start.reference:
         with_lora = with_lora._replace(reference="pass")
     yield with_lora

@@ -38,7 +38,7 @@ class Comparison:
     gpu_hours: float
 
 
-def of(run_states: list[RunState], metric: str | None) -> Comparison:
+def compare(run_states: list[RunState], metric: str | None) -> Comparison:
     ranking = _ranking(run_states, metric)
     all_settings = [_settings(run_state) for run_state in run_states]
     keys = _narrow_to_sweep(_differing_keys(all_settings), run_states)
@@ -110,7 +110,7 @@ def _ranking(run_states: list[RunState], metric: str | None) -> Ranking | None:
 
 
 def _row(run_state: RunState, ranking: Ranking | None, settings: Json) -> Compared:
-    run = status.of(run_state)
+    run = status.summarise(run_state)
     rule = run_state.facts.spec.evaluating
     best_step = evaluating.best_step(run_state.evaluations.all, ranking)
     if best_step is None and rule and rule.only:

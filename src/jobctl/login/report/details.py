@@ -76,7 +76,7 @@ class RunDetails(RunStatus):
     output: str | None = None  # the answers of `task: generate`
 
 
-def of(run_state: RunState) -> RunDetails:
+def describe(run_state: RunState) -> RunDetails:
     facts = run_state.facts
     run = facts.run
     launches = [_read_launch(run, number, 0) for number in range(1, facts.launch + 1)]
@@ -84,7 +84,7 @@ def of(run_state: RunState) -> RunDetails:
     amendments = [_read_launch(run, facts.launch, number) for number in files.numbers_in(run.dir / "amendments")]
     all_attempts = [_attempt(run_state, attempt) for attempt in facts.attempts]
     return RunDetails(
-        **vars(status.of(run_state)),
+        **vars(status.summarise(run_state)),
         command=launches[0]["command"],
         cwd=launches[0]["cwd"],
         launches=[_launch_summary(launch) for launch in launches],
@@ -93,7 +93,7 @@ def of(run_state: RunState) -> RunDetails:
         git=launches[-1]["git"],
         packages=recorded_packages(run, facts.launch, facts.attempts),
         data=_data(run_state),
-        model_revision=facts.commit_of(hub_commits.of_model(facts.spec)),
+        model_revision=facts.commit_of(hub_commits.model_repository(facts.spec)),
         attempts=all_attempts,
         checkpoints=[
             Checkpoint(saved.step, str(checkpoints.path(run, saved.step)), saved.resumable, iso_time(saved.saved_at))
@@ -107,7 +107,7 @@ def of(run_state: RunState) -> RunDetails:
         excluded_nodes=[fact.node for fact in bad_nodes.own(run)],
         latest=_latest(run_state),
         amendments=[_launch_summary(amendment) for amendment in amendments],
-        performance=performance.of(run, [(attempt.number, attempt.elapsed_s) for attempt in all_attempts]),
+        performance=performance.measure(run, [(attempt.number, attempt.elapsed_s) for attempt in all_attempts]),
         estimate=files.read_json(run.launch_dir(1) / "estimate.json"),
         output=_output(run_state),
         published=files.read_json(run.publication(facts.launch)),

@@ -65,7 +65,7 @@ def render(run_states: list[RunState], group: Group | None) -> str:
     run_states = [mask.run_state(run_state) for run_state in run_states]
     ranking = None
     if group and group.kind == SWEEP:
-        ranking = comparison.of(run_states, None)
+        ranking = comparison.compare(run_states, None)
     members = _members(run_states, group, ranking, mask)
     runs = [member.run for member in members]
     first_facts = members[0].run_state.facts
@@ -138,7 +138,7 @@ def _members(
         colour = _OTHERS_COLOUR
         if place < len(_PALETTE):
             colour = _PALETTE[place]
-        members.append(_Member(run_state, details.of(run_state), _label(run_state, group, mask), colour))
+        members.append(_Member(run_state, details.describe(run_state), _label(run_state, group, mask), colour))
     return members
 
 

@@ -29,7 +29,7 @@ class Watched(RunStatus):
     log_tail: list[str]
 
 
-def of(run_state: RunState, losses: Losses | None) -> Watched:
+def watched(run_state: RunState, losses: Losses | None) -> Watched:
     """The run as `watch` shows it. Without `losses`, the curve and the log are not read."""
     facts = run_state.facts
     loss_curve = []
@@ -40,7 +40,7 @@ def of(run_state: RunState, losses: Losses | None) -> Watched:
         if log:
             log_tail = logs.last_lines(log, _LOG_LINES)
     return Watched(
-        **vars(status.of(run_state)),
+        **vars(status.summarise(run_state)),
         group_name=facts.run.identity.origin.get("group_name"),
         attempt=facts.attempts[-1].number if facts.attempts else None,
         evaluations=run_state.evaluations.all,

@@ -26,7 +26,7 @@ class Performance:
     model_flops_utilisation: float | None
 
 
-def of(run: Run, elapsed_s: list[tuple[int, float]]) -> Performance | None:
+def measure(run: Run, elapsed_s: list[tuple[int, float]]) -> Performance | None:
     """The run's performance, if any attempt has measured it. `elapsed_s` has each attempt's number and time."""
     usages = []
     for number, _ in elapsed_s:

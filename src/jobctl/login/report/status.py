@@ -47,7 +47,7 @@ class RunStatus:
     group: str | None  # the id of its sweep or pipeline
 
 
-def of(run_state: RunState) -> RunStatus:
+def summarise(run_state: RunState) -> RunStatus:
     run = run_state.facts.run
     progress = run_state.facts.progress
     training = run_state.training
@@ -90,7 +90,7 @@ def diagnosis_of(run_state: RunState) -> Diagnosis | None:
 
     log = jobs.log_path(run_state.facts.run, training.job.job.key)
     evidence = [*diagnosis.evidence, *first_cause.last_lines(log)]
-    if not training.job.job.stays:  # no supervisor ever started
+    if not training.job.job.clocks:  # no supervisor ever started
         clue = first_cause.in_tail(log)
         if clue:
             return Diagnosis(clue.cause, clue.stated or diagnosis.summary, diagnosis.advice, evidence)
@@ -186,7 +186,9 @@ def _learning_warnings(run_state: RunState) -> list[str]:
 
     scores_or_none = [ranking.score_in(evaluation.metrics) for evaluation in completed]
     scores = [score for score in scores_or_none if score is not None]
-    never_improved = len(scores) >= _EVALUATIONS_TO_JUDGE and ranking.waited(scores) == len(scores) - 1
+    never_improved = (
+        len(scores) >= _EVALUATIONS_TO_JUDGE and ranking.scores_since_improvement(scores) == len(scores) - 1
+    )
     if never_improved and _loss_has_fallen(run_state):
         warnings.append(
             f"the training loss falls, but {ranking.best} has not improved in {len(scores)} evaluations: "

@@ -17,16 +17,16 @@ class Explanation:
     node: str | None = None
 
 
-def of_diagnosis(diagnosis: Diagnosis, prefix: str = "") -> Explanation:
+def explain_diagnosis(diagnosis: Diagnosis, prefix: str = "") -> Explanation:
     return Explanation(**vars(replace(diagnosis, summary=prefix + diagnosis.summary)))
 
 
-def of(run_state: RunState, *, is_stalled: bool = False) -> Explanation:
+def explain(run_state: RunState, *, is_stalled: bool = False) -> Explanation:
     """Why the run failed or waits. With `is_stalled`, it is in a group of which nothing is queued or running."""
     state = run_state.training.state
     diagnosis = diagnosis_of(run_state)
     if diagnosis:
-        return of_diagnosis(diagnosis)
+        return explain_diagnosis(diagnosis)
     if run_state.staleness:
         return Explanation(None, f"the run was last known to be {state}", "try again later", [run_state.staleness])
     if state == "unknown":
@@ -39,7 +39,7 @@ def of(run_state: RunState, *, is_stalled: bool = False) -> Explanation:
         return Explanation(None, run_state.training.reason or "")
     for attempt in reversed(run_state.facts.attempts):
         if attempt.diagnosis:
-            return of_diagnosis(attempt.diagnosis, f"the run is {state}; attempt {attempt.number} ended because: ")
+            return explain_diagnosis(attempt.diagnosis, f"the run is {state}; attempt {attempt.number} ended because: ")
     failed = [evaluation for evaluation in run_state.evaluations.all if evaluation.state == "failed"]
     if failed:
         evidence = [f"step {evaluation.step}: {evaluation.reason}" for evaluation in failed]

@@ -48,8 +48,8 @@ class Diff:
 
 
 def between(first: RunState, second: RunState, *, with_patch: bool) -> Diff:
-    a = details.of(first)
-    b = details.of(second)
+    a = details.describe(first)
+    b = details.describe(second)
     code_changes = _code_changes(first, second)
     changed_files = None
     patch = None
@@ -215,7 +215,7 @@ def _describe_file(file: DataFile, sha256: str | None) -> str:
 
 def _describe_hub_source(run_state: RunState, source: DataSource) -> str:
     name = "/".join(part for part in (source.name, source.config, source.split) if part)
-    commit = run_state.facts.commit_of(hub_commits.of_source(source)) or source.revision
+    commit = run_state.facts.commit_of(hub_commits.source_repository(source)) or source.revision
     return f"{name}@{commit or 'unknown'}"
 
 

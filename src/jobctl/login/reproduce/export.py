@@ -53,12 +53,12 @@ class Contents:
 
 def gather(run_state: RunState, *, with_inputs: bool, with_model: bool) -> Contents:
     run = run_state.facts.run
-    original = Original.of(Source(run))
+    original = Original.read(Source(run))
     contents = Contents()
     mask = Mask([run_state], kept=_paths_of_inputs(original))
     # The record is masked first, since a file of the code is left out if it holds what was masked there.
     record = {path: _masked_text(path, mask) for path in _record_files(run.dir)}
-    launches = [Original.of(original.source, number) for number in range(1, original.facts.launch + 1)]
+    launches = [Original.read(original.source, number) for number in range(1, original.facts.launch + 1)]
     new_names = _add_code(contents, original, launches, mask)
     _add_small_data(contents, original, launches, mask)
     for path, text in record.items():

@@ -22,7 +22,7 @@ _SOURCES = {"slurm": "SLURM's accounts", "clock": "jobctl's own clock", "mixed":
 def render(run_state: RunState) -> str:
     mask = Mask([run_state])
     run_state = mask.run_state(run_state)
-    run = details.of(run_state)
+    run = details.describe(run_state)
     spec = run_state.facts.spec
     launch = run_state.facts.launch_record
     commands = [launch["command"] for launch in [*run.launches, *run.amendments]]
@@ -106,7 +106,7 @@ def _data(run: RunDetails, facts: Facts) -> str:
     for source in all_sources(facts.spec.train_data, facts.spec.eval_data):
         if not source.files:
             name = f"{_code(source.name)}, split {_code(source.split or '')}"
-            commit = facts.commit_of(hub_commits.of_source(source)) or source.revision
+            commit = facts.commit_of(hub_commits.source_repository(source)) or source.revision
             rows.append([name, "", _text(commit or "not recorded")])
     return _table(["source", "size", "SHA-256 or commit"], rows)
 

@@ -30,7 +30,7 @@ STAGING = "rerun"  # hidden beside the runs, until the new one has an id
 
 
 @dataclass(frozen=True)
-class Repetition:
+class PreparedRerun:
     prepared: PreparedRun
     parent: Parent | None
     origin: Json
@@ -41,7 +41,7 @@ class Repetition:
 @contextlib.contextmanager
 def prepared_rerun(
     original: Original, overrides: Sequence[Override], *, cluster: str | None, check: bool, force: bool
-) -> Iterator[Repetition]:
+) -> Iterator[PreparedRerun]:
     """A rerun that is ready to create. What was unpacked for it goes when the block ends, unless a run has it."""
     if original.spec.mode:
         raise refuse(
@@ -64,7 +64,7 @@ def prepared_rerun(
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def create(repetition: Repetition, argv: Sequence[str]) -> tuple[Run, PreparedRun]:
+def create(repetition: PreparedRerun, argv: Sequence[str]) -> tuple[Run, PreparedRun]:
     prepared = repetition.prepared
     parent = repetition.parent
     staging = repetition.staging
@@ -79,7 +79,7 @@ def create(repetition: Repetition, argv: Sequence[str]) -> tuple[Run, PreparedRu
                 shutil.rmtree(parent.folder)
         if staging.exists():
             staging.rename(run.storage / INPUTS)
-        prepared = settled(prepared, staging, run.id)
+        prepared = with_final_paths(prepared, staging, run.id)
         record.write_launch(run, 1, prepared, argv)
         record.publish(run, prepared)
     except BaseException:
@@ -88,7 +88,7 @@ def create(repetition: Repetition, argv: Sequence[str]) -> tuple[Run, PreparedRu
     return run, prepared
 
 
-def settled(prepared: PreparedRun, staging: Path, run_id: str) -> PreparedRun:
+def with_final_paths(prepared: PreparedRun, staging: Path, run_id: str) -> PreparedRun:
     """The prepared run with every path into the staging folder leading into the run's storage."""
 
     def moved(value: Any) -> Any:
@@ -116,7 +116,7 @@ def settled(prepared: PreparedRun, staging: Path, run_id: str) -> PreparedRun:
 
 def _prepare(
     draft: Draft, overrides: Sequence[Override], cluster: str | None, profile: Profile, check: bool
-) -> Repetition:
+) -> PreparedRerun:
     original = draft.original
     rerun_site.forget_old_site(draft, cluster, profile)
     checkout = Checkout(draft)
@@ -149,7 +149,7 @@ def _prepare(
 
     differences = [*draft.differences, *rerun_differences.find(draft, prepared)]
     origin = {"rerun": _origin(original, differences)}
-    return Repetition(prepared, parent or inherit.find(prepared), origin, differences, draft.staging)
+    return PreparedRerun(prepared, parent or inherit.find(prepared), origin, differences, draft.staging)
 
 
 def _pin_model(draft: Draft) -> None:

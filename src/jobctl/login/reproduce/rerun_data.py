@@ -91,7 +91,7 @@ def restore(draft: Draft) -> list[Archive]:
 
 def as_it_was_read(original: Original, source: DataSource) -> DataSource:
     """The source at the commit that the original's job found."""
-    commit = original.facts.commit_of(hub_commits.of_source(source))
+    commit = original.facts.commit_of(hub_commits.source_repository(source))
     if commit and commit != source.revision:
         return replace(source, revision=commit)
     return source
@@ -135,7 +135,7 @@ def _check_recorded(draft: Draft, entry: DataEntry) -> None:
     source = entry.source
     if not source.files and os.path.isabs(source.name):
         draft.add_problem(f"{entry.key}: no earlier stage wrote {source.name}", f"add {entry.key}=PATH")
-    elif hub_commits.of_source(as_it_was_read(draft.original, source)).may_move:
+    elif hub_commits.source_repository(as_it_was_read(draft.original, source)).may_move:
         draft.note_difference("data", source.name, "its commit on the hub was not recorded; today's is used")
 
 

@@ -91,7 +91,7 @@ def _with_profiles_settings(experiment: Json, job: JobSpec, original_id: str) ->
 
 
 def _hub_tokenizer(original: Original, hub: Hub) -> Iterator[Difference]:
-    tokenizer = hub_commits.of_tokenizer(original.spec)
+    tokenizer = hub_commits.tokenizer_repository(original.spec)
     if not tokenizer.may_move:
         return
     recorded = original.facts.commit_of(tokenizer)
@@ -122,7 +122,7 @@ def _hub_data(original: Original, prepared: PreparedRun) -> Iterator[Difference]
     sources = spec.all_sources(original.spec.train_data, original.spec.eval_data)
     distinct = {(source.name, source.revision): source for source in sources}
     for source in distinct.values():
-        recorded = original.facts.commit_of(hub_commits.of_source(source))
+        recorded = original.facts.commit_of(hub_commits.source_repository(source))
         if recorded and (source.name, recorded) in still_used:
             today = prepared.inspection.hub.commit_of(source.name, source.revision, "dataset")
             if today and today != recorded:

@@ -42,7 +42,7 @@ class Original:
     launch: Json  # its launch.json
 
     @classmethod
-    def of(cls, source: Source, launch: int | None = None) -> "Original":
+    def read(cls, source: Source, launch: int | None = None) -> "Original":
         try:
             recorded = facts.read(source.run)
         except files.MISREAD as error:
@@ -86,7 +86,7 @@ class Original:
 
     @property
     def model_commit(self) -> str | None:
-        return self.facts.commit_of(hub_commits.of_model(self.spec))
+        return self.facts.commit_of(hub_commits.model_repository(self.spec))
 
     @property
     def profile_path(self) -> Path:

@@ -35,7 +35,7 @@ class _Answer(NamedTuple):
 _Judge = Callable[[RunState, _Answer, str], Finding]  # the last argument is the remedy for a failure
 
 
-def of(run_state: RunState, *, may_submit: bool, may_requeue: bool) -> list[Finding]:
+def findings_of(run_state: RunState, *, may_submit: bool, may_requeue: bool) -> list[Finding]:
     """The findings of a doctor's run. `may_submit` and `may_requeue` are what the profile says."""
     folder = run_state.facts.run.dir / "doctor"
     ranks = [files.read_json(folder / name) for name in files.names_in(folder) if name.startswith("rank-")]

@@ -55,5 +55,5 @@ def shell(run: Run, job: JobState, node: str | None, command: list[str]) -> int:
     argv = ["bash", "-c", "\n".join(lines), "bash", *inner]
     if not backend_of(submission).uses_slurm:
         return terminal.attend(argv, os.environ | variables)
-    srun = [*terminal.srun_beside(job.job_id, node or job.job.stays[-1].nodes[0]), *entry.srun]
+    srun = [*terminal.srun_beside(job.job_id, node or job.job.clocks[-1].nodes[0]), *entry.srun]
     return terminal.attend([*srun, *argv], commands.submission_environment([], variables))

@@ -10,7 +10,7 @@ from jobctl.core.hub import Denied, Hub, Unanswered
 from jobctl.core.locations import HubRepo, LocalPath, location_of
 from jobctl.core.store import files, in_place, prefetched
 from jobctl.core.store.hub_commits import Repository
-from jobctl.core.store.prefetched import Pin, Wanted
+from jobctl.core.store.prefetched import Download, Pin
 from jobctl.core.store.spec import DataFile, DataSource
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.schema import Source
@@ -18,26 +18,26 @@ from jobctl.login.config.sources import folders_of_stages
 from jobctl.login.jobspec import site
 
 
-def on_the_hub(loaded: LoadedExperiment) -> list[Wanted]:
+def on_the_hub(loaded: LoadedExperiment) -> list[Download]:
     """Each model, tokenizer and dataset that the experiment takes from there."""
     model = loaded.experiment.model
     wanted = []
     if isinstance(model.location, HubRepo):
         kind = "tokenizer" if model.from_scratch else "model"
-        wanted.append(Wanted(kind, model.location.name, model.revision))
+        wanted.append(Download(kind, model.location.name, model.revision))
     if isinstance(model.tokenizer_location, HubRepo):
-        wanted.append(Wanted("tokenizer", model.tokenizer_location.name))
+        wanted.append(Download("tokenizer", model.tokenizer_location.name))
     for source in loaded.inputs.sources():
         if isinstance(location_of(source.name), HubRepo):
             wanted.append(_as_wanted(source))
     return list(dict.fromkeys(wanted))
 
 
-def prefetched_for(loaded: LoadedExperiment, home: Path) -> dict[Wanted, Pin | None]:
+def prefetched_for(loaded: LoadedExperiment, home: Path) -> dict[Download, Pin | None]:
     return {wanted: prefetched.read(home, wanted) for wanted in on_the_hub(loaded)}
 
 
-def as_prefetched(loaded: LoadedExperiment, pins: dict[Wanted, Pin | None]) -> LoadedExperiment:
+def as_prefetched(loaded: LoadedExperiment, pins: dict[Download, Pin | None]) -> LoadedExperiment:
     """The experiment, with the commits that `prefetch` has downloaded as its revisions."""
     if not any(pins.values()):
         return loaded
@@ -146,5 +146,5 @@ def _base_of_adapter(loaded: LoadedExperiment, hub: Hub) -> Repository | None:
     return None
 
 
-def _as_wanted(source: DataSource) -> Wanted:
-    return Wanted("dataset", source.name, source.revision, source.config, source.split)
+def _as_wanted(source: DataSource) -> Download:
+    return Download("dataset", source.name, source.revision, source.config, source.split)

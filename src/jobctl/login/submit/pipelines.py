@@ -11,7 +11,7 @@ from jobctl.core.reconcile import dispatch
 from jobctl.core.reconcile.observe import observe
 from jobctl.core.store import checkpoints, generations, groups, homes, jobs, turns
 from jobctl.core.store.files import Json
-from jobctl.core.store.groups import Campaign, Member, Roster
+from jobctl.core.store.groups import GroupDir, Member, Roster
 from jobctl.core.store.run import Run, current_user, new_ids
 from jobctl.login.config import compose, stages
 from jobctl.login.config.compose import Override
@@ -135,7 +135,7 @@ def _inheriting(prepared: PreparedRun, run: Run, parent: PreparedStage) -> Prepa
     return dataclasses.replace(prepared, spec=inherit.pointed_at_inheritance(prepared.spec, run, source))
 
 
-def submit_pipeline(pipeline: PreparedPipeline, argv: Sequence[str]) -> tuple[Campaign, list[Run]]:
+def submit_pipeline(pipeline: PreparedPipeline, argv: Sequence[str]) -> tuple[GroupDir, list[Run]]:
     first = pipeline.stages[0].prepared
     file = str(first.loaded.file)
     homes.make(first.home)
@@ -169,7 +169,7 @@ def _queue(stage: PreparedStage, runs: dict[str, Run]) -> None:
     start.submit_launch(runs[stage.run.id], 1, stage.prepared, behind)
 
 
-def _withdraw(group: Campaign, runs: list[Run]) -> None:
+def _withdraw(group: GroupDir, runs: list[Run]) -> None:
     live_jobs = []
     for run_state in observe(runs):
         live_jobs += run_state.live_jobs

@@ -77,8 +77,8 @@ def original_of(model: Json) -> Json:
 def commits_of(facts: Facts) -> dict[str, str]:
     """Those that were pinned, and those that a job found."""
     spec = facts.spec
-    repositories = [hub_commits.of_model(spec), hub_commits.of_tokenizer(spec)]
-    repositories += map(hub_commits.of_source, all_sources(spec.train_data, spec.eval_data))
+    repositories = [hub_commits.model_repository(spec), hub_commits.tokenizer_repository(spec)]
+    repositories += map(hub_commits.source_repository, all_sources(spec.train_data, spec.eval_data))
     commits = dict(spec.commits)
     for repository in repositories:
         commit = repository.may_move and facts.commit_of(repository)
@@ -94,7 +94,7 @@ def _commits_kept(facts: Facts, keys: set[str]) -> dict[str, str]:
         mended = all_sources(facts.spec.train_data, facts.spec.eval_data)
     elif "data.train" in keys:
         mended = facts.spec.train_data
-    dropped = {hub_commits.of_source(source).key for source in mended}
+    dropped = {hub_commits.source_repository(source).key for source in mended}
     return {key: commit for key, commit in commits_of(facts).items() if key not in dropped}
 
 

@@ -9,7 +9,7 @@ from jobctl.core.reconcile import arrays
 from jobctl.core.reconcile.observe import observe
 from jobctl.core.state.run_state import RunState
 from jobctl.core.store import groups, placeholders
-from jobctl.core.store.groups import Campaign
+from jobctl.core.store.groups import GroupDir
 from jobctl.core.store.run import Run, current_user
 from jobctl.core.store.spec import JobSpec
 from jobctl.login.snapshot import code_changes
@@ -25,7 +25,7 @@ class _Versions(NamedTuple):
     now: PreparedRun
 
 
-def earlier_sweep(first: PreparedRun, name: str, keys: set[str]) -> Campaign | None:
+def earlier_sweep(first: PreparedRun, name: str, keys: set[str]) -> GroupDir | None:
     """The user's newest sweep of this name and file that has one of these runs."""
     wanted = (name, groups.SWEEP, current_user(), str(first.loaded.file))
     for group in groups.newest_first([first.home]):
@@ -37,9 +37,9 @@ def earlier_sweep(first: PreparedRun, name: str, keys: set[str]) -> Campaign | N
     return None
 
 
-def keys_it_has(group: Campaign, runs: dict[str, PreparedRun], notes: list[str], *, may_mix: bool) -> set[str]:
+def keys_it_has(group: GroupDir, runs: dict[str, PreparedRun], notes: list[str], *, may_mix: bool) -> set[str]:
     """The keys of the runs that need not be started again."""
-    arrays.settle(group)
+    arrays.recover(group)
     existing = _existing_runs(group, set(runs))
     kept = {}
     for key, run_state in zip(existing, observe(list(existing.values())), strict=True):
@@ -60,7 +60,7 @@ def keys_it_has(group: Campaign, runs: dict[str, PreparedRun], notes: list[str],
     return set(kept)
 
 
-def _existing_runs(group: Campaign, keys: set[str]) -> dict[str, Run]:
+def _existing_runs(group: GroupDir, keys: set[str]) -> dict[str, Run]:
     runs = {}
     for member in group.roster().members:
         run = group.run(member.run) if member.key in keys else None

@@ -104,7 +104,7 @@ def _is_outdated(job: Job, step: int) -> bool:
     """A job of the last launch that trains, evaluates a later step, or waits for checkpoints to collect."""
     if job.submission.step is None or job.submission.step > step:
         return True
-    return job.collects and not job.stays
+    return job.collects and not job.clocks
 
 
 def _step_to_merge(run_state: RunState, keys: set[str]) -> int | None:

@@ -9,7 +9,7 @@ from jobctl.core.backends.submitting import Refused, Unanswered
 from jobctl.core.errors import refuse
 from jobctl.core.reconcile import arrays
 from jobctl.core.store import checkpoints, groups, jobs, requests
-from jobctl.core.store.groups import Campaign, Member, Roster
+from jobctl.core.store.groups import GroupDir, Member, Roster
 from jobctl.core.store.run import Run, current_user, new_id, new_ids
 from jobctl.login.config.schema import Sweep
 from jobctl.login.submit import record, start
@@ -17,7 +17,7 @@ from jobctl.login.submit.prepare import PreparedRun
 from jobctl.login.submit.sweeps import Candidate, PreparedSweep
 
 
-def submit_sweep(sweep: PreparedSweep, argv: Sequence[str]) -> tuple[Campaign, list[Run]]:
+def submit_sweep(sweep: PreparedSweep, argv: Sequence[str]) -> tuple[GroupDir, list[Run]]:
     group = sweep.group or _new_group(sweep)
     try:
         runs = _record_runs(group, sweep, argv)
@@ -28,13 +28,13 @@ def submit_sweep(sweep: PreparedSweep, argv: Sequence[str]) -> tuple[Campaign, l
     return group, runs
 
 
-def _new_group(sweep: PreparedSweep) -> Campaign:
+def _new_group(sweep: PreparedSweep) -> GroupDir:
     first = sweep.new[0].prepared
     identity = groups.Group(new_id(), sweep.name, groups.SWEEP, current_user(), time.time(), str(first.loaded.file))
     return groups.create(first.home, identity)
 
 
-def _record_runs(group: Campaign, sweep: PreparedSweep, argv: Sequence[str]) -> list[Run]:
+def _record_runs(group: GroupDir, sweep: PreparedSweep, argv: Sequence[str]) -> list[Run]:
     if not sweep.new:
         return []
     by_id = dict(zip(new_ids(len(sweep.new)), sweep.new, strict=True))
@@ -46,7 +46,7 @@ def _record_runs(group: Campaign, sweep: PreparedSweep, argv: Sequence[str]) -> 
     return [_create(group, sweep.rules, candidate, run_id, argv) for run_id, candidate in by_id.items()]
 
 
-def _queue(group: Campaign, sweep: PreparedSweep, runs: list[Run]) -> None:
+def _queue(group: GroupDir, sweep: PreparedSweep, runs: list[Run]) -> None:
     try:
         full_queue = arrays.advance(group, in_job=False, secrets=sweep.secrets)
     except Unanswered as error:
@@ -66,7 +66,7 @@ def _queue(group: Campaign, sweep: PreparedSweep, runs: list[Run]) -> None:
         sweep.notes.append(f"the queue has no room for them all ({words}); the rest go in as others end")
 
 
-def _give_up_unqueued(group: Campaign, keys: set[str]) -> None:
+def _give_up_unqueued(group: GroupDir, keys: set[str]) -> None:
     """An earlier run of one of these keys that still waits its turn would now wait for ever."""
     for member in group.roster().members:
         if member.key not in keys:
@@ -82,7 +82,7 @@ def _shape_of(prepared: PreparedRun) -> str:
     return hashlib.sha256(repr([lines, prepared.spec.train.sbatch]).encode(errors="replace")).hexdigest()[:8]
 
 
-def _create(group: Campaign, rules: Sweep, candidate: Candidate, run_id: str, argv: Sequence[str]) -> Run:
+def _create(group: GroupDir, rules: Sweep, candidate: Candidate, run_id: str, argv: Sequence[str]) -> Run:
     prepared = candidate.prepared
     if rules.halving:
         rungs = {"min_steps": rules.halving.min_steps, "factor": rules.halving.factor}

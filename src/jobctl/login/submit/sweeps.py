@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jobctl.core.errors import InputError, Problem
 from jobctl.core.store import homes, turns
 from jobctl.core.store.files import Json
-from jobctl.core.store.groups import Campaign
+from jobctl.core.store.groups import GroupDir
 from jobctl.login.checks import storage
 from jobctl.login.config import compose, sweeps
 from jobctl.login.config.document import Node
@@ -36,7 +36,7 @@ class PreparedSweep(NamedTuple):
     name: str
     rules: Sweep
     new: list[Candidate]
-    group: Campaign | None  # of an earlier submission
+    group: GroupDir | None  # of an earlier submission
     notes: list[str]
     secrets: dict[str, str]
 

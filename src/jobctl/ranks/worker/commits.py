@@ -9,7 +9,7 @@ from jobctl.core.debug_log import passing_over
 from jobctl.core.store import hub_commits
 from jobctl.core.store.files import Json
 from jobctl.core.store.hub_commits import Repository
-from jobctl.core.store.prefetched import Wanted
+from jobctl.core.store.prefetched import Download
 from jobctl.core.store.spec import DataSource, JobSpec
 from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import models, prefetch, ranks
@@ -20,22 +20,22 @@ _TIMEOUT_S = 30
 def model_settings(context: RankContext) -> Json:
     """The spec's `model`, with the revisions pinned to commits."""
     spec = context.spec
-    model = hub_commits.of_model(spec)
+    model = hub_commits.model_repository(spec)
     revision = _revision(context, model)
     is_first_start = context.resume_from is None and context.eval_step is None
     if is_first_start and model.name and not os.path.isabs(model.name):
         kind = "tokenizer" if spec.model["from_scratch"] else "model"
-        ranks.on_first(lambda: _download(Wanted(kind, model.name, revision)))
+        ranks.on_first(lambda: _download(Download(kind, model.name, revision)))
     return spec.model | {
         "revision": revision,
-        "tokenizer_revision": _revision(context, hub_commits.of_tokenizer(spec)),
+        "tokenizer_revision": _revision(context, hub_commits.tokenizer_repository(spec)),
         "commits": spec.commits,
     }
 
 
 def spec_with_pinned_data(context: RankContext) -> JobSpec:
     def pinned(source: DataSource) -> DataSource:
-        return dataclasses.replace(source, revision=_revision(context, hub_commits.of_source(source)))
+        return dataclasses.replace(source, revision=_revision(context, hub_commits.source_repository(source)))
 
     train_data = [pinned(source) for source in context.spec.train_data]
     eval_data = {}
@@ -44,7 +44,7 @@ def spec_with_pinned_data(context: RankContext) -> JobSpec:
     return dataclasses.replace(context.spec, train_data=train_data, eval_data=eval_data)
 
 
-def _download(wanted: Wanted) -> None:
+def _download(wanted: Download) -> None:
     """Call on one rank. The hub answers with 429 if all download at the same time."""
     if not huggingface_hub.constants.HF_HUB_OFFLINE:
         with passing_over(Exception):  # loading it will find it in the cache, or say what is wrong

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from jobctl.core.store import checkpoints, files, prefetched
-from jobctl.core.store.prefetched import Pin, Wanted
+from jobctl.core.store.prefetched import Download, Pin
 
 _WEIGHTS = ["*.safetensors", "*.bin"]
 _OTHER_FORMATS = ["*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.tflite", "*.gguf", "*.pth", "*.mlpackage/*"]
@@ -20,7 +20,7 @@ def main(home: str, request: str) -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     asked = json.loads(request)
     for fields in asked["wanted"]:
-        wanted = Wanted(**fields)
+        wanted = Download(**fields)
         try:
             if wanted.kind == "dataset":
                 pin = _download_dataset(Path(home), wanted)
@@ -41,7 +41,7 @@ def _download_benchmarks(settings: files.Json) -> None:
     get_task_dict(settings["tasks"], TaskManager(include_path=settings.get("include_path")))
 
 
-def download_model(wanted: Wanted) -> Pin:
+def download_model(wanted: Download) -> Pin:
     import huggingface_hub
 
     names = huggingface_hub.list_repo_files(wanted.name, revision=wanted.revision)
@@ -53,11 +53,11 @@ def download_model(wanted: Wanted) -> Pin:
     folder = Path(huggingface_hub.snapshot_download(wanted.name, revision=wanted.revision, ignore_patterns=skipped))
     adapter = files.read_json(folder / "adapter_config.json")
     if adapter:
-        download_model(Wanted("model", adapter["base_model_name_or_path"], adapter.get("revision")))
+        download_model(Download("model", adapter["base_model_name_or_path"], adapter.get("revision")))
     return Pin(wanted.kind, wanted.name, folder.name, str(folder))
 
 
-def _download_dataset(home: Path, wanted: Wanted) -> Pin:
+def _download_dataset(home: Path, wanted: Download) -> Pin:
     """Saves it outside the `datasets` cache, which is locked on reading and cannot be asked for a commit offline."""
     import datasets
     import huggingface_hub

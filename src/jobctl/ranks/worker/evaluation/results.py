@@ -37,7 +37,7 @@ def record(
     evaluations.write_result(run, step, metrics, context.job_id, time.time(), context.amendment)
 
     if rule and ranking and rule.patience:
-        since_improvement = ranking.waited(_scores_in_order(run, ranking), rule.min_delta)
+        since_improvement = ranking.scores_since_improvement(_scores_in_order(run, ranking), rule.min_delta)
         if since_improvement >= rule.patience:
             print(f"{ranking.best} has not improved in {rule.patience} evaluations, so training stops")
             requests.post(run, requests.enough(context.launch))

@@ -342,7 +342,7 @@ class Task:
     def describe_prompt(self, record: Record) -> str:
         tokenizer = JobTokenizer(self.private_processor)
         ids = encode_prompt(record, tokenizer, self.template_options)
-        return samples.of_prompt(ids, tokenizer, self.spec.task)
+        return samples.render_prompt(ids, tokenizer, self.spec.task)
 
     def cached_examples(self, rows: Any, *, training: bool) -> tuple[Any, RowCounts | None]:
         """The result of `tokenize`, which one rank works out once in a run."""

@@ -88,4 +88,4 @@ class Classification(PlainTrainerTask):
     def describe(self, example: Record) -> str:
         names = self.store.labels or []
         text = self.tokenizer_for(self.processor).decode(example["input_ids"])
-        return samples.of_target(text, names[example["labels"]])
+        return samples.render_target(text, names[example["labels"]])

@@ -99,7 +99,7 @@ class Dpo(Task):
     def describe(self, example: Record) -> str:
         batch = self.trainer.data_collator([example])
         examples = [example_in(batch, row, batch["completion_mask"]) for row in range(2)]
-        return samples.of_pair(examples, self.tokenizer_for(self.processor))
+        return samples.render_pair(examples, self.tokenizer_for(self.processor))
 
 
 def _lengths(examples: Any, column: str) -> Any:

@@ -60,7 +60,7 @@ class Seq2Seq(PlainTrainerTask):
 
     def describe(self, example: Record) -> str:
         decode = self.tokenizer_for(self.processor).decode
-        return samples.of_target(decode(example["input_ids"]), decode(example["labels"]))
+        return samples.render_target(decode(example["input_ids"]), decode(example["labels"]))
 
     def _generation_config(self) -> Json:
         given = self.spec.training.get("generation_config") or {}

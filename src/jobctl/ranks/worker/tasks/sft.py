@@ -82,4 +82,4 @@ class Sft(Task):
     def describe(self, example: Record) -> str:
         batch = self.trainer.data_collator([dict(example)])
         collated = example_in(batch, 0, has_loss=batch["labels"] != IGNORED)
-        return samples.of_example(collated, self.tokenizer_for(self.processor))
+        return samples.render_example(collated, self.tokenizer_for(self.processor))

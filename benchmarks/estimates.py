@@ -178,7 +178,7 @@ def tokens() -> Iterator[Result]:
 
     texts = [
         (REPOSITORY / "jobs/samples/stories.txt").read_text(),
-        "".join(path.read_text() for path in sorted((REPOSITORY / "docs").glob("[a-d]*.md"))),
+        "".join(path.read_text() for path in sorted((REPOSITORY / "docs/topics").glob("[a-d]*.md"))),
         Path(json.__file__).read_text(),
     ]
     pairs = []
@@ -282,6 +282,13 @@ def published() -> Iterator[Result]:
         yield compared(f"peak memory of published runs, {use}", peaks, 0.15)
     for use in uses:
         yield _judge_gpu_hours(use, [case.gpu_hours for case in cases if case.run["use"] == use and case.gpu_hours])
+    # No target is set for these, and the summary would flatter without them.
+    shown = [case for case in cases if case.run["use"] not in uses]
+    yield compared("peak memory of published runs, shown", [case.peak for case in shown if case.peak], 0.15)._replace(
+        target="", met=True
+    )
+    shown_hours = _judge_gpu_hours("shown", [case.gpu_hours for case in shown if case.gpu_hours])
+    yield shown_hours._replace(target="", met=True)
     judged = [case for case in cases if case.run["use"] in uses]
     right = [case for case in judged if _has_right_verdict(case)]
     yield Result("whether a published run fitted", len(judged), f"{len(right)} right")

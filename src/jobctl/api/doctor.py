@@ -56,7 +56,7 @@ def doctor(
         loaded = load(file, overrides, path).with_profile(requeue=True)  # in order to try it
         prepared = prepare(loaded, check=True, mode="doctor")
     run = start.create(prepared, command or ["jobctl", "doctor", *overrides])
-    (run.storage / "doctor-was-here").touch()
+    run.doctors_mark.touch()
     start.submit_first(run, prepared)
     wait(run.dir, on_update=on_update)
     findings = health.findings_of(observe_one(run), may_submit=profile.submit_from_job, may_requeue=profile.requeue)

@@ -13,7 +13,7 @@ from jobctl.core.locations import RUN_PREFIX, RunCheckpoint
 from jobctl.core.reconcile.observe import observe_one
 from jobctl.core.state.run_state import RunState
 from jobctl.core.store import homes
-from jobctl.core.store.run import Run
+from jobctl.core.store.run import IDENTITY_FILE, Run
 from jobctl.login.config import compose, written
 
 
@@ -67,7 +67,7 @@ def _model_name(model: str, cluster: str | None) -> tuple[str, list[str]]:
 
 
 def _run_named(name: str, cluster: str | None, *, must_exist: bool) -> Run | None:
-    is_other_folder = os.path.exists(name) and not os.path.isfile(os.path.join(name, "run.json"))
+    is_other_folder = os.path.exists(name) and not os.path.isfile(os.path.join(name, IDENTITY_FILE))
     if is_other_folder and not must_exist:
         return None
     try:

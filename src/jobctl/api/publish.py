@@ -9,6 +9,7 @@ from jobctl.core.reconcile import publication
 from jobctl.core.reconcile.observe import observe_one
 from jobctl.core.store import files
 from jobctl.core.store import spec as specs
+from jobctl.core.store.spec import Publishing
 from jobctl.login.checks.job_python import JobPython
 from jobctl.login.config.load import load_profile
 
@@ -28,16 +29,18 @@ def publish(
     located = run_state.facts.run
     launch = run_state.facts.launch
     spec = specs.read(located, launch, with_secrets=True)
-    stored = spec.publishing or {"repository": spec.training.get("hub_model_id"), "private": None, "revision": None}
-    target = stored | {"repository": to or stored["repository"], "private": private or stored["private"]}
-    offline_runs = sorted(map(str, (located.dir / "wandb").glob("offline-run-*")))
+    stored = spec.publishing or Publishing(repository=spec.training.get("hub_model_id"), private=None, revision=None)
+    target = stored.copy()
+    target["repository"] = to or stored["repository"]
+    target["private"] = private or stored["private"]
+    offline_runs = sorted(map(str, located.wandb_dir.glob("offline-run-*")))
     if not target["repository"] and not offline_runs:
         raise refuse(f"{located.id} names no model on the hub, and has no offline W&B run", "add --to you/model")
     if target["repository"] and not run_state.model_dir and (to or not offline_runs):
         raise refuse(
             f"{located.id} has no final model; it is {run_state.training.state}", "wait until it has completed"
         )
-    profile = load_profile(str(located.launch_dir(launch) / "profile.yaml"), located.dir)
+    profile = load_profile(str(located.profile_file(launch)), located.dir)
     python = JobPython.from_profile(profile, spec.train.gpu_type, located.home)
 
     def call(role: list[str], what: str) -> None:

@@ -46,7 +46,7 @@ def smoke(
     except KeyboardInterrupt:
         cancel(run.dir)
         raise
-    seen = files.read_json(run.attempt_dir(1) / "smoke.json") or {}
+    seen = files.read_json(run.smoke_file(1)) or {}
     return Smoke(
         ok=ended.state == "completed" and all(each.state == "completed" for each in ended.evaluations),
         run=ended,

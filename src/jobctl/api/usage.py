@@ -42,8 +42,8 @@ def _prices(cluster: str) -> PriceList:
 
     profile = load_profile(cluster, Path.cwd())
     stated = {name: gpu_type.price for name, gpu_type in profile.gpu_types.items() if gpu_type.price}
-    by_gpu_type = {name: ledger.price_from(vars(price)) for name, price in stated.items()}
-    return PriceList(ledger.price_from(vars(profile.price) if profile.price else None), by_gpu_type)
+    by_gpu_type = {name: ledger.price_from(price.for_spec()) for name, price in stated.items()}
+    return PriceList(ledger.price_from(profile.price.for_spec() if profile.price else None), by_gpu_type)
 
 
 def _moment(edge: str | datetime | None) -> float | None:

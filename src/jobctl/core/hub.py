@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from jobctl.core.debug_log import passing_over
+from jobctl.core.locations import is_local
 
 _FRESH_S = 86400
 _FROM_A_PROXY = (407, 502, 503, 504)  # which could not, or would not, reach the hub
@@ -63,7 +64,7 @@ class Hub:
 
     def read(self, model: str, revision: str | None, name: str) -> bytes | None:
         """A model's file from its folder, from the downloads, or from the hub. None if it has no such file."""
-        if os.path.isabs(model):
+        if is_local(model):
             return _read_local(model, name)
         revision = self._held.get(("model", model, revision), revision)
         snapshot = self.snapshot(model, revision)

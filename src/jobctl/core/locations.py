@@ -51,3 +51,11 @@ def location_of(name: str | None, revision: str | None = None) -> Location | Non
     if os.path.isabs(name):
         return LocalPath(name)
     return HubRepo(name, revision)
+
+
+def is_local(name: str | None) -> bool:
+    return isinstance(location_of(name), LocalPath)
+
+
+def is_on_hub(name: str | None) -> bool:
+    return isinstance(location_of(name), HubRepo)

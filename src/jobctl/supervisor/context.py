@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jobctl.core.backends import allocation, queries, ranks, submitting
+from jobctl.core.backends.backend import backend_of
 from jobctl.core.backends.queries import QueueRow
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import SchedulerError
@@ -35,10 +36,11 @@ class JobContext:
         self.launch = self.submission.launch
         self.spec = specs.read(run, self.launch, self.submission.amendment, with_secrets=True)
         self.shape = self.spec.shape(evaluating=not self.is_training)
-        self.allocation = None if self.submission.backend == "local" else allocation.current()
+        backend = backend_of(self.submission)
+        self.allocation = allocation.current() if backend.uses_slurm else None
         if self.allocation:
             self.shape = ranks.with_all_cpus(self.shape, self.allocation.cpus_per_node)
-        self.in_users_allocation = self.submission.backend == "allocation"  # in the user's own allocation
+        self.in_users_allocation = not backend.is_own_job
         self.last_row: QueueRow | None = None
         self.log_dir: Path | None = None
         self.budget_ends_at = math.inf

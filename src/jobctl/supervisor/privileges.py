@@ -26,4 +26,4 @@ def try_requeueing(context: JobContext) -> None:
 
 
 def _record(context: JobContext, name: str, refusal: str | None) -> None:
-    files.write_json(context.run.dir / "doctor" / f"{name}.json", {"refusal": refusal})
+    files.write_json(context.run.doctor_dir / f"{name}.json", {"refusal": refusal})

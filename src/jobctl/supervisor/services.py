@@ -15,6 +15,7 @@ from jobctl.core.diagnosis.causes import diagnose
 from jobctl.core.store import files, placeholders
 from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.store.files import Json
+from jobctl.core.store.spec import Service
 from jobctl.core.units import short_duration
 from jobctl.supervisor import ports, staging
 from jobctl.supervisor.context import JobContext
@@ -109,7 +110,7 @@ def started(context: JobContext, log_dir: Path) -> Iterator[Services]:
             server.process.terminate()
 
 
-def _start(context: JobContext, name: str, settings: Json, nodes: list[str], log: Path) -> _Server:
+def _start(context: JobContext, name: str, settings: Service, nodes: list[str], log: Path) -> _Server:
     start_id = f"{context.run.id}-{name}-{time.time_ns()}"
     stage = staging.stage_for(context, dataclasses.replace(context.rank_variables, start_id=start_id))
     host, port = _free_address(context, nodes)

@@ -9,7 +9,8 @@ from jobctl.core.hub import Hub
 from jobctl.core.store.spec import Code
 from jobctl.login.config.load import load
 from jobctl.login.estimate import run
-from jobctl.login.jobspec.build import Surroundings, build
+from jobctl.login.jobspec.build import PinnedInputs, Surroundings, build
+from jobctl.login.jobspec.complete import completed
 
 
 @pytest.fixture(scope="session")
@@ -35,8 +36,9 @@ def estimate(project, models):
         cluster = None
         if profile:
             cluster = str(project.write("site.yaml", profile))
-        loaded = load("exp.yaml", overrides, cluster)
-        spec = build(loaded, Surroundings("python", "runtime", ".", 0, Code(".", None, []), None))
+        loaded = completed(load("exp.yaml", overrides, cluster), None)
+        pinned = PinnedInputs(Code(".", None, []), None, {}, [], 0o666, are_prefetched=False)
+        spec = build(loaded, Surroundings("python", "runtime", ".", 0, None), pinned)
         loaded.findings.raise_if_any()
         config = models[model] if isinstance(model, str) else model
         fields = run.estimate_run(loaded, spec, config, project.home, Hub(os.environ)).to_json()

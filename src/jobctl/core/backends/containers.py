@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from jobctl.core.backends.backend import backend_of
 from jobctl.core.hub import Hub
-from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
-from jobctl.core.store.spec import JobSpec, Options, Shape
+from jobctl.core.store.spec import Container, JobSpec, Options, Shape
 
 _CLEANING = {"--cleanenv", "-e", "--containall", "-C", "--compat"}  # drop every variable without the prefix
 
@@ -53,7 +52,7 @@ def _passing_variables(runtime: str, secrets: list[str]) -> list[str]:
 
 
 def entry(
-    container: Json, folders: list[str | None], env: Mapping[str, str], *, with_gpus: bool, by_srun: bool
+    container: Container, folders: list[str | None], env: Mapping[str, str], *, with_gpus: bool, by_srun: bool
 ) -> ContainerLaunch:
     """`folders` appear inside under their own names. `env` beats the image's variables, which beat the host's."""
     mounts = _mounts(container, folders)
@@ -67,7 +66,7 @@ def entry(
     return ContainerLaunch(srun=[*flags, *container["options"]], env=env)
 
 
-def _entry_by_exec(container: Json, mounts: list[str], env: Mapping[str, str], with_gpus: bool) -> ContainerLaunch:
+def _entry_by_exec(container: Container, mounts: list[str], env: Mapping[str, str], with_gpus: bool) -> ContainerLaunch:
     """For Apptainer and Singularity."""
     runtime = container["runtime"]
     prefix = [runtime, "exec", "--no-eval"]  # without it, a $(…) in an argument or a variable would be run
@@ -78,7 +77,7 @@ def _entry_by_exec(container: Json, mounts: list[str], env: Mapping[str, str], w
     return ContainerLaunch(prefix=prefix, env={f"{runtime.upper()}ENV_{name}": value for name, value in env.items()})
 
 
-def _mounts(container: Json, folders: list[str | None]) -> list[str]:
+def _mounts(container: Container, folders: list[str | None]) -> list[str]:
     """Each as OUTSIDE:INSIDE."""
     mounts = [f"{folder}:{folder}" for folder in _outermost(folders)]
     for written in container["mounts"]:

@@ -25,8 +25,6 @@ from jobctl.core.store.in_place import EarlierStages
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import DataFile, DataSource, JobSpec
 
-INHERITED = "inherited.json"
-
 
 def advance(group: GroupDir, *, in_job: bool) -> None:
     """Starts or cancels the stages that wait. Raises SchedulerError while SLURM's silence keeps one from starting."""
@@ -174,9 +172,9 @@ def _inherit(run: Run, parent: RunState, which: str, key: str) -> Diagnosis | No
         advice = f"see `jobctl show {other.id}`; after `jobctl eval {other.id}`, resume this run"
         return Diagnosis("bad_checkpoint", f"{other.identity.name} has no checkpoint at {which}, only {steps}", advice)
     record = {key: {"run": other.id, "step": step}}
-    if files.read_json(run.dir / INHERITED) != record:
+    if files.read_json(run.inherited_file) != record:
         link_inheritance(checkpoints.path(other, step), run, with_optimizer=with_optimizer)
-        files.write_json(run.dir / INHERITED, record)
+        files.write_json(run.inherited_file, record)
     return None
 
 

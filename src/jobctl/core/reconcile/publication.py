@@ -4,10 +4,10 @@ import json
 
 from jobctl.core.state.run_state import RunState
 from jobctl.core.store import checkpoints
-from jobctl.core.store.files import Json
+from jobctl.core.store.spec import Publishing
 
 
-def arguments(run_state: RunState, target: Json) -> list[str]:
+def arguments(run_state: RunState, target: Publishing) -> list[str]:
     """The arguments of the worker's `publish` role."""
     run = run_state.facts.run
     assert run_state.model_dir is not None

@@ -176,11 +176,11 @@ def link_weights(folder: Path, target: Path) -> None:
 
 
 def point_to_best(run: Run, step: int | None) -> None:
-    _point(run, run.dir / "best", step)
+    _point(run, run.best_link, step)
 
 
 def point_to_latest(run: Run, step: int | None) -> None:
-    _point(run, run.dir / "latest", step)
+    _point(run, run.latest_link, step)
 
 
 def _point(run: Run, link: Path, step: int | None) -> None:

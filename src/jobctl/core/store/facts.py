@@ -1,8 +1,8 @@
 """Everything that a run's state is derived from, read in one go."""
 
-import os
 from dataclasses import dataclass
 
+from jobctl.core.locations import is_on_hub
 from jobctl.core.store import attempts, checkpoints, evaluations, files, hub_commits, jobs, requests, spec
 from jobctl.core.store.attempts import Progress
 from jobctl.core.store.checkpoints import Checkpoint
@@ -37,7 +37,7 @@ class Facts:
 
     def commit_of(self, repository: hub_commits.Repository) -> str | None:
         """The commit that the run takes. None for what is not on the hub, or was never found there."""
-        if not repository.name or os.path.isabs(repository.name):
+        if not is_on_hub(repository.name):
             return None
         if not repository.may_move:
             return repository.revision

@@ -3,10 +3,10 @@
 `submit` pins them in the spec. Where the hub did not answer it, the first job records what it finds.
 """
 
-import os
 from pathlib import Path
 from typing import NamedTuple
 
+from jobctl.core.locations import is_on_hub
 from jobctl.core.store import files
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import DataSource, JobSpec
@@ -26,8 +26,7 @@ class Repository(NamedTuple):
         """On the hub, and not named by a commit."""
         revision = self.revision or ""
         is_commit = len(revision) == 40 and set(revision) <= set("0123456789abcdef")
-        is_on_hub = bool(self.name) and not os.path.isabs(self.name)
-        return is_on_hub and not is_commit
+        return is_on_hub(self.name) and not is_commit
 
 
 def source_repository(source: DataSource) -> Repository:

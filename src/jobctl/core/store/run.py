@@ -114,6 +114,16 @@ class Run:
         return self.storage / "base"
 
     @property
+    def merged_base_dir(self) -> Path:
+        """Those weights with their adapter merged in."""
+        return self.storage / "base-merged"
+
+    @property
+    def temporary_dir(self) -> Path:
+        """For a node that has no disk of its own."""
+        return self.storage / "tmp"
+
+    @property
     def own_project_dir(self) -> Path:
         """The project of a rerun that cannot use the checkout."""
         return self.storage / "inputs" / "code"
@@ -139,6 +149,37 @@ class Run:
         return self.launch_dir(1) / "estimate.json"
 
     @property
+    def inherited_file(self) -> Path:
+        """What a stage took from those before it."""
+        return self.dir / "inherited.json"
+
+    @property
+    def best_link(self) -> Path:
+        return self.dir / "best"
+
+    @property
+    def latest_link(self) -> Path:
+        return self.dir / "latest"
+
+    @property
+    def doctor_dir(self) -> Path:
+        """What the job of `doctor` has found."""
+        return self.dir / "doctor"
+
+    @property
+    def doctors_mark(self) -> Path:
+        """`doctor` leaves it in the storage, for each node to look for."""
+        return self.storage / "doctor-was-here"
+
+    @property
+    def tensorboard_dir(self) -> Path:
+        return self.dir / "tensorboard"
+
+    @property
+    def wandb_dir(self) -> Path:
+        return self.dir / "wandb"
+
+    @property
     def jobs_dir(self) -> Path:
         return self.dir / "jobs"
 
@@ -154,6 +195,31 @@ class Run:
     def batch_script(self, launch: int, amendment: int = 0, *, evaluating: bool = False) -> Path:
         name = "eval.sbatch" if evaluating else "train.sbatch"
         return self.spec_dir(launch, amendment) / name
+
+    def experiment_file(self, launch: int) -> Path:
+        return self.launch_dir(launch) / "experiment.yaml"
+
+    def profile_file(self, launch: int, amendment: int = 0) -> Path:
+        return self.spec_dir(launch, amendment) / "profile.yaml"
+
+    def deepspeed_file(self, launch: int) -> Path:
+        return self.launch_dir(launch) / "deepspeed.json"
+
+    def git_diff_file(self, launch: int) -> Path:
+        return self.launch_dir(launch) / "git.diff"
+
+    def device_file(self, attempt: int) -> Path:
+        return self.attempt_dir(attempt) / "device.json"
+
+    def smoke_file(self, attempt: int) -> Path:
+        return self.attempt_dir(attempt) / "smoke.json"
+
+    def lm_eval_report(self, step: int) -> Path:
+        return self.evaluation_dir(step) / "lm-eval.json"
+
+    def round_file(self, number: int) -> Path:
+        """What a round of iterative SFT has kept."""
+        return self.dir / "rounds" / f"{number}.jsonl"
 
     def debug_log(self, job_key: str) -> Path:
         return self.dir / "debug" / f"{job_key}.log"

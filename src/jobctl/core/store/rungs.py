@@ -7,11 +7,11 @@ from pathlib import Path
 from jobctl.core.store import files, requests
 from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.store.evaluations import Ranking
-from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
+from jobctl.core.store.spec import Halving
 
 
-def up_to(step: int, halving: Json) -> Iterator[int]:
+def up_to(step: int, halving: Halving) -> Iterator[int]:
     rung = halving["min_steps"]
     while rung <= step:
         yield rung
@@ -30,7 +30,7 @@ def survives(score: float | None, others: list[float], factor: int, higher_is_be
     return score <= worst_to_survive
 
 
-def judge(run: Run, launch: int, halving: Json, step: int, ranking: Ranking, score: float | None) -> None:
+def judge(run: Run, launch: int, halving: Halving, step: int, ranking: Ranking, score: float | None) -> None:
     """Enters the score at each rung that the run has newly reached, and asks it to stop at one that it fails."""
     if score is not None and not math.isfinite(score):
         score = None

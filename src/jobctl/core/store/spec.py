@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from jobctl.core.store import files, placeholders
 from jobctl.core.store.files import Json, T
@@ -14,6 +14,49 @@ Options = dict[str, str | bool]
 SMALL_DATA_BYTES = 10_000_000  # a source below this is copied at submission
 LATE_DATA = "late-data.json"  # the files that earlier stages wrote, as listed when this one started
 SMOKE_PAUSE_STEP = 2  # a smoke test saves here, and goes on in a new process
+
+
+class Price(TypedDict):
+    per_gpu_hour: float | None
+    per_billing_hour: float | None
+    currency: str | None
+
+
+class Container(TypedDict):
+    image: str
+    runtime: str
+    mounts: list[str]
+    options: list[str]
+
+
+class Publishing(TypedDict):
+    repository: str | None
+    private: bool | None
+    revision: str | None
+
+
+class Notify(TypedDict, total=False):
+    mail: str
+    command: str
+
+
+class Halving(TypedDict):
+    group: str
+    member: str
+    min_steps: int
+    factor: int
+
+
+class _ServiceOnNodes(TypedDict):
+    command: str
+    nodes: int
+    health: str
+    folder: str
+    timeout_s: float
+
+
+class Service(_ServiceOnNodes, total=False):
+    gpus: list[int]  # of the node that trains, in place of nodes of its own
 
 
 @dataclass(frozen=True)
@@ -31,7 +74,7 @@ class Shape:
     service_nodes: int = 0  # besides `nodes`
     service_gpus: int = 0  # on its one node, besides `gpus_per_node`
     charged_gpus_per_node: int | None = None  # where nodes come whole
-    price: Json | None = None  # {per_gpu_hour, per_billing_hour, currency}
+    price: Price | None = None
 
     @property
     def ranks_per_node(self) -> int:
@@ -205,7 +248,7 @@ class Recovery:
 class Site:
     """What the profile says of the nodes."""
 
-    container: Json | None = None  # {runtime, image, mounts, options}
+    container: Container | None = None
     local_dir: str | None = None  # with variables for the job to expand
     host_suffix: str | None = None
     poll_interval_s: float | None = None
@@ -247,11 +290,11 @@ class JobSpec:
     runs_own_code: bool = False  # a built-in task that calls into the snapshot
     site: Site = Site()
     mode: str | None = None  # smoke | debug | doctor
-    publishing: Json | None = None  # {repository, private, revision}
+    publishing: Publishing | None = None
     budget_gpu_hours: float | None = None
-    notify: Json = field(default_factory=dict)  # {mail, command}
-    halving: Json | None = None  # {group, member, min_steps, factor}
-    services: dict[str, Json] = field(default_factory=dict)  # {command, folder, nodes, health, timeout_s}
+    notify: Notify = field(default_factory=Notify)
+    halving: Halving | None = None
+    services: dict[str, Service] = field(default_factory=dict)
     generating: Generating | None = None
     merged_step: int | None = None  # of a launch that only merges its adapter
     commits: dict[str, str] = field(default_factory=dict)  # by the key of each repository on the hub

@@ -11,7 +11,7 @@ from jobctl.core.state.job_state import JobState
 from jobctl.core.state.run_state import RunState
 from jobctl.core.state.waste import Loss
 from jobctl.core.store import attempts, files, jobs, spec
-from jobctl.core.store.files import Json
+from jobctl.core.store import spec as specs
 from jobctl.core.store.jobs import Allocation, Job
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import Shape
@@ -76,7 +76,7 @@ def _charge_from_json(stored: list[Any]) -> Charge:
     return Charge._make([*about_allocation, price, [Loss._make(loss) for loss in losses]])
 
 
-def price_from(stated: Json | None) -> Price | None:
+def price_from(stated: specs.Price | None) -> Price | None:
     """None unless a profile's `price` states an amount."""
     if not stated:
         return None

@@ -12,7 +12,7 @@ from jobctl.core.data.recipe import Recipe
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import InputError, suggest
 from jobctl.core.hub import Denied, Hub, Unanswered
-from jobctl.core.locations import HubRepo, location_of
+from jobctl.core.locations import HubRepo, is_on_hub
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import DataSource
 from jobctl.login.checks.model import report_denial
@@ -68,7 +68,7 @@ def _hub_sources(loaded: LoadedExperiment) -> Iterator[tuple[KeyPath, DataSource
     for path, sources in sets.items():
         for index, source in enumerate(sources):
             where = path_of_source(path, index, len(sources))
-            if isinstance(location_of(source.name), HubRepo) and not loaded.findings.has_problem(*where):
+            if is_on_hub(source.name) and not loaded.findings.has_problem(*where):
                 yield where, source
 
 

@@ -17,7 +17,6 @@ from jobctl.core.debug_log import passing_over
 from jobctl.core.store import files, homes
 from jobctl.login.config.load import load_profile
 from jobctl.login.config.profile_schema import Profile
-from jobctl.login.config.validation import as_data
 from jobctl.login.jobspec import site
 
 _PATIENCE_S = 60
@@ -76,7 +75,7 @@ class JobPython:
         if profile.container:
             if profile.container.runtime == "pyxis":
                 raise Unreadable("a Pyxis container opens only inside a job")
-            described = as_data(profile.container)
+            described = profile.container.for_spec()
             entry = containers.entry(described, folders or [], {}, with_gpus=False, by_srun=False)
         elif self._is_chosen_by_setup():
             raise Unreadable(f"the profile's setup decides which {self.executable} runs; give python its full path")

@@ -12,7 +12,7 @@ import jinja2
 from jobctl.core.catalog import GENERATE_TASK, model_config
 from jobctl.core.debug_log import passing_over
 from jobctl.core.hub import Denied, Hub, Unanswered
-from jobctl.core.locations import HubRepo, LocalPath, Location, location_of
+from jobctl.core.locations import HubRepo, LocalPath, Location, is_local
 from jobctl.core.store import files, trained_with
 from jobctl.core.store.files import Json
 from jobctl.core.store.trained_with import TrainedWith
@@ -150,7 +150,7 @@ def _read_adapter(loaded: LoadedExperiment, hub: Hub, model: _Files, adapter: Js
         cause = "this classifier's adapter does not name its labels"
         loaded.findings.add(model.key, cause, "merge it first, with `jobctl resume RUN model.merge_lora=true`")
     base = _Files(model.key, str(adapter.get("base_model_name_or_path")), adapter.get("revision"))
-    if isinstance(location_of(base.name), LocalPath) and not os.path.exists(base.name):
+    if is_local(base.name) and not os.path.exists(base.name):
         loaded.findings.add(model.key, f"the adapter's base model, {base.name}, is gone", "put it back there")
     config = None
     with passing_over(Denied, Unanswered):  # the job may still find it among the downloads

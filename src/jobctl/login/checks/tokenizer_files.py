@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jobctl.core.hub import Hub, Unanswered
-from jobctl.core.locations import LocalPath, location_of
+from jobctl.core.locations import is_local
 from jobctl.core.store.files import Json
 from jobctl.login.config.load import LoadedExperiment
 
@@ -52,7 +52,7 @@ def read(hub: Hub, name: str, revision: str | None) -> TokenizerFiles | None:
 
 
 def _json_path(hub: Hub, name: str, revision: str | None) -> str | None:
-    folder = Path(name) if isinstance(location_of(name), LocalPath) else hub.snapshot(name, revision)
+    folder = Path(name) if is_local(name) else hub.snapshot(name, revision)
     if folder is None or not os.path.isfile(folder / "tokenizer.json"):
         return None
     return f"{folder}/tokenizer.json"

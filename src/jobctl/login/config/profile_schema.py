@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from jobctl.core.catalog import GPU_MODELS
+from jobctl.core.store import spec
 from jobctl.login.config.schema import Notify, Resources
 from jobctl.login.config.validation import Section, key
 from jobctl.login.config.values import Date, Duration, Keyed, Listed, Positive, TimeLimit, Variables, Word, one_of
@@ -12,6 +13,11 @@ class Price(Section):
     per_gpu_hour: Positive | None = key("The price of a GPU-hour.")
     per_billing_hour: Positive | None = key("The price of an hour of SLURM's billing unit. With both, they are added.")
     currency: str | None = key("Any name, such as `EUR`. Each currency has its own total.")
+
+    def for_spec(self) -> spec.Price:
+        return spec.Price(
+            per_gpu_hour=self.per_gpu_hour, per_billing_hour=self.per_billing_hour, currency=self.currency
+        )
 
 
 class Grant(Section):
@@ -38,6 +44,9 @@ class Container(Section):
         "Folders to mount beside those that jobctl knows of, as `/a` or `/a:/b:ro`.", factory=list
     )
     options: Listed[str] = key("More options of the runtime.", factory=list)
+
+    def for_spec(self) -> spec.Container:
+        return spec.Container(image=self.image, runtime=self.runtime, mounts=self.mounts, options=self.options)
 
 
 class Profile(Section):

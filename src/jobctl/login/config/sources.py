@@ -7,7 +7,7 @@ from pathlib import Path
 from jobctl.core.data.formats import FORMATS, format_of
 from jobctl.core.data.locating import files_named
 from jobctl.core.errors import suggest
-from jobctl.core.locations import LocalPath, location_of
+from jobctl.core.locations import is_local
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import DataFile, DataSource
 from jobctl.login.config.document import KeyPath, label
@@ -65,7 +65,7 @@ class SourceReader:
             return
         if _has_splits(source):
             kind = "saved"
-        elif not _is_local(source):
+        elif not is_local(source.name):
             kind = "hub"
         else:
             return
@@ -75,7 +75,7 @@ class SourceReader:
     def _locate(self, source: Source, where: KeyPath) -> DataSource | None:
         options = _options_of(source)
         fraction = source.fraction or 1.0
-        if not _is_local(source):
+        if not is_local(source.name):
             split = source.split or "train"
             return DataSource(source.name, [], source.config, split, source.revision, fraction, options)
         if source.name.startswith(self._made_later):
@@ -125,10 +125,6 @@ class SourceReader:
                 remedy = f"save it as {', '.join(FORMATS)}; or write {{name: …, format: csv}}"
                 findings.add(where, f"the format of {label(Path(path))} is not known", remedy)
         return [DataFile.at(path) for path in paths]
-
-
-def _is_local(source: Source) -> bool:
-    return isinstance(location_of(source.name), LocalPath)
 
 
 def _has_splits(source: Source) -> bool:

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+from jobctl.core.backends.backend import backend_of
 from jobctl.core.store.spec import JobSpec
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.estimate import gpus, history, speed
@@ -63,7 +64,7 @@ def describe(loaded: LoadedExperiment, spec: JobSpec, home: Path) -> Site:
 
 def _place_name(loaded: LoadedExperiment, spec: JobSpec, gpu: Gpu | None) -> str:
     resources = loaded.experiment.resources
-    partition = "local" if spec.backend == "local" else resources.partition
+    partition = resources.partition if backend_of(spec).uses_slurm else spec.backend
     profile_name = Path(loaded.experiment.cluster or "").stem
     words = [profile_name, spec.device, partition, resources.constraint, resources.gpu_type]
     if gpu and gpu.tflops:

@@ -7,7 +7,7 @@ from jobctl.core.backends.backend import USERS_ALLOCATION
 from jobctl.core.catalog import GENERATE_TASK, SCRIPT_TASK
 from jobctl.core.store import attempts
 from jobctl.core.store.files import Json
-from jobctl.core.store.spec import Code, DataFile, Evaluating, JobSpec, Recovery, Shape
+from jobctl.core.store.spec import Code, DataFile, Evaluating, JobSpec, Notify, Recovery, Shape
 from jobctl.core.units import parse_duration_s
 from jobctl.login.config import own_code
 from jobctl.login.config.load import LoadedExperiment
@@ -51,7 +51,7 @@ def build(loaded: LoadedExperiment, around: Surroundings, pinned: PinnedInputs) 
     profile = loaded.profile
     _refuse_rank_variables(loaded)
     is_local = _is_local(loaded, around)
-    notify = {} if around.mode else _notify(loaded)
+    notify = Notify() if around.mode else _notify(loaded)
     task_fields = _task_fields(loaded, pinned)
     evaluating = evaluation.rule(loaded)
     train_shape, eval_shape = _shapes(loaded, around, pinned, evaluating, notify)
@@ -110,10 +110,13 @@ def _refuse_rank_variables(loaded: LoadedExperiment) -> None:
         loaded.findings.add(("env", name), f"jobctl sets {name} itself, for each rank and attempt", "remove it")
 
 
-def _notify(loaded: LoadedExperiment) -> Json:
-    notify: Json = {}
+def _notify(loaded: LoadedExperiment) -> Notify:
+    notify = Notify()
     for section in (loaded.profile.notify, loaded.experiment.notify):
-        notify |= {key: value for key, value in as_data(section).items() if value}
+        if section.mail:
+            notify["mail"] = section.mail
+        if section.command:
+            notify["command"] = section.command
     return notify
 
 
@@ -141,7 +144,7 @@ def _task_fields(loaded: LoadedExperiment, pinned: PinnedInputs) -> Json:
 
 
 def _shapes(
-    loaded: LoadedExperiment, around: Surroundings, pinned: PinnedInputs, evaluating: Evaluating | None, notify: Json
+    loaded: LoadedExperiment, around: Surroundings, pinned: PinnedInputs, evaluating: Evaluating | None, notify: Notify
 ) -> tuple[Shape, Shape | None]:
     """What the training job asks for, and what each evaluation job does."""
     section = loaded.experiment.evaluation

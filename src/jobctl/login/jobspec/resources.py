@@ -12,7 +12,6 @@ from jobctl.login.config.findings import Findings, dotted
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.profile_schema import Profile
 from jobctl.login.config.schema import Resources
-from jobctl.login.config.validation import as_data
 from jobctl.login.jobspec import site
 
 TRAINING: KeyPath = ("resources",)
@@ -196,7 +195,7 @@ def shape_of(resources: Resources, loaded: LoadedExperiment, path: KeyPath, held
     srun |= _users_options(resources.srun, (*path, "srun"), loaded, taken={})
     env = site.variables(loaded, resources.gpu_type)
     price = profile.gpu_type(resources.gpu_type).price or profile.price
-    price_data = as_data(price) if price else None
+    price_data = price.for_spec() if price else None
     return Shape(nodes, gpus, resources.gpu_type, _without_false(sbatch), _without_false(srun), env, price=price_data)
 
 

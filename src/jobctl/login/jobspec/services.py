@@ -2,19 +2,18 @@
 
 from dataclasses import replace
 
-from jobctl.core.store.files import Json
-from jobctl.core.store.spec import Options, Shape
+from jobctl.core.store.spec import Options, Service, Shape
 from jobctl.core.units import parse_duration_s
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.jobspec import resources
 from jobctl.login.jobspec.resources import HeldResources
 
 
-def specs(loaded: LoadedExperiment, held: HeldResources | None, mode: str | None) -> dict[str, Json]:
+def specs(loaded: LoadedExperiment, held: HeldResources | None, mode: str | None) -> dict[str, Service]:
     """On a shared node the ranks use the first GPUs, and the services the rest."""
     findings = loaded.findings
     next_gpu = loaded.experiment.resources.gpus_per_node or 0
-    described = {}
+    described: dict[str, Service] = {}
     for name, service in loaded.experiment.services.items():
         path = ("services", name)
         if not service.command and not findings.has_problem(*path):
@@ -29,7 +28,8 @@ def specs(loaded: LoadedExperiment, held: HeldResources | None, mode: str | None
             "timeout_s": parse_duration_s(service.timeout),
         }
         if service.gpus:
-            described[name] |= {"nodes": 0, "gpus": list(range(next_gpu, next_gpu + service.gpus))}
+            described[name]["nodes"] = 0
+            described[name]["gpus"] = list(range(next_gpu, next_gpu + service.gpus))
             next_gpu += service.gpus
     return described
 

@@ -7,7 +7,6 @@ from jobctl.core.store.spec import Site
 from jobctl.core.units import parse_duration_s
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.profile_schema import Profile
-from jobctl.login.config.validation import as_data
 
 _ENVIRONMENTS = ("conda", "venv", "uv", "container")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
@@ -25,7 +24,7 @@ def spec(loaded: LoadedExperiment) -> Site:
     if profile.poll_interval and profile.poll_interval != "off":
         poll_interval_s = parse_duration_s(profile.poll_interval)
     return Site(
-        container=as_data(profile.container) if profile.container else None,
+        container=profile.container.for_spec() if profile.container else None,
         local_dir=profile.local_dir,
         host_suffix=profile.host_suffix,
         poll_interval_s=poll_interval_s,

@@ -1,6 +1,7 @@
 """The settings of a built-in trainer: what is derived of them, and what the spec holds."""
 
 from jobctl.core.store.files import Json
+from jobctl.core.store.spec import Publishing
 from jobctl.login.config.findings import Findings
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.schema import Iterative
@@ -34,7 +35,7 @@ def completed(loaded: LoadedExperiment) -> LoadedExperiment:
 
 def spec_fields(loaded: LoadedExperiment) -> Json:
     experiment = loaded.experiment
-    fields = {
+    fields: Json = {
         "training": schedule.for_trainer(experiment.training, loaded.findings),
         "trainer": as_data(experiment.trainer),
         "rewards": [_reward_spec(reward) for reward in experiment.rewards],
@@ -121,7 +122,7 @@ def _with_rounds(loaded: LoadedExperiment) -> LoadedExperiment:
     return loaded.with_experiment(iterative=written.updated(**counts), training=training)
 
 
-def _publishing(training: Json, findings: Findings) -> Json:
+def _publishing(training: Json, findings: Findings) -> Publishing:
     if not training.get("hub_model_id"):
         findings.add(("training", "push_to_hub"), "push_to_hub needs a name on the hub", "add hub_model_id: you/model")
     if training.get("hub_strategy") not in (None, "end"):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from jobctl.core.errors import Damaged
-from jobctl.core.reconcile.pipelines import INHERITED
 from jobctl.core.state import hours
 from jobctl.core.state.evaluating import Evaluation
 from jobctl.core.state.hours import Breakdown
@@ -81,14 +80,14 @@ def describe(run_state: RunState) -> RunDetails:
     run = facts.run
     launches = [_read_launch(run, number, 0) for number in range(1, facts.launch + 1)]
     launches[-1] |= facts.launch_record  # which may have been masked
-    amendments = [_read_launch(run, facts.launch, number) for number in files.numbers_in(run.dir / "amendments")]
+    amendments = [_read_launch(run, facts.launch, number) for number in run.amendments()]
     all_attempts = [_attempt(run_state, attempt) for attempt in facts.attempts]
     return RunDetails(
         **vars(status.summarise(run_state)),
         command=launches[0]["command"],
         cwd=launches[0]["cwd"],
         launches=[_launch_summary(launch) for launch in launches],
-        origin=run.identity.origin | files.read_mapping(run.dir / INHERITED),
+        origin=run.identity.origin | files.read_mapping(run.inherited_file),
         experiment=placeholders.from_stored(launches[-1]["experiment"], placeholders.run_values(run)),
         git=launches[-1]["git"],
         packages=recorded_packages(run, facts.launch, facts.attempts),
@@ -108,7 +107,7 @@ def describe(run_state: RunState) -> RunDetails:
         latest=_latest(run_state),
         amendments=[_launch_summary(amendment) for amendment in amendments],
         performance=performance.measure(run, [(attempt.number, attempt.elapsed_s) for attempt in all_attempts]),
-        estimate=files.read_json(run.launch_dir(1) / "estimate.json"),
+        estimate=files.read_json(run.estimate_file),
         output=_output(run_state),
         published=files.read_json(run.publication(facts.launch)),
     )
@@ -177,7 +176,7 @@ def _breakdown(run_state: RunState) -> Breakdown:
 def _attempt(run_state: RunState, attempt: attempts.Attempt) -> Attempt:
     ended_at = hours.end_of(attempt, run_state.job_states[attempt.job_key].allocations)
     state = _attempt_state(run_state, attempt)
-    device = files.read_mapping(run_state.facts.run.attempt_dir(attempt.number) / "device.json")
+    device = files.read_mapping(run_state.facts.run.device_file(attempt.number))
     return Attempt(
         number=attempt.number,
         job_id=attempt.job_id,

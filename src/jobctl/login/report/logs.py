@@ -152,7 +152,7 @@ class Reader:
         run = self._run
         step = self._selection.eval_step
         if step is None:
-            return [run.attempt_dir(number) for number in files.numbers_in(run.dir / "attempts")]
+            return [run.attempt_dir(number) for number in run.attempt_numbers()]
         job_key = evaluations.read(run, step).job_key
         if not job_key:
             return []

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import Damaged
 from jobctl.core.state.run_state import RunState
-from jobctl.core.store import files
 from jobctl.core.store.files import Json
 from jobctl.core.store.placeholders import SECRET_PREFIX
 from jobctl.login.config import credentials
@@ -214,7 +213,7 @@ def _launch_records(run_state: RunState) -> Iterator[Json]:
     """The launch.json of each launch and each amendment."""
     run = run_state.facts.run
     numbers = [(launch, 0) for launch in range(1, run_state.facts.launch + 1)]
-    numbers += [(0, amendment) for amendment in files.numbers_in(run.dir / "amendments")]
+    numbers += [(0, amendment) for amendment in run.amendments()]
     for launch, amendment in numbers:
         with passing_over(Damaged):
             yield run.read_launch(launch, amendment)

@@ -1,10 +1,10 @@
 """A run's model card, in Markdown with the hub's metadata."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 
+from jobctl.core.locations import is_on_hub
 from jobctl.core.state.run_state import RunState
 from jobctl.core.store import hub_commits
 from jobctl.core.store.facts import Facts
@@ -42,7 +42,7 @@ def render(run_state: RunState) -> str:
 def _metadata(spec: JobSpec) -> str:
     metadata = {}
     name = spec.model.get("name")
-    if name and not os.path.isabs(name) and not spec.model.get("from_scratch"):
+    if is_on_hub(name) and not spec.model.get("from_scratch"):
         metadata["base_model"] = name
     hub_datasets = list(dict.fromkeys(source.name for source in spec.train_data if not source.files))
     if hub_datasets:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jobctl.core.locations import is_local
 from jobctl.core.store import files, hub_commits, in_place
 from jobctl.core.store.spec import DataFile, DataSource
 from jobctl.login.config.inputs import Inputs
@@ -133,7 +134,7 @@ def _all_files(sources: list[DataSource]) -> list[DataFile]:
 
 def _check_recorded(draft: Draft, entry: DataEntry) -> None:
     source = entry.source
-    if not source.files and os.path.isabs(source.name):
+    if not source.files and is_local(source.name):
         draft.add_problem(f"{entry.key}: no earlier stage wrote {source.name}", f"add {entry.key}=PATH")
     elif hub_commits.source_repository(as_it_was_read(draft.original, source)).may_move:
         draft.note_difference("data", source.name, "its commit on the hub was not recorded; today's is used")

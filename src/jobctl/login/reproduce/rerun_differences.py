@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import jobctl
 from jobctl.core.hub import Hub
+from jobctl.core.locations import is_on_hub
 from jobctl.core.store import hub_commits, packages, placeholders, spec
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import JobSpec
@@ -106,7 +107,7 @@ def _hub_tokenizer(original: Original, hub: Hub) -> Iterator[Difference]:
 def _hub_model(original: Original, hub: Hub) -> Iterator[Difference]:
     model = original.spec.model
     name = model.get("name")
-    if not name or os.path.isabs(name):
+    if not (name and is_on_hub(name)):
         return
     recorded = original.model_commit
     if recorded:

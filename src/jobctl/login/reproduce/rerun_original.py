@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jobctl.core.errors import Problem, refuse
-from jobctl.core.reconcile.pipelines import INHERITED
 from jobctl.core.store import facts, files, hub_commits, placeholders, spec
 from jobctl.core.store.attempts import Attempt
 from jobctl.core.store.export_archive import Source, stays_inside
@@ -69,7 +68,7 @@ class Original:
     @property
     def origin(self) -> Json:
         """The run's origin. A pipeline's stage learns whose weights it takes only when it starts."""
-        return self.run.identity.origin | (files.read_json(self.run.dir / INHERITED) or {})
+        return self.run.identity.origin | (files.read_json(self.run.inherited_file) or {})
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -90,7 +89,7 @@ class Original:
 
     @property
     def profile_path(self) -> Path:
-        return self.run.launch_dir(self.facts.launch) / "profile.yaml"
+        return self.run.profile_file(self.facts.launch)
 
     @property
     def is_archive(self) -> bool:

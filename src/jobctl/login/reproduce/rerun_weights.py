@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from jobctl.core.locations import RUN_PREFIX
+from jobctl.core.locations import RunCheckpoint, is_local, location_of
 from jobctl.core.store import checkpoints, files
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
@@ -52,11 +52,11 @@ def model_inputs(original: Original) -> Iterator[ModelInput]:
     if spec.start_from:
         stand_in = _parent_checkpoint(original, "start_from")
         yield _examine(original, _START, spec.start_from, stand_in, with_weights=True)
-    if _is_local(model.get("tokenizer_path")):
+    if is_local(model.get("tokenizer_path")):
         yield _examine(original, _TOKENIZER, model["tokenizer_path"], _any_save(original), with_weights=False)
     # A checkpoint to start from has the tokenizer, and the weights too unless they are adapted or referred to.
     reads_model = not spec.start_from or model.get("lora") is not None or spec.task in _KEEP_A_REFERENCE
-    if not reads_model or not _is_local(model.get("name")):
+    if not reads_model or not is_local(model.get("name")):
         return
     if model.get("from_scratch"):
         yield _examine(original, _MODEL, model["name"], _any_save(original), with_weights=False)
@@ -84,7 +84,7 @@ def restore(draft: Draft) -> Parent | None:
         draft.set(_TOKENIZER, tokenizer_folder)
     if model_folder and _inherits_model(original) and not draft.replaces(_START):
         parent = Parent(model_folder, _part_of_origin(original, "model"), None)
-    elif model_folder and _is_local(_written_model(original).get("name")):
+    elif model_folder and is_local(_written_model(original).get("name")):
         draft.set(_MODEL, model_folder)
     if start_folder:
         parent = _start_from(draft, start_folder, model_folder)
@@ -100,7 +100,7 @@ def _start_from(draft: Draft, start_folder: Path, model_folder: Path | None) -> 
     written_name = _written_model(original).get("name") or ""
     if model_folder:
         model["name"] = str(model_folder)
-    elif _is_local(written_name) and not os.path.exists(written_name):
+    elif is_local(written_name) and not os.path.exists(written_name):
         draft.set(_MODEL, None)  # the checkpoint has all that is needed of it
     return Parent(start_folder, _part_of_origin(original, "start_from"), model)
 
@@ -109,10 +109,10 @@ def _pin_step(draft: Draft, parent: Parent) -> None:
     """Names the step that the original took, since @best may be another by now."""
     taken = parent.origin.get("model")
     if taken:
-        draft.set(_MODEL, f"{RUN_PREFIX}{taken['run']}@{taken['step']}")
+        draft.set(_MODEL, RunCheckpoint(taken["run"], str(taken["step"])).as_model_name)
     taken = parent.origin.get("start_from")
     if taken:
-        draft.set(_START, f"{taken['run']}@{taken['step']}")
+        draft.set(_START, RunCheckpoint(taken["run"], str(taken["step"])).as_start_from)
 
 
 def _restore_chat_template(draft: Draft) -> None:
@@ -136,11 +136,7 @@ def _part_of_origin(original: Original, key: str) -> Json:
 
 
 def _inherits_model(original: Original) -> bool:
-    return str(_written_model(original).get("name")).startswith(RUN_PREFIX)
-
-
-def _is_local(name: str | None) -> bool:
-    return os.path.isabs(name or "")
+    return isinstance(location_of(_written_model(original).get("name")), RunCheckpoint)
 
 
 def _is_weights(path: Path) -> bool:
@@ -196,7 +192,7 @@ def _link_or_copy(paths: dict[str, Path], folder: Path) -> None:
 def _examine(original: Original, key: str, name: str, stand_in: Path | None, *, with_weights: bool) -> ModelInput:
     path = Path(name)
     flaw = _flaw(original, path, with_weights)
-    merged = original.run.storage / "base-merged"
+    merged = original.run.merged_base_dir
     exact: Path | None = path
     if key == _MODEL and (merged / "config.json").exists():
         exact = merged  # an adapter is merged into its own base first, and that is what was trained

@@ -37,7 +37,7 @@ _Judge = Callable[[RunState, _Answer, str], Finding]  # the last argument is the
 
 def findings_of(run_state: RunState, *, may_submit: bool, may_requeue: bool) -> list[Finding]:
     """The findings of a doctor's run. `may_submit` and `may_requeue` are what the profile says."""
-    folder = run_state.facts.run.dir / "doctor"
+    folder = run_state.facts.run.doctor_dir
     ranks = [files.read_json(folder / name) for name in files.names_in(folder) if name.startswith("rank-")]
     if ranks:
         findings = list(_rank_findings(run_state, ranks))

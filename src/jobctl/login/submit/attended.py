@@ -39,7 +39,7 @@ def shell(run: Run, job: JobState, node: str | None, command: list[str]) -> int:
     submission = job.job.submission
     spec = specs.read(run, submission.launch, submission.amendment, with_secrets=True)
     shape = spec.shape(evaluating=submission.step is not None)
-    profile = load_profile(str(run.spec_dir(submission.launch, submission.amendment) / "profile.yaml"), run.dir)
+    profile = load_profile(str(run.profile_file(submission.launch, submission.amendment)), run.dir)
     entry = containers.entry_for(run, spec, shape, [])
     python = spec.python_for(shape)
     places = {"RUN_DIR": run.dir, "RUN_ID": run.id, "CHECKPOINT_DIR": run.checkpoints_dir, "MODEL_DIR": run.model_dir}

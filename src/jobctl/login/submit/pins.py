@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jobctl.core.debug_log import passing_over
 from jobctl.core.hub import Denied, Hub, Unanswered
-from jobctl.core.locations import HubRepo, LocalPath, location_of
+from jobctl.core.locations import HubRepo, LocalPath, is_on_hub, location_of
 from jobctl.core.store import files, in_place, prefetched
 from jobctl.core.store.hub_commits import Repository
 from jobctl.core.store.prefetched import Download, Pin
@@ -28,7 +28,7 @@ def on_the_hub(loaded: LoadedExperiment) -> list[Download]:
     if isinstance(model.tokenizer_location, HubRepo):
         wanted.append(Download("tokenizer", model.tokenizer_location.name))
     for source in loaded.inputs.sources():
-        if isinstance(location_of(source.name), HubRepo):
+        if is_on_hub(source.name):
             wanted.append(_as_wanted(source))
     return list(dict.fromkeys(wanted))
 

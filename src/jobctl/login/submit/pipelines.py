@@ -91,8 +91,8 @@ def _places_of(run: Run, origin: Origin) -> Node:
         "dir": run.dir,
         "checkpoints": run.checkpoints_dir,
         "model": run.model_dir,
-        "best": run.dir / "best",
-        "latest": run.dir / "latest",
+        "best": run.best_link,
+        "latest": run.latest_link,
         "output": generations.output_path(run),
     }
     return Node({key: compose.literal(str(place), origin) for key, place in places.items()}, origin)

@@ -12,7 +12,7 @@ from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import refuse
 from jobctl.core.store import attempts, checkpoints, files, homes, placeholders, spec, unsettled
 from jobctl.core.store.files import Json
-from jobctl.core.store.run import FORMAT_VERSION, Identity, Run, current_user, new_id
+from jobctl.core.store.run import FORMAT_VERSION, IDENTITY_FILE, Identity, Run, current_user, new_id
 from jobctl.login.config import credentials, dump
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.snapshot import archives
@@ -47,7 +47,7 @@ def new_run(prepared: PreparedRun, origin: Json, run_id: str | None = None) -> R
 
 
 def publish(run: Run, prepared: PreparedRun) -> None:
-    files.write_json(run.dir / "run.json", run.identity)
+    files.write_json(run.dir / IDENTITY_FILE, run.identity)
     unsettled.mark(run)
     repeats.remember(run, prepared)
 

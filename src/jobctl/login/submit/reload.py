@@ -22,14 +22,14 @@ from jobctl.login.submit.prepare import Earlier, PreparedRun, prepare
 
 def load_again(facts: Facts, overrides: Sequence[Override], cluster: str | None) -> LoadedExperiment:
     earlier = facts.spec
-    folder = facts.run.launch_dir(facts.launch)
     config = earlier.deepspeed
     if config and not earlier.program:
         config = deepspeed.released(config)
     inputs = Inputs(
         earlier.train_data, earlier.eval_data, config, earlier.model.get("chat_template"), earlier.accelerate
     )
-    loaded = load(folder / "experiment.yaml", overrides, cluster or str(folder / "profile.yaml"), inputs)
+    profile = cluster or str(facts.run.profile_file(facts.launch))
+    loaded = load(facts.run.experiment_file(facts.launch), overrides, profile, inputs)
     if cluster is None:
         loaded = loaded.with_experiment(cluster=facts.launch_record["experiment"].get("cluster"))
     return dataclasses.replace(loaded, file=Path(facts.launch_record["file"]))
@@ -37,7 +37,7 @@ def load_again(facts: Facts, overrides: Sequence[Override], cluster: str | None)
 
 def new_own_code(loaded: LoadedExperiment, facts: Facts) -> list[NamedCode]:
     """What the overrides name, and the last launch did not."""
-    stored = (facts.run.launch_dir(facts.launch) / "experiment.yaml").read_text(encoding="utf-8")
+    stored = facts.run.experiment_file(facts.launch).read_text(encoding="utf-8")
     return [named for named in own_code.named_in(loaded.experiment) if ":" in named.name and named.name not in stored]
 
 
@@ -115,6 +115,6 @@ def _latest_with_config(facts: Facts) -> Path | None:
 def same_code(facts: Facts) -> code.Snapshot:
     diff = b""
     with passing_over(FileNotFoundError):
-        diff = (facts.run.launch_dir(facts.launch) / "git.diff").read_bytes()
+        diff = facts.run.git_diff_file(facts.launch).read_bytes()
     script = facts.spec.program.script if facts.spec.program else None
     return code.Snapshot(facts.spec.code, script, None, facts.launch_record["git"], diff)

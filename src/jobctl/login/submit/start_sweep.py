@@ -11,6 +11,7 @@ from jobctl.core.reconcile import arrays
 from jobctl.core.store import checkpoints, groups, jobs, requests
 from jobctl.core.store.groups import GroupDir, Member, Roster
 from jobctl.core.store.run import Run, current_user, new_id, new_ids
+from jobctl.core.store.spec import Halving
 from jobctl.login.config.schema import Sweep
 from jobctl.login.submit import record, start
 from jobctl.login.submit.prepare import PreparedRun
@@ -84,8 +85,9 @@ def _shape_of(prepared: PreparedRun) -> str:
 
 def _create(group: GroupDir, rules: Sweep, candidate: Candidate, run_id: str, argv: Sequence[str]) -> Run:
     prepared = candidate.prepared
-    if rules.halving:
-        rungs = {"min_steps": rules.halving.min_steps, "factor": rules.halving.factor}
-        prepared = prepared.with_spec(halving={"group": group.id, "member": candidate.key} | rungs)
+    rungs = rules.halving
+    if rungs and rungs.min_steps:
+        halving = Halving(group=group.id, member=candidate.key, min_steps=rungs.min_steps, factor=rungs.factor)
+        prepared = prepared.with_spec(halving=halving)
     origin = {"group": group.id, "group_name": group.identity.name, "varied": list(candidate.settings)}
     return start.create(prepared, argv, origin, run_id)

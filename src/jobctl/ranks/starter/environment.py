@@ -67,7 +67,7 @@ def _with_starters_fields(
     if not shape.launchers:
         variables = dataclasses.replace(variables, rank_on_node=place.on_node)
     if spec.program and spec.deepspeed:
-        variables = dataclasses.replace(variables, deepspeed_config=run.launch_dir(variables.launch) / "deepspeed.json")
+        variables = dataclasses.replace(variables, deepspeed_config=run.deepspeed_file(variables.launch))
     if variables.code_dir:
         variables = dataclasses.replace(variables, code_root=spec.code.root)
     return variables

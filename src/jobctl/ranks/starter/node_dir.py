@@ -52,7 +52,7 @@ def _default_disk(run: Run) -> str:
     for folder in (tempfile.gettempdir(), "/var/tmp"):
         if os.access(folder, os.W_OK) and not is_in_memory(folder):
             return folder
-    return str(run.storage / "tmp")
+    return str(run.temporary_dir)
 
 
 def _fill(folder: Path, run: Run, spec: JobSpec) -> None:

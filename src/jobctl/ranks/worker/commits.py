@@ -1,11 +1,11 @@
 """Holds a rank to the run's commits on the hub."""
 
 import dataclasses
-import os
 
 import huggingface_hub
 
 from jobctl.core.debug_log import passing_over
+from jobctl.core.locations import is_on_hub
 from jobctl.core.store import hub_commits
 from jobctl.core.store.files import Json
 from jobctl.core.store.hub_commits import Repository
@@ -23,7 +23,7 @@ def model_settings(context: RankContext) -> Json:
     model = hub_commits.model_repository(spec)
     revision = _revision(context, model)
     is_first_start = context.resume_from is None and context.eval_step is None
-    if is_first_start and model.name and not os.path.isabs(model.name):
+    if is_first_start and is_on_hub(model.name):
         kind = "tokenizer" if spec.model["from_scratch"] else "model"
         ranks.on_first(lambda: _download(Download(kind, model.name, revision)))
     return spec.model | {

@@ -21,7 +21,7 @@ def merged_settings(
     config = files.read_json(adapter / adapters.CONFIG)
     if not config:
         return settings
-    target = context.run.storage / "base-merged"
+    target = context.run.merged_base_dir
 
     def load_base(tokenizer: Any) -> Any:
         trained = files.read_as(TrainedWith, adapter / trained_with.FILE) or TrainedWith()

@@ -50,4 +50,4 @@ def _tensorboard_dir(context: RankContext) -> Path:
     shared = os.environ.get("TENSORBOARD_LOGGING_DIR")
     if shared:
         return Path(shared, f"{name}-{context.run.id}").expanduser()
-    return context.run.dir / "tensorboard" / name
+    return context.run.tensorboard_dir / name

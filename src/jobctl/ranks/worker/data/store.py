@@ -64,7 +64,7 @@ class DataStore:
         self.streamed = bool(spec.data.get("streaming")) or spec.task == "pretrain"
         self.labels: list[str] | None = spec.data.get("labels")
         self._fitting = fitting
-        self._folder = context.run.storage / "data"
+        self._folder = context.run.data_dir
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds a copy of the data
 
     def recipe(self, source: DataSource, *, evaluating: bool) -> Recipe:

@@ -59,7 +59,7 @@ def _run_lm_eval(context: RankContext, step: int, settings: Json, model: Any, to
         options.setdefault("limit", rule.max_samples)
     options.setdefault("log_samples", False)
     report = lm_eval.simple_evaluate(harness, task_manager=manager, **options)
-    files.write_text(context.run.evaluation_dir(step) / "lm-eval.json", json.dumps(report, indent=1, default=str))
+    files.write_text(context.run.lm_eval_report(step), json.dumps(report, indent=1, default=str))
     return _scores_in_report(report)
 
 

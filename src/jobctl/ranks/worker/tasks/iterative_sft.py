@@ -142,7 +142,7 @@ class IterativeSft(Sft):
         kept_mean = sum(candidate.reward for candidate in kept) / len(kept)
         print(f"round {number + 1}: mean reward {mean:.4g} of {len(scored)}, and {kept_mean:.4g} of {len(kept)} kept")
         lines = "".join(json.dumps(vars(candidate), ensure_ascii=False) + "\n" for candidate in kept)
-        files.write_text(self.context.run.dir / "rounds" / f"{number + 1}.jsonl", lines)
+        files.write_text(self.context.run.round_file(number + 1), lines)
 
 
 def _as_example(prompt: Any, text: str) -> Record:

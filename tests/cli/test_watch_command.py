@@ -16,7 +16,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 import jobctl
-from jobctl.api import wait
+from jobctl.api import following
 from jobctl.cli import live_view, watching
 
 HALTS_HALFWAY = """
@@ -169,7 +169,7 @@ def test_ten_minutes_of_watching_several_runs_ask_slurm_seldom(project, slurm, m
             self.now_s += duration_s
 
     clock = Clock()
-    monkeypatch.setattr(wait, "time", clock)
+    monkeypatch.setattr(following, "time", clock)
     frame = next(frame for frame in jobctl.watch() if clock.now_s >= 600)
     assert least <= len(asked.read_text()) <= most
     assert {run.id for run in frame} == {run.id for run in runs}

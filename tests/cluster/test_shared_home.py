@@ -16,6 +16,7 @@ from project import until
 import jobctl
 
 LOGIN_SIDE = ("jobctl", "click", "yaml", "jinja2", "markupsafe", "rich", "submitit", "cloudpickle")
+PYDANTIC = ("pydantic", "pydantic_core", "annotated_types", "typing_inspection")
 TRAIN = """
 import jobctl
 
@@ -38,8 +39,9 @@ class Colleague:
         user = pwd.getpwnam("nobody")
         self.dir = lab / "nobody"
         self.ids = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
-        for name in LOGIN_SIDE:
+        for name in LOGIN_SIDE + PYDANTIC:
             shutil.copytree(Path(importlib.import_module(name).__file__).parent, lab / "packages" / name)
+        shutil.copy(importlib.import_module("typing_extensions").__file__, lab / "packages")
         self.dir.mkdir()
         os.chown(self.dir, user.pw_uid, user.pw_gid)
         own = {"HOME": self.dir, "XDG_CONFIG_HOME": self.dir / ".config", "PYTHONPATH": lab / "packages"}

@@ -46,12 +46,12 @@ class JobContext:
         self.budget_ends_at = math.inf
         self.copy = ProjectCopy(run, self.spec, self.submission, self.say)
         os.umask(self.spec.umask)
-        self.clock = self._new_stay()
+        self.clock = self._new_clock()
         for earlier in job.clocks:
             if earlier.restart == self.clock.restart:  # whose supervisor was killed
                 self.clock.started_at = earlier.started_at
 
-    def _new_stay(self) -> jobs.AllocationClock:
+    def _new_clock(self) -> jobs.AllocationClock:
         clock = jobs.AllocationClock(
             restart=0, job_id=None, nodes=[os.uname().nodename], started_at=0, seen_at=0, account="", partition=""
         )

@@ -14,7 +14,6 @@ from jobctl.core.debug_log import passing_over
 from jobctl.core.diagnosis.causes import diagnose
 from jobctl.core.store import files, placeholders
 from jobctl.core.store.attempts import Diagnosis
-from jobctl.core.store.files import Json
 from jobctl.core.store.spec import Service
 from jobctl.core.units import short_duration
 from jobctl.supervisor import ports, staging
@@ -28,7 +27,7 @@ _EXIT_S = 15
 @dataclass(frozen=True)
 class _Server:
     name: str
-    settings: Json
+    settings: Service
     host: str
     port: int
     log: Path

@@ -42,7 +42,7 @@ def store(tmp_path):
             evaluating=None,
         )
         journal = SimpleNamespace(pulse=lambda: None)
-        run = SimpleNamespace(storage=tmp_path)
+        run = SimpleNamespace(data_dir=tmp_path / "data")
         fitting = SimpleNamespace(traits=ModelTraits(), fit=None)
         return DataStore(SimpleNamespace(run=run, node_dir=tmp_path, journal=journal), spec, fitting)
 

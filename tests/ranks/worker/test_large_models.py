@@ -353,7 +353,7 @@ def test_doctor_runs_trls_kernel_and_reports_a_missing_compiler(monkeypatch, tmp
         probe.run_loss_kernel("cpu")
 
     spec = SimpleNamespace(device="cuda", train=Shape(1, 1, None, {}, {}, {}))
-    view = SimpleNamespace(facts=SimpleNamespace(spec=spec, run=SimpleNamespace(dir=tmp_path)))
+    view = SimpleNamespace(facts=SimpleNamespace(spec=spec, run=SimpleNamespace(doctor_dir=tmp_path / "doctor")))
     found = {"node": "n1", "gpus": {"names": ["H100"], "memory_gib": 80}, "triton": {"error": "no C compiler"}}
     (tmp_path / "doctor").mkdir()
     (tmp_path / "doctor/rank-0.json").write_text(json.dumps(found))

@@ -25,8 +25,7 @@ def choose(original: Original, cluster: str | None) -> tuple[str | None, Profile
     else:
         profile = load_profile(str(original.profile_path), Path.cwd())
     if original.is_colleagues and not cluster:
-        profile.home = _if_writable(profile.home)
-        profile.scratch = _if_writable(profile.scratch)
+        profile = profile.updated(home=_if_writable(profile.home), scratch=_if_writable(profile.scratch))
     return cluster, profile
 
 

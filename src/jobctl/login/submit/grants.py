@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jobctl.core.backends.backend import backend_of
 from jobctl.core.reconcile.observe import observe
@@ -12,10 +12,11 @@ from jobctl.core.store import files, homes
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import JobSpec
 from jobctl.core.units import counted
-from jobctl.login.accounting import ledger_reading, usage
-from jobctl.login.accounting.ledger_reading import Ledger
 from jobctl.login.estimate.duration import Range
 from jobctl.login.submit.prepare import PreparedRun
+
+if TYPE_CHECKING:
+    from jobctl.login.accounting.ledger_reading import Ledger
 
 
 class Need(NamedTuple):
@@ -34,6 +35,8 @@ def check(runs: list[PreparedRun], *, force: bool) -> None:
     new = [_need(run.spec, run.estimate and run.estimate.gpu_hours) for run in runs if _is_charged(run.spec, account)]
     if not new:
         return
+    from jobctl.login.accounting import ledger_reading, usage  # slow to import, and most profiles name no grant
+
     ledger = ledger_reading.read([first.home])
     if ledger.unread:
         first.notes.append(f"the grant was checked without {counted(len(ledger.unread), 'run')} that cannot be read")
@@ -74,7 +77,7 @@ def _need(spec: JobSpec, estimated: Range | None) -> Need:
     return Need(min(estimated.low, most), expected)
 
 
-def _needs_under_way(ledger: Ledger, home: Path, account: str | None) -> Iterator[Need]:
+def _needs_under_way(ledger: "Ledger", home: Path, account: str | None) -> Iterator[Need]:
     """What each run that waits or trains has yet to spend."""
     # A run that has had no job so far is not in the ledger.
     ended = {name for name, entry in ledger.entries.items() if entry.has_ended}

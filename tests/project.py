@@ -91,7 +91,15 @@ class Project:
     def reach_step(self, run, step, attempt=1):
         """By the files alone, so that it does not ask SLURM five times a second."""
         path = Path(run.dir, "attempts", str(attempt), "progress.json")
-        until(lambda: path.exists() and json.loads(path.read_text())["step"] >= step)
+
+        def has_reached_it():
+            has_ended = Path(run.dir, "launches/1/outcome.json").exists() and not Path(run.dir, "launches/2").exists()
+            if path.exists() and json.loads(path.read_text())["step"] >= step:
+                return True
+            assert not has_ended, self.output(run, lines=40)
+            return False
+
+        until(has_reached_it)
 
     def rank_process(self, run, rank, evaluating=False):
         """The process of the program itself, which only this run's ranks can match."""

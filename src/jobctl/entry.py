@@ -8,6 +8,7 @@ _ROLES = {
     "job": "jobctl.supervisor.keeper",
     "supervise": "jobctl.supervisor.main",
     "reserve-ports": "jobctl.supervisor.ports",
+    "listen": "jobctl.supervisor.listener",
     "rank": "jobctl.ranks.starter.main",
     "work": "jobctl.ranks.worker.main",
     "launch": "jobctl.ranks.starter.launcher",

@@ -1,10 +1,9 @@
 """Running one rank at the user's terminal."""
 
-import os
 from collections.abc import Sequence
 
 from jobctl.api.following import with_final_accounting
-from jobctl.api.locating import Reference
+from jobctl.api.locating import Reference, path_or_none
 from jobctl.api.recorded_command import equivalent_command
 from jobctl.core.errors import SchedulerError
 from jobctl.core.reconcile.observe import observe_one
@@ -16,17 +15,20 @@ from jobctl.login.submit.trials import prepare_trial
 
 
 def debug(
-    file: Reference,
+    file: Reference | None = None,
     overrides: Sequence[str] = (),
     *,
+    words: Sequence[str] = (),
     local: bool = False,
     cluster: str | None = None,
     check: bool = True,
     command: Sequence[str] | None = None,
 ) -> RunDetails:
     """One rank of the live code on a node, with this terminal and no watchdog. Call from the main thread."""
-    prepared = prepare_trial("debug", os.fspath(file), overrides, cluster, local=local, check=check)
-    argv = command or equivalent_command("debug", file, overrides, cluster=cluster, local=local, no_check=not check)
+    prepared = prepare_trial("debug", path_or_none(file), overrides, cluster, local=local, check=check, words=words)
+    argv = command or equivalent_command(
+        "debug", file, overrides, words, cluster=cluster, local=local, no_check=not check
+    )
     run = start.create(prepared, argv)
     code = None
     try:

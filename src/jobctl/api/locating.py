@@ -74,3 +74,9 @@ def locate_own(reference: Reference | None, cluster: str | None) -> Run:
     if run.identity.user != current_user():
         raise refuse(f"{run.id} belongs to {run.identity.user}", "only its owner can change it")
     return run
+
+
+def path_or_none(file: Reference | None) -> str | None:
+    if file is None:
+        return None
+    return os.fspath(file)

@@ -2,11 +2,10 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from jobctl.api.locating import Reference
+from jobctl.api.locating import Reference, path_or_none
 from jobctl.api.recorded_command import equivalent_command
 from jobctl.core.backends import clusters as slurm_clusters
 from jobctl.core.backends.backend import LOCAL, backend_of
@@ -19,6 +18,7 @@ from jobctl.login.checks import cluster as clusters
 from jobctl.login.config.compose import Override, Setting
 from jobctl.login.config.load import Loader
 from jobctl.login.config.written import WrittenExperiment, read
+from jobctl.login.jobspec import programs
 from jobctl.login.submit import grants, inherit, pipelines, repeats, start, start_sweep, sweeps
 from jobctl.login.submit.prepare import PreparedRun, prepare
 
@@ -55,12 +55,15 @@ class Plan:
     samples: list[str] = field(default_factory=list)  # the first examples, with ⟦…⟧ around what carries loss
     tokens: Json | None = None  # {rows, counted_rows, mean, longest, max_length, cut_rows, lost_rows}
     no_tokens: str | None = None  # why they were not counted
+    program: str | None = None  # the final command line of the user's own program
+    launcher: str | None = None  # how that is started, in a sentence
 
 
 def plan(
-    file: Reference,
+    file: Reference | None = None,
     overrides: Sequence[str] = (),
     *,
+    words: Sequence[str] = (),
     cluster: str | None = None,
     local: bool = False,
     check: bool = True,
@@ -68,7 +71,7 @@ def plan(
 ) -> list[Plan]:
     """What `submit` would do, for each run. Nothing is submitted or recorded, and a budget is only a note."""
     changes = with_backend(overrides, local)
-    written = _read(file, changes)
+    written = _read(file, changes, words)
     if written.section("stages"):
         stages = pipelines.prepare_pipeline(written, changes, cluster, check=check, force=True).stages
         _check_cost([stage.prepared for stage in stages], force=True)
@@ -85,9 +88,10 @@ def plan(
 
 
 def submit(
-    file: Reference,
+    file: Reference | None = None,
     overrides: Sequence[str] = (),
     *,
+    words: Sequence[str] = (),
     cluster: str | None = None,
     local: bool = False,
     check: bool = True,
@@ -97,12 +101,13 @@ def submit(
 ) -> Submissions:
     """Validates, records and submits. `command` goes into the record; by default it is the equivalent one.
 
+    `file` is an experiment or a batch script. `words` are the script's arguments or, without a file, your command.
     `force` submits what cannot fit its budget or the grant. `anew` starts a sweep whose runs exist already.
     """
     flags = {"cluster": cluster, "local": local, "no_check": not check, "force": force, "anew": anew}
-    argv = command or equivalent_command("submit", file, overrides, **flags)
+    argv = command or equivalent_command("submit", file, overrides, words, **flags)
     changes = with_backend(overrides, local)
-    written = _read(file, changes)
+    written = _read(file, changes, words)
     if written.section("sweep"):
         with contextlib.ExitStack() as turn:
             sweep = sweeps.prepare_sweep(written, cluster, check=check, force=force, anew=anew, turn=turn)
@@ -130,6 +135,8 @@ def submit_one(
 ) -> Submissions:
     prepared = prepare(Loader(cluster).load(written), check=check, force=force)
     prepared.notes.extend(notes)
+    if prepared.loaded.experiment.command:
+        prepared.notes.append(f"the command runs {programs.how_it_starts(prepared.spec)}")
     _check_cost([prepared], force=force)
     run, submission = start.submit_new(prepared, argv)
     return Submissions([Submitted(run.id, run.identity.name, str(run.dir), submission.job_id, prepared.notes)])
@@ -141,8 +148,8 @@ def with_backend(overrides: Sequence[Override], local: bool) -> list[Override]:
     return list(overrides)
 
 
-def _read(file: Reference, overrides: Sequence[Override]) -> WrittenExperiment:
-    written = read(os.fspath(file), overrides)
+def _read(file: Reference | None, overrides: Sequence[Override], words: Sequence[str]) -> WrittenExperiment:
+    written = read(path_or_none(file), overrides, words)
     sweep = written.section("sweep")
     if sweep and written.section("stages"):
         problem = Problem(sweep.origin.where, "a file cannot have both sweep and stages", "submit them as two files")
@@ -179,6 +186,8 @@ def plan_of(prepared: PreparedRun, check: bool, *, inherits: bool) -> Plan:
         samples=preview.samples,
         tokens=vars(preview.tokens) if preview.tokens else None,
         no_tokens=preview.missing,
+        program=prepared.program_line,
+        launcher=programs.how_it_starts(spec) if spec.program else None,
     )
 
 

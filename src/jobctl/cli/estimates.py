@@ -81,6 +81,11 @@ def field(name: str, text: str) -> list[str]:
     return [line.replace(output.NO_BREAK, " ") for line in wrapped]
 
 
+def unwrapped_field(name: str, text: str) -> str:
+    """One line however long, so that it can be copied."""
+    return f"  {name:<{_LABEL_WIDTH}}{output.visible(text)}"
+
+
 def list_field(name: str, items: list[str]) -> list[str]:
     """The lines of several texts under one label."""
     text = []

@@ -59,4 +59,4 @@ def run_and_overrides(run: str | None, overrides: tuple[str, ...]) -> tuple[str 
 
 def _is_override(word: str) -> bool:
     key, equals, _ = word.partition("=")
-    return bool(equals) and "/" not in key and not os.path.isdir(word)
+    return bool(equals) and "/" not in key and not os.path.exists(word)

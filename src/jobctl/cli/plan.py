@@ -4,24 +4,24 @@ import click
 
 import jobctl
 from jobctl.cli import options, output
+from jobctl.cli.subject import Subject, SubjectCommand, takes_subject
 
 _MOST_LISTED = 40
 _LISTED_IN_SUMMARY = 8
 
 
-@click.command("plan")
-@options.file
-@options.overrides
+@click.command("plan", cls=SubjectCommand)
+@takes_subject
 @click.option("--full", is_flag=True, help="Also show the scripts, the configs, all samples and all assumptions.")
 @options.local
 @options.no_check
 @options.cluster
 @options.as_json
-def command(
-    file: str, overrides: tuple[str, ...], full: bool, local: bool, no_check: bool, cluster: str | None, as_json: bool
-) -> None:
+def command(subject: Subject, full: bool, local: bool, no_check: bool, cluster: str | None, as_json: bool) -> None:
     """Show what the model will see, what the run will need and cost, and when it may start."""
-    plans = jobctl.plan(file, overrides, cluster=cluster, local=local, check=not no_check)
+    plans = jobctl.plan(
+        subject.file, subject.overrides, words=subject.words, cluster=cluster, local=local, check=not no_check
+    )
     print_plans(plans, as_json, full=full)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jobctl.cli import estimates, output
-from jobctl.core.catalog import input_key
+from jobctl.core.catalog import BATCH_LAUNCHER, input_key
 from jobctl.core.examples import samples
 from jobctl.core.units import counted
 from jobctl.login.config.document import label
@@ -25,6 +25,9 @@ def lines(plan: "Plan", *, full: bool) -> list[str]:
     experiment = plan.experiment
     text = [f"{output.visible(experiment['name'])}: {_work(experiment)}"]
     text += estimates.field("resources", _resources(experiment))
+    if plan.program and plan.launcher:
+        text.append(estimates.unwrapped_field("program", plan.program))
+        text += estimates.field("runs", plan.launcher)
     if plan.estimate:
         text += estimates.lines(plan.estimate, full=full)
     elif plan.no_estimate:
@@ -42,6 +45,10 @@ def lines(plan: "Plan", *, full: bool) -> list[str]:
 
 def _work(experiment: Json) -> str:
     """The run in a few words, such as: sft of org/model on rows.jsonl."""
+    if experiment.get("command"):
+        return "your command"
+    if experiment.get("launcher") == BATCH_LAUNCHER:
+        return f"the batch script {output.visible(_short_name(experiment['script']))}"
     text = experiment["task"]
     subject = experiment.get("script") or experiment.get("module") or experiment.get("model", {}).get("name")
     if subject:

@@ -2,23 +2,29 @@ import click
 
 import jobctl
 from jobctl.cli import options, watching
+from jobctl.cli.subject import Subject, SubjectCommand, takes_subject
 from jobctl.login.report import collapsing
 
 
-@click.command("run")
-@options.file
-@options.overrides
+@click.command("run", cls=SubjectCommand)
+@takes_subject
 @options.no_check
 @options.cluster
 @options.as_json
-def command(file: str, overrides: tuple[str, ...], no_check: bool, cluster: str | None, as_json: bool) -> None:
+def command(subject: Subject, no_check: bool, cluster: str | None, as_json: bool) -> None:
     """Train inside your own sbatch script or salloc."""
 
     def print_output(piece: "jobctl.LogText") -> None:
         click.echo(_without_escapes(piece.text), nl=False, err=as_json or piece.from_supervisor)
 
     details = jobctl.run(
-        file, overrides, cluster=cluster, check=not no_check, on_output=print_output, command=options.command_line()
+        subject.file,
+        subject.overrides,
+        words=subject.words,
+        cluster=cluster,
+        check=not no_check,
+        on_output=print_output,
+        command=options.command_line(),
     )
     watching.conclude(details, as_json)
 

@@ -7,7 +7,7 @@ from jobctl.login.report.status import metric_names
 
 _PACKAGES = ("python", "torch", "transformers", "trl", "deepspeed")
 _BREAKDOWN_LABELS = {"startup": "start-up", "redone": "redone work"}
-_UNWRAPPED_FIELDS = ("folder", "model", "output", "command", "from", "then")  # so that they can be copied
+_UNWRAPPED_FIELDS = ("folder", "model", "output", "command", "program", "from", "then")  # so that they can be copied
 
 
 @click.command("show")
@@ -39,6 +39,8 @@ def print_summary(run: "jobctl.RunDetails") -> None:
         _print_field("", f"`jobctl why {run.id}` says more")
     for warning in run.warnings:
         _print_field("warning", warning)
+    if run.not_attached:
+        _print_field("progress", f"not attached: {run.not_attached}")
     generates = run.experiment.get("task") == "generate"
     unit = "rows" if generates else "step"
     if run.max_steps:
@@ -64,6 +66,7 @@ def print_summary(run: "jobctl.RunDetails") -> None:
 def _print_record(run: "jobctl.RunDetails") -> None:
     _print_field("folder", run.dir)
     _print_field("command", run.command)
+    _print_field("program", run.program)
     _print_field("from", run.cwd)
     for launch in sorted([*run.launches[1:], *run.amendments], key=lambda launch: launch["at"]):
         _print_field("then", launch["command"])

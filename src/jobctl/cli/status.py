@@ -76,4 +76,6 @@ def _remarks(run: "jobctl.RunStatus") -> list[str]:
         remarks.append(reason)
     if run.evaluations_left and run.state != "running":
         remarks.append(f"{counted(run.evaluations_left, 'evaluation')} to go")
+    if run.not_attached:
+        remarks.append(f"not attached: {run.not_attached}")
     return [*remarks, *run.warnings]

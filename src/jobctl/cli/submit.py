@@ -3,11 +3,11 @@ import click
 import jobctl
 from jobctl.cli import options, submitting
 from jobctl.cli.plan import print_plans
+from jobctl.cli.subject import Subject, SubjectCommand, takes_subject
 
 
-@click.command("submit")
-@options.file
-@options.overrides
+@click.command("submit", cls=SubjectCommand)
+@takes_subject
 @options.wait
 @options.local
 @click.option("--dry-run", is_flag=True, help="Show what would be submitted, as `plan` does.")
@@ -17,8 +17,7 @@ from jobctl.cli.plan import print_plans
 @options.cluster
 @options.as_json
 def command(
-    file: str,
-    overrides: tuple[str, ...],
+    subject: Subject,
     wait: bool,
     local: bool,
     dry_run: bool,
@@ -28,15 +27,24 @@ def command(
     cluster: str | None,
     as_json: bool,
 ) -> None:
-    """Validate an experiment, record it and submit it."""
+    """Validate an experiment, a batch script or a command, record it and submit it."""
     with submitting.reporting_refusals():
         if dry_run:
-            plans = jobctl.plan(file, overrides, cluster=cluster, local=local, check=not no_check, anew=anew)
+            plans = jobctl.plan(
+                subject.file,
+                subject.overrides,
+                words=subject.words,
+                cluster=cluster,
+                local=local,
+                check=not no_check,
+                anew=anew,
+            )
             print_plans(plans, as_json)
             return
         runs = jobctl.submit(
-            file,
-            overrides,
+            subject.file,
+            subject.overrides,
+            words=subject.words,
             cluster=cluster,
             local=local,
             check=not no_check,

@@ -1,5 +1,7 @@
 """The debug log: each call of SLURM, and each error that is passed over on purpose."""
 
+from __future__ import annotations
+
 import contextlib
 import logging
 from pathlib import Path

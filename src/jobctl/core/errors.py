@@ -1,5 +1,7 @@
 """The errors that jobctl raises on purpose. The command line prints them without a traceback."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import NamedTuple
 

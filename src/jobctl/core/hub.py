@@ -1,5 +1,7 @@
 """A model's small files, such as its config, and its commit. huggingface_hub loads only to ask the hub."""
 
+from __future__ import annotations
+
 import base64
 import json
 import os

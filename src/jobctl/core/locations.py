@@ -3,8 +3,10 @@
 Loading an experiment makes every path absolute, so the name alone tells which it is.
 """
 
+from __future__ import annotations
+
 import os
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 RUN_PREFIX = "run:"
 
@@ -23,7 +25,7 @@ class RunCheckpoint(NamedTuple):
     which: str = "latest"  # best | latest | a step
 
     @classmethod
-    def parse(cls, text: str) -> "RunCheckpoint":
+    def parse(cls, text: str) -> RunCheckpoint:
         """Reads RUN or RUN@WHICH, with or without the prefix."""
         text = text.removeprefix(RUN_PREFIX)
         run, at, which = text.rpartition("@")
@@ -40,7 +42,7 @@ class RunCheckpoint(NamedTuple):
         return RUN_PREFIX + self.as_start_from
 
 
-Location = LocalPath | HubRepo | RunCheckpoint
+Location = Union[LocalPath, HubRepo, RunCheckpoint]
 
 
 def location_of(name: str | None, revision: str | None = None) -> Location | None:

@@ -1,5 +1,7 @@
 """Which kind of file system holds a path."""
 
+from __future__ import annotations
+
 import os
 import re
 from pathlib import Path

@@ -1,5 +1,7 @@
 """Durations, sizes, moments and GPU-hours, as users and SLURM write them."""
 
+from __future__ import annotations
+
 import functools
 import math
 import re
@@ -25,7 +27,7 @@ def parse_duration_s(text: str) -> float:
     begins_with_hours = bool(days) or len(parts) == 3
     units = "hms" if begins_with_hours else "ms"
     duration_s = int(days or 0) * _SECONDS_IN["d"]
-    for part, unit in zip(parts, units, strict=False):
+    for part, unit in zip(parts, units):
         duration_s += int(part) * _SECONDS_IN[unit]
     return duration_s
 

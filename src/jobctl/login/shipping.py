@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import itertools
 import os
 import re
 import shlex
@@ -39,7 +40,8 @@ def run_there(to: Destination, args: list[str], file: Path | None) -> int:
     remote_cwd = f"{remote_root}/{os.path.relpath(cwd, root)}"
 
     has_overrides = any("=" in word for word in args)
-    sends_project = bool(file) or "--new-code" in args or (command == "eval" and has_overrides)
+    has_own_command = "--" in args and command in ("submit", "plan", "debug")
+    sends_project = bool(file) or has_own_command or "--new-code" in args or (command == "eval" and has_overrides)
     stale_files = []
     if sends_project:
         stale_files = [f"{remote_root}/{name}" for name in _send_project(to, root, remote_root, file, args)]
@@ -131,7 +133,8 @@ def _files_to_send(to: Destination, root: Path, file: Path | None, args: list[st
     excluded = []
     needed = [to.profile, root / ".git"]  # whether git ignores them or not
     if file:
-        overrides = [word for word in args[1:] if re.match(r"[\w.-]+=", word) and not word.startswith("-")]
+        options = itertools.takewhile(lambda word: word != "--", args[1:])
+        overrides = [word for word in options if re.match(r"[\w.-]+=", word) and not word.startswith("-")]
         experiment = read(file, overrides).root
         excluded = _excluded_patterns(experiment)
         needed += [file.absolute(), *_inputs_in_project(experiment, root)]

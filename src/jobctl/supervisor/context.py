@@ -38,6 +38,7 @@ class JobContext:
         self.shape = self.spec.shape(evaluating=not self.is_training)
         backend = backend_of(self.submission)
         self.allocation = allocation.current() if backend.uses_slurm else None
+        self.runs_batch_script = self.is_training and self.spec.batch is not None
         if self.allocation:
             self.shape = ranks.with_all_cpus(self.shape, self.allocation.cpus_per_node)
         self.in_users_allocation = not backend.is_own_job
@@ -60,7 +61,9 @@ class JobContext:
         if not self.in_users_allocation:
             clock.restart = self.allocation.restart
         clock.job_id = self.allocation.job_id
-        clock.nodes = self.allocation.nodes[: self.shape.nodes]
+        clock.nodes = self.allocation.nodes
+        if not self.runs_batch_script:  # whose --ntasks may leave the number of nodes to SLURM
+            clock.nodes = self.allocation.nodes[: self.shape.nodes]
         clock.account = os.environ.get("SLURM_JOB_ACCOUNT", "")
         clock.partition = os.environ.get("SLURM_JOB_PARTITION", "")
         return clock

@@ -9,9 +9,9 @@ from jobctl.core.backends.queries import QueueRow
 from jobctl.core.debug_log import passing_over
 from jobctl.core.diagnosis.causes import CAUSES, diagnose
 from jobctl.core.errors import SchedulerError
-from jobctl.core.store import attempts, checkpoints, generations, requests
+from jobctl.core.store import attempts, checkpoints, generations, requests, train_calls
 from jobctl.core.store.attempts import Attempt, Diagnosis
-from jobctl.supervisor import decision, requeueing, script_checkpoints
+from jobctl.supervisor import batch_steps, decision, requeueing, script_checkpoints
 from jobctl.supervisor.context import QUICK_ANSWER_S, JobContext
 from jobctl.supervisor.decision import Ending
 from jobctl.supervisor.rank_reports import RankReports
@@ -25,8 +25,12 @@ _LOOK_LIKE_A_DEAD_NODE = ("hang", "network", "nccl_timeout", "unknown")
 
 def find_ending(context: JobContext, watch: TrainingWatch, attempt: Attempt) -> tuple[Ending, QueueRow | None]:
     """How the attempt ended, and SLURM's latest word on the job. It also records the nodes that are to blame."""
+    hidden_failure = None
     if _has_finished(context, watch.reports):
-        return Ending(finished=True), None
+        hidden_failure = _hidden_failure(context, attempt)
+        if hidden_failure is None:
+            return Ending(finished=True), None
+        context.say(f"the program exited with 0, but {hidden_failure}")
     if watch.interruption:
         row = context.ask_queue(QUICK_ANSWER_S)
     else:
@@ -35,7 +39,10 @@ def find_ending(context: JobContext, watch: TrainingWatch, attempt: Attempt) -> 
     if imposed:
         return imposed, row
 
-    diagnosis = _diagnosis(context, watch, attempt, row)
+    if hidden_failure:
+        diagnosis = _explain_hidden_failure(hidden_failure, watch)
+    else:
+        diagnosis = _diagnosis(context, watch, attempt, row)
     if diagnosis.cause in _LOOK_LIKE_A_DEAD_NODE:
         down = _nodes_down(context, attempt)
         if down:
@@ -43,6 +50,26 @@ def find_ending(context: JobContext, watch: TrainingWatch, attempt: Attempt) -> 
     if context.allocation and diagnosis.cause in ("node_failure", "gpu_hardware") and diagnosis.node:
         requeueing.record_bad_nodes(context, [diagnosis.node], diagnosis.cause)
     return Ending(diagnosis=diagnosis), row
+
+
+def _hidden_failure(context: JobContext, attempt: Attempt) -> str | None:
+    if context.runs_batch_script:
+        failure = batch_steps.hidden_failure(context, attempt)
+        if failure:
+            return failure
+    if train_calls.has_broken_off(context.run, attempt.number):
+        return "its trainer did not reach the end of training"
+    return None
+
+
+def _explain_hidden_failure(failure: str, watch: TrainingWatch) -> Diagnosis:
+    from jobctl.core.diagnosis import first_cause  # slow to import
+
+    log = attempts.rank_log(watch.log_dir, 0)
+    clue = first_cause.in_tail(log)
+    if clue:
+        return first_cause.as_diagnosis(clue)
+    return diagnose("user_code", failure, evidence=first_cause.last_lines(log))
 
 
 def _diagnosis(context: JobContext, watch: TrainingWatch, attempt: Attempt, row: QueueRow | None) -> Diagnosis:
@@ -134,6 +161,8 @@ def started_over(context: JobContext, attempt: Attempt, watch: TrainingWatch) ->
     """Whether a script did its earlier steps again, though it had a checkpoint."""
     if context.spec.program is None:
         return False
+    if any(call.attempt == attempt.number for call in train_calls.read_all(context.run)):
+        return False  # the hook has resumed it
     if attempt.resumed_from_step:
         progress = attempts.read_progress(context.run, attempt.number)
         if progress is None or progress.first_step is None:

@@ -9,12 +9,13 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from jobctl.core.backends import ranks
 from jobctl.core.debug_log import passing_over
 from jobctl.core.store import attempts, files, protocol
 from jobctl.core.store.rank_variables import RankVariables
-from jobctl.supervisor import staging
+from jobctl.supervisor import batch_steps, staging
 from jobctl.supervisor.context import JobContext
 
 _KILL_PATIENCE_S = 5
@@ -26,6 +27,7 @@ class Rank:
     node: str | None = None  # None until it has started
     gpu: str | None = None
     beat: protocol.Beat | None = None  # None unless its program has joined
+    has_reported_steps: bool = False
     output_bytes: int = 0
     heard_at: float = 0.0
     signalled: bool = False
@@ -35,7 +37,10 @@ class Rank:
 
 
 class RankReports:
-    def __init__(self, processes: list[subprocess.Popen[bytes]], size: int) -> None:
+    def __init__(
+        self, processes: list[subprocess.Popen[bytes]], size: int, listener: subprocess.Popen[bytes] | None = None
+    ) -> None:
+        """`listener` reports SIGTERM for a rank starter that is no job step."""
         self.ranks = [Rank(number) for number in range(size)]
         self.failures: list[Rank] = []  # in order, and only those that we did not end ourselves
         self.beats = 0  # how often some rank's heartbeat has changed
@@ -43,16 +48,21 @@ class RankReports:
         self.signalled = False  # some rank has received SIGTERM
         self.ordered_to_end = False
         self.has_read_checkpoints = False
+        self.has_left_trainer = False  # a program's `train()` is over
         self._processes = processes
+        self._listener = listener
         self._selector = selectors.DefaultSelector()
         for process in processes:
             assert process.stdout is not None
             self._selector.register(process.stdout, selectors.EVENT_READ, bytearray())
+        if listener and listener.stdout:
+            self._selector.register(listener.stdout, selectors.EVENT_READ, bytearray())
         self._send(protocol.HELLO)
 
     @property
     def running(self) -> bool:
-        return bool(self._selector.get_map())
+        outputs = [process.stdout for process in self._processes]
+        return any(source.fileobj in outputs for source in self._selector.get_map().values())
 
     @property
     def lost(self) -> bool:
@@ -87,6 +97,9 @@ class RankReports:
             self.await_end(_KILL_PATIENCE_S)
         for process in self._processes:
             self._end_process(process)
+        if self._listener and self._listener.stdin:
+            self._listener.stdin.close()
+            self._end_process(self._listener)
         self._selector.close()
 
     def _end_process(self, process: subprocess.Popen[bytes]) -> None:
@@ -133,6 +146,11 @@ class RankReports:
         beat = None
         if report["beat"]:
             beat = protocol.Beat(**report["beat"])
+        if beat:
+            rank.has_reported_steps = rank.has_reported_steps or beat.can_save or beat.has_left
+            self.has_left_trainer = beat.has_left
+        if beat and beat.has_left:
+            beat = None
         if beat != rank.beat:
             self.beats += 1
         if report["output_bytes"] != rank.output_bytes:
@@ -159,14 +177,26 @@ def started(
         (log_dir / attempts.SUPERVISOR_LOG).open("ab") as errors,
     ):
         command = stage.command("rank")
-        if context.allocation:
+        listener = None
+        if context.runs_batch_script:
+            listener = _start_listener(context, errors)
+            processes = ranks.start_local(context.shape, command, stage.env, errors)
+        elif context.allocation:
             has_spare_nodes = len(context.allocation.nodes) > context.shape.nodes
             nodes = context.clock.nodes if has_spare_nodes else None
             processes = ranks.start_step(context.shape, context.submission.name, nodes, command, stage.env, errors)
         else:
             processes = ranks.start_local(context.shape, command, stage.env, errors)
-        reports = RankReports(processes, context.shape.tasks)
+        reports = RankReports(processes, context.shape.tasks, listener)
         try:
             yield reports
         finally:
             reports.end_ranks()
+            if context.runs_batch_script:
+                batch_steps.end_all(context)
+
+
+def _start_listener(context: JobContext, errors: IO[bytes]) -> subprocess.Popen[bytes] | None:
+    if context.allocation is None:
+        return None
+    return ranks.start_beside(context.clock.nodes[0], [*staging.supervisor_runtime(context), "listen"], errors=errors)

@@ -37,7 +37,9 @@ def stage_for(context: JobContext, variables: RankVariables, *, with_project: bo
     code_dir = None
     if with_project:
         code_dir = context.copy.path()
-    container = containers.entry_for(run, spec, context.shape, [local_dir, code_dir])
+    container = containers.ContainerLaunch()
+    if not context.runs_batch_script:
+        container = containers.entry_for(run, spec, context.shape, [local_dir, code_dir])
 
     ours = dataclasses.replace(variables, local_dir=local_dir, code_dir=code_dir).as_environment()
     if spec.training.get("hub_token"):
@@ -45,6 +47,8 @@ def stage_for(context: JobContext, variables: RankVariables, *, with_project: bo
     inherited = _inherited_environment(context, overridden={*context.shape.env, *ours})
     env = inherited | context.shape.env | container.env | ours
     runtime = [*container.srun, *container.prefix, spec.python_for(context.shape), str(run.snapshot(spec.runtime))]
+    if context.runs_batch_script:  # whose own lines set up its Python
+        runtime = supervisor_runtime(context)
     return Stage(runtime, env, needs_srun=bool(container.srun))
 
 
@@ -79,10 +83,11 @@ def staged(
             log_dir=log_dir,
         )
         env = stage.env | variables.as_environment() | service_variables
-        env["MASTER_ADDR"] = host
-        env["MASTER_PORT"] = str(rendezvous.torch_port)
-        if len(context.clock.nodes) == 1:
-            env.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        if not context.runs_batch_script:
+            env["MASTER_ADDR"] = host
+            env["MASTER_PORT"] = str(rendezvous.torch_port)
+            if len(context.clock.nodes) == 1:
+                env.setdefault("GLOO_SOCKET_IFNAME", "lo")
         for field, value in placeholders.service_values(context.spec.services, service_variables).items():
             placeholder = "${" + field + "}"
             env = {name: text.replace(placeholder, value) for name, text in env.items()}

@@ -173,7 +173,7 @@ def _run_attempt(context: JobContext, row: QueueRow | None) -> tuple[Decision, Q
 
 
 def _note_what_was_watched(context: JobContext, attempt: Attempt, watch: TrainingWatch, ended: Ending) -> None:
-    if any(rank.beat and rank.beat.can_save for rank in watch.reports.ranks):
+    if any(rank.has_reported_steps for rank in watch.reports.ranks):
         attempt.reports_progress = True
     attempt.silent_s = 0.0
     if watch.hang:
@@ -232,6 +232,8 @@ def _announce_start(context: JobContext, attempt: Attempt) -> None:
     if attempt.resumed_from_step:
         origin = f"from step {attempt.resumed_from_step}"
     ranks = counted(context.shape.ranks, "rank")
+    if context.runs_batch_script:
+        ranks = "the batch script"
     context.say(f"attempt {attempt.number}: {ranks} on {', '.join(attempt.nodes)}, {origin}")
 
 

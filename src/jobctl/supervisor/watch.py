@@ -109,6 +109,7 @@ class TrainingWatch(Watch):
         self._user_stops = False
         self._signal_seen = False
         self._over_budget = False
+        self._has_sent_own_signal = False
         self._give_up_at: float | None = None
 
     @property
@@ -137,9 +138,23 @@ class TrainingWatch(Watch):
             elif newly_signalled and not self.interruption and not self.reports.ordered_to_end:
                 self.reports.await_end(_LAST_WORDS_S)  # srun's answer to a lost task, or the end of the job
                 return True
+        if self._beat and self._beat.awaits_kill:
+            return True
+        self._send_scripts_own_signal()
         if super()._must_end() or self._is_out_of_time():
             return True
         return self._give_up_at is not None and now >= self._give_up_at
+
+    def _send_scripts_own_signal(self) -> None:
+        """For `#SBATCH --signal=B:…`. A trainer that has joined is saved by jobctl, and the signal could end it."""
+        batch = self.context.spec.batch
+        if batch is None or batch.signal_number is None or self._has_sent_own_signal or not self._is_plain_script:
+            return
+        left_s, _ = self._time_left()
+        if left_s <= batch.signal_lead_s:
+            self._has_sent_own_signal = True
+            self._make_way(diagnose("time_limit"), f"; sending the script its signal {batch.signal_number}")
+            self.reports.order(f"{protocol.SIGNAL}{batch.signal_number}")
 
     def _is_preempted(self, now: float, *, newly_signalled: bool) -> bool:
         """Asks the queue. If that does not answer, a signal that nothing else explains counts as preemption."""
@@ -165,13 +180,19 @@ class TrainingWatch(Watch):
             return False
         if self._give_up_at:  # it is saving, and has a limit of its own
             return False
-        if self.context.spec.recovery.spares_silent_program and not stamps_in(self.context.run.checkpoints_dir):
-            self._set_warning(
-                f"the program has written nothing for over {short_duration(self.watchdog.silent_s)}; "
-                "it has no checkpoint, so it is left running unless you set recovery.hang_timeout"
-            )
-            return False
-        return True
+        if not self.context.spec.recovery.spares_silent_program:
+            return True
+        if self.reports.has_left_trainer:
+            reason = "its train() is over"
+        elif stamps_in(self.context.run.checkpoints_dir):
+            return True
+        else:
+            reason = "it has no checkpoint"
+        self._set_warning(
+            f"the program has written nothing for over {short_duration(self.watchdog.silent_s)}; "
+            f"{reason}, so it is left running unless you set recovery.hang_timeout"
+        )
+        return False
 
     def _set_warning(self, warning: str | None) -> None:
         if warning == self._attempt.warning:

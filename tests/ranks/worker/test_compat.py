@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.worker import compat
-from jobctl.ranks.worker.failure import Failure
 
 OF_NAMED_TUPLES = ("_asdict", "_fields", "_replace")
 

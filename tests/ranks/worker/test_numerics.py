@@ -133,8 +133,8 @@ def test_an_adapter_that_does_not_fit_is_refused(tiny_model, tmp_path, modules, 
     import peft
     from transformers import AutoModelForCausalLM
 
+    from jobctl.ranks.failure import Failure
     from jobctl.ranks.worker import adapters
-    from jobctl.ranks.worker.failure import Failure
 
     def adapted(targets):
         model = AutoModelForCausalLM.from_pretrained(tiny_model)
@@ -180,8 +180,8 @@ def test_a_sampler_by_length_follows_the_seed_and_resumes_in_the_second_epoch(pr
 def test_model_config_reaches_the_model_under_an_older_name_too(tiny_model, tmp_path):
     from transformers import AutoModelForCausalLM
 
+    from jobctl.ranks.failure import Failure
     from jobctl.ranks.worker import models
-    from jobctl.ranks.worker.failure import Failure
 
     folder = shutil.copytree(tiny_model, tmp_path / "older")
     config = json.loads((folder / "config.json").read_text())

@@ -1,5 +1,7 @@
 """The names that an experiment may use. Import strings keep the training stack off the login node."""
 
+from __future__ import annotations
+
 import re
 from typing import NamedTuple
 
@@ -28,6 +30,7 @@ class Function(NamedTuple):
 
 
 SCRIPT_TASK = "script"
+BATCH_LAUNCHER = "sbatch"  # the `launcher` of a `script` that is a batch script
 GENERATE_TASK = "generate"
 SCRIPT_SUMMARY = "your own program on every rank, or under torchrun or accelerate"
 

@@ -1,5 +1,7 @@
 """Users' own code, named as `file.py:name`, `module:name` or a package's entry point."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import importlib.util

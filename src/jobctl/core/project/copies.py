@@ -1,5 +1,7 @@
 """copies/OWNER.json: a copy of the project that is in use, by a launch's training or by one evaluation job."""
 
+from __future__ import annotations
+
 import os
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,5 +1,7 @@
 """From a path in the project to the same in the job's copy."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -37,6 +39,9 @@ class Paths:
         self._roots = list(dict.fromkeys([str(copies.project_of(run, spec)), spec.code.root]))
         any_root = "|".join(re.escape(root) for root in self._roots)
         self._mention = re.compile(rf"(?<![\w./-])(?:{any_root}){_REST_OF_A_WORD}")
+
+    def holds(self, path: str) -> bool:
+        return name_in_project(path, self._roots) is not None
 
     def folder(self, original: str) -> str | None:
         """Where to run what would have run in this folder. None if it is gone."""
@@ -120,7 +125,8 @@ def read_own_spec(run: Run) -> JobSpec:
     program = spec.program
     if program:
         args = [paths.in_argument(argument) for argument in program.args]
-        program = replace(program, args=args, values=paths.in_values(program.values))
+        command = [paths.in_argument(word) for word in program.command]
+        program = replace(program, command=command, args=args, values=paths.in_values(program.values))
     evaluating = spec.evaluating
     if evaluating:
         evaluating = replace(evaluating, lm_eval=paths.in_values(evaluating.lm_eval))

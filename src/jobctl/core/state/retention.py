@@ -20,10 +20,20 @@ def rotated_out(run_state: RunState, latest_resumable: Checkpoint | None) -> lis
     needed_steps = irreplaceable_steps(run_state)
     if latest_resumable:
         needed_steps.add(latest_resumable.step)
+    needed_steps |= _steps_for_a_restarted_script(saved)
     limit = run_state.facts.spec.saving.limit
     if saved and not limit:
         limit = saved[-1].limit  # a script's own
     return surplus(saved, limit, needed_steps)
+
+
+def _steps_for_a_restarted_script(saved: list[Checkpoint]) -> set[int]:
+    """Each `train()` needs its newest checkpoint, finished or not, and those that its output_dir had by then."""
+    newest_by_call = {checkpoint.call: checkpoint for checkpoint in saved if checkpoint.call}
+    steps = set()
+    for checkpoint in newest_by_call.values():
+        steps.update([checkpoint.step, *checkpoint.in_output_dir])
+    return steps
 
 
 def surplus(checkpoints: list[Checkpoint], limit: int | None, needed_steps: set[int]) -> list[Checkpoint]:

@@ -1,5 +1,7 @@
 """attempts/<n>/: one start of the ranks. The supervisor writes attempt.json, and rank 0 its progress."""
 
+from __future__ import annotations
+
 import json
 import shutil
 from dataclasses import dataclass, field, replace

@@ -1,5 +1,7 @@
 """Checkpoints. One is written under _partial/, gets its marker, and only then moves to its real name."""
 
+from __future__ import annotations
+
 import os
 import shutil
 import stat
@@ -36,6 +38,8 @@ class Checkpoint:
     sizes: dict[str, int] = field(default_factory=dict)
     limit: int | None = None  # a script's own save_total_limit
     rung: bool = False  # the run is compared with its siblings here
+    call: int = 0  # the call of `train()` that saved it, under the import hook
+    in_output_dir: list[int] = field(default_factory=list)  # the steps that the script's own folder had then
 
 
 def path(run: Run, step: int) -> Path:

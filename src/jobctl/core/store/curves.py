@@ -1,5 +1,7 @@
 """attempts/<n>/curves.jsonl: what training logged, as lines of {step, loss, …}."""
 
+from __future__ import annotations
+
 import json
 import math
 import os

@@ -1,5 +1,7 @@
 """evals/<step>/: a checkpoint's result, and one folder of logs for each job that tried for it."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,5 +1,7 @@
 """Reading and writing that is safe on NFS and Lustre: no locks, and nothing half written."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import json

@@ -1,5 +1,7 @@
 """jobs/: what was submitted, the supervisor's own clock, and SLURM's final rows."""
 
+from __future__ import annotations
+
 import re
 import time
 from collections.abc import Sequence

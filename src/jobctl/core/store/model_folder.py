@@ -1,5 +1,7 @@
 """model/: a checkpoint's weights, configuration and tokenizer, unless the user's program has written it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -1,5 +1,7 @@
 """The versions of the packages that this Python sees."""
 
+from __future__ import annotations
+
 import os
 import sys
 
@@ -16,3 +18,12 @@ def installed(search: list[str] | None = None) -> dict[str, str]:
                 name, version = stem.split("-")[:2]
                 versions.setdefault(name.lower().replace("_", "-"), version)
     return versions
+
+
+def installed_for(python: str) -> dict[str, str]:
+    """Those that another Python sees."""
+    import subprocess  # slow to import
+
+    code = "import sys; print(sys.version.split()[0]); print('\\n'.join(sys.path))"
+    version, *search = subprocess.check_output([python, "-c", code], text=True, timeout=30).splitlines()
+    return installed(search) | {"python": version}

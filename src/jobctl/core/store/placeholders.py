@@ -10,7 +10,7 @@ from typing import Any
 
 from jobctl.core.store.run import Run
 
-RUN_FIELDS = ("run.dir", "run.id", "run.checkpoints", "run.model")
+RUN_FIELDS = ("run.dir", "run.id", "run.checkpoints", "run.model", "run.deepspeed")
 SECRET_PREFIX = "JOBCTL_SECRET_"  # of the variable for a secret that has none of its own
 SERVICE_FIELD = re.compile(r"services\.(\w+)\.(url|host|port)")
 REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)\}")
@@ -40,7 +40,7 @@ def map_text(value: Any, change: Callable[[str], str]) -> Any:
         return change(value)
     if isinstance(value, dict):
         return {key: map_text(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [map_text(item, change) for item in value]
     return value
 
@@ -73,9 +73,9 @@ def from_stored(value: Any, known: Mapping[str, str]) -> Any:
     return map_text(value, lambda text: REFERENCE.sub(fill, text))
 
 
-def run_values(run: Run) -> dict[str, str]:
-    values = (run.dir, run.id, run.checkpoints_dir, run.model_dir)
-    return dict(zip(RUN_FIELDS, map(str, values), strict=True))
+def run_values(run: Run, launch: int) -> dict[str, str]:
+    values = (run.dir, run.id, run.checkpoints_dir, run.model_dir, run.deepspeed_file(launch))
+    return dict(zip(RUN_FIELDS, map(str, values)))
 
 
 def service_variable(service: str, field: str) -> str:

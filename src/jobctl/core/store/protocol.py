@@ -19,6 +19,11 @@ TERMINATE = "terminate"
 FREEZE = "freeze"
 DUMP = "dump"  # print the Python stacks, and abort
 KILL = "kill"
+SIGNAL = "signal-"  # and a number: for a batch script's own shell
+
+HOOK_FOLDER = "jobctl-hook"
+TRAINING_MARK = "training"  # in that folder while a trainer is joined; sitecustomize.py has this name too
+FAILED_COMMANDS = "failed-commands.txt"  # in the attempt's folder: lines of an exit code and a batch script's command
 
 STACKS_HEADING = "jobctl: no progress, so this rank prints its Python stacks and is aborted"
 
@@ -33,7 +38,19 @@ class Beat:
     can_save: bool = False
     stopping: bool = False
     batch_marks: int = 0  # micro-batches begun, plus those ended. Unlike `count`, it is alike on all ranks
+    awaits_kill: bool = False  # it has saved, and must not run any more of its program
+    has_left: bool = False  # its `train()` is over, and it is a plain script again
 
 
 def beat_path(node_dir: Path, rank: int) -> Path:
     return node_dir / f"beat-{rank}"
+
+
+def hook_dir(node_dir: Path) -> Path:
+    return node_dir / HOOK_FOLDER
+
+
+def first_beat_path(node_dir: Path) -> Path:
+    """That of the lowest rank on the node. Until a rank has joined, the path leads to nothing."""
+    ranks = [int(path.name.removeprefix("beat-")) for path in node_dir.glob("beat-*")]
+    return beat_path(node_dir, min(ranks, default=0))

@@ -1,8 +1,9 @@
 """The environment variables that tell a rank about its run. The supervisor writes them, and the ranks read them."""
 
+from __future__ import annotations
+
 import dataclasses
 import os
-import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,12 +60,12 @@ class RankVariables:
     code_root: str | None = None  # the project that `code_dir` is a copy of
 
     @classmethod
-    def read(cls, env: Mapping[str, str] = os.environ) -> "RankVariables":
+    def read(cls, env: Mapping[str, str] = os.environ) -> RankVariables:
         values: dict[str, Any] = {}
         for field in dataclasses.fields(cls):
             text = env.get(_variable_name(field.name))
             if text:
-                values[field.name] = _parse(text, field.type)
+                values[field.name] = _parse(text, str(field.type))
         return cls(**values)
 
     def as_environment(self) -> dict[str, str]:
@@ -90,8 +91,7 @@ def _variable_name(field: str) -> str:
     return f"JOBCTL_{field.upper()}"
 
 
-def _parse(text: str, annotation: Any) -> Any:
-    alternatives = typing.get_args(annotation)  # (int, NoneType) for `int | None`
-    if alternatives:
-        return alternatives[0](text)
-    return annotation(text)
+def _parse(text: str, annotation: str) -> Any:
+    """`annotation` is a text such as "int | None", which Python 3.9 cannot evaluate."""
+    kind = annotation.partition(" | ")[0]
+    return {"str": str, "int": int, "Path": Path}[kind](text)

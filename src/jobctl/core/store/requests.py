@@ -1,5 +1,7 @@
 """requests/: empty files that ask something of a job. A signal would also hit the ranks' children."""
 
+from __future__ import annotations
+
 import os
 from pathlib import Path
 

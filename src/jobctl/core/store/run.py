@@ -1,5 +1,7 @@
 """One run directory: its identity, and where everything in it lies."""
 
+from __future__ import annotations
+
 import functools
 import os
 import pwd
@@ -39,7 +41,7 @@ class Run:
     is_guessed: bool = False  # run.json is damaged, or was not read
 
     @classmethod
-    def open(cls, folder: Path) -> "Run":
+    def open(cls, folder: Path) -> Run:
         data = files.read_json(folder / IDENTITY_FILE)
         if data is None and not os.path.lexists(folder / IDENTITY_FILE):
             raise refuse(f"{folder} is not a run directory", "`jobctl status --all` lists the runs")
@@ -51,7 +53,7 @@ class Run:
             return cls.unopened(folder)
 
     @classmethod
-    def unopened(cls, folder: Path) -> "Run":
+    def unopened(cls, folder: Path) -> Run:
         """The run in this folder, with its identity guessed from the folder alone."""
         status = folder.stat()
         identity = Identity(FORMAT_VERSION, folder.name, folder.name, _user_name(status.st_uid), status.st_mtime)
@@ -74,7 +76,7 @@ class Run:
     def earlier_stage_names(self) -> list[str]:
         return self.identity.origin.get("after_stages") or []
 
-    def earlier_stages(self) -> list["Run"]:
+    def earlier_stages(self) -> list[Run]:
         """Less those that have been deleted."""
         folders = [self.dir.with_name(run_id) for run_id in self.earlier_stage_ids]
         return [Run.open(folder) for folder in folders if is_run_dir(folder)]

@@ -1,5 +1,7 @@
 """Successive halving: at each rung a run compares itself with the siblings that have been there, and never waits."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,16 +1,18 @@
 """spec.json: all that a job needs to know. The supervisor and the ranks never read YAML."""
 
+from __future__ import annotations
+
 import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, Union
 
 from jobctl.core.store import files, placeholders
 from jobctl.core.store.files import Json, T
 from jobctl.core.store.run import Run
 
-Options = dict[str, str | bool]
+Options = dict[str, Union[str, bool]]
 SMALL_DATA_BYTES = 10_000_000  # a source below this is copied at submission
 LATE_DATA = "late-data.json"  # the files that earlier stages wrote, as listed when this one started
 SMOKE_PAUSE_STEP = 2  # a smoke test saves here, and goes on in a new process
@@ -106,15 +108,34 @@ class Shape:
 
 
 @dataclass(frozen=True)
+class BatchScript:
+    """The #SBATCH lines of a user's script that jobctl carries out itself."""
+
+    job_name: str
+    output: str  # a pattern, as --output takes it
+    error: str | None = None
+    appends: bool = False
+    folder: str | None = None  # from --chdir
+    signal_number: int | None = None  # from --signal=B:…
+    signal_lead_s: int = 0
+    needs_task_prolog: bool = False  # its srun would start tasks without the hook
+
+
+@dataclass(frozen=True)
 class Program:
     """A `task: script` program. Paths are within the code snapshot."""
 
     script: str | None
     module: str | None
     args: list[str]
-    launcher: str | None = None  # torchrun | accelerate
+    launcher: str | None = None  # torchrun | accelerate | own | sbatch; None where srun starts each rank
     function: str | None = None  # called with `values`, a list or a mapping
     values: Any = None
+    command: list[str] = field(default_factory=list)  # in place of a script, with `args` after it
+    bin_dir: str | None = None  # where the command was found, which goes first on PATH
+    batch: BatchScript | None = None  # for a `script` that is a batch script
+    attach: bool | None = None  # whether it gets the import hook; None in a run from before the hook
+    knows_its_ranks: bool = True  # False where the program alone decides how many it starts
 
 
 @dataclass(frozen=True)
@@ -128,7 +149,7 @@ class DataFile:
     snapshot: str | None
 
     @classmethod
-    def at(cls, path: str) -> "DataFile":
+    def at(cls, path: str) -> DataFile:
         status = os.stat(path)
         return cls(path, status.st_size, status.st_mtime, None, None)
 
@@ -317,6 +338,19 @@ class JobSpec:
     def best_is_model(self) -> bool:
         return self.evaluating is not None and self.evaluating.best_is_model
 
+    @property
+    def batch(self) -> BatchScript | None:
+        if self.program is None:
+            return None
+        return self.program.batch
+
+    @property
+    def expected_ranks(self) -> int | None:
+        """How many ranks its trainer must see. None where that is up to the program."""
+        if self.program and not self.program.knows_its_ranks:
+            return None
+        return self.train.ranks
+
     def shape(self, *, evaluating: bool) -> Shape:
         if evaluating and self.eval:
             return self.eval
@@ -382,7 +416,7 @@ def as_text(spec: JobSpec) -> str:
 
 def read(run: Run, launch: int, amendment: int = 0, *, with_secrets: bool = False) -> JobSpec:
     stored = files.read_required(run.spec_dir(launch, amendment) / "spec.json")
-    values = placeholders.run_values(run)
+    values = placeholders.run_values(run, launch)
     if with_secrets:
         values |= _secret_values(stored["secrets"])
         values |= placeholders.service_values(stored.get("services", {}), os.environ)
@@ -422,7 +456,7 @@ def _build_spec(stored: Json) -> JobSpec:
         "recovery": files.build_if_any(Recovery, stored["recovery"]),
         "saving": _build_with_interval(Saving, stored["saving"]),
         "evaluating": _build_with_interval(Evaluating, stored["evaluating"]),
-        "program": files.build_if_any(Program, stored["program"]),
+        "program": _build_program(stored["program"]),
         "code": files.build(Code, code),
         "model_files": _build_files(stored.get("model_files", [])),
         "generating": files.build_if_any(Generating, stored.get("generating")),
@@ -431,6 +465,12 @@ def _build_spec(stored: Json) -> JobSpec:
         "eval_data": {name: _build_sources(sources) for name, sources in stored["eval_data"].items()},
     }
     return files.build(JobSpec, stored | parts)
+
+
+def _build_program(stored: Json | None) -> Program | None:
+    if stored is None:
+        return None
+    return files.build(Program, {**stored, "batch": files.build_if_any(BatchScript, stored.get("batch"))})
 
 
 def _build_with_interval(kind: type[T], stored: Json | None) -> T | None:

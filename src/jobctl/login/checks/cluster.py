@@ -201,7 +201,7 @@ def _blame(loaded: LoadedExperiment, path: KeyPath, misfit: Misfit) -> None:
 def _as_sent(loaded: LoadedExperiment, asked: Resources, shape: Shape) -> Resources:
     """The request as SLURM will see it, with what sbatch takes from the shell."""
     from_shell = {key: getattr(asked, key) or os.environ.get(name) for key, name in _FROM_THE_SHELL.items()}
-    sent = asked.updated(nodes=int(shape.sbatch["nodes"]), **from_shell)
+    sent = asked.updated(nodes=shape.nodes + shape.service_nodes, **from_shell)
     if loaded.profile.gpu_type_in_request:
         return sent
     return sent.updated(gpu_type=None)

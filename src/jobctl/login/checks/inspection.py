@@ -20,6 +20,7 @@ from jobctl.login.checks import (
     hub_data,
     model,
     packages,
+    programs,
     storage,
     transformers_names,
 )
@@ -114,9 +115,11 @@ class Inspection:
         kind = _KIND_OF_TASK.get(experiment.task or "", "CAUSAL_LM")
         return dataclasses.replace(self.model, kind=kind, trained=trained)
 
-    def check_job(self, completed: LoadedExperiment, spec: JobSpec) -> Estimate | None:
+    def check_job(self, completed: LoadedExperiment, spec: JobSpec, *, live: bool) -> Estimate | None:
         """Returns the estimate, if there is one."""
         backend = backend_of(spec)
+        if self._thoroughly and spec.program:
+            programs.check(completed, spec, self.cluster, is_live=live)
         if self._thoroughly and backend.uses_slurm:
             cluster.check(completed, spec, self.cluster)
             if backend.is_own_job and self.cluster.nodes_are_elsewhere():

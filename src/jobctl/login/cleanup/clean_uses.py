@@ -85,7 +85,7 @@ def _paths_in(job: JobSpec) -> Iterator[str]:
     settings += [source.name for source in all_sources(job.train_data, job.eval_data)]
     settings += [file.path for file in job.data_files()]
     if job.program:
-        settings += [job.program.args, job.program.values]
+        settings += [job.program.command, job.program.args, job.program.values]
     if job.evaluating:
         settings += [job.evaluating.commands, job.evaluating.lm_eval]
     for text in _texts(settings):

@@ -112,7 +112,7 @@ def override(root: Node, overrides: Sequence[Override], problems: list[Problem],
 def _apply(root: Node, change: Override, problems: list[Problem], secrets: Secrets) -> None:
     origin = Origin(COMMAND_LINE, Path.cwd())
     key = key_of(change)
-    path = _path_of(key, root)
+    path = path_of(key, root)
     if isinstance(change, Setting):
         assign(root, path, _node_of(change.value, origin))
         return
@@ -129,7 +129,7 @@ def _apply(root: Node, change: Override, problems: list[Problem], secrets: Secre
     assign(root, path, node)
 
 
-def _path_of(key: str, root: Node) -> list[str]:
+def path_of(key: str, root: Node) -> list[str]:
     """The parts of a dotted key. A name that has dots of its own, such as a set `v1.2`, stays whole if it is there."""
     names = [str(name) for name, _ in root.children() if is_within(key, str(name))]
     if not names:
@@ -138,7 +138,7 @@ def _path_of(key: str, root: Node) -> list[str]:
     child = root.child(name)
     if name == key or child is None:
         return [name]
-    return [name, *_path_of(key.removeprefix(f"{name}."), child)]
+    return [name, *path_of(key.removeprefix(f"{name}."), child)]
 
 
 def _node_of(value: str | float | bool | None, origin: Origin) -> Node:

@@ -12,7 +12,7 @@ from jobctl.login.config.secrets import Secrets, is_passed_on
 
 _MOST_CHARACTERS = 1_000_000  # that all the references of a file give
 _CHARACTERS_FOR_A_VALUE = 10  # so that empty values count too
-_FILLED_IN_THE_JOB = ("env", "args", "training", "deepspeed")
+_FILLED_IN_THE_JOB = ("env", "command", "args", "training", "deepspeed")
 
 
 class _Unresolvable(Exception):
@@ -36,7 +36,7 @@ def interpolate(findings: Findings, secrets: Secrets) -> None:
         late_names = placeholders.marked_names(str(node.value))
         if late_names and path[0] not in _FILLED_IN_THE_JOB and "env" not in path:
             cause = f"{dotted(path)} cannot use ${{{late_names[0]}}}, which is filled in only inside the job"
-            findings.add(path, cause, "use it under env, args or training")
+            findings.add(path, cause, "use it under env, command, args or training")
             node.clear()
 
 

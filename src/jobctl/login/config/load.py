@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jobctl.core.backends.backend import Backend, backend_named
-from jobctl.core.catalog import TASKS
+from jobctl.core.catalog import BATCH_LAUNCHER, TASKS
 from jobctl.core.errors import InputError, Problem
-from jobctl.login.config import anchoring, compose, inputs, older_names, profiles, task_keys
+from jobctl.login.config import anchoring, batch_scripts, commands, compose, inputs, older_names, profiles, task_keys
 from jobctl.login.config.compose import Override
 from jobctl.login.config.document import Node, Origin
 from jobctl.login.config.findings import Findings
@@ -61,6 +61,10 @@ class LoadedExperiment:
         return self.experiment.task not in (None, *TASKS)
 
     @property
+    def is_batch_script(self) -> bool:
+        return self.is_script and self.experiment.launcher == BATCH_LAUNCHER
+
+    @property
     def trainer_arguments(self) -> dict[str, Any]:
         """Empty for a script, whose `training` goes to no trainer of jobctl's."""
         if self.is_script:
@@ -96,6 +100,11 @@ class Loader:
         """With `changed_keys`, the other inputs stay as they are `known`, and their files may be gone."""
         root = written.root
         findings = Findings(root, written.problems, [])
+        if not root.given("resources", "sbatch", "job-name"):  # as in a stage, which no file stands for
+            batch_scripts.add_request(root, written.problems)
+            if root.entries.pop("sweep", None):
+                findings.add(("script",), "a script with an --array cannot be one run", "submit it by itself")
+        commands.split(findings)
         _declare_secrets(findings, written.secrets)
         interpolate(findings, written.secrets)
         root.entries.pop("stages", None)  # in a stage, what ${stages.…} has needed
@@ -105,6 +114,7 @@ class Loader:
         profile, profile_findings = self.profile_for(written)
         experiment = task_keys.with_task(validate(Experiment, root, (), findings), findings)
         task_keys.check(experiment, findings)
+        experiment = commands.with_choices(experiment)
         experiment, its_inputs = inputs.read(experiment, findings, known or Inputs(), changed_keys)
         return LoadedExperiment(
             written.file, experiment, profile, its_inputs, written.secrets, findings, profile_findings
@@ -142,10 +152,15 @@ class Loader:
 
 
 def load(
-    file: str | Path, overrides: Sequence[Override] = (), cluster: str | None = None, earlier: Inputs | None = None
+    file: str | Path | None,
+    overrides: Sequence[Override] = (),
+    cluster: str | None = None,
+    earlier: Inputs | None = None,
+    *,
+    words: Sequence[str] = (),
 ) -> LoadedExperiment:
     """`earlier` is what a run that is resumed already has, where the original files may be gone."""
-    written = read(file, overrides)
+    written = read(file, overrides, words)
     written.require_one_run()
     if earlier is None:
         return Loader(cluster).load(written)

@@ -20,7 +20,7 @@ _DROPPED = {
 
 def translate(findings: Findings) -> None:
     training = findings.root.child("training")
-    is_script = any(findings.root.child(key) for key in ("script", "module"))
+    is_script = any(findings.root.child(key) for key in ("command", "script", "module"))
     if training is None or not isinstance(training.value, dict) or is_script:
         return
     arguments = training.value

@@ -13,6 +13,7 @@ from jobctl.login.config.validation import Invalid, Section, key
 from jobctl.login.config.values import (
     Arguments,
     CodeReference,
+    CommandLine,
     Count,
     CountFromZero,
     Delimiter,
@@ -368,13 +369,21 @@ ServiceName = Annotated[str, matching(r"[A-Za-z]\w*", "a name", "use letters, di
 
 class Experiment(Section):
     name: str = key("Any text. By default, the file's name.", "")
-    task: Task | None = key("What to run. It is `script` if there is a `script` or a `module`, and else `sft`.")
+    task: Task | None = key("What to run. It is `script` if you name a program of your own, and else `sft`.")
+    command: CommandLine = key("Your own command, as one line or as a list of words.", factory=list)
     script: str | None = key("Your own program, which runs on every rank.")
     module: ModuleName | None = key("Your own program, as for `python -m`.")
     args: Arguments = key("Your program's arguments: a list, or a mapping of flags to values.", factory=list)
-    launcher: Annotated[str, one_of("none", "torchrun", "accelerate")] | None = key(
-        "Starts this launcher on each node, for a program that expects one. By default srun starts each rank."
+    args_style: Annotated[str, one_of("flags", "hf", "hydra")] | None = key(
+        "How a mapping of `args` is spelt: as `flags`, for `HfArgumentParser` or for Hydra. By default the program's "
+        "source decides."
     )
+    launcher: Annotated[str, one_of("srun", "own", "torchrun", "accelerate", "sbatch", "none")] | None = key(
+        "`srun` (or `none`) runs the program once for each GPU, and `own` once on each node. `torchrun` and "
+        "`accelerate` start that launcher for it. `sbatch` runs `script` as a batch script. By default it is `own` "
+        "for a command that starts its own ranks, and else `srun`."
+    )
+    attach: bool | None = key("`false` keeps jobctl's import hook out of your program.")
     model: Model = key("The model to train or to generate with.", factory=Model)
     start_from: str | None = key("Starts from another run's weights and optimizer: `RUN`, `RUN@best` or `RUN@STEP`.")
     data: Data = key("The data, and how it is read.", factory=Data)

@@ -12,7 +12,7 @@ from jobctl.core.store import placeholders
 from jobctl.login.config import credentials
 from jobctl.login.config.document import KeyPath, Node
 
-_PASSED_ON = ("env", "args", "training")
+_PASSED_ON = ("env", "command", "args", "training")
 _SHORTEST_WHOLE_VALUE = 12  # that is taken for a secret only because a variable has it too
 
 
@@ -112,6 +112,8 @@ class Secrets:
 
     def redact_argument(self, argument: str) -> str:
         """The result still works as an argument, where the variable is set."""
+        if argument in self._written:  # the word after a flag such as --api-key
+            return f"${{env:{self._written[argument]}}}"
         key, equals, given = argument.partition("=")
         if any(map(self.is_secret_variable, re.findall(r"[\w-]+", argument))):
             for value, name in self._written.items():
@@ -153,12 +155,15 @@ def _passed_on_values(root: Node) -> Iterator[tuple[KeyPath, Node, str, str]]:
         if not is_passed_on(path):
             continue
         text = node.text or ""
-        if not (path[0] == "args" and isinstance(path[-1], int)):
+        if not (path[0] in ("command", "args") and isinstance(path[-1], int)):
             yield path, node, str(path[-1]), text
         elif text.startswith("-"):
             flag, equals, value = text.partition("=")
             yield path, node, flag, value
             open_flag = "" if equals else flag
+        elif not open_flag and re.match(r"\+*[\w.]+=", text):  # a variable before a command, or one of Hydra's
+            key, _, value = text.partition("=")
+            yield path, node, key.lstrip("+"), value
         else:
             yield path, node, open_flag, text
             open_flag = ""

@@ -77,7 +77,7 @@ def _point(written: WrittenExperiment, choices: tuple[Settings, ...]) -> Point:
         settings |= choice
     root = written.root.copy()
     for key, node in settings.items():
-        compose.assign(root, key.split("."), node.copy())
+        compose.assign(root, compose.path_of(key, root), node.copy())
     written.secrets.learn_from(root)
     return Point(replace(written, root=root), {key: node.as_data() for key, node in settings.items()})
 
@@ -170,7 +170,8 @@ def _seed_key(written: WrittenExperiment) -> str:
         return "generation.seed"
     args = written.section("args")
     has_listed_args = args is not None and isinstance(args.value, list)
-    if (written.section("script") or written.section("module")) and not has_listed_args:
+    is_program = any(written.section(key) for key in ("command", "script", "module"))
+    if is_program and not has_listed_args:
         return "args.seed"
     return "training.seed"
 
@@ -182,7 +183,7 @@ def _check_keys(axes: list[Axis], written: WrittenExperiment, findings: Findings
         for settings in axis:
             varied |= settings
         for key, node in varied.items():
-            fixed = written.root.find(*key.split("."))
+            fixed = written.root.find(*compose.path_of(key, written.root))
             if key.partition(".")[0] in _SHARED:
                 findings.add_at(node, f"the runs of a sweep share their {key}", "submit one sweep for each")
             elif key in seen:

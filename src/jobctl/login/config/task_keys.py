@@ -1,10 +1,11 @@
 """The keys that each task needs, and those that it has no use for."""
 
-from jobctl.core.catalog import GENERATE_TASK, SCRIPT_TASK, TASKS
+from jobctl.core.catalog import BATCH_LAUNCHER, GENERATE_TASK, SCRIPT_TASK, TASKS
 from jobctl.login.config.findings import Findings
 from jobctl.login.config.schema import TRAINING_ONLY, Experiment
 
-_OF_A_PROGRAM = ("script", "module", "args", "launcher")
+_OF_A_PROGRAM = ("command", "script", "module", "args", "args_style", "launcher", "attach")
+_NAMING_A_PROGRAM = ("command", "script", "module")
 _OF_GENERATE = ("generation", "output", "data.prompts")
 _BLANK = Experiment()
 
@@ -13,7 +14,7 @@ def with_task(experiment: Experiment, findings: Findings) -> Experiment:
     """With its default task, unless it names one or has tried to."""
     if experiment.task is not None or findings.has_problem("task"):
         return experiment
-    names_a_program = any(getattr(experiment, key) or findings.has_problem(key) for key in ("script", "module"))
+    names_a_program = any(getattr(experiment, key) or findings.has_problem(key) for key in _NAMING_A_PROGRAM)
     if names_a_program:
         return experiment.updated(task=SCRIPT_TASK)
     return experiment.updated(task="sft")
@@ -62,14 +63,18 @@ class _KeyCheck:
         experiment = self._experiment
         self._forbid_written(*_OF_GENERATE)
         if experiment.task == SCRIPT_TASK:
-            has_program = experiment.script or experiment.module or self._findings.has_problem("module")
+            named = [key for key in _NAMING_A_PROGRAM if getattr(experiment, key)]
+            has_program = named or any(map(self._findings.has_problem, _NAMING_A_PROGRAM))
             self._require(has_program, "script", "script: train.py, or module: pkg.train")
-            if experiment.script and experiment.module:
-                self._findings.add(("module",), "script and module are both set", "remove one")
+            if len(named) > 1:
+                self._findings.add((named[1],), f"{named[0]} and {named[1]} are both set", "remove one")
+        if experiment.launcher == BATCH_LAUNCHER:
+            self._require(experiment.script, "script", "script: job.sbatch")
+            self._forbid(("services", "accelerate"), "start it in the batch script")
         self._forbid(("start_from",), "pass the folder in args")
         self._forbid(("trainer", "rewards", "iterative"), "set it up in your program")
         if experiment.task != SCRIPT_TASK:
-            self._forbid(("script", "module"), "remove it, or set task: script")
+            self._forbid(_NAMING_A_PROGRAM, "remove it, or set task: script")
 
     def _require(self, value: object, key: str, example: str) -> None:
         path = tuple(key.split("."))

@@ -253,6 +253,12 @@ def _arguments(written: Any) -> Any:
     return passed_through(written, as_argument)
 
 
+def _command_line(written: Any) -> list[str]:
+    if not isinstance(written, list) or not all(isinstance(word, str) for word in written):
+        raise Invalid("must be a line, or a list of words", "write command: python train.py --lr 2e-5")
+    return [str(word) for word in written]
+
+
 def _name_or_config(written: Any) -> Any:
     if isinstance(written, list):
         raise Invalid("must be a preset, a path, a mapping or none", "write deepspeed: zero2, for example")
@@ -308,6 +314,7 @@ PassedOn = Annotated[dict[str, Any], AfterValidator(passed_through)]
 Arguments = Annotated[
     list[Any] | dict[str, Any], PlainValidator(_arguments), WithJsonSchema({"type": ["array", "object"]})
 ]
+CommandLine = Annotated[list[str], PlainValidator(_command_line), WithJsonSchema({"type": ["string", "array"]})]
 PathOrConfig = Annotated[
     str | dict[str, Any], PlainValidator(_name_or_config), WithJsonSchema({"type": ["string", "object"]})
 ]

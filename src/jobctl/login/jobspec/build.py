@@ -12,7 +12,17 @@ from jobctl.core.units import parse_duration_s
 from jobctl.login.config import own_code
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.validation import as_data
-from jobctl.login.jobspec import evaluation, generating, programs, resources, schedule, services, site, training
+from jobctl.login.jobspec import (
+    evaluation,
+    generating,
+    own_sbatch,
+    programs,
+    resources,
+    schedule,
+    services,
+    site,
+    training,
+)
 from jobctl.login.jobspec.resources import HeldResources
 
 _MAX_RESTARTS = 3
@@ -106,6 +116,8 @@ def _device(of_profile: str, is_local: bool) -> str:
 
 
 def _refuse_rank_variables(loaded: LoadedExperiment) -> None:
+    if loaded.is_batch_script:
+        return
     for name in loaded.experiment.env.keys() & _RANK_VARIABLES:
         loaded.findings.add(("env", name), f"jobctl sets {name} itself, for each rank and attempt", "remove it")
 
@@ -158,7 +170,10 @@ def _shapes(
         eval_shape = replace(eval_shape, python=section.python)
     if evaluating and evaluating.only:
         train_shape = eval_shape = replace(train_shape, python=section.python)
-    if loaded.is_script and programs.launcher(loaded):
+    if loaded.is_batch_script and evaluating and not evaluating.has_benchmarks:
+        cause = "an evaluation job cannot run a batch script again"
+        loaded.findings.add(("evaluation",), cause, "score its checkpoints with evaluation.commands or lm_eval")
+    if loaded.is_script and programs.launcher(loaded) and not loaded.is_batch_script:
         is_local = _is_local(loaded, around)
         train_shape = resources.under_launcher(train_shape, local=is_local)
         if eval_shape and evaluating and not evaluating.has_benchmarks:
@@ -171,6 +186,8 @@ def _shapes(
 
 def _training_shape(loaded: LoadedExperiment, around: Surroundings) -> Shape:
     asked = loaded.experiment.resources
+    if loaded.is_batch_script:
+        return own_sbatch.shape(loaded)
     if around.merged_step:  # one rank does that
         one_rank = asked.updated(nodes=1, gpus_per_node=min(1, asked.gpus_per_node or 0))
         return resources.shape_of(one_rank, loaded, resources.TRAINING)

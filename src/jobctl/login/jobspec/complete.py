@@ -2,13 +2,18 @@
 
 from jobctl.core.catalog import GENERATE_TASK
 from jobctl.login.config.load import LoadedExperiment
-from jobctl.login.jobspec import deepspeed, evaluation, resources, training
+from jobctl.login.jobspec import deepspeed, evaluation, own_sbatch, resources, training
 from jobctl.login.jobspec.resources import HeldResources
 
 
 def completed(loaded: LoadedExperiment, held: HeldResources | None) -> LoadedExperiment:
     """Problems are added to its findings."""
-    loaded = loaded.with_experiment(resources=resources.for_training(loaded, held))
+    if loaded.is_batch_script:
+        if held:
+            loaded.findings.add(("script",), "a batch script makes a job of its own", "use `jobctl submit`")
+        loaded = loaded.with_experiment(resources=own_sbatch.sized(loaded))
+    else:
+        loaded = loaded.with_experiment(resources=resources.for_training(loaded, held))
     config = loaded.inputs.deepspeed
     if config is not None and not deepspeed.is_sound(config, loaded.findings):
         loaded = loaded.with_inputs(deepspeed=None)

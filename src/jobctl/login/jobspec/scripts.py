@@ -38,6 +38,7 @@ def render(template: str, spec: JobSpec, shape: Shape, *, kind: str, setup: list
         setup=setup,
         variables=list(shape.env),
         srun=shlex.join(srun_command(shape)),
+        own_script=spec.program.script if spec.program and spec.batch and shape is spec.train else None,
         supervisor=f'{shlex.join(supervisor)} "$@"',
     )
 

@@ -73,6 +73,7 @@ class RunDetails(RunStatus):
     estimate: Json | None = None
     published: Json | None = None  # {repository, commit}
     output: str | None = None  # the answers of `task: generate`
+    program: str | None = None  # the final command line of the user's own program
 
 
 def describe(run_state: RunState) -> RunDetails:
@@ -88,7 +89,7 @@ def describe(run_state: RunState) -> RunDetails:
         cwd=launches[0]["cwd"],
         launches=[_launch_summary(launch) for launch in launches],
         origin=run.identity.origin | files.read_mapping(run.inherited_file),
-        experiment=placeholders.from_stored(launches[-1]["experiment"], placeholders.run_values(run)),
+        experiment=placeholders.from_stored(launches[-1]["experiment"], placeholders.run_values(run, facts.launch)),
         git=launches[-1]["git"],
         packages=recorded_packages(run, facts.launch, facts.attempts),
         data=_data(run_state),
@@ -109,6 +110,7 @@ def describe(run_state: RunState) -> RunDetails:
         performance=performance.measure(run, [(attempt.number, attempt.elapsed_s) for attempt in all_attempts]),
         estimate=files.read_json(run.estimate_file),
         output=_output(run_state),
+        program=launches[-1].get("program"),
         published=files.read_json(run.publication(facts.launch)),
     )
 

@@ -9,6 +9,7 @@ from jobctl.core.store import jobs, requests
 from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.store.evaluations import Ranking
 from jobctl.core.units import counted, iso_time
+from jobctl.login.report.attaching import why_not_attached
 
 _SLOWDOWN = 2  # steps that take this many times as long as earlier get a warning
 _FALLEN_LOSS_SHARE = 0.9  # of the first loss
@@ -45,6 +46,7 @@ class RunStatus:
     gpu_hours_source: str  # slurm | clock | mixed
     warnings: list[str]
     group: str | None  # the id of its sweep or pipeline
+    not_attached: str | None  # why a program of the user's reports no steps
 
 
 def summarise(run_state: RunState) -> RunStatus:
@@ -77,6 +79,7 @@ def summarise(run_state: RunState) -> RunStatus:
         gpu_hours_source=_gpu_hours_source(run_state),
         warnings=_learning_warnings(run_state) + _job_warnings(run_state) + _unfinished_work(run_state),
         group=run.group_id,
+        not_attached=why_not_attached(run_state.facts),
     )
 
 

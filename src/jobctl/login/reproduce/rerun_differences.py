@@ -24,7 +24,7 @@ _PATIENCE_S = 60
 _LISTED_FIRST = ("python", "torch", "transformers", "trl", "deepspeed", "accelerate", "peft", "datasets", "tokenizers")
 _SHAPE_THE_WEIGHTS = (
     "model.", "data.", "training.", "deepspeed", "accelerate", "trainer.", "rewards", "iterative.", "args", "env.",
-    "script", "module", "resources.nodes", "resources.gpus_per_node",
+    "command", "script", "module", "resources.nodes", "resources.gpus_per_node",
 )  # fmt: skip
 _COMPARED_ELSEWHERE = ("model.", "data.", "start_from", "cluster")
 _NO_COMMIT = "its commit on the hub was not recorded; today's is used"

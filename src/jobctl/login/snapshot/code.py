@@ -80,6 +80,9 @@ def _root(loaded: LoadedExperiment) -> Path:
 def _folder_of_program(loaded: LoadedExperiment) -> Path:
     experiment = loaded.experiment
     folder = loaded.file.parent
+    if (experiment.command or loaded.is_batch_script) and folder.is_relative_to(Path.cwd()):
+        if Path.cwd() != Path.home():  # their relative paths start there
+            return Path.cwd()
     programs = [experiment.script] if experiment.script else own_code.files_of(experiment)
     outside = [Path(program) for program in programs if not Path(program).is_relative_to(folder)]
     if outside:

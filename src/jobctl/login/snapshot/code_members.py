@@ -91,7 +91,10 @@ def link_target(root: Path, name: str) -> str | None:
 def read_in_place(loaded: LoadedExperiment, root: Path, contents: Contents, script: str | None) -> list[str]:
     """The files that a job would take from the project itself, and not from its copy."""
     programs = [member for member in contents.members if is_program(member.name)]
-    texts = [*(member.content for member in programs), repr(loaded.experiment.args).encode(errors="replace")]
+    texts = [
+        *(member.content for member in programs),
+        repr([loaded.experiment.command, loaded.experiment.args]).encode(errors="replace"),
+    ]
     in_place = set()
     for name in contents.with_secrets:
         is_mentioned = any(os.fsencode(os.path.basename(name)) in text for text in texts)

@@ -29,6 +29,8 @@ def fitted(spec: JobSpec, loaded: LoadedExperiment, cluster: Cluster) -> JobSpec
         return spec
     experiment = loaded.experiment
     eval_shape = spec.eval and _fitted(spec.eval, experiment.evaluation.resources, loaded.profile, cluster)
+    if spec.batch:  # whose request stays as it is written
+        return replace(spec, eval=eval_shape)
     return replace(spec, train=_fitted(spec.train, experiment.resources, loaded.profile, cluster), eval=eval_shape)
 
 

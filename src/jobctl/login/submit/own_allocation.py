@@ -59,10 +59,12 @@ def earlier_run(known_homes: list[Path], current: CurrentAllocation, origin: Jso
     return next((run for run in reversed(ours) if claim(run, current)), None)
 
 
-def written_secrets(file: str, overrides: Sequence[str], cluster: str | None) -> dict[str, str]:
+def written_secrets(
+    file: str | None, overrides: Sequence[str], cluster: str | None, words: Sequence[str]
+) -> dict[str, str]:
     """Those that the experiment or the command spells out, which the record does not keep."""
     try:
-        return load(file, overrides, cluster).secrets.needed
+        return load(file, overrides, cluster, words=words).secrets.needed
     except InputError:  # the file has changed, and the run no longer depends on it
         return {}
 

@@ -23,7 +23,7 @@ from jobctl.login.config import dump
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.estimate import inference
 from jobctl.login.estimate.run import Estimate
-from jobctl.login.jobspec import scripts, site
+from jobctl.login.jobspec import programs, scripts, site
 from jobctl.login.jobspec.build import PinnedInputs, Surroundings, build
 from jobctl.login.jobspec.complete import completed
 from jobctl.login.jobspec.resources import HeldResources
@@ -51,6 +51,13 @@ class PreparedRun:
     @property
     def notes(self) -> list[str]:
         return self.loaded.findings.notes
+
+    @property
+    def program_line(self) -> str | None:
+        """The final command line of the user's own program, with each placeholder by its name."""
+        if self.spec.program is None:
+            return None
+        return programs.as_shown(programs.command_line(self.spec))
 
     def with_spec(self, **changes: Any) -> "PreparedRun":
         return replace(self, spec=replace(self.spec, **changes))
@@ -115,7 +122,7 @@ def prepare(
     spec = build(loaded, _surroundings(loaded, shared, earlier, held, mode), pinned)
     with clusters.on(spec.cluster):
         spec = node_share.fitted(spec, loaded, inspection.cluster)
-        estimate = inspection.check_job(loaded, spec)
+        estimate = inspection.check_job(loaded, spec, live=snapshot.archive is not None)
     allowance.check(loaded.findings, spec, estimate if is_new else None, force=force)
 
     train_script = _batch_script(loaded, spec, spec.train, "training", home)
@@ -147,6 +154,11 @@ def _batch_script(loaded: LoadedExperiment, spec: JobSpec, shape: Shape, kind: s
     profile = loaded.profile
     findings = loaded.profile_findings
     setup = site.setup(profile, shape.gpu_type)
+    template = profile.template
+    is_users_own = spec.batch is not None and shape is spec.train
+    if is_users_own:  # which has its own lines for both
+        setup = []
+        template = None
     # -I -S: whatever the profile's setup does to Python's variables, the supervisor still starts.
     supervisor = [
         profile.supervisor_python or sys.executable,
@@ -156,7 +168,7 @@ def _batch_script(loaded: LoadedExperiment, spec: JobSpec, shape: Shape, kind: s
         "job",
     ]
     try:
-        script = scripts.render(_template(profile.template), spec, shape, kind=kind, setup=setup, supervisor=supervisor)
+        script = scripts.render(_template(template), spec, shape, kind=kind, setup=setup, supervisor=supervisor)
     except (OSError, UnicodeDecodeError, jinja2.TemplateError) as error:
         cause = f"the template fails: {error}"
         if isinstance(error, jinja2.TemplateSyntaxError):

@@ -61,7 +61,7 @@ def remove(run: Run) -> None:
 def write_launch(run: Run, number: int, prepared: PreparedRun, argv: Sequence[str], amendment: int = 0) -> None:
     for archive in prepared.archives:
         archive.store(prepared.home)
-    texts = _launch_files(run, prepared, argv)
+    texts = _launch_files(run, number, prepared, argv)
     modes = _modes_of(texts, prepared)
     first_copies = prepared.shared.first_copies
     target = run.spec_dir(number, amendment)
@@ -76,7 +76,7 @@ def write_launch(run: Run, number: int, prepared: PreparedRun, argv: Sequence[st
         first_copies.setdefault((name, texts[name]), f"{target}/{name}")
 
 
-def _launch_files(run: Run, prepared: PreparedRun, argv: Sequence[str]) -> dict[str, str]:
+def _launch_files(run: Run, launch: int, prepared: PreparedRun, argv: Sequence[str]) -> dict[str, str]:
     """The text of each, by its name."""
     job = prepared.spec
     texts = {
@@ -92,7 +92,8 @@ def _launch_files(run: Run, prepared: PreparedRun, argv: Sequence[str]) -> dict[
     if prepared.snapshot.diff:
         texts["git.diff"] = os.fsdecode(prepared.snapshot.diff)
     if job.deepspeed:
-        filled_in = placeholders.from_stored(placeholders.to_stored(job.deepspeed), placeholders.run_values(run))
+        values = placeholders.run_values(run, launch)
+        filled_in = placeholders.from_stored(placeholders.to_stored(job.deepspeed), values)
         texts["deepspeed.json"] = json.dumps(filled_in, indent=1)
     if job.accelerate:
         texts["accelerate.json"] = json.dumps(job.accelerate, indent=1)
@@ -105,6 +106,7 @@ def _launch_record(prepared: PreparedRun, argv: Sequence[str]) -> Json:
     loaded = prepared.loaded
     return {
         "command": shell_line([loaded.secrets.redact_argument(argument) for argument in argv]),
+        "program": prepared.program_line,
         "cwd": os.getcwd(),
         "host": os.uname().nodename,
         "user": current_user(),

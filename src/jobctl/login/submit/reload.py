@@ -9,7 +9,7 @@ from jobctl.core.locations import HubRepo, LocalPath
 from jobctl.core.store import checkpoints, hub_commits
 from jobctl.core.store.facts import Facts
 from jobctl.core.store.files import Json
-from jobctl.core.store.spec import DataSource, all_sources
+from jobctl.core.store.spec import BatchScript, DataSource, Program, all_sources
 from jobctl.login.config import own_code
 from jobctl.login.config.compose import Override
 from jobctl.login.config.inputs import Inputs
@@ -63,10 +63,25 @@ def prepare_again(
     kept: Json = {"start_from": facts.spec.start_from}
     if not keys & {"model", "model.name", "model.tokenizer_path"}:
         kept["model_files"] = facts.spec.model_files
+    program = prepared.spec.program
+    if program and facts.spec.program and "command" not in keys:
+        bin_dir = facts.spec.program.bin_dir or program.bin_dir
+        kept["program"] = dataclasses.replace(program, bin_dir=bin_dir, batch=_batch_kept(program, facts, new_code))
     was_inherited = not isinstance(loaded.experiment.model.location, LocalPath | HubRepo)
     if facts.spec.model and was_inherited:
         kept["model"] = prepared.spec.model | original_of(facts.spec.model)
     return prepared.with_spec(**kept)
+
+
+def _batch_kept(program: Program, facts: Facts, new_code: bool) -> BatchScript | None:
+    """What was read from the script's text and from the working directory stays as it was."""
+    earlier = facts.spec.batch
+    if program.batch is None or earlier is None:
+        return program.batch
+    batch = dataclasses.replace(program.batch, folder=earlier.folder)
+    if new_code:
+        return batch
+    return dataclasses.replace(batch, needs_task_prolog=earlier.needs_task_prolog)
 
 
 def original_of(model: Json) -> Json:

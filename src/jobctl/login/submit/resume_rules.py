@@ -33,6 +33,8 @@ def implied_overrides(keys: set[str], spec: JobSpec) -> list[Override]:
     for section in ("resources", "evaluation.resources"):
         if f"{section}.gpus" in keys:
             implied[f"{section}.nodes"] = None
+    if spec.batch:  # these were about the first job's start
+        implied |= {f"resources.sbatch.{name}": None for name in ("dependency", "begin", "hold", "deadline")}
     if "training.gradient_accumulation_steps" in keys:
         implied["training.per_device_train_batch_size"] = None
     elif not (spec.program or spec.generating):

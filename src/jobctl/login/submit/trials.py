@@ -21,12 +21,22 @@ _MOST_HELD_OUT = 8
 
 
 def prepare_trial(
-    mode: str, file: str, overrides: Sequence[str], cluster: str | None, *, local: bool, check: bool
+    mode: str,
+    file: str | None,
+    overrides: Sequence[str],
+    cluster: str | None,
+    *,
+    local: bool,
+    check: bool,
+    words: Sequence[str] = (),
 ) -> PreparedRun:
     """The whole experiment is checked first, since its mistakes could hide in what is cut."""
     backend = LOCAL if local else SBATCH
     given: list[Override] = [*overrides, Setting("backend", backend.name)]
-    whole = prepare(_load(file, given, {}, cluster), check=check, force=True)
+    whole = prepare(_load(file, words, given, {}, cluster), check=check, force=True)
+    if whole.spec.batch:
+        remedy = "give its training command instead: `jobctl debug -- python train.py …`"
+        raise refuse("jobctl cannot cut a batch script down to one rank", remedy)
     if mode == "smoke" and whole.spec.program:
         raise refuse("jobctl cannot shorten your own program", f"try it with `jobctl debug {file}`")
     if mode == "smoke" and whole.spec.generating:
@@ -37,7 +47,7 @@ def prepare_trial(
         cuts |= _one_batch(experiment)
     if mode == "smoke":
         cuts |= _few_steps(experiment)
-    loaded = _load(file, given, cuts, cluster)
+    loaded = _load(file, words, given, cuts, cluster)
     if loaded.inputs.deepspeed and not whole.spec.program:
         loaded = loaded.with_inputs(deepspeed=deepspeed.released(loaded.inputs.deepspeed))
     # The whole one has what the DeepSpeed config had stated.
@@ -47,9 +57,11 @@ def prepare_trial(
     return prepared
 
 
-def _load(file: str, overrides: Sequence[Override], cuts: Json, cluster: str | None) -> LoadedExperiment:
+def _load(
+    file: str | None, words: Sequence[str], overrides: Sequence[Override], cuts: Json, cluster: str | None
+) -> LoadedExperiment:
     """Of a sweep, its first run."""
-    experiment = written.read(file, overrides)
+    experiment = written.read(file, overrides, words)
     if experiment.section("sweep"):
         experiment = next(sweeps.expand(experiment).points).written
     experiment.require_one_run()

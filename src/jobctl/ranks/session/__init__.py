@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from typing import TypeVar
 
 from jobctl.core.store import rank_variables
@@ -20,7 +21,13 @@ def join() -> Session:
 
 def attach(trainer: T) -> T:
     """Adds jobctl's callback to a transformers Trainer. Call it before `train()`. Outside jobctl it does nothing."""
-    if rank_variables.is_in_a_rank():
-        # By name, since it imports transformers and the rest of this package needs only the standard library.
+    if not rank_variables.is_in_a_rank():
+        return trainer
+    # By name, since they import transformers and the rest of this package needs only the standard library.
+    is_recent = sys.version_info >= (3, 10) and hasattr(trainer.state, "best_global_step")  # type: ignore[attr-defined]
+    if is_recent:
         importlib.import_module("jobctl.ranks.worker.attached").attach(trainer)
+    else:  # before transformers 4.50, where only the import hook's way works
+        trainer_class = importlib.import_module("transformers").Trainer
+        importlib.import_module("jobctl.ranks.hook.trainer").wrap_train(trainer_class)
     return trainer

@@ -1,5 +1,7 @@
 """One rank's part in a run: it reports progress, agrees on when to save, and commits checkpoints."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
@@ -34,10 +36,7 @@ class Verdict:
 
 
 class RankContext:
-    def __init__(self) -> None:
-        if not rank_variables.is_in_a_rank():
-            raise refuse("this program was not started by jobctl", "start it with `jobctl submit FILE --local`")
-        shield.raise_shield()
+    def __init__(self, rank: int, world_size: int, *, first_on_node: bool) -> None:
         variables = RankVariables.read()
         assert variables.node_dir and variables.log_dir
         self.run = Run.open(variables.run_dir)
@@ -54,35 +53,36 @@ class RankContext:
         if variables.resume_from:
             self.resume_from = Path(variables.resume_from)
 
-        self.rank = int(os.environ["RANK"])
-        self.world_size = int(os.environ["WORLD_SIZE"])
-        if variables.rank_on_node is None:  # a launcher has started this rank
-            self.first_on_node = os.environ["LOCAL_RANK"] == "0"
-        else:
-            self.first_on_node = variables.rank_on_node == 0
-        self.agreement = Agreement(self.rank, self.world_size)
-        self.journal = self._open_journal()
+        self.rank = rank
+        self.world_size = world_size
+        self.first_on_node = first_on_node
+        self.agreement = Agreement(rank, world_size)
         self._requests: set[str] = set()
         self._requests_read_at = 0.0
         self._saved_at = time.monotonic()
 
-    def _open_journal(self) -> Journal:
+    def begin_at(self, step: int, *, keeps_progress: bool = True) -> None:
+        """Opens the journal, whose first heartbeat tells the supervisor that this rank has joined."""
+        self.resumed_step = step
         beat_path = protocol.beat_path(self.node_dir, self.rank)
-        records_progress = self.rank == 0 and self.attempt > 0
-        if not records_progress:
-            return Journal(beat_path, None, self.resumed_step, None)
-        return Journal(beat_path, self.log_dir, self.resumed_step, attempts.last_progress(self.run, self.launch))
+        if self.rank == 0 and self.attempt > 0 and keeps_progress:
+            self.journal = Journal(beat_path, self.log_dir, step, attempts.last_progress(self.run, self.launch))
+        else:
+            self.journal = Journal(beat_path, None, step, None)
 
-    def renumber(self, rank: int, world_size: int) -> None:
-        """Takes a new number, after other ranks have left the job. Rank 0 stays rank 0."""
+    def renumber(self, rank: int, world_size: int, *, in_environment: bool = True) -> None:
+        """Takes a new number, as after other ranks have left the job. With a journal open, rank 0 stays rank 0."""
         self.rank = rank
         self.world_size = world_size
         self.agreement = Agreement(rank, world_size)
-        os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
+        if in_environment:
+            os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
 
-    def agree_after_step(self, step: int, *, diverged: bool = False, enough: bool = False) -> Verdict:
+    def agree_after_step(
+        self, step: int, *, diverged: bool = False, enough: bool = False, can_save: bool = True
+    ) -> Verdict:
         """Reports a finished step, and agrees with the other ranks on what happens after it."""
-        self.journal.beat.can_save = True
+        self.journal.beat.can_save = can_save
         self.journal.reach(step)
         requested = Verdict()
         if self.rank == 0:
@@ -100,19 +100,23 @@ class RankContext:
         folder = checkpoints.partial_path(self.run, checkpoint.step)
         folder.mkdir(parents=True, exist_ok=True)
         yield folder
+        self.commit(checkpoint)
+
+    def commit(self, checkpoint: Checkpoint) -> None:
+        """Makes a checkpoint of what has been written to its partial folder. Call on every rank."""
         self.agreement.barrier()
         if self.first_on_node:
-            checkpoints.flush(folder)
+            checkpoints.flush(checkpoints.partial_path(self.run, checkpoint.step))
         self.agreement.barrier()
         if self.rank == 0:
-            self._commit(checkpoint)
+            self._give_its_name(checkpoint)
         self.agreement.barrier()
         if checkpoint.resumable:
             self._saved_at = time.monotonic()
             self._clear_save_requests()
         self.journal.enter(attempts.TRAINING)
 
-    def _commit(self, checkpoint: Checkpoint) -> None:
+    def _give_its_name(self, checkpoint: Checkpoint) -> None:
         script_started_over = 0 < checkpoint.step < self.resumed_step
         if script_started_over:
             superseding.set_aside(self.run, f"before-attempt-{self.attempt}", lambda step: step == checkpoint.step)
@@ -163,5 +167,23 @@ class RankContext:
 
 @functools.cache
 def this_rank() -> RankContext:
-    """The one context of this process, since a script may both join and attach."""
-    return RankContext()
+    """The one context of a process that joins its run for good. A script may both join and attach."""
+    if not rank_variables.is_in_a_rank():
+        raise refuse("this program was not started by jobctl", "start it with `jobctl submit FILE --local`")
+    shield.raise_shield()
+    rank = _place("RANK", "SLURM_PROCID", 0)
+    rank_on_node = RankVariables.read().rank_on_node
+    if rank_on_node is None:  # a launcher or the user's own srun has started this rank
+        rank_on_node = _place("LOCAL_RANK", "SLURM_LOCALID", 0)
+    context = RankContext(rank, _place("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", 1), first_on_node=rank_on_node == 0)
+    context.begin_at(context.resumed_step)
+    return context
+
+
+def has_joined() -> bool:
+    """Whether this process has called `this_rank`."""
+    return this_rank.cache_info().currsize > 0
+
+
+def _place(torchs_name: str, slurms_name: str, alone: int) -> int:
+    return int(os.environ.get(torchs_name) or os.environ.get(slurms_name) or alone)

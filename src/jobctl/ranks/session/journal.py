@@ -1,5 +1,7 @@
 """A rank's reports of progress: a heartbeat from each, and from rank 0 the run's own record."""
 
+from __future__ import annotations
+
 import json
 import math
 import os
@@ -13,7 +15,7 @@ from jobctl.core.store.attempts import Progress
 from jobctl.ranks.session.pace import Pace
 
 _PROGRESS_EVERY_S = 1.0
-_BEAT_BYTES = 160
+_BEAT_BYTES = 256
 
 
 class Journal:

@@ -1,5 +1,7 @@
 """How long a step takes now, and how long it used to."""
 
+from __future__ import annotations
+
 import statistics
 
 # Steps are timed in windows, each of at least this many steps and seconds.

@@ -1,5 +1,7 @@
 """The session that `jobctl.join()` gives a script."""
 
+from __future__ import annotations
+
 import atexit
 import contextlib
 from collections.abc import Iterator

@@ -1,5 +1,7 @@
 """The environment that a rank starter gives its program."""
 
+from __future__ import annotations
+
 import dataclasses
 import os
 import tempfile
@@ -7,9 +9,11 @@ from pathlib import Path
 
 from jobctl.core.hub import Hub
 from jobctl.core.project.paths import Paths
+from jobctl.core.store import protocol
 from jobctl.core.store.rank_variables import RankVariables
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import DataSource, JobSpec, Shape, all_sources
+from jobctl.ranks.starter import hook_files
 from jobctl.ranks.starter.place import Place
 
 _LONGEST_TEMPORARY_PATH = 70  # data-loader workers make sockets there, whose paths have at most 107 bytes
@@ -19,19 +23,37 @@ def program_environment(
     variables: RankVariables, run: Run, spec: JobSpec, shape: Shape, place: Place, node_dir: Path
 ) -> dict[str, str]:
     project = Paths(run, spec)
-    env = _defaults(variables, spec, shape, place, node_dir)
+    variables = _with_starters_fields(variables, run, spec, shape, place, node_dir)
+    has_hook = hook_files.is_wanted(spec, variables)
+    if has_hook:
+        hook_files.write(node_dir, variables)
+    is_batch_script = spec.batch is not None and not variables.is_evaluation
+    env = {"PYTHONUNBUFFERED": "1"}
+    if not is_batch_script:  # which sets up its own nodes and ranks
+        env |= _defaults(variables, spec, shape, place, node_dir)
     env |= project.in_variables(os.environ)
-    env |= _with_starters_fields(variables, run, spec, shape, place, node_dir).as_environment()
-    env |= _torch_variables(shape, place)
+    env |= variables.as_environment()
     env["PYTHONFAULTHANDLER"] = "1"  # so that SIGABRT prints the stacks of a hung rank
-    env["PYTHONPATH"] = _import_path(spec, node_dir, project)
+    env["PYTHONPATH"] = _import_path(spec, node_dir, project, has_hook=has_hook)
+    if is_batch_script:
+        return env
+    env |= _torch_variables(shape, place)
     if _keeps_temporary_files(shape, node_dir):
         env["TMPDIR"] = str(node_dir / "tmp")
-    python = spec.python_for(shape)
-    if os.path.isabs(python):  # for its environment's programs, such as ninja
-        search_path = project.in_text(os.environ.get("PATH", os.defpath))
-        env["PATH"] = os.pathsep.join([os.path.dirname(python), search_path])
+    bin_dir = _bin_dir(spec, shape)
+    if bin_dir:
+        env["PATH"] = os.pathsep.join([bin_dir, project.in_text(os.environ.get("PATH", os.defpath))])
     return env
+
+
+def _bin_dir(spec: JobSpec, shape: Shape) -> str | None:
+    """The folder of the job's environment, for its other programs, such as ninja and torchrun."""
+    if spec.program and spec.program.command and not shape.python:
+        return spec.program.bin_dir  # a command's `python` is the user's, and need not be jobctl's
+    python = spec.python_for(shape)
+    if os.path.isabs(python):
+        return os.path.dirname(python)
+    return None
 
 
 def _defaults(variables: RankVariables, spec: JobSpec, shape: Shape, place: Place, node_dir: Path) -> dict[str, str]:
@@ -40,7 +62,6 @@ def _defaults(variables: RankVariables, spec: JobSpec, shape: Shape, place: Plac
     if shape.launchers:  # whose one task has all the node's ranks
         threads = max(1, threads // shape.ranks_per_node)
     defaults = {
-        "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": str(threads),
         # On a shared file system these caches corrupt, and a lock left by a kill hangs the next start.
         "TRITON_CACHE_DIR": str(node_dir / "triton"),
@@ -128,12 +149,14 @@ def _keeps_datasets_on_node(spec: JobSpec) -> bool:
     return not any(hub.has_dataset(source.name) for source in hub_sources)
 
 
-def _import_path(spec: JobSpec, node_dir: Path, project: Paths) -> str:
-    """jobctl's snapshot, the project's copy, and then the user's own PYTHONPATH."""
+def _import_path(spec: JobSpec, node_dir: Path, project: Paths, *, has_hook: bool) -> str:
+    """The hook, jobctl's snapshot, the project's copy, and then the user's own PYTHONPATH."""
     entries = [str(node_dir / "jobctl.zip")]
+    if has_hook:
+        entries.insert(0, str(protocol.hook_dir(node_dir)))
     if project.copy:
         entries += [os.path.join(project.copy, path) for path in spec.code.import_paths]
     for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep):
-        if entry:  # a relative one starts at the job's working directory
+        if entry and not hook_files.is_another_runs(entry):  # a relative one starts at the job's working directory
             entries.append(project.in_argument(entry))
     return os.pathsep.join(entries)

@@ -1,8 +1,11 @@
 """Runs the program, relays its heartbeat, and takes the supervisor's orders."""
 
+from __future__ import annotations
+
 import json
 import os
 import select
+import shutil
 import signal
 import subprocess
 import time
@@ -15,7 +18,8 @@ from jobctl.core.store import attempts, files, packages, protocol, rank_variable
 from jobctl.core.store.rank_variables import RankVariables
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import JobSpec, Shape
-from jobctl.ranks.starter import command, node_dir, processes
+from jobctl.ranks.starter import batch_script, command, node_dir, processes
+from jobctl.ranks.starter.batch_script import OwnLogs
 from jobctl.ranks.starter.checkpoint_reads import CheckpointReads
 from jobctl.ranks.starter.environment import program_environment
 from jobctl.ranks.starter.place import Place
@@ -50,16 +54,26 @@ def main() -> int:
         script_activity = None
         if spec.program:
             script_activity = _ScriptActivity(variables, run, place, shape)
-        argv = command.rank_command(variables, spec, shape, place, folder)
-        env = program_environment(variables, run, spec, shape, place, folder)
-        cwd = paths.Paths(run, spec).folder(spec.workdir) or str(folder)
-        program = _start(spec, argv, env, cwd, log)
+        launch = command.rank_command(variables, spec, shape, place, folder)
+        env = launch.env | program_environment(variables, run, spec, shape, place, folder)
+        project = paths.Paths(run, spec)
+        cwd = project.folder(spec.workdir) or str(folder)
+        own_logs = None
+        if spec.batch and not variables.is_evaluation:
+            env |= batch_script.variables(spec.batch, env, folder, variables.log_dir, cwd)
+            scripts_folder = spec.batch.folder or spec.workdir
+            own_logs = OwnLogs(spec.batch, env, scripts_folder, is_first_attempt=variables.attempt == 1)
+            cwd = scripts_folder
+            if project.holds(scripts_folder):
+                cwd = project.folder(scripts_folder) or scripts_folder
         if place.rank == 0:
-            with passing_over(OSError):
-                files.write_json(variables.log_dir / "packages.json", packages.installed())
-        monitor = _Monitor(place, shape, program, log, folder)
+            _record_packages(variables.log_dir, spec, env)
+        program = _start(spec, launch.command, env, cwd, log, own_logs)
+        monitor = _Monitor(place, shape, program, log, folder, has_all_ranks=own_logs is not None)
         monitor.run_until_exit(signal_pipe, script_activity)
         processes.send_to_descendants(signal.SIGKILL)
+        if own_logs:
+            own_logs.await_last_output()
     _report(place, protocol.ENDED, code=program.returncode)
     # A failure of ours would make srun kill ranks that are still saving or printing their stacks.
     if monitor.was_told_to_end or program.returncode == 0:
@@ -80,26 +94,43 @@ def _open_signal_pipe() -> int:
 def _run_at_terminal(variables: RankVariables, run: Run, spec: JobSpec, shape: Shape, place: Place) -> int:
     signal.signal(signal.SIGINT, lambda *_: None)
     with node_dir.unpacked(variables, run, spec, place) as folder:
-        argv = command.rank_command(variables, spec, shape, place, folder)
-        env = program_environment(variables, run, spec, shape, place, folder)
-        return subprocess.call(argv, env=env, cwd=spec.workdir, preexec_fn=processes.die_with_parent)
+        launch = command.rank_command(variables, spec, shape, place, folder)
+        env = launch.env | program_environment(variables, run, spec, shape, place, folder)
+        return subprocess.call(launch.command, env=env, cwd=spec.workdir, preexec_fn=processes.die_with_parent)
 
 
-def _start(spec: JobSpec, argv: list[str], env: dict[str, str], cwd: str, log: BinaryIO) -> subprocess.Popen[bytes]:
+def _record_packages(log_dir: Path, spec: JobSpec, env: dict[str, str]) -> None:
+    """Those of the program's Python. A batch script picks its own, so there only the hook can tell."""
+    program = spec.program
+    with passing_over(OSError, ValueError, subprocess.SubprocessError):
+        if program is None or not (program.command or program.batch):
+            versions = packages.installed()
+        elif program.command:
+            versions = packages.installed_for(shutil.which("python", path=env.get("PATH")) or "python3")
+        else:
+            versions = {"python": "unknown"}
+        files.write_json(log_dir / "packages.json", versions)
+
+
+def _start(
+    spec: JobSpec, argv: list[str], env: dict[str, str], cwd: str, log: BinaryIO, own_logs: OwnLogs | None
+) -> subprocess.Popen[bytes]:
     def prepare() -> None:
         processes.die_with_parent()
         if spec.program is None:  # preemption's TERM must not kill the trainer, which is about to be asked to save
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
-    return subprocess.Popen(
-        argv,
-        env=env | {"PWD": cwd},
-        cwd=cwd,
-        stdin=subprocess.DEVNULL,
-        stdout=log,
-        stderr=log,
-        preexec_fn=prepare,
-    )
+    options: dict[str, Any] = {"env": env | {"PWD": cwd}, "cwd": cwd, "stdin": subprocess.DEVNULL}
+    try:
+        if own_logs is None:
+            return subprocess.Popen(argv, stdout=log, stderr=log, preexec_fn=prepare, **options)
+        program = subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=own_logs.stderr, preexec_fn=prepare, **options)
+    except OSError as error:
+        cause = f"cannot start {argv[0]} in {cwd}: {error.strerror}"
+        line = f"jobctl: error [config_mismatch]: {cause}; check that the job's environment has it"
+        return subprocess.Popen(["sh", "-c", 'echo "$0"; exit 127', line], stdout=log, stderr=log)
+    own_logs.follow(program, log)
+    return program
 
 
 def _report(place: Place, sign: str, **details: Any) -> None:
@@ -137,16 +168,26 @@ class _Monitor:
     """Relays the program's heartbeat to the supervisor, and carries out the supervisor's orders."""
 
     def __init__(
-        self, place: Place, shape: Shape, program: subprocess.Popen[bytes], log: BinaryIO, folder: Path
+        self,
+        place: Place,
+        shape: Shape,
+        program: subprocess.Popen[bytes],
+        log: BinaryIO,
+        folder: Path,
+        *,
+        has_all_ranks: bool,
     ) -> None:
+        """`has_all_ranks`: the folder is shared, and every rank of the job beats there."""
         self.was_told_to_end = False
         self._place = place
         self._program = program
         self._log = log
         self._interval_s = max(_POLL_S, shape.tasks / BEATS_PER_S)
         self._is_launcher = bool(shape.launchers)
-        first_rank = place.rank * shape.ranks // shape.tasks  # a launcher has several
-        self._beat_path = protocol.beat_path(folder, first_rank)
+        self._folder = folder
+        self._beat_path: Path | None = None  # a launcher numbers its ranks itself
+        if has_all_ranks or not self._is_launcher:
+            self._beat_path = protocol.beat_path(folder, place.rank)
         self._was_greeted = False
         self._relayed_beat: files.Json | None = None
         self._relayed_output_bytes = 0
@@ -191,7 +232,9 @@ class _Monitor:
             self._was_greeted = True
             return
         self.was_told_to_end = True
-        if order == protocol.FREEZE:
+        if order.startswith(protocol.SIGNAL):
+            self._program.send_signal(int(order.removeprefix(protocol.SIGNAL)))
+        elif order == protocol.FREEZE:
             self._freeze()
         elif order == protocol.DUMP:
             self._dump_stacks()
@@ -221,7 +264,8 @@ class _Monitor:
         processes.send(pids, signal.SIGCONT)  # a shell around it must see it end
 
     def _relay_beat(self, *, at_once: bool = False) -> None:
-        beat = files.read_json(self._beat_path) or self._relayed_beat
+        beat_path = self._beat_path or protocol.first_beat_path(self._folder)
+        beat = files.read_json(beat_path) or self._relayed_beat
         output_bytes = os.fstat(self._log.fileno()).st_size
         if beat == self._relayed_beat and output_bytes == self._relayed_output_bytes:
             return

@@ -24,6 +24,8 @@ ACCELERATE_CONFIG = "accelerate.json"
 def unpacked(variables: RankVariables, run: Run, spec: JobSpec, place: Place) -> Iterator[Path]:
     """The node's folder, once it is filled. The last rank to leave the block removes it."""
     disk = variables.local_dir or _default_disk(run)
+    if spec.batch and not variables.is_evaluation:  # whose own srun reaches the other nodes, with no rank starter
+        disk = str(run.temporary_dir)
     folder = Path(disk, f"jobctl-{variables.start_id}-{place.node_number}")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:

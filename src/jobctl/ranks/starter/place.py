@@ -1,5 +1,7 @@
 """A rank's place in the job."""
 
+from __future__ import annotations
+
 import os
 from dataclasses import dataclass
 
@@ -15,7 +17,7 @@ class Place:
     node: str
 
     @classmethod
-    def find(cls, shape: Shape, local_rank: int | None) -> "Place":
+    def find(cls, shape: Shape, local_rank: int | None) -> Place:
         """`local_rank` is the supervisor's number for a rank that srun does not number."""
         if local_rank is not None:
             return cls(

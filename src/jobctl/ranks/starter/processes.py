@@ -1,5 +1,7 @@
 """The program's processes, seen through /proc. They stay in our process group, where SLURM finds them."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import resource

@@ -1,5 +1,7 @@
 """Runs a service's command on one node, until it ends or the supervisor closes our input."""
 
+from __future__ import annotations
+
 import os
 import select
 import signal

@@ -15,8 +15,8 @@ from transformers.trainer_utils import align_special_tokens
 from jobctl.core.store import checkpoints, files, trained_with
 from jobctl.core.store.files import Json
 from jobctl.core.store.trained_with import TrainedWith
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.worker import compat, models
-from jobctl.ranks.worker.failure import Failure
 
 CONFIG = "adapter_config.json"
 AUTO_CLASSES = {

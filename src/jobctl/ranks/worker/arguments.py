@@ -5,9 +5,9 @@ from typing import Any
 
 from jobctl.core.catalog import TASKS
 from jobctl.core.store.files import Json
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import devices, fsdp, restore
-from jobctl.ranks.worker.failure import Failure
 
 
 def build(config_class: Any, context: RankContext, task_arguments: Json, *, on_gpu: bool) -> Any:

@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import os
-import sys
-from typing import Any
+from typing import Any, NoReturn
 
 from transformers import TrainerCallback
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
@@ -12,18 +10,15 @@ from transformers.trainer_utils import TrainOutput
 
 from jobctl.core.store import attempts, checkpoints, model_folder
 from jobctl.core.store.spec import Interval, JobSpec
+from jobctl.ranks.failure import Failure
+from jobctl.ranks.hook import joining, reporting
 from jobctl.ranks.session.context import RankContext, Verdict, this_rank
 from jobctl.ranks.worker import compat, restore
 from jobctl.ranks.worker.callback import JobctlCallback
 from jobctl.ranks.worker.evaluation import results
-from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.trainer import TrainerHooks, with_mixins
 
 _NOT_SCORES = ("runtime", "_per_second", "epoch", "model_preparation_time", "num_tokens")
-
-
-class _AlreadyTrained(Exception):
-    pass
 
 
 class _ScriptCallback(JobctlCallback):
@@ -42,7 +37,7 @@ class _ScriptCallback(JobctlCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._has_trained_to_the_end(state):
             self._load_best(args, state)
-            raise _AlreadyTrained
+            raise reporting.AlreadyTrained
         super().on_train_begin(args, state, control, **kwargs)
 
     def _has_trained_to_the_end(self, state: Any) -> bool:
@@ -105,21 +100,19 @@ class _ScriptTrainerHooks(TrainerHooks):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         context = this_rank()
         if context.eval_step is not None:
-            _evaluate(context, self, context.eval_step)
-            raise SystemExit(0)
+            evaluate_and_exit(self)
         _ScriptCallback(context, self)  # which adds itself to the trainer
         if context.resume_from:
+            reporting.let_torch_load_checkpoints()
             resume_from_checkpoint = str(context.resume_from)
         elif resume_from_checkpoint is True:  # "the latest", of which the run has none
             resume_from_checkpoint = None
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
-        except _AlreadyTrained:  # the last attempt ended in what the script does afterwards
+        except reporting.AlreadyTrained:  # the last attempt ended in what the script does afterwards
             return TrainOutput(self.state.global_step, 0.0, {})
         except Failure as failure:
-            failure.report()
-            sys.stdout.flush()
-            os._exit(1)  # an orderly exit would wait for the other ranks
+            joining.fail(failure)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         super()._save_checkpoint(*args, **kwargs)
@@ -158,8 +151,11 @@ def _interval(strategy: Any, steps: float | None) -> Interval:
     return Interval(None, epoch=strategy == "epoch")
 
 
-def _evaluate(context: RankContext, trainer: Any, step: int) -> None:
-    """The script's own evaluation, on the weights of one checkpoint."""
+def evaluate_and_exit(trainer: Any) -> NoReturn:
+    """In an evaluation job, in place of `train()`: the script's own evaluation, on the weights of one checkpoint."""
+    context = this_rank()
+    step = context.eval_step
+    assert step is not None
 
     class Pulse(TrainerCallback):
         def on_prediction_step(self, *_: Any, **__: Any) -> None:
@@ -180,6 +176,7 @@ def _evaluate(context: RankContext, trainer: Any, step: int) -> None:
     trainers_metrics = trainer.evaluate()
     if context.rank == 0:
         results.record(context, step, _scores_among(trainers_metrics))
+    raise SystemExit(0)
 
 
 def _scores_among(trainers_metrics: dict[str, Any]) -> dict[str, float]:

@@ -10,10 +10,11 @@ from transformers import TrainerCallback
 from jobctl.core.store import attempts, checkpoints, evaluations
 from jobctl.core.store.checkpoints import Checkpoint
 from jobctl.core.units import counted
+from jobctl.ranks.failure import Failure
+from jobctl.ranks.hook import reporting
 from jobctl.ranks.session.context import RankContext, Verdict
 from jobctl.ranks.worker import compat, health, heartbeats, merging, ranks, restore, row_order, schedule, trackers
 from jobctl.ranks.worker.evaluation import results, scoring
-from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.meter import Meter
 
 if TYPE_CHECKING:
@@ -102,8 +103,7 @@ class JobctlCallback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if "loss" not in logs:
             return
-        numbers = {name: value for name, value in logs.items() if isinstance(value, float)}
-        self.context.journal.log(state.global_step, numbers | {"loss": float(logs["loss"])})
+        numbers = reporting.log_curves(self.context.journal, state.global_step, logs)
         self._judge_loss(args, state)
         if state.is_world_process_zero and self.task:
             if self.feed:  # to the trainer, a feed is one endless epoch

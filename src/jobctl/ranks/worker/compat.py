@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from jobctl.ranks.worker.failure import Failure
+from jobctl.ranks.failure import Failure
 
 
 def require(owner: Any, *names: str) -> None:

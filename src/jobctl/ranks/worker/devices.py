@@ -7,9 +7,9 @@ from datetime import timedelta
 import torch
 
 from jobctl.core.store import files
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import compat, fsdp, ranks
-from jobctl.ranks.worker.failure import Failure
 
 
 def set_up(context: RankContext, gpus_per_node: int, *, with_deepspeed: bool) -> bool:

@@ -12,9 +12,9 @@ from typing import NoReturn
 from jobctl.core.catalog import TASKS
 from jobctl.core.errors import InputError
 from jobctl.core.store import attempts, checkpoints
-from jobctl.ranks.session.context import RankContext
+from jobctl.ranks.failure import Failure
+from jobctl.ranks.session.context import RankContext, this_rank
 from jobctl.ranks.worker.evaluation import benchmarks, results
-from jobctl.ranks.worker.failure import Failure
 
 _DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -26,7 +26,7 @@ _DEFAULTS = {
 
 
 def main() -> NoReturn:
-    context = RankContext()
+    context = this_rank()
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     hub_token = context.spec.training.get("hub_token")

@@ -15,8 +15,8 @@ from jobctl.core.errors import suggest
 from jobctl.core.store import files
 from jobctl.core.store.files import Json
 from jobctl.core.store.hub_commits import Repository
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.worker import compat, devices
-from jobctl.ranks.worker.failure import Failure
 
 AUTO_CLASS_WITH_IMAGES = "AutoModelForImageTextToText"
 

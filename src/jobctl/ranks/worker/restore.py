@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from torch.optim.lr_scheduler import LambdaLR
 
 from jobctl.core.store import checkpoints, files
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import adapters, compat, heartbeats, ranks
-from jobctl.ranks.worker.failure import Failure
 
 _AT_THE_START = {"global_step": 0, "epoch": 0, "log_history": [], "total_flos": 0, "num_input_tokens_seen": 0}
 _SETTINGS = ("lr", "weight_decay", "betas", "eps")

@@ -14,8 +14,8 @@ from jobctl.core.data.forms import ModelTraits
 from jobctl.core.examples import Chat, adds_bos
 from jobctl.core.examples.templates import TemplateCheck
 from jobctl.core.store.files import Json
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.worker import models
-from jobctl.ranks.worker.failure import Failure
 
 
 class JobTokenizer:

@@ -20,10 +20,10 @@ from jobctl.core.data.recipe import Recipe
 from jobctl.core.store import files
 from jobctl.core.store.in_place import EarlierStages
 from jobctl.core.store.spec import DataSource, JobSpec
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import ranks
 from jobctl.ranks.worker.data.sources import RawRecord, SourcePass
-from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.health import RowCounts
 from jobctl.ranks.worker.tokenizing import DataFitting
 

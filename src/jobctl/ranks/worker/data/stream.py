@@ -17,11 +17,11 @@ from jobctl.core.data import Record
 from jobctl.core.data.holdout import HOLDOUT
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import DataSource, JobSpec
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.worker import arguments, ranks
 from jobctl.ranks.worker.data import feed
 from jobctl.ranks.worker.data.sources import RawRecord, SourcePass
 from jobctl.ranks.worker.data.store import DataStore
-from jobctl.ranks.worker.failure import Failure
 
 # Records, and what the last window left over, to examples and what this one leaves over.
 Prepare = Callable[[list[Record], list[int]], tuple[list[Record], list[int]]]

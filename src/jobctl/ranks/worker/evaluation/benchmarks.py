@@ -1,5 +1,7 @@
 """Scores from outside jobctl: lm-evaluation-harness, and commands that print JSON. Both run on one rank."""
 
+from __future__ import annotations
+
 import json
 import os
 import re
@@ -12,8 +14,8 @@ from jobctl.core.debug_log import passing_over
 from jobctl.core.project.paths import Paths
 from jobctl.core.store import checkpoints, files, rank_variables
 from jobctl.core.store.files import Json
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.session.context import RankContext
-from jobctl.ranks.worker.failure import Failure
 
 # A command may start ranks of its own.
 _ONLY_FOR_RANKS = (*rank_variables.TORCH_PLACE, "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", rank_variables.NODE_DIR)
@@ -79,7 +81,7 @@ def _scores_in_report(report: Json) -> dict[str, float]:
     for task, results in report["results"].items():
         for key, value in results.items():
             is_score = "," in key and "_stderr," not in key  # a score's key is "METRIC,FILTER"
-            if is_score and isinstance(value, int | float):
+            if is_score and isinstance(value, (int, float)):
                 scores[f"{task}/{key.removesuffix(',none')}"] = float(value)
     return scores
 

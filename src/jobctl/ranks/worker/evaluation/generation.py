@@ -11,8 +11,8 @@ from transformers import LogitsProcessorList
 from jobctl.core.data import Record, conformed
 from jobctl.core.examples.templates import chat_of
 from jobctl.core.store.files import Json
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.worker import gathering, models, ranks
-from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.tokenizing import JobTokenizer
 
 if TYPE_CHECKING:

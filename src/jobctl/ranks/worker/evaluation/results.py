@@ -1,5 +1,7 @@
 """Recording an evaluation, and what follows from it: a merged best checkpoint, and early stopping."""
 
+from __future__ import annotations
+
 import math
 import time
 from collections.abc import Callable

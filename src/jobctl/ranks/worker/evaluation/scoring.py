@@ -9,12 +9,12 @@ from jobctl.core.catalog import METRICS, references
 from jobctl.core.data import Record, conformed
 from jobctl.core.store import files
 from jobctl.core.store.spec import Evaluating
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.scores import text, weighing
 from jobctl.ranks.worker import compat, ranks
 from jobctl.ranks.worker.evaluation import generation
 from jobctl.ranks.worker.evaluation.generation import Generation
 from jobctl.ranks.worker.evaluation.totals import Totals, add_up
-from jobctl.ranks.worker.failure import Failure
 
 if TYPE_CHECKING:
     from jobctl.ranks.worker.tasks.base import Task

@@ -17,9 +17,9 @@ from jobctl.core.store import files, trained_with
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import JobSpec
 from jobctl.core.store.trained_with import TrainedWith
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.worker import adapters, devices, models
 from jobctl.ranks.worker.evaluation import generation
-from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.tokenizing import DataFitting, JobTokenizer
 
 

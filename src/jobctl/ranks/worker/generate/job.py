@@ -13,10 +13,10 @@ import transformers
 from jobctl.core.data import Record
 from jobctl.core.store import attempts, files, generations
 from jobctl.core.store.spec import Generating
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import commits, devices, ranks, spreading
 from jobctl.ranks.worker.data.store import DataStore
-from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.generate.answerers import Answerer, base_settings, has_bf16
 
 # Counters that all ranks share.

@@ -14,6 +14,7 @@ from jobctl.core.examples.encoding import IGNORED, Example, encode_prompt
 from jobctl.core.store import checkpoints, files, trained_with
 from jobctl.core.store.files import Json
 from jobctl.core.store.trained_with import TrainedWith
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import (
     adapters,
@@ -30,7 +31,6 @@ from jobctl.ranks.worker.data import stream
 from jobctl.ranks.worker.data.feed import Feed
 from jobctl.ranks.worker.data.store import DataStore, in_memory
 from jobctl.ranks.worker.evaluation.totals import Totals
-from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.health import RowCounts
 from jobctl.ranks.worker.tasks import user_parts
 from jobctl.ranks.worker.tasks.model_loader import ModelLoader, chosen_dtype

@@ -10,9 +10,9 @@ from jobctl.core.data import Record
 from jobctl.core.data.labels import LabelSet
 from jobctl.core.examples import samples
 from jobctl.core.store.files import Json
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.worker import models
 from jobctl.ranks.worker.evaluation.totals import Totals
-from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.tasks.plain_trainer import PlainTrainerTask, truncated
 
 

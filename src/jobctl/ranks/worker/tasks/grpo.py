@@ -10,11 +10,11 @@ from trl import GRPOConfig, GRPOTrainer
 
 from jobctl.core.data import Record
 from jobctl.core.store.files import Json
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.scores import weighing
 from jobctl.ranks.worker import compat
 from jobctl.ranks.worker.data import stream
 from jobctl.ranks.worker.data.feed import Feed
-from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.tasks.base import Task
 
 

@@ -11,13 +11,13 @@ from typing import Any
 from jobctl.core.data import Record
 from jobctl.core.store import files
 from jobctl.core.store.files import Json
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.scores import weighing
 from jobctl.ranks.worker import ranks
 from jobctl.ranks.worker.data import feed
 from jobctl.ranks.worker.data.feed import Feed
 from jobctl.ranks.worker.data.store import in_memory
 from jobctl.ranks.worker.evaluation import generation
-from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.tasks.sft import Sft
 
 

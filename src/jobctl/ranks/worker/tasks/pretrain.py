@@ -7,8 +7,8 @@ import datasets
 
 from jobctl.core.data import Record
 from jobctl.core.store.files import Json
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.worker.data import stream
-from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.tasks.sft import Sft
 
 

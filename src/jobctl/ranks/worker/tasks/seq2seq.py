@@ -8,8 +8,8 @@ from transformers import DataCollatorForSeq2Seq, GenerationConfig, Seq2SeqTraine
 from jobctl.core.data import Record
 from jobctl.core.examples import samples
 from jobctl.core.store.files import Json
+from jobctl.ranks.failure import Failure
 from jobctl.ranks.worker.evaluation.totals import Totals, token_totals
-from jobctl.ranks.worker.failure import Failure
 from jobctl.ranks.worker.tasks.plain_trainer import PlainTrainerTask, truncated
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jobctl.core.catalog import references
 from jobctl.core.store.files import Json
-from jobctl.ranks.worker.failure import Failure
+from jobctl.ranks.failure import Failure
 
 
 def trainer_class(parts: Json, usual_class: type) -> Any:

@@ -1,0 +1,52 @@
+"""The steps of the job that this process runs in, which a user's batch script has started with its own `srun`."""
+
+import re
+from typing import NamedTuple
+
+from jobctl.core.backends.commands import call
+
+_OURS = "jobctl-"  # the start of the names of jobctl's own steps
+
+
+class Step(NamedTuple):
+    id: str  # as 123.0
+    name: str
+    state: str
+    exit_code: str  # as 1:0, with the signal second
+    started_at: float
+    elapsed_s: int
+
+
+def running(job_id: str) -> list[str]:
+    lines = call(["squeue", "--steps", "--noheader", f"--jobs={job_id}", "--format=%i %j"]).splitlines()
+    ids = []
+    for line in lines:
+        step_id, _, name = line.strip().partition(" ")
+        if _is_scripts(step_id, name):
+            ids.append(step_id)
+    return ids
+
+
+def kill(step_ids: list[str]) -> None:
+    call(["scancel", "--signal=KILL", *step_ids])
+
+
+def has_any_failed(job_id: str) -> bool:
+    """The controller knows this at once, but counts every step that the allocation has had."""
+    code = re.search(r"DerivedExitCode=(\S+)", call(["scontrol", "--details", "show", "job", job_id]))
+    return code is not None and code[1] != "0:0"
+
+
+def accounted(job_id: str) -> list[Step]:
+    fields = "--format=JobID,State,ExitCode,Start,ElapsedRaw,JobName"
+    steps = []
+    for line in call(["sacct", "--noheader", "-P", f"--jobs={job_id}", fields]).splitlines():
+        row = line.split("|", 5)
+        if len(row) == 6 and _is_scripts(row[0], row[5]) and row[3].isdecimal():
+            steps.append(Step(row[0], row[5], row[1].partition(" ")[0], row[2], float(row[3]), int(row[4] or 0)))
+    return steps
+
+
+def _is_scripts(step_id: str, name: str) -> bool:
+    number = step_id.rpartition(".")[2]
+    return "." in step_id and number.isdecimal() and not name.startswith(_OURS)

@@ -1,0 +1,80 @@
+"""The steps of a user's batch script: ending them, and finding a failure that the script's exit code hides."""
+
+import re
+import time
+
+from jobctl.core.backends import steps
+from jobctl.core.backends.queries import NoAccounting
+from jobctl.core.backends.steps import Step
+from jobctl.core.catalog import launchers
+from jobctl.core.debug_log import passing_over
+from jobctl.core.errors import SchedulerError
+from jobctl.core.store import files, protocol
+from jobctl.core.store.attempts import Attempt
+from jobctl.supervisor.context import JobContext
+
+_PATIENCE_S = 15
+# A step is named after its command.
+_MAY_TRAIN = re.compile(r"python.*|.*\.(py|sh)|(ba|z)?sh|env|uv|conda|singularity|apptainer|shifter|enroot")
+_FAILED = ("FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "TIMEOUT")
+
+
+def end_all(context: JobContext) -> None:
+    """Call once the script's shell is gone, so that it cannot go on to its next line."""
+    if context.allocation is None or context.terminated_by:  # SLURM is ending them
+        return
+    deadline = time.monotonic() + _PATIENCE_S
+    with passing_over(SchedulerError):
+        while time.monotonic() < deadline:
+            step_ids = steps.running(context.allocation.job_id)
+            if not step_ids:
+                return
+            with passing_over(SchedulerError):  # one has just ended
+                steps.kill(step_ids)
+            time.sleep(0.5)
+
+
+def hidden_failure(context: JobContext, attempt: Attempt) -> str | None:
+    """What has failed in a script that exited with 0, as after `srun train; echo done`."""
+    noted = files.read_tail(context.run.attempt_dir(attempt.number) / protocol.FAILED_COMMANDS, 1 << 16)
+    if noted:
+        code, _, command = noted.decode(errors="replace").splitlines()[0].partition(" ")
+        return f"`{command[:200]}` exited with code {code}"
+    if context.allocation is None:
+        return None
+    with passing_over(SchedulerError):
+        if steps.has_any_failed(context.allocation.job_id):
+            return _failed_step(context.allocation.job_id, attempt)
+    return None
+
+
+def _failed_step(job_id: str, attempt: Attempt) -> str | None:
+    try:
+        ended = _steps_once_accounted(job_id, attempt)
+    except NoAccounting:
+        is_first_in_allocation = attempt.number == 1
+        return "one of its srun steps failed" if is_first_in_allocation else None
+    for index, step in enumerate(ended):
+        is_made_good = any(_makes_good(later, step) for later in ended[index + 1 :])
+        if step.state in _FAILED and not is_made_good:
+            return f"its step {step.id} ({step.name}) ended {step.state}, with code {step.exit_code}"
+    return None
+
+
+def _makes_good(later: Step, failed: Step) -> bool:
+    """Whether the script has tried again with success, or has only probed with a tool, as in `srun df || true`."""
+    if later.state != "COMPLETED":
+        return False
+    may_have_trained = _MAY_TRAIN.fullmatch(failed.name) or failed.name in launchers.LAUNCHERS
+    return not may_have_trained or (later.name == failed.name and later.elapsed_s >= failed.elapsed_s)
+
+
+def _steps_once_accounted(job_id: str, attempt: Attempt) -> list[Step]:
+    """The attempt's steps. sacct hears of a step some moments after the controller does."""
+    deadline = time.monotonic() + _PATIENCE_S
+    while True:
+        of_attempt = [step for step in steps.accounted(job_id) if step.started_at >= int(attempt.started_at)]
+        have_ended = of_attempt and all(step.state != "RUNNING" for step in of_attempt)
+        if have_ended or time.monotonic() > deadline:
+            return of_attempt
+        time.sleep(1)

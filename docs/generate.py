@@ -77,7 +77,7 @@ PAGE_ABOUT_COMMAND = {
     "debug": "topics/checks.md#a-debugger-debug",
     "prefetch": "how-to/work-without-internet.md",
     "submit": "tutorial.md",
-    "run": "how-to/move-from-sbatch-or-submitit.md#keeping-your-own-sbatch-script",
+    "run": "how-to/move-from-sbatch-or-submitit.md#training-in-your-own-allocation",
     "generate": "topics/generate.md",
     "watch": "topics/watching.md#a-live-view-watch",
     "logs": "topics/watching.md#a-runs-output-logs",

@@ -133,3 +133,23 @@ def test_an_option_that_sbatch_lacks_is_refused_with_its_line(slurm, project):
     assert "job.sbatch:2: sbatch has no option --partiton\n  did you mean --partition?" in message
     assert "job.sbatch:3: sbatch has no option --frobnicate" in message
     assert not jobctl.status()
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--cpus-per-task=500", "sbatch would refuse this script"),
+        ("--nodes=$NODES", "job.sbatch:3: --nodes is $NODES, and sbatch expands no variable"),
+        ("--gres=gpu:9", "job.sbatch:3: resources.gpus_per_node is 9"),
+    ],
+)
+def test_plan_refuses_what_sbatch_would(slurm, project, line, expected):
+    project.write("job.sbatch", f"#!/bin/bash\n#SBATCH -t 5\n#SBATCH {line}\n")
+    assert expected in project.cli("plan", "job.sbatch", code=2).stderr
+
+
+def test_run_takes_a_command_inside_the_users_own_script(slurm, project):
+    project.write("job.sbatch", "#!/bin/bash\n#SBATCH --gres=gpu:2\njobctl run -- printenv RANK\n")
+    slurm("sbatch", "--wait", "job.sbatch")
+    run = jobctl.show(None)
+    assert [project.output(run, rank=rank) for rank in (0, 1)] == ["0\n", "1\n"]

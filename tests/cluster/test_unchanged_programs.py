@@ -1,7 +1,6 @@
 """Other people's trainers and batch scripts, unedited, through a time limit and a preemption on two ranks."""
 
 import os
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -17,7 +16,6 @@ STEPS = 70
 UNDER_THREAT = [
     "resources.partition=scavenger",
     "resources.time=1m",
-    "recovery.save_before_limit=30s",
     "recovery.max_restarts=5",  # on a busy machine, a minute may be too short to start in
 ]
 HEADER = "#!/bin/bash\n#SBATCH -N2 --gres=gpu:1\n#SBATCH --ntasks-per-node=1\n"
@@ -83,6 +81,7 @@ def survive(slurm, project, submit, output):
     until(Path(run.dir, "attempts", str(attempt.number + 1)).exists, 180)
     assert not (output / "after-train.txt").exists()
     slow.unlink()
+    slurm("scontrol", "update", f"JobId={jobctl.show(run.id).job_id}", "TimeLimit=30")
     details = project.finish(run)
     assert {"time_limit", "preempted"} <= {each.cause for each in details.attempts}
     assert steps_log.read_text().splitlines() == [f"{step} 2" for step in range(1, STEPS + 1)]
@@ -158,10 +157,8 @@ def test_a_batch_script_on_two_nodes(slurm, lab, monkeypatch, tmp_path, tiny_mod
 
 
 def test_a_batch_script_saves_on_preemption_and_goes_on(slurm, lab, tmp_path, tiny_model):
-    lab.write(
-        "job.sbatch",
-        f'#!/bin/bash\n#SBATCH -p scavenger -G1\n{RENDEZVOUS}srun bash -c {shlex.quote("python train.py $0; true")} "$*"\n',
-    )
+    line = 'srun bash -c "python train.py $*; true"'
+    lab.write("job.sbatch", f"#!/bin/bash\n#SBATCH -p scavenger -G1\n{RENDEZVOUS}{line}\n")
     steps_log = tmp_path / "steps"
     slow = Path(f"{steps_log}.slow")
     slow.touch()

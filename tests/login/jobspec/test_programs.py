@@ -176,3 +176,49 @@ def test_hydra_reads_text_as_it_was_meant(project, text):
     output = subprocess.check_output([stacks.python_of("hydra"), "train_hydra.py", *words], env=os.environ)
     config = json.loads(output)
     assert (config["note"], config["verbose"], config["optimizer"]["betas"]) == (text, False, [0.5, 0.6])
+
+
+@pytest.mark.parametrize(
+    ("settings", "override", "expected"),
+    [
+        ("script: main.py\nargs: {optimizer.lr: 1}", "args.optimizer.lr=2", "--optimizer.lr 2"),
+        ("script: main.py\nargs: {--optimizer.lr: 1}", "args.optimizer.lr=2", "--optimizer.lr 2"),
+        ("command: python main.py --optimizer.lr -1 --x", "args.optimizer.lr=2", "--x --optimizer.lr 2"),
+        ("command: python main.py --lr=1 file", "args.lr=2", "file --lr 2"),
+        ("command: python main.py --amp file", "args.amp=false", "file"),
+        ("command: python main.py --sizes 1 2 --x", "args.sizes=[3]", "--x --sizes 3"),
+    ],
+)
+def test_an_override_replaces_the_argument_that_it_names(project, settings, override, expected):
+    project.write("main.py", "")
+    project.write("exp.yaml", settings)
+    assert project.plan(override, local=True).program == f"python main.py {expected}"
+
+
+def test_false_reaches_a_script_of_trl(project):
+    project.write("exp.yaml", "module: trl.scripts.sft\nargs: {remove_unused_columns: false}")
+    assert project.plan(local=True).program.endswith("--remove_unused_columns false")
+
+
+def test_a_command_is_rerun_exported_and_debugged(project):
+    project.write("main.py", "print('first')")
+    (run,) = jobctl.submit(None, words=["python", "main.py"], local=True)
+    project.finish(run)
+    project.write("main.py", "print('second')")
+    for original in (run.id, jobctl.export(run.id).archive):
+        (again,) = jobctl.rerun(original, local=True)
+        assert project.output(project.finish(again)) == "first\n"
+    assert "second" in project.cli("debug", "--local", "--", "python", "main.py").stdout
+
+
+def test_a_pipeline_takes_a_command_and_a_batch_script(project):
+    project.write("job.sbatch", "#!/bin/bash\n#SBATCH --time=7\ncat made.txt\n")
+    stages = """
+        stages:
+          make: {command: [bash, -c, "echo made > made.txt"]}
+          use: {script: job.sbatch, launcher: sbatch, after: make}
+    """
+    project.write("exp.yaml", stages)
+    _, second = jobctl.submit("exp.yaml", local=True)
+    details = project.finish(second)
+    assert (project.output(details), details.experiment["resources"]["time"]) == ("made\n", "00:07:00")

@@ -95,6 +95,7 @@ def test_output_dir_ends_as_without_jobctl_wherever_the_script_was_killed(projec
     assert files_in(ours) == files_in(theirs)
     assert largest_difference(ours, theirs) == 0
     assert (ours / "after-train.txt").read_text() == (theirs / "after-train.txt").read_text()
+    assert largest_difference(details.model, theirs) == 0
     assert details.loss is not None and details.step == len(steps_done(theirs))
 
 
@@ -135,3 +136,21 @@ def test_two_programs_in_a_row_each_go_on_with_their_own_training(project, words
     assert steps_done(tmp_path / "first") == ["1", "2", "3"]
     assert steps_done(tmp_path / "second") == ["1", "2", "3", "4", "5", "6"]
     assert os.path.exists(tmp_path / "first/model.safetensors")
+
+
+@pytest.mark.full
+def test_a_script_that_saves_into_the_runs_folder_keeps_its_checkpoints_and_no_others(project, words, tmp_path):
+    arguments = [*words(tmp_path / "out", "--save_steps 3", steps=7), "--output_dir", "${run.checkpoints}"]
+    (run,) = jobctl.submit(None, ["recovery.save_every=0.001s"], words=["python", "train.py", *arguments], local=True)
+    assert [checkpoint.step for checkpoint in project.finish(run).checkpoints] == [3, 6, 7]
+
+
+@pytest.mark.full
+def test_attach_works_on_an_old_transformers(project, words, tmp_path):
+    script = (project.dir / "train.py").read_text()
+    project.write(
+        "train.py", script.replace("    trainer.train()", "    import jobctl\n    jobctl.attach(trainer).train()")
+    )
+    command = [str(stacks.python_of("transformers-4.46")), "train.py", *words(tmp_path / "out", steps=3)]
+    (run,) = jobctl.submit(None, ["attach=false"], words=command, local=True)
+    assert largest_difference(project.finish(run).model, tmp_path / "out") == 0

@@ -29,6 +29,8 @@ from jobctl.login.jobspec.resources import EVALUATION, TRAINING
 _FRESH_S = 86400
 _LAYOUTS_VERSION = 2
 _MOST_FORECASTS = 8
+_GPU_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task")
+_OPTIONS_OF_A_BATCH_SCRIPT = {"nodes": ("nodes",), "gpus_per_node": _GPU_OPTIONS, "gpu_type": _GPU_OPTIONS}
 _FROM_THE_SHELL = {"partition": "SBATCH_PARTITION", "account": "SBATCH_ACCOUNT", "qos": "SBATCH_QOS"}
 
 
@@ -189,6 +191,7 @@ def _blame(loaded: LoadedExperiment, path: KeyPath, misfit: Misfit) -> None:
     places = [(experiment, (*path, key))]
     if key in ("nodes", "gpus_per_node"):
         places.append((experiment, (*path, "gpus")))
+    places += [(experiment, (*path, "sbatch", option)) for option in _OPTIONS_OF_A_BATCH_SCRIPT.get(key, ())]
     if path == EVALUATION:
         places += [(profile, ("evaluation_resources", key)), (experiment, ("resources", key))]
     places += [(profile, ("gpu_types", loaded.gpu_type or "", "resources", key)), (profile, ("resources", key))]

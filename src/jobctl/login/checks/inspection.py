@@ -122,6 +122,8 @@ class Inspection:
             programs.check(completed, spec, self.cluster, is_live=live)
         if self._thoroughly and backend.uses_slurm:
             cluster.check(completed, spec, self.cluster)
+            if spec.batch and not completed.findings.problems:
+                programs.check_request(completed, spec, self.cluster)
             if backend.is_own_job and self.cluster.nodes_are_elsewhere():
                 storage.check_visible(completed, spec, self._home)
         if completed.findings.problems or not spec.trains:

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 
+from jobctl.core.backends.commands import CommandMissing
+from jobctl.core.backends.submitting import Refused
 from jobctl.core.catalog import launchers
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import SchedulerError, closest_name
@@ -16,6 +18,7 @@ from jobctl.login.config.missing import report_missing
 from jobctl.login.jobspec import programs
 
 _USES_A_TRAINER = re.compile(r"\b(transformers|trl|llamafactory|swift|axolotl|sentence_transformers|\w+Trainer)\b")
+_MAY_HOLD_ANY_TEXT = ("job-name", "output", "error", "comment", "export", "mail-user", "extra")
 _FRAMEWORKS = ("trl", "llamafactory-cli", "swift", "axolotl")
 
 
@@ -120,9 +123,24 @@ def _may_use_a_trainer(command: list[str], source: str) -> bool:
     return bool(is_shell_script or _USES_A_TRAINER.search(source) or (found and found.name in _FRAMEWORKS))
 
 
+def check_request(loaded: LoadedExperiment, spec: JobSpec, cluster: Cluster) -> None:
+    """A batch script may ask for anything, so SLURM itself is asked whether it would take the job."""
+    try:
+        cluster.forecast(spec.train.sbatch)
+    except SchedulerError as error:
+        refusal = Refused(str(error))
+        if not refusal.temporary and not isinstance(error, CommandMissing):
+            words = " ".join(str(error).replace("sbatch: error: ", "").split())
+            remedy = "compare its #SBATCH lines with `sinfo -o '%P %G %c %m %l'`"
+            loaded.findings.add(("script",), f"sbatch would refuse this script: {words}", remedy)
+
+
 def _check_sbatch_options(loaded: LoadedExperiment, cluster: Cluster) -> None:
     """A site's plugins add options, so sbatch has the last word on a name that is not SLURM's own."""
     for name, value in loaded.experiment.resources.sbatch.items():
+        if name not in _MAY_HOLD_ANY_TEXT and "$" in str(value):
+            cause = f"--{name} is {value}, and sbatch expands no variable in an #SBATCH line"
+            loaded.findings.add(("resources", "sbatch", name), cause, "write the value itself")
         if name in sbatch_lines.KNOWN:
             continue
         closest = closest_name(name, sbatch_lines.KNOWN)

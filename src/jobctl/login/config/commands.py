@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -96,6 +97,9 @@ def _args_style(experiment: Experiment) -> str:
         return _STYLE_OF_COMMAND[found.name]
     if experiment.launcher == BATCH_LAUNCHER:
         return "flags"
+    module = experiment.module or _module_in(experiment.command) or ""
+    if module.partition(".")[0] in ("trl", "swift"):  # which the job's Python may have, and this one not
+        return "hf"
     source = source_of(experiment)
     if re.search(r"hydra\.main\b", source):
         return "hydra"
@@ -122,14 +126,16 @@ def entry_file(experiment: Experiment) -> str | None:
     if experiment.script:
         return experiment.script
     module = experiment.module or _module_in(experiment.command)
-    if module and _file_of_module(module, [Path.cwd()]):
-        return _file_of_module(module, [Path.cwd()])
+    if module:
+        return _file_of_module(module, [Path.cwd(), *map(Path, sys.path)])
     return next((word for word in experiment.command if word.endswith((".py", ".sh")) and "=" not in word), None)
 
 
 def _module_in(words: Sequence[str]) -> str | None:
-    modules = [word for flag, word in itertools.pairwise(words) if flag in ("-m", "--module")]
-    return modules[-1] if modules else None
+    before_a_file = itertools.takewhile(lambda word: not word.endswith((".py", ".sh")), words)
+    modules = [word for flag, word in itertools.pairwise(before_a_file) if flag in ("-m", "--module")]
+    programs = [module for module in modules if not launchers.find(["-m", module])]
+    return programs[0] if programs else None
 
 
 def _file_of_module(module: str, folders: list[Path]) -> str | None:

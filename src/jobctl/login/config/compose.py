@@ -131,14 +131,16 @@ def _apply(root: Node, change: Override, problems: list[Problem], secrets: Secre
 
 def path_of(key: str, root: Node) -> list[str]:
     """The parts of a dotted key. A name that has dots of its own, such as a set `v1.2`, stays whole if it is there."""
-    names = [str(name) for name, _ in root.children() if is_within(key, str(name))]
+    # A program's flag is the same with its dashes or without.
+    names = [str(name) for name, _ in root.children() if is_within(key.lstrip("-"), str(name).lstrip("-"))]
     if not names:
         return key.split(".")
     name = min(names, key=len)
     child = root.child(name)
-    if name == key or child is None:
+    rest = key.lstrip("-").removeprefix(name.lstrip("-"))
+    if not rest or child is None:
         return [name]
-    return [name, *path_of(key.removeprefix(f"{name}."), child)]
+    return [name, *path_of(rest.removeprefix("."), child)]
 
 
 def _node_of(value: str | float | bool | None, origin: Origin) -> Node:

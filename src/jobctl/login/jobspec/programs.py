@@ -24,10 +24,7 @@ def program(loaded: LoadedExperiment, script: str | None) -> Program:
         cause = f"launcher: {experiment.launcher} would ignore the accelerate config"
         loaded.findings.add(("launcher",), cause, "remove it, or name the config in your own command")
     is_function = experiment.task != SCRIPT_TASK
-    arguments = _arguments(loaded)
-    command = _without_overridden(experiment.command, arguments, experiment.args_style)
-    if command and command[0] != commands.executable_of(command):  # it begins with NAME=VALUE
-        command = ["env", *command]
+    command, arguments = _command_and_arguments(loaded)
     return Program(
         script=script,
         module=experiment.module,
@@ -53,20 +50,19 @@ def launcher(loaded: LoadedExperiment) -> str | None:
     return chosen
 
 
-def _arguments(loaded: LoadedExperiment) -> list[str]:
+def _command_and_arguments(loaded: LoadedExperiment) -> tuple[list[str], list[str]]:
     experiment = loaded.experiment
+    command = experiment.command
+    args = experiment.args
+    if isinstance(args, dict):
+        args = program_arguments.as_in(command, args)
+        command = program_arguments.without_overridden(command, args, experiment.args_style)
+    if command and command[0] != commands.executable_of(command):  # it begins with NAME=VALUE
+        command = ["env", *command]
     switches = []
     if experiment.args_style == "hf":
         switches = _SWITCH.findall(commands.source_of(experiment))
-    return program_arguments.words(experiment.args, experiment.args_style, switches)
-
-
-def _without_overridden(command: list[str], arguments: list[str], style: str | None) -> list[str]:
-    """The command, less each `key=value` that `args` sets anew."""
-    if style != "hydra":
-        return command
-    keys = {word.partition("=")[0] for word in arguments if "=" in word and not word.startswith("-")}
-    return [word for word in command if "=" not in word or word.partition("=")[0] not in keys]
+    return command, program_arguments.words(args, experiment.args_style, switches)
 
 
 def _knows_its_ranks(loaded: LoadedExperiment) -> bool:

@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from jobctl.core.store import files, train_calls
+from jobctl.core.store import files, rank_variables, train_calls
 from jobctl.core.store.rank_variables import RankVariables
 from jobctl.core.store.run import Run
 from jobctl.ranks.hook import joining
@@ -17,14 +17,18 @@ def wrap_post_init(arguments_class: Any) -> None:
 
     @functools.wraps(post_init)
     def post_init_in_run(args: Any) -> None:
-        variables = RankVariables.read()
-        if variables.deepspeed_config and not args.deepspeed:  # now, since ZeRO-3 shards the model as it is loaded
-            args.deepspeed = str(variables.deepspeed_config)
-        if hasattr(args, "overwrite_output_dir") and _holds_only_our_start(args.output_dir, variables):
-            args.overwrite_output_dir = True
+        if rank_variables.is_in_a_rank():
+            _adjust(args, RankVariables.read())
         post_init(args)
 
     arguments_class.__post_init__ = post_init_in_run
+
+
+def _adjust(args: Any, variables: RankVariables) -> None:
+    if variables.deepspeed_config and not args.deepspeed:  # now, since ZeRO-3 shards the model as it is loaded
+        args.deepspeed = str(variables.deepspeed_config)
+    if hasattr(args, "overwrite_output_dir") and _holds_only_our_start(args.output_dir, variables):
+        args.overwrite_output_dir = True
 
 
 def _holds_only_our_start(output_dir: str | None, variables: RankVariables) -> bool:

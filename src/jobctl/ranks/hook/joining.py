@@ -6,12 +6,13 @@ import contextlib
 import dataclasses
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jobctl.core.debug_log import passing_over
+from jobctl.core.debug_log import LOG, passing_over
 from jobctl.core.project.paths import name_in_project
 from jobctl.core.store import attempts, checkpoints, files, packages, protocol, rank_variables, train_calls
 from jobctl.core.store.checkpoints import Checkpoint
@@ -24,6 +25,7 @@ from jobctl.ranks.session import context as contexts
 from jobctl.ranks.session import shield
 from jobctl.ranks.session.context import RankContext
 
+_LOOK_EVERY_S = 2
 _HOLDER = "trainer.json"  # in the attempt's folder, while a trainer is joined
 
 
@@ -142,8 +144,10 @@ class JoinedCall:
             train_calls.write(context.run, self.call)
             with passing_over(OSError):
                 files.write_json(context.log_dir / "packages.json", packages.installed())
-        with passing_over(OSError):  # a container may not see the folder
+        with passing_over(OSError):  # `jobctl.attach` may have brought the hook, without its folder
             self._training_mark.touch()
+        if context.spec.batch and context.first_on_node:  # which has no rank starter to end it
+            threading.Thread(target=_exit_with_attempt, args=(context.node_dir,), daemon=True).start()
         try:
             with shield.raised():
                 yield
@@ -178,10 +182,19 @@ class JoinedCall:
         sys.stderr.flush()
         self.context.journal.beat.awaits_kill = True
         self.context.leave(stopping=True)
-        # The folder goes with the attempt. SLURM can lose sight of a rank whose launcher was killed first.
-        while os.path.isdir(self.context.node_dir):
-            time.sleep(0.5)
-        os._exit(1)
+        _exit_with_attempt(self.context.node_dir)
+
+
+def _exit_with_attempt(node_dir: Path) -> NoReturn:
+    """Exits once the attempt's folder is gone. A rank that ignores TERM could outlive a launcher that was killed."""
+    while True:
+        time.sleep(_LOOK_EVERY_S)
+        try:
+            os.stat(node_dir)
+        except FileNotFoundError:
+            os._exit(1)
+        except OSError as error:  # a shared file system fails for moments
+            LOG.debug("cannot see %s: %s", node_dir, error)
 
 
 def fail(failure: Failure) -> NoReturn:

@@ -20,9 +20,17 @@ def checkpoint_in(folder: str | Path, step: int) -> Path:
     return Path(folder, f"checkpoint-{step}")
 
 
-def steps_in(folder: str) -> list[int]:
-    names = [re.fullmatch(r"checkpoint-(\d+)", name) for name in files.names_in(Path(folder))]
-    return sorted(int(name[1]) for name in names if name)
+def scripts_steps(folder: str) -> list[int]:
+    """The steps of the script's checkpoints there. The folder may be the run's own, and hold jobctl's saves too."""
+    steps = []
+    for name in files.names_in(Path(folder)):
+        numbered = re.fullmatch(r"checkpoint-(\d+)", name)
+        if numbered is None:
+            continue
+        marker = checkpoints.read(Path(folder, name))
+        if marker is None or marker.step in marker.in_output_dir:
+            steps.append(int(numbered[1]))
+    return sorted(steps)
 
 
 def has_weights(checkpoint: Path) -> bool:

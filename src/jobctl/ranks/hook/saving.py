@@ -58,7 +58,7 @@ class Save:
         if context.rank == 0:
             is_resumable = output_dir.is_resumable(self._folder, context.world_size)
             is_taken = self._take(checkpoint)
-            kept_steps = [self._joined.run_step(step) for step in output_dir.steps_in(self._args.output_dir)]
+            kept_steps = [self._joined.run_step(step) for step in output_dir.scripts_steps(self._args.output_dir)]
             checkpoint = dataclasses.replace(checkpoint, in_output_dir=kept_steps)
         is_taken, is_resumable = context.agreement.on_any_rank(is_taken, is_resumable)
         if not is_taken:
@@ -89,10 +89,14 @@ class Save:
         if not self.is_scripts:
             checkpoints.replace_folder(self._folder, partial)
             return True
-        is_worth_a_copy = self._is_needed or checkpoint.evaluate
+        is_worth_a_copy = self._is_needed or checkpoint.evaluate or self._is_final_model_so_far()
         if not is_worth_a_copy and not output_dir.can_link(self._folder, run):
             return False
         checkpoints.link_tree(self._folder, partial, (checkpoints.MARKER,))
         if self._args.save_only_model and not output_dir.is_the_runs_own(self._args.output_dir, run):
             output_dir.remove_training_state(self._folder)
         return True
+
+    def _is_final_model_so_far(self) -> bool:
+        is_best = Path(str(self._state.best_model_checkpoint)).name == self._folder.name
+        return bool(self._args.load_best_model_at_end) and is_best

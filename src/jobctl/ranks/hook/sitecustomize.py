@@ -74,6 +74,7 @@ def _hold_term_while_ranks_train():
     import signal
 
     set_handler = signal.signal
+    get_handler = signal.getsignal
     launchers_own = [signal.getsignal(signal.SIGTERM)]
 
     def on_term(number, frame):
@@ -90,27 +91,30 @@ def _hold_term_while_ranks_train():
         if number != signal.SIGTERM:
             return set_handler(number, handler)
         earlier = launchers_own[0]
-        if handler is not on_term:
-            launchers_own[0] = handler
+        launchers_own[0] = handler
         return earlier
+
+    def get_handler_behind_ours(number):
+        if number != signal.SIGTERM:
+            return get_handler(number)
+        return launchers_own[0]
 
     set_handler(signal.SIGTERM, on_term)
     signal.signal = set_handler_behind_ours
+    signal.getsignal = get_handler_behind_ours
 
 
 def _install():
     settings = _read_settings()
     if "JOBCTL_NODE_DIR" not in os.environ:  # DeepSpeed's ssh launchers pass on PYTHONPATH, and not these
         os.environ.update(settings["variables"])
+    open(os.path.join(os.environ["JOBCTL_LOG_DIR"], "hook-loaded"), "a").close()  # first: a container may not see it
     if settings["runtime"] not in sys.path:
         sys.path.append(settings["runtime"])
     if sys.version_info >= (3, 4):
         sys.meta_path.insert(0, _Finder())
     if _is_launcher(settings["launchers"]):
         _hold_term_while_ranks_train()
-    mark = os.path.join(os.environ["JOBCTL_LOG_DIR"], "hook-loaded")
-    if not os.path.exists(mark):
-        open(mark, "a").close()
 
 
 def _run_next_sitecustomize():

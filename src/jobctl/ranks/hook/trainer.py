@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jobctl.core.debug_log import passing_over
+from jobctl.core.store import model_folder
 from jobctl.core.store.rank_variables import RankVariables
 from jobctl.ranks.failure import Failure
 from jobctl.ranks.hook import calls, joining, output_dir, reporting
@@ -102,7 +103,7 @@ def _train(joined: JoinedCall, trainer: Any, go_on_from: Callable[[Any], Any], s
     with joined.training():
         callback = HookCallback(joined, trainer)
         trainer.add_callback(callback)
-        _warn_of_other_deepspeed_config(joined.context, trainer.args)
+        _refuse_other_deepspeed_config(trainer.args)
         try:
             if joined.resume_from is None:
                 output = go_on_from(scripts_checkpoint)
@@ -116,12 +117,24 @@ def _train(joined: JoinedCall, trainer: Any, go_on_from: Callable[[Any], Any], s
             joining.fail(failure)
         finally:
             callback.remove()
+        _name_final_model(joined, trainer)
         metrics = {name: value for name, value in output.metrics.items() if isinstance(value, (int, float))}
         joined.note_return(training_loss=float(output.training_loss), metrics=metrics)
     return output
 
 
-def _warn_of_other_deepspeed_config(context: RankContext, args: Any) -> None:
+def _name_final_model(joined: JoinedCall, trainer: Any) -> None:
+    """The run's model/ gets the weights that `train()` has left in the trainer: the best, or else the last."""
+    context = joined.context
+    if context.rank != 0:
+        return
+    step = trainer.state.global_step
+    if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
+        step = int(trainer.state.best_model_checkpoint.rpartition("-")[2])
+    model_folder.write_scripts_choice(context.run, context.launch, model_folder.ScriptsChoice(joined.run_step(step)))
+
+
+def _refuse_other_deepspeed_config(args: Any) -> None:
     ours = RankVariables.read().deepspeed_config
     if ours is None or not isinstance(args.deepspeed, str) or not os.path.isfile(args.deepspeed):
         return

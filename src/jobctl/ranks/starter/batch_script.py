@@ -18,10 +18,10 @@ from jobctl.core.store.spec import BatchScript
 
 _LAST_OUTPUT_S = 2
 _NO_ARRAY_TASK = "4294967294"  # what SLURM puts for %a outside an array
-# Every bash of the job reads this. A shell that TERM ended at once would take its saving ranks with it.
+# Every bash of the job reads this. In a step, a shell that preemption's TERM ended would take its ranks with it.
 # The ERR trap does not fire for a failure that the script handles, as with `||`.
 _BASH_ENV = r"""
-trap 'exit 143' TERM
+[[ -z ${{SLURM_STEP_ID-}} ]] || trap 'exit 143' TERM
 jobctl_note_failure() {{
     local command=${{2%%$'\n'*}} words word
     read -ra words <<< "$command"

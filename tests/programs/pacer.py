@@ -23,5 +23,14 @@ def pace():
     flow.on_step_end = paced
 
 
+def spare_deepspeed_its_compiler():
+    """On CPUs it would compile an optional kernel at each start, which takes minutes."""
+    while not hasattr(sys.modules.get("deepspeed.ops"), "__compatible_ops__"):
+        time.sleep(0.05)
+    sys.modules["deepspeed.ops"].__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+if "JOBCTL_DEEPSPEED_CONFIG" in os.environ:
+    threading.Thread(target=spare_deepspeed_its_compiler, daemon=True).start()
 if "STEPS_LOG" in os.environ:
     threading.Thread(target=pace, daemon=True).start()

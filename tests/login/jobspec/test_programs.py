@@ -129,6 +129,7 @@ def test_a_line_that_needs_a_shell_is_refused(project):
     ("content", "expected"),
     [
         (b"#!/bin/bash\r\necho\r\n", "job.sbatch:1: this script has Windows line endings"),
+        (b"#!/bin/bash\r#SBATCH -N2\recho\r", "job.sbatch:1: this script's lines end in CR alone"),
         (b"#SBATCH -N1\necho\n", "job.sbatch:1: a batch script must begin with a shebang"),
         (b"\xef\xbb\xbf#!/bin/bash\n", "byte-order mark"),
         (b"#!/bin/bash\n\n#SBATCH --ndoes=2\n", "job.sbatch:3: sbatch has no option --ndoes\n  did you mean --nodes?"),

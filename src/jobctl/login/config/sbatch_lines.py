@@ -82,6 +82,9 @@ def _lines_of(path: Path) -> list[str]:
         line = content[: content.index(b"\r\n")].count(b"\n") + 1
         cause = "this script has Windows line endings (CRLF), which sbatch refuses and the shell misreads"
         raise InputError(Problem(f"{name}:{line}", cause, f"convert it with: sed -i 's/\\r$//' {shlex.quote(name)}"))
+    if b"\r" in content.partition(b"\n")[0]:
+        cause = "this script's lines end in CR alone, so it would be read as one line"
+        raise InputError(Problem(f"{name}:1", cause, f"convert it with: sed -i 's/\\r/\\n/g' {shlex.quote(name)}"))
     if content.startswith(b"\xef\xbb\xbf"):
         cause = "this script begins with a byte-order mark, so its #! line does not count"
         raise InputError(Problem(f"{name}:1", cause, "save it as UTF-8 without a BOM"))

@@ -9,6 +9,7 @@ from jobctl.api.locating import Reference, path_or_none
 from jobctl.api.recorded_command import equivalent_command
 from jobctl.core.backends import clusters as slurm_clusters
 from jobctl.core.backends.backend import LOCAL, backend_of
+from jobctl.core.catalog import launchers
 from jobctl.core.errors import InputError, Problem
 from jobctl.core.store import jobs, placeholders
 from jobctl.core.store.files import Json
@@ -186,7 +187,7 @@ def plan_of(prepared: PreparedRun, check: bool, *, inherits: bool) -> Plan:
         samples=preview.samples,
         tokens=vars(preview.tokens) if preview.tokens else None,
         no_tokens=preview.missing,
-        program=prepared.program_line,
+        program=launchers.as_shown(prepared.program_words) or None,
         launcher=programs.how_it_starts(spec) if spec.program else None,
     )
 

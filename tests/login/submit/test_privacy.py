@@ -179,3 +179,13 @@ def test_a_variable_of_any_name_is_a_secret_where_it_is_given_as_one(project, mo
     project.finish(project.submit(local=True))
     stored = [path for path in project.home.rglob("*") if path.is_file()]
     assert [path for path in stored if b"the-right-one" in path.read_bytes()] == []
+
+
+def test_a_variable_in_a_command_is_exported_as_a_reference(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHORT", "hush")
+    project.write("exp.yaml", "command: echo --note ${env:SHORT} key=${env:SHORT}")
+    run = project.finish(project.submit(local=True))
+    assert project.output(run) == "--note hush key=hush\n"
+    assert b"hush" not in unzipped(jobctl.export(run.id, tmp_path / "out.zip").archive).replace(
+        b"--note hush key=hush\n", b""
+    )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import shlex
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -48,6 +50,7 @@ _BARE_OPTIONS = {
     "standalone", "no_python", "module", "m", "run_path", "use_env", "multi_gpu", "use_deepspeed", "use_fsdp", "cpu",
     "same_network", "debug", "quiet", "q", "no_ssh", "no_local_rank", "force_multi", "bind_cores_to_rank",
 }  # fmt: skip
+_HAS_JOBS_VARIABLE = re.compile(r"--\w+=\$(NODE_RANK|MASTER_ADDR|MASTER_PORT)")
 _TAKE_A_PROGRAM = ("torchrun", "accelerate", "deepspeed")
 
 
@@ -100,6 +103,11 @@ def on_one_node(command: Sequence[str], rendezvous: Rendezvous) -> Launch:
         return Launch(list(command), env | _torchruns_variables(rendezvous))
     launch = LAUNCHERS[found.name](list(command), found, rendezvous)
     return Launch(launch.command, env | launch.env)
+
+
+def as_shown(command: Sequence[str]) -> str:
+    """One line for people: quoted as for a shell, but for the variables that only the job will know."""
+    return " ".join(word if _HAS_JOBS_VARIABLE.fullmatch(word) else shlex.quote(word) for word in command)
 
 
 def torchrun_options(rendezvous: Rendezvous, given: dict[str, str]) -> list[str]:

@@ -7,13 +7,16 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jobctl.core.catalog import BATCH_LAUNCHER, launchers
 from jobctl.core.debug_log import passing_over
 from jobctl.core.store import placeholders
 from jobctl.login.config.document import Node, Origin
 from jobctl.login.config.findings import Findings
-from jobctl.login.config.schema import Experiment
+
+if TYPE_CHECKING:  # `status` loads this module, and does without pydantic
+    from jobctl.login.config.schema import Experiment
 
 _MOST_SOURCE_BYTES = 1 << 20
 _SHELL_SYNTAX = re.compile(r"[|&;<>()]+")
@@ -71,7 +74,7 @@ def executable_of(words: Sequence[str]) -> str:
     return next((word for word in words if not _ASSIGNMENT.fullmatch(word)), "")
 
 
-def with_choices(experiment: Experiment) -> Experiment:
+def with_choices(experiment: "Experiment") -> "Experiment":
     """With `launcher` and `args_style` decided, so that the record keeps them when the source changes."""
     if experiment.command and experiment.launcher is None:
         experiment = experiment.updated(launcher="own" if _starts_own_ranks(experiment.command) else "srun")
@@ -91,7 +94,7 @@ def _starts_own_ranks(command: list[str]) -> bool:
     return any(_CALLS_A_LAUNCHER.search(text) for text in shell_texts)
 
 
-def _args_style(experiment: Experiment) -> str:
+def _args_style(experiment: "Experiment") -> str:
     found = launchers.find(experiment.command)
     if found and found.name in _STYLE_OF_COMMAND:
         return _STYLE_OF_COMMAND[found.name]
@@ -108,7 +111,7 @@ def _args_style(experiment: Experiment) -> str:
     return "flags"
 
 
-def source_of(experiment: Experiment) -> str:
+def source_of(experiment: "Experiment") -> str:
     """The text of the program, and of the modules beside it that it imports. Empty if it is not at hand."""
     entry = entry_file(experiment)
     if entry is None:
@@ -122,7 +125,7 @@ def source_of(experiment: Experiment) -> str:
     return "\n".join([text, *imported])
 
 
-def entry_file(experiment: Experiment) -> str | None:
+def entry_file(experiment: "Experiment") -> str | None:
     if experiment.script:
         return experiment.script
     module = experiment.module or _module_in(experiment.command)

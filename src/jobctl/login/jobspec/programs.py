@@ -2,18 +2,15 @@
 
 import os
 import re
-import shlex
 import shutil
 
 from jobctl.core.catalog import BATCH_LAUNCHER, SCRIPT_TASK, launchers
 from jobctl.core.catalog.launchers import Rendezvous
-from jobctl.core.store import placeholders
 from jobctl.core.store.spec import JobSpec, Program
 from jobctl.login.config import commands
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.jobspec import own_sbatch, program_arguments, site
 
-_HAS_JOBS_VARIABLE = re.compile(r"--\w+=\$(NODE_RANK|MASTER_ADDR|MASTER_PORT)")
 _SWITCH = re.compile(r"""add_argument\(\s*["'](--[\w-]+)["'][^)]*action\s*=\s*["']store_(?:true|false)""")
 
 
@@ -123,12 +120,6 @@ def command_line(spec: JobSpec) -> list[str]:
     shape = spec.train
     place = Rendezvous(shape.tasks, shape.ranks // shape.tasks, "$NODE_RANK", "$MASTER_ADDR", "$MASTER_PORT")
     return launchers.on_one_node(line, place).command
-
-
-def as_shown(line: list[str]) -> str:
-    """For people: quoted as for a shell, with the job's own variables and the placeholders left readable."""
-    words = placeholders.from_stored(placeholders.to_stored(line), {})
-    return " ".join(word if _HAS_JOBS_VARIABLE.fullmatch(word) else shlex.quote(word) for word in words)
 
 
 def how_it_starts(spec: JobSpec) -> str:

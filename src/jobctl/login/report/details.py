@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from jobctl.core.catalog import launchers
 from jobctl.core.errors import Damaged
 from jobctl.core.state import hours
 from jobctl.core.state.evaluating import Evaluation
@@ -110,7 +111,7 @@ def describe(run_state: RunState) -> RunDetails:
         performance=performance.measure(run, [(attempt.number, attempt.elapsed_s) for attempt in all_attempts]),
         estimate=files.read_json(run.estimate_file),
         output=_output(run_state),
-        program=launches[-1].get("program"),
+        program=launchers.as_shown(launches[-1].get("program", [])) or None,
         published=files.read_json(run.publication(facts.launch)),
     )
 

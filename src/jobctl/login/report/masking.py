@@ -16,6 +16,7 @@ from jobctl.login.config import credentials
 from jobctl.login.config.document import typed
 from jobctl.login.config.secrets import Secrets
 
+_OF_PROGRAM = ("env", "command", "args")
 _SHORTEST_SEARCHED = 6  # a shorter value is replaced only where it is known to stand
 _VALUE = r"""(?P<value>(?!\$)[^\s"'\\&,;}]+)"""
 _CREDENTIALS = [
@@ -60,23 +61,22 @@ class Mask:
 
     def launch(self, record: Json) -> Json:
         """A launch.json, masked."""
+        if "program" in record:
+            record = record | {"program": self._with_references_in(record["program"])}
         masked = {key: self.value(value) for key, value in record.items() if key not in ("experiment", "references")}
         masked["experiment"] = self.value(self._with_references(record.get("experiment", {})))
         return masked
 
     def spec(self, stored: Json) -> Json:
         """A spec.json, masked. It has the experiment's variables and arguments once more."""
-        variables = {
-            reference.value: reference.variable
-            for reference in self._references
-            if reference.path[0] in ("env", "args")
-        }
+        variables = self._variables_of_program()
         stored = copy.deepcopy(stored)
         for shape in (stored["train"], stored["eval"]):
             if shape:
                 shape["env"] = {name: self._replace_whole(text, variables) for name, text in shape["env"].items()}
         if stored["program"]:
-            stored["program"]["args"] = [self._replace_whole(text, variables) for text in stored["program"]["args"]]
+            for key in stored["program"].keys() & {"command", "args"}:
+                stored["program"][key] = self._with_references_in(stored["program"][key])
         masked: Json = self.value(stored)
         return masked
 
@@ -113,6 +113,15 @@ class Mask:
         """Whether a file holds a secret, or something that has been masked in the record."""
         masked = (os.fsencode(value) for value in self._masked if len(value) >= _SHORTEST_SEARCHED)
         return self.secrets.is_in(content, beyond_doubt=is_program) or any(value in content for value in masked)
+
+    def _variables_of_program(self) -> dict[str, str]:
+        """The variable for each value that the program got from one."""
+        references = [reference for reference in self._references if reference.path[0] in _OF_PROGRAM]
+        return {reference.value: reference.variable for reference in references}
+
+    def _with_references_in(self, words: list[str]) -> list[str]:
+        variables = self._variables_of_program()
+        return [self._replace_whole(word, variables) for word in words]
 
     def _mapping(self, mapping: dict[Any, Any], name: str) -> dict[Any, Any]:
         if name == "notify":  # everything below it is taken for an address
@@ -206,7 +215,7 @@ def _is_credential(name: str, value: str) -> bool:
 
 
 def _is_handed_on(path: list[str | int]) -> bool:
-    return path[0] in ("env", "args", "notify")
+    return path[0] in (*_OF_PROGRAM, "notify")
 
 
 def _launch_records(run_state: RunState) -> Iterator[Json]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from jobctl.core.backends import clusters
-from jobctl.core.store import homes
+from jobctl.core.store import homes, placeholders
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import JobSpec, Shape
 from jobctl.login.checks import allowance
@@ -53,11 +53,12 @@ class PreparedRun:
         return self.loaded.findings.notes
 
     @property
-    def program_line(self) -> str | None:
+    def program_words(self) -> list[str]:
         """The final command line of the user's own program, with each placeholder by its name."""
         if self.spec.program is None:
-            return None
-        return programs.as_shown(programs.command_line(self.spec))
+            return []
+        words: list[str] = placeholders.from_stored(placeholders.to_stored(programs.command_line(self.spec)), {})
+        return words
 
     def with_spec(self, **changes: Any) -> "PreparedRun":
         return replace(self, spec=replace(self.spec, **changes))

@@ -106,7 +106,7 @@ def _launch_record(prepared: PreparedRun, argv: Sequence[str]) -> Json:
     loaded = prepared.loaded
     return {
         "command": shell_line([loaded.secrets.redact_argument(argument) for argument in argv]),
-        "program": prepared.program_line,
+        "program": prepared.program_words,
         "cwd": os.getcwd(),
         "host": os.uname().nodename,
         "user": current_user(),

@@ -57,3 +57,13 @@ def test_other_settings_fail_a_restart_and_are_accepted_on_a_resume():
         choose(new("/out", "lr 2"), [stored(1, "/out")], [saved(1, 4)])
     choice = choose(new("/out", "lr 2", launch=2), [stored(1, "/out")], [saved(1, 4, last=True)])
     assert (choice.checkpoint.step, choice.is_replay) == (4, False)
+
+
+@pytest.mark.parametrize("settings", ["lr 1", "lr 2"])
+def test_a_resumed_script_that_skips_its_finished_call_still_trains_the_next(settings):
+    choice = choose(new("/out/fold1", settings, launch=2), FOLDS[:1], [saved(1, 10, last=True)])
+    assert (choice.call.number, choice.checkpoint) == (2, None)
+
+
+def test_a_seed_in_a_folders_name_is_not_taken_for_a_date():
+    assert choose(new("/out/seed5678"), [stored(1, "/out/seed1234")], [saved(1, 10, last=True)]).checkpoint is None

@@ -13,8 +13,10 @@ from jobctl.core.store.checkpoints import Checkpoint
 from jobctl.core.store.train_calls import TrainCall
 from jobctl.ranks.failure import Failure
 
-# Dates, times, job ids and ms-swift's count of starts.
-_CHANGES_AT_EACH_START = re.compile(r"(v\d+-)?\d\d[\d_:T-]{2,}\d?|version_\d+")
+# Dates and times, with ms-swift's count of starts. No other number, since it may be a seed or a length.
+_DATE = r"(v\d+-)?20\d\d[-_]?[01]\d[-_]?[0-3]\d"
+_TIME = r"[-_T/][0-2]\d[-_:]?[0-5]\d([-_:]?[0-5]\d)?"
+_CHANGES_AT_EACH_START = re.compile(rf"{_DATE}({_TIME})?")
 
 
 @dataclass(frozen=True)
@@ -53,18 +55,21 @@ def _same_call(new: TrainCall, open_calls: list[TrainCall], latest: dict[int, Ch
     for call in alike:
         if call.output_dir == new.output_dir:
             return call
-    if alike:
-        first = alike[0]
-        # Skipping a finished call by mistake would be a wrong result, so its folder must be this one in all but date.
-        if not latest[first.number].last or _undated(first.output_dir) == _undated(new.output_dir):
-            return first
+    if alike and _may_have_moved(alike[0], new, latest):
+        return alike[0]
     of_earlier_launches = [call for call in open_calls if call.launch < new.launch]
-    for call in of_earlier_launches:  # `jobctl resume` may change any setting, and has a new copy of the project
+    for call in of_earlier_launches:  # `jobctl resume` may change any setting
         if call.output_dir == new.output_dir:
             return call
-    if len(of_earlier_launches) == 1 or (of_earlier_launches and of_earlier_launches[0] in alike):
+    if len(of_earlier_launches) == 1 and _may_have_moved(of_earlier_launches[0], new, latest):
         return of_earlier_launches[0]
     return None
+
+
+def _may_have_moved(call: TrainCall, new: TrainCall, latest: dict[int, Checkpoint]) -> bool:
+    """Taking a new call for a finished one would skip its training, so their folders may differ only in date."""
+    has_finished = latest[call.number].last
+    return not has_finished or _undated(call.output_dir) == _undated(new.output_dir)
 
 
 def _undated(path: str) -> str:

@@ -18,8 +18,11 @@ import jobctl
 LOGIN_SIDE = ("jobctl", "click", "yaml", "jinja2", "markupsafe", "rich", "submitit", "cloudpickle")
 PYDANTIC = ("pydantic", "pydantic_core", "annotated_types", "typing_inspection")
 TRAIN = """
+import time
+
 import jobctl
 
+time.sleep(1)  # SLURM charges whole seconds, so a quicker job may cost nothing
 job = jobctl.join()
 for step in (1, 2):
     with job.checkpoint(step) as folder:

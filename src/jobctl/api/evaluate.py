@@ -11,7 +11,7 @@ from jobctl.core.reconcile.observe import observe_one
 from jobctl.core.reconcile.outstanding import next_evaluation_key, reconcile, submit_evaluation
 from jobctl.core.state.evaluating import Evaluation
 from jobctl.core.state.run_state import RunState
-from jobctl.core.store import attempts, evaluations, requests, turns
+from jobctl.core.store import attempts, checkpoints, evaluations, requests, turns
 from jobctl.core.store.attempts import Outcome
 
 
@@ -47,9 +47,11 @@ def _require_checkpoints(run_state: RunState, step: int | None, *, is_amended: b
         raise refuse(f"{run_id} has generated, and has no checkpoints", "name the run that trained its model")
     if not (is_amended or dispatch.reaches(spec)):
         raise refuse(f"{run_id} belongs to the cluster {spec.cluster}", "run this there")
-    saved = [checkpoint.step for checkpoint in run_state.facts.checkpoints]
+    saved = [checkpoint.step for checkpoint in checkpoints.with_model(run_state.facts.checkpoints)]
     if step is not None and step not in saved:
-        raise refuse(f"{run_id} has no checkpoint of step {step}", f"it has: {', '.join(map(str, saved)) or 'none'}")
+        raise refuse(
+            f"{run_id} has no checkpoint of step {step} with a model", f"it has: {', '.join(map(str, saved)) or 'none'}"
+        )
 
 
 def _fill_gaps(run_state: RunState, step: int | None) -> list[Evaluation]:

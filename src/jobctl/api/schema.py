@@ -25,7 +25,7 @@ def schema(file: str = "experiment", *, trainer: bool = False, cluster: str | No
 
 def _trainer_arguments(python: JobPython) -> dict[str, list[str]]:
     """Those of every task, each with the values that it is known to take."""
-    arguments: dict[str, list[str]] = {"global_batch_size": []}
+    arguments: dict[str, list[str]] = {"global_batch_size": [], "regroup": []}
     for task in TRAINING_TASKS.values():
         signature = trainer_source.signature(task, python)
         for name in (*signature.annotations, *task.own_arguments):

@@ -3,6 +3,8 @@ import click
 import jobctl
 from jobctl.cli import estimates, options, output
 from jobctl.core.units import short_duration
+from jobctl.login.report.details import Attempt
+from jobctl.login.report.performance import parts_of_training
 from jobctl.login.report.status import metric_names
 
 _PACKAGES = ("python", "torch", "transformers", "trl", "deepspeed")
@@ -82,12 +84,26 @@ def _print_record(run: "jobctl.RunDetails") -> None:
     _print_field("packages", ", ".join(f"{name} {run.packages[name]}" for name in _PACKAGES if name in run.packages))
     saved = []
     for checkpoint in run.checkpoints:
-        if checkpoint.resumable:
+        if not checkpoint.has_model:
+            saved.append(f"{checkpoint.step} (only to resume)")
+        elif checkpoint.resumable:
             saved.append(str(checkpoint.step))
         else:
             saved.append(f"{checkpoint.step} (weights)")
     _print_field("saved", ", ".join(saved))
+    if run.attempts:
+        _print_field("to fit", _economies(run.attempts[-1]))
     _print_field("excluded", ", ".join(run.excluded_nodes))
+
+
+def _economies(attempt: Attempt) -> str:
+    """What jobctl has changed after a run out of memory."""
+    changes = []
+    if attempt.micro_batch:
+        changes.append(f"a micro-batch of {attempt.micro_batch}, with the same global batch")
+    if attempt.recomputes:
+        changes.append("gradient checkpointing")
+    return "; ".join(changes)
 
 
 def _print_performance(run: "jobctl.RunDetails") -> None:
@@ -103,6 +119,12 @@ def _print_performance(run: "jobctl.RunDetails") -> None:
     if performance.model_flops_utilisation is not None:
         speed.append(f"model FLOPs utilisation {performance.model_flops_utilisation:.0%}")
     _print_field("speed", ", ".join(speed))
+    _print_field("batches", performance.batching)
+    training = parts_of_training(performance)
+    _print_field("training", ", ".join(f"{part.share:.0%} {part.name}" for part in training))
+    for part in training:
+        if part.advice:
+            _print_field("", f"{part.name}: {part.advice}")
     capacity_gib = performance.gpu_memory_gib
     if capacity_gib:
         _print_field("GPU", f"{performance.gpu_name}, {capacity_gib:.1f} GiB")

@@ -14,6 +14,7 @@ _NEED_OTHER_NODES = ("node_failure", "gpu_hardware", "no_gpus")
 _NEED_TIME = ("hub_busy", "file_system")
 _INTERRUPTIONS = ("time_limit", "preempted")
 _NOT_OUR_FAULT = ("preempted",)
+_OUT_OF_MEMORY = ("gpu_oom", "host_oom")  # retried only while there is something left to change
 
 
 class Next(Enum):
@@ -32,6 +33,7 @@ class Ending:
     stopped_by_user: bool = False
     evicted: bool = False  # SLURM has already ended this allocation
     diagnosis: Diagnosis | None = None
+    has_more_room: bool = False  # it ran out of memory, and the next attempt need not
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ def decide(ending: Ending, history: list[Attempt], recovery: Recovery, *, can_mo
         return Decision(Next.END, "stopped")
 
     diagnosis = ending.diagnosis or diagnose("unknown")
+    if ending.has_more_room:
+        onward = Next.MOVE if diagnosis.cause == "host_oom" else Next.RESTART_HERE
+        return Decision(onward, "failed", diagnosis)
     reason = _reason_to_give_up(diagnosis, history, recovery, can_move=can_move)
     if reason:
         return Decision(Next.END, "failed", reason)
@@ -134,7 +139,7 @@ def _is_setback(attempt: Attempt) -> bool:
         return True
     if attempt.diagnosis.cause == "time_limit":
         return not attempt.progressed
-    return attempt.diagnosis.cause not in _NOT_OUR_FAULT
+    return attempt.diagnosis.cause not in (*_NOT_OUR_FAULT, *_OUT_OF_MEMORY)
 
 
 def given_up(diagnosis: Diagnosis, setbacks: int) -> Diagnosis:

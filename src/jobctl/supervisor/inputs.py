@@ -9,7 +9,7 @@ from jobctl.supervisor.context import JobContext
 def why_not_to_train(context: JobContext) -> Diagnosis | None:
     run = context.run
     spec = context.spec
-    has_checkpoint = bool(spec.start_from or checkpoints.latest_resumable(run))
+    has_checkpoint = bool(spec.start_from or (checkpoints.latest_resumable(run) and checkpoints.latest_with_model(run)))
     change = in_place.first_change(run, context.launch, in_place.for_training(spec, has_checkpoint=has_checkpoint))
     if change is None:
         return None

@@ -45,6 +45,9 @@ class RankReports:
         self.failures: list[Rank] = []  # in order, and only those that we did not end ourselves
         self.beats = 0  # how often some rank's heartbeat has changed
         self.outputs = 0  # how often some rank has printed or written
+        self.writes = 0  # how often a silent rank has written much
+        self.disk_waits = 0  # how often one has been found waiting for a file system
+        self.has_stopped_rank = False
         self.signalled = False  # some rank has received SIGTERM
         self.ordered_to_end = False
         self.has_read_checkpoints = False
@@ -129,6 +132,12 @@ class RankReports:
             self._take_beat(rank, report)
         elif sign == protocol.WROTE:
             self.outputs += 1
+        elif sign == protocol.WRITING:
+            self.writes += 1
+        elif sign == protocol.WAITS_FOR_DISK:
+            self.disk_waits += 1
+        elif sign == protocol.STOPPED:
+            self.has_stopped_rank = True
         elif sign == protocol.READ_CHECKPOINT:
             self.has_read_checkpoints = True
         elif sign == protocol.SIGNALLED:

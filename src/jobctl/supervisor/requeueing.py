@@ -7,9 +7,11 @@ from jobctl.core.diagnosis.causes import diagnose
 from jobctl.core.errors import SchedulerError
 from jobctl.core.reconcile import dispatch
 from jobctl.core.state.job_state import OVER, JobState
-from jobctl.core.store import backlog, bad_nodes, claims, jobs
+from jobctl.core.store import attempts, backlog, bad_nodes, claims, jobs
 from jobctl.core.store.attempts import Diagnosis
+from jobctl.core.store.spec import Options
 from jobctl.core.units import parse_duration_s
+from jobctl.supervisor import fitting
 from jobctl.supervisor.context import QUICK_ANSWER_S, JobContext
 
 
@@ -69,8 +71,15 @@ def _requeue(context: JobContext, why: Diagnosis, row: QueueRow | None) -> bool:
         control.forbid_requeueing(context.allocation.job_id)
         return False
     context.say("requeueing the job")
-    control.requeue(context.allocation.job_id, dispatch.excluded_nodes(context.run, context.shape))
+    control.requeue(
+        context.allocation.job_id, dispatch.excluded_nodes(context.run, context.shape), _memory_wanted_mb(context)
+    )
     return True
+
+
+def _memory_wanted_mb(context: JobContext) -> int | None:
+    history = [attempt for attempt in attempts.read_all(context.run) if attempt.launch == context.launch]
+    return fitting.memory_wanted_mb(history)
 
 
 def record_bad_nodes(context: JobContext, nodes: list[str], cause: str) -> None:
@@ -80,11 +89,12 @@ def record_bad_nodes(context: JobContext, nodes: list[str], cause: str) -> None:
 
 
 def pass_on_exclusions(context: JobContext, *, requeued: bool) -> None:
-    """Keeps the jobs that follow off the bad nodes, and this job too if SLURM has requeued it. SLURM would not."""
+    """Gives the bad nodes and any larger memory to the jobs that follow, and to this one if SLURM has requeued it."""
     if context.allocation is None or context.in_users_allocation:
         return
     nodes = dispatch.excluded_nodes(context.run, context.shape)
-    if not nodes:
+    memory_mb = _memory_wanted_mb(context)
+    if not nodes and not memory_mb:
         return
     job_ids = []
     if requeued:
@@ -94,6 +104,7 @@ def pass_on_exclusions(context: JobContext, *, requeued: bool) -> None:
             job_ids.append(other.job_id)
     for job_id in job_ids:
         control.keep_away(job_id, nodes)
+        control.raise_memory(job_id, memory_mb)
 
 
 def landed_on_bad_node(context: JobContext, row: QueueRow | None) -> Diagnosis | None:
@@ -171,8 +182,14 @@ def _ensure_successor(context: JobContext) -> bool:
         context.say("this is the last job of the chain; after it, `jobctl resume` queues another")
         return True
     key = jobs.next_key(jobs.read_all(context.run), None)
+    options: Options = {}
+    memory_mb = _memory_wanted_mb(context)
+    if memory_mb:
+        options["mem"] = f"{memory_mb}M"
     try:
-        successor = dispatch.submit(context.run, context.launch, context.spec, key, after=[context.allocation.job_id])
+        successor = dispatch.submit(
+            context.run, context.launch, context.spec, key, after=[context.allocation.job_id], options=options
+        )
         if successor:
             context.say(f"job {successor.job_id} is queued to follow this one")
     except SchedulerError as error:

@@ -8,16 +8,18 @@ import time
 from jobctl.core.backends import terminal
 from jobctl.core.backends.queries import QueueRow
 from jobctl.core.debug_log import passing_over
-from jobctl.core.diagnosis.causes import diagnose
+from jobctl.core.diagnosis.causes import CAUSES, diagnose
 from jobctl.core.errors import SchedulerError
-from jobctl.core.store import attempts, checkpoints, generations, model_folder, requests, superseding
+from jobctl.core.store import attempts, checkpoints, fault_history, generations, model_folder, requests, superseding
 from jobctl.core.store.attempts import Attempt, Diagnosis, Outcome
+from jobctl.core.store.fault_history import Exposure
 from jobctl.core.store.rank_variables import RankVariables
 from jobctl.core.units import counted
 from jobctl.supervisor import (
     budgeting,
     decision,
     ending,
+    fitting,
     inputs,
     lead_time,
     rank_reports,
@@ -28,6 +30,7 @@ from jobctl.supervisor import (
 from jobctl.supervisor.context import JobContext
 from jobctl.supervisor.decision import Decision, Ending, Next
 from jobctl.supervisor.script_checkpoints import ScriptCheckpoints
+from jobctl.supervisor.timeouts import Timeouts
 from jobctl.supervisor.watch import TrainingWatch
 
 _WORTH_A_START_S = 3 * lead_time.LAST_CALL_S
@@ -160,16 +163,40 @@ def _run_attempt(context: JobContext, row: QueueRow | None) -> tuple[Decision, Q
     attempt.progressed = not attempt.started_over and ending.progressed(context, attempt)
 
     history = [*_history(context)[:-1], attempt]
+    if watch and ended.diagnosis and not ended.evicted:
+        has_more_room = fitting.make_room(context, history, ended.diagnosis, watch.reports.failures)
+        ended = dataclasses.replace(ended, has_more_room=has_more_room)
     verdict = decision.decide(ended, history, context.spec.recovery, can_move=context.is_own_slurm_job)
     if verdict.state == "failed" and watch and _is_smoke_tests_pause(context, attempt, watch):
         verdict = Decision(Next.RESTART_HERE, "interrupted")
     attempt.state = verdict.state
     attempt.diagnosis = verdict.diagnosis
     _announce_end(context, attempt, verdict)
+    _leave_lessons(context, history)
     with passing_over(OSError):
         attempts.write(run, attempt)
         requests.remove(run, requests.make_way(attempt.number))
     return verdict, row
+
+
+def _leave_lessons(context: JobContext, history: list[Attempt]) -> None:
+    """What later runs can learn from the attempt that has just ended."""
+    attempt = history[-1]
+    cause = attempt.diagnosis.cause if attempt.diagnosis else None
+    if attempt.progressed and cause != "gpu_oom":
+        fitting.remember_what_fitted(context, history)
+    if context.allocation is None or attempt.ended_at is None:
+        return
+    progress = attempts.read_progress(context.run, attempt.number)
+    saved = checkpoints.latest_resumable(context.run)
+    has_unsaved_steps = progress is not None and progress.step > (saved.step if saved else 0)
+    came_from_outside = cause is not None and cause != "time_limit" and CAUSES[cause].transient
+    node_s = len(attempt.nodes) * (attempt.ended_at - attempt.started_at)
+    fault_history.record(context.run, Exposure(_place(context), node_s, came_from_outside and has_unsaved_steps))
+
+
+def _place(context: JobContext) -> str:
+    return f"{context.spec.cluster}/{context.clock.partition}"
 
 
 def _note_what_was_watched(context: JobContext, attempt: Attempt, watch: TrainingWatch, ended: Ending) -> None:
@@ -180,6 +207,7 @@ def _note_what_was_watched(context: JobContext, attempt: Attempt, watch: Trainin
         attempt.silent_s = watch.watchdog.silent_s
     attempt.started_over = not ended.finished and ending.started_over(context, attempt, watch)
     attempt.warning = None
+    attempt.longest_silences_s = watch.watchdog.timeouts.longest_silences_s
 
 
 def _ending_without_ranks(
@@ -222,7 +250,8 @@ def _run_ranks(
             with passing_over(OSError):
                 attempts.write(context.run, attempt)
 
-        watch = TrainingWatch(context, reports, attempt, row, running_services, script_checkpoints)
+        timeouts = Timeouts(context.spec.recovery, _history(context), resumes=bool(attempt.resumed_from_step))
+        watch = TrainingWatch(context, reports, attempt, row, running_services, script_checkpoints, timeouts)
         watch.until_end(on_all_started=record_ranks)
     return watch
 
@@ -293,6 +322,7 @@ def _begin_attempt(context: JobContext) -> tuple[Attempt, RankVariables]:
         _supersede_later_steps(context, resumed_step or 0, number)
     if context.spec.generating:  # whose steps are rows
         resumed_step = len(generations.rows_done(run)) or None
+    economy = fitting.economy_to_start_with(context, _history(context))
     attempt = Attempt(
         number=number,
         launch=context.launch,
@@ -304,10 +334,19 @@ def _begin_attempt(context: JobContext) -> tuple[Attempt, RankVariables]:
         started_at=time.time(),
         resumed_from_step=resumed_step,
         reports_progress=context.spec.program is None,
+        micro_batch=economy.micro_batch,
+        recomputes=economy.recomputes,
     )
     attempts.write(run, attempt)
+    between_faults_s = fault_history.time_between_faults_s(run, _place(context), len(attempt.nodes))
     variables = dataclasses.replace(
-        context.rank_variables, attempt=number, resume_step=resumed_step, resume_from=resume_from
+        context.rank_variables,
+        attempt=number,
+        resume_step=resumed_step,
+        resume_from=resume_from,
+        micro_batch=economy.micro_batch,
+        recomputes=int(economy.recomputes) or None,
+        time_between_faults_s=round(between_faults_s or 0) or None,
     )
     return attempt, variables
 

@@ -1,5 +1,6 @@
 """Watching one start of the ranks until it ends, or has to."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from jobctl.supervisor.context import QUICK_ANSWER_S, JobContext
 from jobctl.supervisor.rank_reports import RankReports
 from jobctl.supervisor.script_checkpoints import ScriptCheckpoints, stamps_in
 from jobctl.supervisor.services import Services
+from jobctl.supervisor.timeouts import Timeouts
 
 _TICK_S = 0.25
 _FILES_EVERY_S = 1.0
@@ -29,12 +31,15 @@ _RETRY_S = 20  # while the limit is not known at all
 class Watch:
     """The watch for failures, hangs and cancelling. That is all for an evaluation, which has nothing to save."""
 
-    def __init__(self, context: JobContext, reports: RankReports, log_dir: Path) -> None:
+    def __init__(
+        self, context: JobContext, reports: RankReports, log_dir: Path, timeouts: Timeouts | None = None
+    ) -> None:
         self.context = context
         self.reports = reports
         self.log_dir = log_dir
         is_script = context.spec.program is not None
-        self.watchdog = watchdog.Watchdog(context.spec.recovery.timeouts_s, is_script, time.monotonic())
+        timeouts = timeouts or Timeouts(dataclasses.replace(context.spec.recovery, learned_phases=[]), [])
+        self.watchdog = watchdog.Watchdog(timeouts, is_script, time.monotonic())
         self.hang: Diagnosis | None = None
         self.cancelled = False
         self._files_read_at = 0.0
@@ -58,7 +63,8 @@ class Watch:
         if self._has_failed():
             self.reports.await_end(_LAST_WORDS_S)
             return True
-        if self._is_hung(now):
+        has_stopped_rank = self.reports.has_stopped_rank and self.context.spec.recovery.ends_stopped_ranks
+        if self._is_hung(now) or has_stopped_rank:
             self._record_hang()
             return True
         if now - self._files_read_at >= _FILES_EVERY_S:
@@ -95,8 +101,9 @@ class TrainingWatch(Watch):
         row: QueueRow | None,
         services: Services,
         script_checkpoints: ScriptCheckpoints | None,
+        timeouts: Timeouts,
     ) -> None:
-        super().__init__(context, reports, context.run.attempt_dir(attempt.number))
+        super().__init__(context, reports, context.run.attempt_dir(attempt.number), timeouts)
         self.script_checkpoints = script_checkpoints
         self.lost_service: Diagnosis | None = None
         self.interruption: Diagnosis | None = None  # the time limit or preemption, once the ranks must make way

@@ -3,12 +3,14 @@
 import math
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from jobctl.core.diagnosis.causes import diagnose
 from jobctl.core.store import attempts, files, protocol
 from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.units import short_duration
 from jobctl.supervisor.rank_reports import Rank, RankReports
+from jobctl.supervisor.timeouts import Timeouts
 
 _Stacks = dict[int, list[str]]  # by rank, innermost call first
 _LONGEST_TICK_S = 5  # a longer gap means that we were suspended too
@@ -26,35 +28,64 @@ _TIMEOUT_KEYS = {
 }
 
 
+class _Counts(NamedTuple):
+    beats: int = 0
+    outputs: int = 0
+    writes: int = 0
+    disk_waits: int = 0
+
+
 class Watchdog:
-    def __init__(self, timeouts_s: dict[str, float | None], is_script: bool, now: float) -> None:
+    def __init__(self, timeouts: Timeouts, is_script: bool, now: float) -> None:
         self.silent_s = 0.0
         self.phase = attempts.STARTING
-        self._timeouts_s = timeouts_s
+        self.timeouts = timeouts
         self._is_script = is_script
         self._ticked_at = now
-        self._beats = 0
-        self._outputs = 0
+        self._counts = _Counts()
+        self._unexplained_s = 0.0  # of the silence, since a rank was last busy with a file system
 
     def expired(self, reports: RankReports, now: float) -> bool:
         """Whether the ranks have been silent for longer than their phase allows. Call it at every tick."""
-        if self._shows_progress(reports):
-            self.silent_s = 0.0
-            self.phase = self._slowest_phase(reports.ranks)
+        counts = _Counts(reports.beats, reports.outputs, reports.writes, reports.disk_waits)
+        tick_s = min(now - self._ticked_at, _LONGEST_TICK_S)
+        if self._shows_progress(counts):
+            self._end_silence(reports.ranks)
+        elif (counts.writes, counts.disk_waits) != (self._counts.writes, self._counts.disk_waits):
+            self.silent_s += tick_s
+            self._unexplained_s = 0.0
         else:
-            self.silent_s += min(now - self._ticked_at, _LONGEST_TICK_S)
-        self._beats = reports.beats
-        self._outputs = reports.outputs
+            self.silent_s += tick_s
+            self._unexplained_s += tick_s
+        self._counts = counts
         self._ticked_at = now
-        timeout_s = self._timeouts_s[self.phase]
-        return timeout_s is not None and self.silent_s > timeout_s
+        return self._is_overdue()
 
-    def _shows_progress(self, reports: RankReports) -> bool:
-        if reports.beats != self._beats:
+    def _is_overdue(self) -> bool:
+        fixed_s = self.timeouts.fixed_s(self.phase)
+        if fixed_s is None:
+            return False
+        learned_s = self.timeouts.learned_s(self.phase)
+        if learned_s is None:
+            return self.silent_s > fixed_s
+        # A restart would wait for the same file system, so a stalled one gets the longer time-out.
+        return self._unexplained_s > learned_s or self.silent_s > max(fixed_s, learned_s)
+
+    def _end_silence(self, ranks: list[Rank]) -> None:
+        next_phase = self._slowest_phase(ranks)
+        self.timeouts.note_progress(self.phase, self.silent_s, next_phase, _beat_of(ranks[0]).step)
+        self.silent_s = 0.0
+        self._unexplained_s = 0.0
+        self.phase = next_phase
+
+    def _shows_progress(self, counts: _Counts) -> bool:
+        if counts.beats != self._counts.beats:
+            return True
+        if self.phase == attempts.SAVING and counts.writes != self._counts.writes:
             return True
         # A trainer's output proves nothing once it trains: a retry loop prints too.
         output_counts = self._is_script or self.phase == attempts.STARTING
-        return output_counts and reports.outputs != self._outputs
+        return output_counts and counts.outputs != self._counts.outputs
 
     def _slowest_phase(self, ranks: list[Rank]) -> str:
         """Of the ranks' phases, the one with the longest time-out."""
@@ -65,7 +96,7 @@ class Watchdog:
             return attempts.STARTING
         if self._is_script and phases == {attempts.STARTING, attempts.TRAINING}:
             return attempts.TRAINING  # a script may beat on one rank only
-        return max(sorted(phases), key=lambda phase: self._timeouts_s[phase] or math.inf)
+        return max(sorted(phases), key=lambda phase: self.timeouts.fixed_s(phase) or math.inf)
 
 
 def investigate(reports: RankReports, watchdog: Watchdog, log_dir: Path) -> tuple[Diagnosis, _Stacks]:

@@ -48,7 +48,7 @@ def test_the_losses_equal_a_plain_scripts_step_for_step(project, train, tiny_mod
     project.sft(
         tiny_model, f"task: {task.lower()}\ndata: {{train: {data}, eval: null}}\ntraining: {json.dumps(arguments)}"
     )
-    details = train("deepspeed=zero2", "resources.gpus=2")
+    details = train("deepspeed=zero2", "resources.gpus=2", "training.regroup=false")
 
     launcher = [
         sys.executable,

@@ -17,7 +17,7 @@ def release(job_id: str) -> None:
     call(["scontrol", "release", job_id])
 
 
-def requeue(job_id: str, exclude: list[str]) -> None:
+def requeue(job_id: str, exclude: list[str], memory_mb: int | None = None) -> None:
     """Requeues the job that this process runs in."""
     # SLURM answers with TERM to us and our children, and the children inherit this mask.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
@@ -25,6 +25,7 @@ def requeue(job_id: str, exclude: list[str]) -> None:
         # Without Incomplete, this would revive a job that was cancelled a moment ago.
         call(["scontrol", "requeue", "Incomplete", job_id])
         keep_away(job_id, exclude)
+        raise_memory(job_id, memory_mb)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
@@ -34,6 +35,24 @@ def keep_away(job_id: str, nodes: list[str]) -> None:
     if nodes:
         with passing_over(SchedulerError):  # better a doubtful node than no job
             call(["scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(nodes)}"])
+
+
+def raise_memory(job_id: str, memory_mb: int | None) -> None:
+    """Sets the memory for each node of a job that is not running."""
+    if memory_mb:
+        with passing_over(SchedulerError):  # the job finds that it has no more, and gives up
+            call(["scontrol", "update", f"JobId={job_id}", f"MinMemoryNode={memory_mb}"])
+
+
+def least_memory_mb(nodes: list[str]) -> int:
+    """The most that a job can have on each of the nodes."""
+    sizes_mb = []
+    for line in call(["scontrol", "--oneliner", "show", "node", ",".join(nodes)]).splitlines():
+        real = re.search(r"\bRealMemory=(\d+)", line)
+        reserved = re.search(r"\bMemSpecLimit=(\d+)", line)
+        if real:
+            sizes_mb.append(int(real[1]) - (int(reserved[1]) if reserved else 0))
+    return min(sizes_mb, default=0)
 
 
 def mail_at_end(job_id: str, address: str | None) -> None:

@@ -235,7 +235,7 @@ def _was_replaced(run_state: RunState, job: jobs.Job) -> bool:
 
 
 def _point_to_checkpoints(run_state: RunState) -> None:
-    steps = [checkpoint.step for checkpoint in run_state.facts.checkpoints]
+    steps = [checkpoint.step for checkpoint in checkpoints.with_model(run_state.facts.checkpoints)]
     best_step = run_state.best_step
     if best_step not in steps:
         best_step = None

@@ -86,7 +86,7 @@ def take_inputs(run: Run, launch: int) -> Outcome | None:
 
 def step_named(run_state: RunState, which: str, *, with_optimizer: bool) -> tuple[int | None, list[int]]:
     """The step of `best`, `latest` or a number if that can be used, and all the steps that can."""
-    saved = run_state.facts.checkpoints
+    saved = checkpoints.with_model(run_state.facts.checkpoints)
     if with_optimizer:
         saved = [checkpoint for checkpoint in saved if checkpoint.resumable]
     usable_steps = [checkpoint.step for checkpoint in saved if checkpoints.is_intact(run_state.facts.run, checkpoint)]

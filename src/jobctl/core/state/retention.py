@@ -3,12 +3,16 @@
 from typing import NamedTuple
 
 from jobctl.core.state.run_state import RunState
+from jobctl.core.store import checkpoints
 from jobctl.core.store.checkpoints import Checkpoint
 
 
 def irreplaceable_steps(run_state: RunState) -> set[int]:
-    """The best step, and every step without a score, which may yet turn out the best."""
+    """The best step, the latest with a model, and every step without a score, which may yet turn out the best."""
     steps = set(run_state.evaluations.without_score)
+    with_model = checkpoints.with_model(run_state.facts.checkpoints)
+    if with_model:
+        steps.add(with_model[-1].step)
     if run_state.best_step is not None:
         steps.add(run_state.best_step)
     return steps
@@ -36,18 +40,18 @@ def _steps_for_a_restarted_script(saved: list[Checkpoint]) -> set[int]:
     return steps
 
 
-def surplus(checkpoints: list[Checkpoint], limit: int | None, needed_steps: set[int]) -> list[Checkpoint]:
+def surplus(saved: list[Checkpoint], limit: int | None, needed_steps: set[int]) -> list[Checkpoint]:
     """The checkpoints that are not needed, not the latest, and not among the last `limit` that the user asked for.
 
     `limit` counts only what the user asked for, so a save for recovery never pushes one of those out.
     """
-    if not checkpoints:
+    if not saved:
         return []
-    wanted_steps = [checkpoint.step for checkpoint in checkpoints if checkpoint.wanted]
+    wanted_steps = [checkpoint.step for checkpoint in saved if checkpoint.wanted]
     if limit:
         wanted_steps = wanted_steps[-limit:]
-    kept_steps = {*needed_steps, *wanted_steps, checkpoints[-1].step}
-    return [checkpoint for checkpoint in checkpoints if checkpoint.step not in kept_steps]
+    kept_steps = {*needed_steps, *wanted_steps, saved[-1].step}
+    return [checkpoint for checkpoint in saved if checkpoint.step not in kept_steps]
 
 
 def why_not_to_clean(run_state: RunState) -> str | None:

@@ -62,6 +62,11 @@ class Attempt:
     silent_s: float = 0.0  # before the watchdog ended it
     started_over: bool = False  # its script did not go on from what an earlier attempt had saved
     warning: str | None = None
+    # What it does to fit in the GPUs' memory, beyond what the experiment says.
+    micro_batch: int | None = None
+    recomputes: bool = False  # with gradient checkpointing
+    memory_wanted_mb: int | None = None  # for each node of later jobs, since it ran out
+    longest_silences_s: dict[str, float] = field(default_factory=dict)  # by phase, of those that ended well
 
 
 @dataclass(frozen=True)
@@ -74,12 +79,13 @@ class Progress:
     loss: float | None = None
     step_s: float | None = None
     usual_step_s: float | None = None
-    save_s: float | None = None  # the longest so far
+    save_s: float | None = None  # the longest so far, until it was whole in the shared folder
     evaluate_s: float | None = None
     can_save: bool = False
     first_step: int | None = None  # that this attempt reported
     first_loss: float | None = None
     warnings: list[str] = field(default_factory=list)
+    save_stall_s: float | None = None  # how long a save that can be resumed usually holds up training
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,9 @@ class Usage:
     peak_reserved_gib: float | None = None
     gpu_utilisation: float | None = None
     model_flops_utilisation: float | None = None
+    positions: int | None = None  # that were computed: the tokens, and their padding
+    data_wait_s: float | None = None
+    straggler_wait_s: float | None = None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import stat
@@ -40,6 +41,11 @@ class Checkpoint:
     rung: bool = False  # the run is compared with its siblings here
     call: int = 0  # the call of `train()` that saved it, under the import hook
     in_output_dir: list[int] = field(default_factory=list)  # the steps that the script's own folder had then
+    has_model: bool = True  # that from_pretrained opens. Without one, the weights are only in the trainer's shards
+
+    @property
+    def is_only_for_recovery(self) -> bool:
+        return not (self.wanted or self.evaluate or self.milestone or self.last or self.rung)
 
 
 def path(run: Run, step: int) -> Path:
@@ -92,21 +98,43 @@ def latest_resumable(run: Run) -> Checkpoint | None:
     return None
 
 
+def with_model(saved: list[Checkpoint]) -> list[Checkpoint]:
+    return [checkpoint for checkpoint in saved if checkpoint.has_model]
+
+
+def latest_with_model(run: Run) -> Checkpoint | None:
+    for checkpoint in reversed(with_model(read_all(run))):
+        if is_intact(run, checkpoint):
+            return checkpoint
+    return None
+
+
+def copy_part(local: Path, partial: Path) -> None:
+    """Adds the files that one node has saved to a partial checkpoint, and forces them to disk."""
+    for file in _files_in(local):
+        copy = partial / file.relative_to(local)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+        _flush_file(copy)
+
+
 def flush(folder: Path) -> None:
     """Forces this node's share of a checkpoint to disk, where a full disk may only now be reported.
 
     It then leaves the page cache, where it would count against the job's memory and look like a leak.
     """
     for file in _files_in(folder):
-        try:
-            descriptor = os.open(file, os.O_RDONLY)
-        except FileNotFoundError:
-            continue
-        try:
-            os.fsync(descriptor)
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        finally:
-            os.close(descriptor)
+        with contextlib.suppress(FileNotFoundError):
+            _flush_file(file)
+
+
+def _flush_file(file: Path) -> None:
+    descriptor = os.open(file, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    finally:
+        os.close(descriptor)
 
 
 def commit(run: Run, checkpoint: Checkpoint, umask: int) -> None:

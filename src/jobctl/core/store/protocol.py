@@ -12,6 +12,10 @@ FROZEN = "frozen"  # its answer to FREEZE
 ENDED = "ended"
 WROTE = "wrote"  # a user's script has written something
 READ_CHECKPOINT = "read-checkpoint"  # a user's script has read a checkpoint of its own
+# Of a program that has joined, while it sends no heartbeat.
+STOPPED = "stopped"
+WRITING = "writing"
+WAITS_FOR_DISK = "waits-for-disk"
 
 # The supervisor's orders, one to a line.
 HELLO = "hello"  # shows that the site passes input on to the tasks
@@ -40,6 +44,7 @@ class Beat:
     batch_marks: int = 0  # micro-batches begun, plus those ended. Unlike `count`, it is alike on all ranks
     awaits_kill: bool = False  # it has saved, and must not run any more of its program
     has_left: bool = False  # its `train()` is over, and it is a plain script again
+    pid: int | None = None
 
 
 def beat_path(node_dir: Path, rank: int) -> Path:

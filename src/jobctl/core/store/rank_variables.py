@@ -44,6 +44,9 @@ class RankVariables:
     attempt: int | None = None
     resume_from: str | None = None  # the run's own checkpoint, or the one that it starts from
     resume_step: int | None = None
+    micro_batch: int | None = None  # in place of per_device_train_batch_size, which ran out of memory
+    recomputes: int | None = None  # 1 for gradient checkpointing, for the same reason
+    time_between_faults_s: int | None = None  # that a job of this size can expect here
 
     # From the supervisor, in an evaluation.
     eval_step: int | None = None

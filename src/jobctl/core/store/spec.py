@@ -263,6 +263,9 @@ class Recovery:
     jobs_ahead: int  # the length of the chain, where a job can neither requeue nor submit
     replaces_lost_jobs: bool = False  # those that end before their supervisor can arrange what follows
     spares_silent_program: bool = False  # while it has no checkpoint to go back to
+    learns_save_interval: bool = False  # then `save_every_s` holds only until a save has been timed
+    learned_phases: list[str] = field(default_factory=list)  # whose time-outs follow the run's own pace
+    ends_stopped_ranks: bool = False  # at once
 
 
 @dataclass(frozen=True)
@@ -333,6 +336,10 @@ class JobSpec:
         """With one of jobctl's own trainers."""
         only_evaluates = self.evaluating is not None and self.evaluating.only
         return not (self.program or self.generating or self.merged_step or only_evaluates)
+
+    @property
+    def zero_stage(self) -> int:
+        return int((self.deepspeed or {}).get("zero_optimization", {}).get("stage", 0))
 
     @property
     def best_is_model(self) -> bool:

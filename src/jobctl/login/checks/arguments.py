@@ -70,7 +70,7 @@ def check(loaded: LoadedExperiment, python: JobPython) -> None:
 
 def _own_annotations(task: Task) -> dict[str, str]:
     """Of the arguments that are jobctl's, and not the trainer's."""
-    annotations = dict.fromkeys([*task.own_arguments, batch.TOTAL], "Any")
+    annotations = dict.fromkeys([*task.own_arguments, batch.TOTAL], "Any") | {"regroup": "bool"}
     return annotations | {name: "int | None" for name in task.own_arguments if "length" in name}
 
 

@@ -292,12 +292,16 @@ class Recovery(Section):
     max_restarts: CountFromZero | None = key(
         "How many passing faults in a row, with no new checkpoint between them, are retried: 3 unless set."
     )
-    hang_timeout: Duration | None = key("The longest time without progress, or `off`: `15m` unless set.")
+    hang_timeout: Duration | None = key(
+        "The longest time without progress, or `off`. By default it follows the run's pace, from `15m`."
+    )
     startup_timeout: Duration | None = key("The same through the first step: `30m`, or `hang_timeout` if longer.")
     save_timeout: Duration | None = key("The same while saving: `30m`, or `hang_timeout` if longer.")
     eval_timeout: Duration | None = key("The same while evaluating: `30m`, or `hang_timeout` if longer.")
     save_before_limit: Duration | None = key("Asks for a save at least this long before a time limit.")
-    save_every: Duration = key("Also saves after this long without a checkpoint, or `off`.", "30m")
+    save_every: Duration | None = key(
+        "Also saves after this long without a checkpoint, or `off`. By default, saving gets 1% of the time."
+    )
     chain: Annotated[int, Field(ge=1, le=100)] = key(
         "How many jobs are queued ahead, where a job can neither requeue nor submit.", 4
     )
@@ -387,7 +391,9 @@ class Experiment(Section):
     model: Model = key("The model to train or to generate with.", factory=Model)
     start_from: str | None = key("Starts from another run's weights and optimizer: `RUN`, `RUN@best` or `RUN@STEP`.")
     data: Data = key("The data, and how it is read.", factory=Data)
-    training: PassedOn = key("Arguments of the task's trainer, and jobctl's `global_batch_size`.", factory=dict)
+    training: PassedOn = key(
+        "Arguments of the task's trainer, and jobctl's `global_batch_size` and `regroup`.", factory=dict
+    )
     deepspeed: PresetOrConfig = key("A preset such as `zero2`, the path of a DeepSpeed config, or the config.", "none")
     accelerate: PathOrConfig | None = key("The path of an accelerate config, or the config, in place of `deepspeed`.")
     trainer: Trainer = key("Your own parts of a built-in task's trainer.", factory=Trainer)

@@ -28,6 +28,7 @@ from jobctl.login.jobspec.resources import HeldResources
 _MAX_RESTARTS = 3
 _HANG_TIMEOUT = "15m"
 _LONG_PHASE_S = 1800
+_FIRST_SAVE = "30m"
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT")
 
 
@@ -229,11 +230,29 @@ def _recovery(loaded: LoadedExperiment, around: Surroundings, *, needs_chain: bo
             attempts.FINISHING: long_phase_s(section.save_timeout),
         },
         save_before_limit_s=_seconds(section.save_before_limit),
-        save_every_s=_seconds(section.save_every),
+        save_every_s=_seconds(section.save_every or _FIRST_SAVE),
         jobs_ahead=section.chain if needs_chain else 1,
         replaces_lost_jobs=not is_attended,
         spares_silent_program=loaded.is_script and not (section.hang_timeout or section.startup_timeout),
+        learns_save_interval=section.save_every is None,
+        learned_phases=_learned_phases(loaded),
+        ends_stopped_ranks=section.hang_timeout is None,
     )
+
+
+def _learned_phases(loaded: LoadedExperiment) -> list[str]:
+    """None for a run with code or servers of the user's, which may be silent for long at any time."""
+    experiment = loaded.experiment
+    section = experiment.recovery
+    if section.hang_timeout or loaded.is_script or experiment.services or own_code.named_in(experiment):
+        return []
+    set_by_user = {
+        attempts.STARTING: section.startup_timeout,
+        attempts.TRAINING: section.hang_timeout,
+        attempts.SAVING: section.save_timeout,
+        attempts.EVALUATING: section.eval_timeout,
+    }
+    return [phase for phase, timeout in set_by_user.items() if timeout is None]
 
 
 def _seconds(duration: str | None) -> float | None:

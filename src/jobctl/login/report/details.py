@@ -33,6 +33,8 @@ class Attempt:
     ended_at: str | None
     elapsed_s: float
     resumed_from_step: int | None
+    micro_batch: int | None = None  # in place of the experiment's, which did not fit in memory
+    recomputes: bool = False  # jobctl has turned gradient checkpointing on, for the same reason
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Checkpoint:
     path: str
     resumable: bool
     saved_at: str | None
+    has_model: bool = True  # False for one that serves only to resume from
 
 
 @dataclass(frozen=True)
@@ -96,10 +99,7 @@ def describe(run_state: RunState) -> RunDetails:
         data=_data(run_state),
         model_revision=facts.commit_of(hub_commits.model_repository(facts.spec)),
         attempts=all_attempts,
-        checkpoints=[
-            Checkpoint(saved.step, str(checkpoints.path(run, saved.step)), saved.resumable, iso_time(saved.saved_at))
-            for saved in facts.checkpoints
-        ],
+        checkpoints=[_checkpoint(run, saved) for saved in facts.checkpoints],
         evaluations=run_state.evaluations.all,
         best=_best(run_state),
         model=_model(run_state),
@@ -147,10 +147,16 @@ def _best(run_state: RunState) -> Best | None:
     return Best(step, str(checkpoints.path(run_state.facts.run, step)))
 
 
+def _checkpoint(run: Run, saved: checkpoints.Checkpoint) -> Checkpoint:
+    path = str(checkpoints.path(run, saved.step))
+    return Checkpoint(saved.step, path, saved.resumable, iso_time(saved.saved_at), saved.has_model)
+
+
 def _latest(run_state: RunState) -> Best | None:
-    if not run_state.facts.checkpoints:
+    saved = checkpoints.with_model(run_state.facts.checkpoints)
+    if not saved:
         return None
-    step = run_state.facts.checkpoints[-1].step
+    step = saved[-1].step
     return Best(step, str(checkpoints.path(run_state.facts.run, step)))
 
 
@@ -194,6 +200,8 @@ def _attempt(run_state: RunState, attempt: attempts.Attempt) -> Attempt:
         ended_at=None if state == "running" else iso_time(ended_at),
         elapsed_s=ended_at - attempt.started_at,
         resumed_from_step=attempt.resumed_from_step,
+        micro_batch=attempt.micro_batch,
+        recomputes=attempt.recomputes,
     )
 
 

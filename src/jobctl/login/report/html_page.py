@@ -16,7 +16,7 @@ import jobctl
 from jobctl.core.state.run_state import RunState
 from jobctl.core.store.groups import SWEEP, Group
 from jobctl.core.units import counted, iso_time, short_duration
-from jobctl.login.report import comparison, curves, details, html_charts, html_timeline
+from jobctl.login.report import comparison, curves, details, html_charts, html_timeline, performance
 from jobctl.login.report.curves import Point
 from jobctl.login.report.details import RunDetails
 from jobctl.login.report.html_charts import Line
@@ -88,12 +88,19 @@ def render(run_states: list[RunState], group: Group | None) -> str:
             (label, colour, sum(getattr(run.gpu_hours_breakdown, name) for run in runs))
             for name, (label, colour) in _PARTS.items()
         ],
+        training_parts=_training_parts(runs, group),
         by_clock=any(run.gpu_hours_source != "slurm" for run in runs),
         first=min(runs, key=lambda run: run.id),
         commands=_commands(runs, group),
         version=jobctl.__version__,
         written_at=iso_time(time.time()),
     )
+
+
+def _training_parts(runs: list[RunDetails], group: Group | None) -> list[performance.Part]:
+    if group or runs[0].performance is None:
+        return []
+    return performance.parts_of_training(runs[0].performance)
 
 
 def _template(mask: Mask, gpu_hours: float) -> jinja2.Template:

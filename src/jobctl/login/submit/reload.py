@@ -121,9 +121,10 @@ def _failed_on_its_data(facts: Facts) -> bool:
 
 def _latest_with_config(facts: Facts) -> Path | None:
     """The latest checkpoint, which the checks read since the run's first model may be gone."""
-    if not facts.checkpoints:
+    saved = checkpoints.with_model(facts.checkpoints)
+    if not saved:
         return None
-    folder = checkpoints.path(facts.run, facts.checkpoints[-1].step)
+    folder = checkpoints.path(facts.run, saved[-1].step)
     return folder if (folder / "config.json").exists() else None
 
 

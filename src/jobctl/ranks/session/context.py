@@ -12,6 +12,7 @@ from pathlib import Path
 
 from jobctl.core.errors import refuse
 from jobctl.core.project import paths
+from jobctl.core.state import save_interval
 from jobctl.core.store import attempts, checkpoints, protocol, rank_variables, requests, superseding
 from jobctl.core.store.checkpoints import Checkpoint
 from jobctl.core.store.rank_variables import RankVariables
@@ -60,6 +61,7 @@ class RankContext:
         self._requests: set[str] = set()
         self._requests_read_at = 0.0
         self._saved_at = time.monotonic()
+        self._time_between_faults_s = variables.time_between_faults_s
 
     def begin_at(self, step: int, *, keeps_progress: bool = True) -> None:
         """Opens the journal, whose first heartbeat tells the supervisor that this rank has joined."""
@@ -83,6 +85,8 @@ class RankContext:
     ) -> Verdict:
         """Reports a finished step, and agrees with the other ranks on what happens after it."""
         self.journal.beat.can_save = can_save
+        if self.journal.first_step is None:  # start-up is no work at risk
+            self._saved_at = time.monotonic()
         self.journal.reach(step)
         requested = Verdict()
         if self.rank == 0:
@@ -112,8 +116,14 @@ class RankContext:
             self._give_its_name(checkpoint)
         self.agreement.barrier()
         if checkpoint.resumable:
-            self._saved_at = time.monotonic()
             self._clear_save_requests()
+        self.end_save(checkpoint)
+
+    def end_save(self, checkpoint: Checkpoint) -> None:
+        """Call when training can go on."""
+        if checkpoint.resumable:
+            self._saved_at = time.monotonic()
+            self.journal.note_stall_of_save()
         self.journal.enter(attempts.TRAINING)
 
     def _give_its_name(self, checkpoint: Checkpoint) -> None:
@@ -156,10 +166,17 @@ class RankContext:
         must_make_way = requests.make_way(self.attempt) in pending
         stop = requests.is_stopping(self.launch, pending) or must_make_way or self._is_at_smoke_tests_pause()
         by_user = requests.stop(self.launch) in pending or bool(requests.saves(pending))
-        save_every_s = self.spec.recovery.save_every_s
+        save_every_s = self._save_interval_s()
         is_overdue = save_every_s is not None and now - self._saved_at >= save_every_s
         enough = requests.enough(self.launch) in pending
         return Verdict(save=stop or by_user or is_overdue, by_user=by_user, stop=stop, enough=enough)
+
+    def _save_interval_s(self) -> float | None:
+        recovery = self.spec.recovery
+        stall_s = self.journal.save_stall_s
+        if not recovery.learns_save_interval or stall_s is None:
+            return recovery.save_every_s
+        return save_interval.learned_s(stall_s, self.journal.longest_save_s, self._time_between_faults_s)
 
     def _is_at_smoke_tests_pause(self) -> bool:
         return self.spec.mode == "smoke" and self.attempt == 1 and self.journal.beat.step == SMOKE_PAUSE_STEP

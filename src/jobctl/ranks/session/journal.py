@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import statistics
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,12 +17,13 @@ from jobctl.ranks.session.pace import Pace
 
 _PROGRESS_EVERY_S = 1.0
 _BEAT_BYTES = 256
+_REMEMBERED_STALLS = 3
 
 
 class Journal:
     def __init__(self, beat_path: Path, attempt_dir: Path | None, step: int, earlier: Progress | None) -> None:
         """`attempt_dir` is None on ranks that only beat. `earlier` is the last attempt's progress."""
-        self.beat = protocol.Beat(attempts.STARTING, step)
+        self.beat = protocol.Beat(attempts.STARTING, step, pid=os.getpid())
         self.max_steps: int | None = None
         self.first_step: int | None = None
         self.first_loss: float | None = None
@@ -36,6 +38,7 @@ class Journal:
             earlier = Progress(step=0, at=0)  # with nothing measured
         self._pace = Pace(earlier.usual_step_s)
         self._longest_s = {attempts.SAVING: earlier.save_s, attempts.EVALUATING: earlier.evaluate_s}
+        self._stalls_s = [earlier.save_stall_s] if earlier.save_stall_s else []
         self._phase_began = time.monotonic()
         self._step_began = self._phase_began
         self._written_at = -math.inf
@@ -81,6 +84,26 @@ class Journal:
         self._step_began = now
         self.pulse()
         self._record_phase(phase)
+
+    def note_stall_of_save(self) -> None:
+        """Call at the end of a save that training can be resumed from."""
+        if self.beat.phase == attempts.SAVING:
+            self._stalls_s = [*self._stalls_s, time.monotonic() - self._phase_began][-_REMEMBERED_STALLS:]
+
+    def note_whole_save(self, elapsed_s: float) -> None:
+        """For a save that went on beside training. One before the time limit would take all that time."""
+        self._longest_s[attempts.SAVING] = max(self.longest_save_s, elapsed_s)
+
+    @property
+    def longest_save_s(self) -> float:
+        return self._longest_s[attempts.SAVING] or 0
+
+    @property
+    def save_stall_s(self) -> float | None:
+        """How long such a save usually holds up training. None before the first."""
+        if not self._stalls_s:
+            return None
+        return statistics.median_low(self._stalls_s)
 
     def begin_training(self) -> None:
         """The first step counts as training, though it warms up and so keeps start-up's allowance."""
@@ -137,6 +160,7 @@ class Journal:
             first_step=self.first_step,
             first_loss=self.first_loss,
             warnings=list(self.warnings.values()),
+            save_stall_s=self.save_stall_s,
         )
         with passing_over(OSError):
             files.write_json(self._attempt_dir / attempts.PROGRESS, progress)

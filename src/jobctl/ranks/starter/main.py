@@ -23,6 +23,7 @@ from jobctl.ranks.starter.batch_script import OwnLogs
 from jobctl.ranks.starter.checkpoint_reads import CheckpointReads
 from jobctl.ranks.starter.environment import program_environment
 from jobctl.ranks.starter.place import Place
+from jobctl.ranks.starter.vitals import Vitals
 
 _STDIN = 0
 _STDOUT = 1
@@ -195,6 +196,7 @@ class _Monitor:
 
     def run_until_exit(self, signal_pipe: int, script_activity: _ScriptActivity | None) -> None:
         sources = [signal_pipe, _STDIN]
+        vitals = Vitals()
         while self._program.poll() is None or self._has_outlived_its_shell():
             ready, _, _ = select.select(sources, [], [], _POLL_S)
             if _STDIN in ready:
@@ -206,6 +208,9 @@ class _Monitor:
                     self._on_end_of_input()
             self._note_signals(signal_pipe)
             self._relay_beat()
+            sign = vitals.sign(self._relayed_beat)
+            if sign:
+                _report(self._place, sign)
             if script_activity:
                 script_activity.relay()
         self._note_signals(signal_pipe)

@@ -1,19 +1,33 @@
 """The callback that puts jobctl in charge of when a Trainer saves, evaluates and stops."""
 
 import dataclasses
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import TrainerCallback
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
-from jobctl.core.store import attempts, checkpoints, evaluations
+from jobctl.core.store import attempts, batching, checkpoints, evaluations
 from jobctl.core.store.checkpoints import Checkpoint
 from jobctl.core.units import counted
 from jobctl.ranks.failure import Failure
 from jobctl.ranks.hook import reporting
 from jobctl.ranks.session.context import RankContext, Verdict
-from jobctl.ranks.worker import compat, health, heartbeats, merging, ranks, restore, row_order, schedule, trackers
+from jobctl.ranks.worker import (
+    compat,
+    health,
+    heartbeats,
+    merging,
+    ranks,
+    restore,
+    row_order,
+    saver,
+    schedule,
+    trackers,
+)
+from jobctl.ranks.worker.batching import suitability
 from jobctl.ranks.worker.evaluation import results, scoring
 from jobctl.ranks.worker.meter import Meter
 
@@ -40,6 +54,7 @@ class JobctlCallback(TrainerCallback):
         self.due: Checkpoint | None = None  # the checkpoint to save after this step
         self.verdict = Verdict()
         self.is_complete = False
+        self._saver: saver.Saver | None = None  # a script may read its checkpoints, so they are whole at once
         self._bad_steps = 0
         self._hooks: list[Any] = []
         trainer.jobctl_callback = self
@@ -52,7 +67,11 @@ class JobctlCallback(TrainerCallback):
             raise Failure("config_mismatch", f"the trainer sees {args.world_size} of {context.world_size} ranks")
         if state.global_step >= state.max_steps:
             raise Failure("config_mismatch", f"step {state.global_step} is past the end; raise training.max_steps")
-        self.meter = Meter(context, self.trainer.model, args.device)
+        has_sharded_weights = bool(args.fsdp) or is_deepspeed_zero3_enabled()
+        self.meter = Meter(context, self.trainer.model, args.device, has_sharded_weights=has_sharded_weights)
+        self._hooks += self.meter.hooks
+        if self.task:
+            self._begin_task(self.task, state)
         for model in (self.trainer.model, getattr(self.trainer, "ref_model", None)):
             if model is not None:
                 self._hooks += heartbeats.at_each_forward_pass(model, context.journal.pulse)
@@ -68,7 +87,10 @@ class JobctlCallback(TrainerCallback):
         self.meter.resume()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        row_order.set_epoch(self.trainer.sampler, args, int(state.epoch + _EPOCH_TOLERANCE))
+        epoch = int(state.epoch + _EPOCH_TOLERANCE)
+        row_order.set_epoch(self.trainer.sampler, args, epoch)
+        if self.task and self.task.regrouping:
+            self.task.regrouping.set_epoch(epoch)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step = state.global_step
@@ -79,6 +101,8 @@ class JobctlCallback(TrainerCallback):
         )
         self.meter.end_step()
         self._fail_if_diverged(args, step)
+        if self._saver:
+            self._saver.raise_if_copy_failed()
 
         verdict = self.verdict
         if control.should_save:  # another callback has asked for it
@@ -114,11 +138,13 @@ class JobctlCallback(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         saved = self.due
         assert saved is not None
+        if self._saver and self._saver.is_copying:
+            self.meter.resume()
+            return
         if saved.last:
             self.is_complete = True
         if state.is_world_process_zero:
-            note = "" if saved.resumable else " (weights only)"
-            print(f"saved step {saved.step}{note}")
+            saver.announce(saved)
         if self.task and saved.resumable and self.context.rank == 0:
             restore.discard_converted(self.context)
         if self.task and saved.last and self.task.settings["merge_lora"]:
@@ -136,14 +162,38 @@ class JobctlCallback(TrainerCallback):
         if not self.is_complete and not self.verdict.stop:  # another callback has ended it between two steps
             self._plan_checkpoint(state, Verdict(enough=True), ends_epoch=False)
             self._save_now(args, state, control)
+        self._await_copy()
         for hook in self._hooks:  # a script may go on to pickle its model
             hook.remove()
         self.context.leave(stopping=not self.is_complete)
 
+    def saving(self, checkpoint: Checkpoint) -> AbstractContextManager[Path]:
+        """The folder to write a checkpoint into."""
+        if self._saver is None:
+            return self.context.saving(checkpoint)
+        training_ends = checkpoint.last or self.verdict.stop
+        is_needed_at_once = self.verdict.by_user or self._is_evaluated_here(checkpoint)
+        return self._saver.saving(checkpoint, can_wait=not training_ends and not is_needed_at_once)
+
+    def _await_copy(self) -> None:
+        if self._saver:
+            self._saver.await_copy()
+
+    def _begin_task(self, task: "Task", state: Any) -> None:
+        context = self.context
+        if task.regrouping:
+            task.regrouping.begin(state.max_steps)
+        self._saver = saver.Saver(context, self.trainer, has_adapter=task.settings["lora"] is not None)
+        if context.rank == 0:
+            chosen = suitability.describe(task)
+            batching.write(context.run, context.attempt, chosen)
+            if chosen.description:
+                print(chosen.description)
+
     def add_to_checkpoint(self, folder: Path, checkpoint: Checkpoint) -> None:
         if self.feed and checkpoint.resumable:
             self.feed.save(folder, self.context.rank)
-        if self.task and self.context.rank == 0:
+        if self.task and self.context.rank == 0 and checkpoint.has_model:
             self.task.add_to_model(folder)
 
     def _fail_if_diverged(self, args: Any, step: int) -> None:
@@ -153,6 +203,7 @@ class JobctlCallback(TrainerCallback):
         self._bad_steps += 1
         may_recover = args.fp16 and self._bad_steps <= _FP16_BAD_STEPS
         if not may_recover:
+            self._await_copy()  # which may be the last good checkpoint
             raise Failure("loss_diverged", f"the loss is NaN or infinite at step {step}")
 
     def _ends_epoch(self, state: Any) -> bool:
@@ -164,6 +215,8 @@ class JobctlCallback(TrainerCallback):
         self.due = schedule.checkpoint_after(
             state.global_step, state.max_steps, ends_epoch, verdict, self.spec, self.context.launch
         )
+        if self.due and self._saver:
+            self.due = self._saver.without_needless_model(self.due)
 
     def _save_now(self, args: Any, state: Any, control: Any) -> None:
         save_checkpoint = compat.get(self.trainer, "_save_checkpoint")

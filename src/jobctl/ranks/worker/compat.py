@@ -46,3 +46,21 @@ def unsupported(fact: str) -> Failure:
         f"{fact} in the installed version, so jobctl cannot train correctly with it; "
         "install the versions in jobctl's constraints.txt, or upgrade jobctl",
     )
+
+
+def not_gathering(accelerator: Any) -> Any:
+    """A block in which a trainer's figures are this rank's alone."""
+    return replaced(accelerator, gather=_as_it_is, gather_for_metrics=_as_it_is)
+
+
+def _as_it_is(tensor: Any) -> Any:
+    return tensor
+
+
+def parameter_count(weight: Any) -> int:
+    """The number of parameters that the tensor stands for."""
+    if getattr(weight, "ds_numel", None):  # ZeRO-3 keeps only a shard in the tensor
+        return int(weight.ds_numel)
+    if type(weight).__name__ == "Params4bit":  # bitsandbytes keeps two in a byte
+        return 2 * int(weight.numel())
+    return int(weight.numel())

@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 from jobctl.core.store.files import Json
 from jobctl.ranks.worker import compat
 
-_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the second is the older name
+CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the second is the older name
 
 
 def is_asked_for(accelerate: Json | None) -> bool:
@@ -35,7 +35,7 @@ def arguments(accelerate: Json | None, on_gpu: bool) -> Json:
     if str(config.get("activation_checkpointing")).lower() == "true":
         # The trainer refuses its own beside FSDP's, and TRL turns its own on.
         for field in dataclasses.fields(TrainingArguments):
-            if field.name in _CHECKPOINTING:
+            if field.name in CHECKPOINTING:
                 trainer_arguments[field.name] = False
     return trainer_arguments
 

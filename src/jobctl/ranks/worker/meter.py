@@ -1,9 +1,12 @@
 """The ranks' usage: memory, tokens a second, and how busy their GPUs are."""
 
+import contextlib
+import dataclasses
 import resource
 import statistics
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +14,7 @@ import torch
 from jobctl.core.debug_log import passing_over
 from jobctl.core.store import attempts, files
 from jobctl.ranks.session.context import RankContext
+from jobctl.ranks.worker import compat, waiting
 
 # Dense 16-bit TFLOPS, from NVIDIA's data sheets. The first name that fits counts.
 _PEAK_TFLOPS = {
@@ -43,6 +47,7 @@ class _RankUsage(NamedTuple):
     """One rank's figures, which travel as a row of a tensor."""
 
     tokens: float
+    positions: float
     peak_host_bytes: float
     start_reserved_bytes: float
     peak_reserved_bytes: float
@@ -50,14 +55,22 @@ class _RankUsage(NamedTuple):
 
 
 class Meter:
-    def __init__(self, context: RankContext, model: Any, device: Any) -> None:
+    def __init__(self, context: RankContext, model: Any, device: Any, *, has_sharded_weights: bool) -> None:
         """Make it before the optimizer's first step, so that what is reserved by then is the model's."""
         self._context = context
         self._device = device
         self._on_gpu = device.type == "cuda"
-        self._weights = sum(_size(weight) for weight in model.parameters())
-        self._trained_weights = sum(_size(weight) for weight in model.parameters() if weight.requires_grad)
+        self._weights = sum(compat.parameter_count(weight) for weight in model.parameters())
+        self._trained_weights = sum(
+            compat.parameter_count(weight) for weight in model.parameters() if weight.requires_grad
+        )
         self._tokens: Any = 0
+        self._positions = 0  # with the padding
+        self._positions_before_step = 0
+        self._data_wait_s = 0.0  # in this step
+        self._forward_clock = waiting.ForwardClock(model, device, has_sharded_weights=has_sharded_weights)
+        self._waits = waiting.Waits(context, device)
+        self.hooks = self._forward_clock.hooks
         self._training_s = 0.0
         self._since = time.monotonic()
         self._start_reserved_bytes = 0
@@ -76,13 +89,39 @@ class Meter:
         if "decoder_input_ids" in inputs and "labels" in inputs:
             masks.append(inputs["labels"] >= 0)
         if masks:
-            self._tokens += sum(mask.sum() for mask in masks)
+            self._tokens = self._tokens + sum(mask.sum() for mask in masks)
+            self._positions += sum(mask.numel() for mask in masks)
         elif "input_ids" in inputs:
-            self._tokens += inputs["input_ids"].numel()
+            self._tokens = self._tokens + inputs["input_ids"].numel()
+            self._positions += inputs["input_ids"].numel()
+
+    @contextlib.contextmanager
+    def not_counting(self) -> Iterator[None]:
+        """A block whose batches are no training."""
+        tokens = self._tokens
+        positions = self._positions
+        yield
+        self._tokens = tokens
+        self._positions = positions
+        self._forward_clock.take_s()
+
+    def timed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The same batches. The time until each comes is a wait for data."""
+        asked_at = time.monotonic()
+        for batch in batches:
+            self._data_wait_s += time.monotonic() - asked_at
+            yield batch
+            asked_at = time.monotonic()
 
     def end_step(self) -> None:
-        self._training_s += time.monotonic() - self._since
+        """Call on every rank."""
+        step_s = time.monotonic() - self._since
         self.resume()
+        self._training_s += step_s
+        positions = self._positions - self._positions_before_step
+        self._waits.add(waiting.StepTimes(step_s, self._data_wait_s, self._forward_clock.take_s(), positions))
+        self._positions_before_step = self._positions
+        self._data_wait_s = 0.0
 
     def resume(self) -> None:
         """Call after a save or an evaluation, whose time is not training's."""
@@ -90,12 +129,10 @@ class Meter:
 
     def record(self) -> None:
         """Writes the usage of all ranks. Call on every rank."""
-        own_row = torch.tensor(list(self._own_usage()), dtype=torch.float64, device=self._device)
-        rows = [own_row.clone() for _ in range(self._context.world_size)]
-        if torch.distributed.is_initialized():
-            torch.distributed.all_gather(rows, own_row)
+        self._waits.compare()
+        rows = waiting.gathered(self._own_usage(), self._context.world_size, self._device)
         if self._context.rank == 0:
-            by_rank = [_RankUsage(*row) for row in torch.stack(rows).tolist()]
+            by_rank = [_RankUsage(*row) for row in rows]
             with passing_over(OSError):
                 files.write_json(self._context.log_dir / attempts.USAGE, self._total_usage(by_rank))
 
@@ -105,6 +142,7 @@ class Meter:
             peak_reserved_bytes = torch.cuda.max_memory_reserved(self._device)
         return _RankUsage(
             tokens=int(self._tokens),
+            positions=self._positions,
             peak_host_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
             start_reserved_bytes=self._start_reserved_bytes,
             peak_reserved_bytes=peak_reserved_bytes,
@@ -114,18 +152,24 @@ class Meter:
     def _total_usage(self, by_rank: list[_RankUsage]) -> attempts.Usage:
         tokens = int(sum(rank.tokens for rank in by_rank))
         peak_host_gib = max(rank.peak_host_bytes for rank in by_rank) / _GIB
+        usage = attempts.Usage(
+            tokens,
+            self._training_s,
+            peak_host_gib,
+            positions=int(sum(rank.positions for rank in by_rank)),
+            data_wait_s=self._waits.for_data_s,
+            straggler_wait_s=self._waits.for_slowest_s,
+        )
         if not self._on_gpu:
-            return attempts.Usage(tokens, self._training_s, peak_host_gib)
+            return usage
 
         gpu = torch.cuda.get_device_properties(self._device)
         gpu_utilisation = None
         if self._utilisations:
             gpu_utilisation = statistics.fmean(rank.gpu_utilisation for rank in by_rank)
         tokens_per_s = tokens / (self._training_s or 1)
-        return attempts.Usage(
-            tokens,
-            self._training_s,
-            peak_host_gib,
+        return dataclasses.replace(
+            usage,
             gpu_name=gpu.name,
             gpu_memory_gib=gpu.total_memory / _GIB,
             start_reserved_gib=max(rank.start_reserved_bytes for rank in by_rank) / _GIB,
@@ -142,12 +186,3 @@ class Meter:
                 time.sleep(_SAMPLE_EVERY_S)
                 if self._context.journal.beat.phase == attempts.TRAINING:
                     self._utilisations.append(torch.cuda.utilization(self._device) / 100)
-
-
-def _size(weight: Any) -> int:
-    """The number of parameters that the tensor stands for."""
-    if getattr(weight, "ds_numel", None):  # ZeRO-3 keeps only a shard in the tensor
-        return int(weight.ds_numel)
-    if type(weight).__name__ == "Params4bit":  # bitsandbytes keeps two in a byte
-        return 2 * int(weight.numel())
-    return int(weight.numel())

@@ -21,13 +21,28 @@ _SETTINGS = ("lr", "weight_decay", "betas", "eps")
 
 def changes_rank_count(context: RankContext) -> bool:
     """Whether ZeRO goes on with another number of ranks. Its optimizer shards fit only the number that wrote them."""
-    if context.resume_from is None or not context.spec.deepspeed:
-        return False
-    zero_stage = context.spec.deepspeed.get("zero_optimization", {}).get("stage", 0)
-    if not zero_stage:
+    if context.resume_from is None or not context.spec.zero_stage:
         return False
     saved = checkpoints.read(context.resume_from)
     return saved is not None and saved.ranks != context.world_size
+
+
+def checkpoint_with_model(context: RankContext) -> Path | None:
+    """The folder that the model is built from. None for the original.
+
+    A save for recovery alone has no model of its own. Any other will do then, since the trainer loads its weights.
+    """
+    if context.resume_from is None:
+        return None
+    saved = checkpoints.read(context.resume_from)
+    if saved is None or saved.has_model:
+        return context.resume_from
+    other = checkpoints.latest_with_model(context.run)
+    if other:
+        return checkpoints.path(context.run, other.step)
+    if context.spec.start_from:
+        return Path(context.spec.start_from)
+    return None
 
 
 def checkpoint_to_load(context: RankContext) -> Path | None:

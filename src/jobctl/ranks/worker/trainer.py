@@ -1,6 +1,7 @@
 """The hooks that let jobctl save a Trainer's checkpoints, and see its steps."""
 
 import inspect
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,6 +31,8 @@ class Callback(Protocol):
     @property
     def owns_optimizer(self) -> bool: ...
 
+    def saving(self, checkpoint: checkpoints.Checkpoint) -> AbstractContextManager[Path]: ...
+
     def add_to_checkpoint(self, folder: Path, checkpoint: checkpoints.Checkpoint) -> None: ...
 
 
@@ -42,6 +45,7 @@ class TrainerHooks:
     optimizer_settings: list[dict[str, Any]] | None = None
     own_loss: Any = None  # the user's, for a trainer that takes none
     sampler: Any = None
+    _saving_under: Path | None = None
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().create_optimizer(*args, **kwargs)  # type: ignore[misc]
@@ -60,6 +64,10 @@ class TrainerHooks:
         self.sampler = super()._get_train_sampler(*args, **kwargs)  # type: ignore[misc]
         return self.sampler
 
+    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        batches = self.jobctl_callback.meter.timed(epoch_iterator)
+        return super().get_batch_samples(batches, *args, **kwargs)  # type: ignore[misc]
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         journal = self.jobctl_callback.context.journal
         journal.mark_batch()
@@ -77,13 +85,19 @@ class TrainerHooks:
         return loss
 
     def _get_output_dir(self, trial: Any) -> str:
-        return str(checkpoints.partial_root(self.jobctl_callback.context.run))
+        return str(self._saving_under or checkpoints.partial_root(self.jobctl_callback.context.run))
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        checkpoint = self.jobctl_callback.due
+        if checkpoint is None or checkpoint.has_model:
+            super().save_model(*args, **kwargs)  # type: ignore[misc]
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         checkpoint = self.jobctl_callback.due
         assert checkpoint is not None
         compat.replace(self.args, "save_only_model", not checkpoint.resumable)
-        with self.jobctl_callback.context.saving(checkpoint) as folder:
+        with self.jobctl_callback.saving(checkpoint) as folder:
+            self._saving_under = folder.parent
             super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
             self.jobctl_callback.add_to_checkpoint(folder, checkpoint)
 

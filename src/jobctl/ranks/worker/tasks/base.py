@@ -25,8 +25,12 @@ from jobctl.ranks.worker import (
     inherited_adapter,
     models,
     precision,
+    restore,
     spreading,
 )
+from jobctl.ranks.worker.batching import suitability
+from jobctl.ranks.worker.batching.regrouping import LengthsOf, Regrouping
+from jobctl.ranks.worker.batching.trainer import RegroupedSteps, Stepper
 from jobctl.ranks.worker.data import stream
 from jobctl.ranks.worker.data.feed import Feed
 from jobctl.ranks.worker.data.store import DataStore, in_memory
@@ -37,6 +41,7 @@ from jobctl.ranks.worker.tasks.model_loader import ModelLoader, chosen_dtype
 from jobctl.ranks.worker.tokenizing import DataFitting, JobTokenizer
 from jobctl.ranks.worker.trainer import TrainerHooks, with_mixins
 
+_MIXINS = (RegroupedSteps, TrainerHooks)  # so that the hooks see each micro-batch of a regrouped step
 # Tokenized examples are cached, and made anew if one of these trainer's arguments changes.
 _ARGUMENTS_THAT_SHAPE_TOKENS = (
     "max_length",
@@ -63,6 +68,8 @@ class Task:
     trainer_mixins: ClassVar[tuple[type, ...]] = ()
     trainer_prepares_rows = False  # with TRL's _prepare_dataset, which jobctl steps into
     adapter_type = "CAUSAL_LM"
+    regroups = False  # then it defines `sizes` and `loss_items`
+    can_flatten = False  # then it defines `flat_collator`
 
     # `read_inputs` sets these.
     processor: Any
@@ -73,7 +80,7 @@ class Task:
         self.context = context
         self.spec = context.spec
         self.is_training = context.eval_step is None
-        self.checkpoint = context.resume_from
+        self.checkpoint = restore.checkpoint_with_model(context)
         if context.eval_step is not None:
             self.checkpoint = checkpoints.path(context.run, context.eval_step)
 
@@ -89,6 +96,8 @@ class Task:
         self.store = DataStore(context, commits.spec_with_pinned_data(context), self.fitting)
         self.counts: RowCounts | None = None  # of the training rows
         self.feed: Feed | None = None
+        self.regrouping: Regrouping | None = None
+        self.micro_batch: int = self.args.per_device_train_batch_size  # which regrouping changes in `args`
         self.examples: Any = []  # the first that training will see
         self.evaluation_sets: dict[str, Any] = {}
         self.trainer: Any = None
@@ -132,6 +141,23 @@ class Task:
     def needs_original(self) -> bool:
         """Whether the trainer is built with the original weights, and loads a checkpoint's only as it trains."""
         return False
+
+    def why_loss_needs_its_batches(self) -> str | None:
+        """What in the task's loss would change if a step were divided in another way. None if nothing would."""
+        return "the task's loss may depend on how a step is divided"
+
+    def sizes(self, lengths_of: LengthsOf) -> tuple[Any, Any]:
+        """The positions that each example takes: those of its inputs, and those of an encoder-decoder's targets."""
+        inputs = lengths_of("input_ids")
+        return inputs, 0 * inputs
+
+    def loss_items(self, batch: Json) -> int:
+        """The number of tokens, pairs or rows that the batch's loss is the mean of."""
+        raise NotImplementedError
+
+    def flat_collator(self) -> Callable[[list[Record]], Json]:
+        """A collator that lays its rows end to end."""
+        raise NotImplementedError
 
     def on_resume(self) -> None:
         """Called once the checkpoint is loaded."""
@@ -178,6 +204,8 @@ class Task:
         steps_per_epoch = stream.plan_epochs(self.store, prepare, self.args, rows_a_step=self.global_batch_size)
         opened = stream.open_for_training(self.store, prepare, self.args, is_shared=False)
         self.examples = opened.examples
+        if self.regrouping:
+            return Feed(self.regrouping.stream_steps(opened.take), lambda: opened.state, steps_per_epoch)
 
         def batches() -> Iterator[Any]:
             while True:
@@ -246,7 +274,7 @@ class Task:
     def _trainer_class_with_hooks(self) -> Any:
         trainer_class = user_parts.trainer_class(self.spec.trainer, self.trainer_class)
         if not self.trainer_prepares_rows:
-            return with_mixins(trainer_class, TrainerHooks, *self.trainer_mixins)
+            return with_mixins(trainer_class, *_MIXINS, *self.trainer_mixins)
 
         def prepare_once(trainer: Any, rows: Any, *_: Any) -> Any:
             self.trainer = trainer  # TRL asks before it is built
@@ -255,7 +283,7 @@ class Task:
         # The class's own method stays within reach, as `prepare_rows`.
         compat.require(trainer_class, "_prepare_dataset")
         own_preparation = inspect.getattr_static(trainer_class, "_prepare_dataset")
-        return with_mixins(trainer_class, TrainerHooks, _prepare_dataset=prepare_once, prepare_rows=own_preparation)
+        return with_mixins(trainer_class, *_MIXINS, _prepare_dataset=prepare_once, prepare_rows=own_preparation)
 
     def _add_user_parts(self) -> None:
         parts = self.spec.trainer
@@ -271,6 +299,9 @@ class Task:
     def _prepare_training(self) -> None:
         precision.keep_master_weights(self.trainer.model, self.args)
         self.examples = self.trainer.train_dataset
+        if self.regroups and not suitability.why_not_to_regroup(self):
+            self.regrouping = Regrouping(self)
+            Stepper(self.trainer, self.regrouping, is_streamed=self.store.streamed)
         self.feed = self.make_feed()
         if self.feed:  # which goes on from its own state
             compat.replace(self.args, "ignore_data_skip", True)
@@ -311,7 +342,7 @@ class Task:
         given = self.spec.training
         if given.get("per_device_eval_batch_size"):
             return int(given["per_device_eval_batch_size"])
-        return int(min(self.args.per_device_eval_batch_size, given["per_device_train_batch_size"]))
+        return int(min(self.args.per_device_eval_batch_size, given["per_device_train_batch_size"], self.micro_batch))
 
     @property
     def template_options(self) -> Json:

@@ -12,15 +12,23 @@ from jobctl.core.data import Record
 from jobctl.core.examples import encoding, samples
 from jobctl.core.store.files import Json
 from jobctl.ranks.worker import compat
+from jobctl.ranks.worker.batching.regrouping import LengthsOf
 from jobctl.ranks.worker.evaluation.totals import Totals
 from jobctl.ranks.worker.health import RowCounts
 from jobctl.ranks.worker.tasks.base import Task, example_in
+
+# The other losses set each pair against the rest of its micro-batch, or average over its tokens.
+_LOSSES_BY_PAIR = {
+    "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "apo_zero",
+    "apo_down", "discopop", "udpo",
+}  # fmt: skip
 
 
 class Dpo(Task):
     config_class = DPOConfig
     trainer_class = DPOTrainer
     trainer_prepares_rows = True
+    regroups = True
 
     @property
     def needs_original(self) -> bool:
@@ -80,12 +88,26 @@ class Dpo(Task):
         features = datasets.Features(dict.fromkeys(encoding.Pair._fields, datasets.List(datasets.Value("int32"))))
         return self.map_rows(rows, lambda row: encoding.encode_pair(dict(row), tokenizer)._asdict(), features=features)
 
+    def why_loss_needs_its_batches(self) -> str | None:
+        for loss in compat.get(self.trainer, "loss_types"):
+            if loss not in _LOSSES_BY_PAIR:
+                return f"the {loss} loss depends on the whole micro-batch"
+        return None
+
+    def sizes(self, lengths_of: LengthsOf) -> tuple[Any, Any]:
+        longer_answers = lengths_of("chosen_ids").clip(min=lengths_of("rejected_ids"))
+        lengths = (lengths_of("prompt_ids") + longer_answers).clip(max=self.args.max_length)
+        return 2 * lengths, 0 * lengths
+
+    def loss_items(self, batch: Json) -> int:
+        return len(batch["input_ids"]) // 2
+
     def measure(self, model: Any, batch: Any) -> Totals:
         """TRL's own loss and accuracy, on this rank's pairs alone."""
         trainer = self.trainer
         pairs = len(batch["input_ids"]) // 2
         with (
-            compat.replaced(trainer.accelerator, gather=_not_gathered, gather_for_metrics=_not_gathered),
+            compat.not_gathering(trainer.accelerator),
             compat.replaced(trainer, precompute_ref_logps=False, own_loss=None),
         ):
             loss = float(trainer.compute_loss(model, batch))
@@ -106,7 +128,3 @@ def _lengths(examples: Any, column: str) -> Any:
     """The length of each row's list in the column, as a numpy array."""
     table = examples.with_format("arrow")[:]
     return pyarrow.compute.list_value_length(table[column]).to_numpy()
-
-
-def _not_gathered(tensor: Any) -> Any:
-    return tensor

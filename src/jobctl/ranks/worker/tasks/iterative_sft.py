@@ -31,6 +31,8 @@ class _ScoredGeneration:
 
 
 class IterativeSft(Sft):
+    regroups = False  # most of its time goes on generating
+
     def make_trainer(self, trainer_class: Any, model: Any, rows: Any) -> Any:
         self.prompts = rows
         placeholder = in_memory([_as_example(rows[0]["prompt"], "")])  # the feed brings the real examples

@@ -46,6 +46,7 @@ def _count_labels(batch: Json) -> Any:
 
 class PlainTrainerTask(Task):
     trainer_mixins = (WeightedByLabels,)
+    regroups = True
 
     def encode(self, rows: Json, tokenizer: Any) -> tuple[Json, list[bool]]:
         """A batch of columns as the model's inputs, and which rows were too long."""
@@ -57,6 +58,18 @@ class PlainTrainerTask(Task):
     @property
     def input_limit(self) -> int:
         return encoding.encoder_limit(self.spec.training.get("max_length"), self.tokenizer.model_max_length)
+
+    def why_loss_needs_its_batches(self) -> str | None:
+        config = self.trainer.model.config.get_text_config()
+        has_absolute_positions = not getattr(config, "rope_parameters", None)
+        if self.tokenizer.padding_side == "left" and has_absolute_positions:
+            return "the tokenizer pads on the left, which moves this model's tokens"
+        if "attention_mask" not in self.tokenizer.model_input_names:
+            return "the model takes no attention mask, and so reads its padding"
+        return None
+
+    def loss_items(self, batch: Json) -> int:
+        return int(_count_labels(batch))
 
     def make_trainer(self, trainer_class: Any, model: Any, rows: Any) -> Any:
         model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id

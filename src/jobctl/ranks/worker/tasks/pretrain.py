@@ -13,6 +13,8 @@ from jobctl.ranks.worker.tasks.sft import Sft
 
 
 class Pretrain(Sft):
+    regroups = False  # its blocks are all of one length
+
     def own_arguments(self) -> Json:
         if self.spec.training.get("max_length", 1) is None:
             raise Failure("config_mismatch", "task: pretrain needs training.max_length, the length of its blocks")

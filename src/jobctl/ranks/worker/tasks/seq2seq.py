@@ -9,6 +9,7 @@ from jobctl.core.data import Record
 from jobctl.core.examples import samples
 from jobctl.core.store.files import Json
 from jobctl.ranks.failure import Failure
+from jobctl.ranks.worker.batching.regrouping import LengthsOf
 from jobctl.ranks.worker.evaluation.totals import Totals, token_totals
 from jobctl.ranks.worker.tasks.plain_trainer import PlainTrainerTask, truncated
 
@@ -42,6 +43,9 @@ class Seq2Seq(PlainTrainerTask):
         labels = [_with_end_token(ids, tokenizer.eos_token_id, target_limit) for ids in targets["input_ids"]]
         long = [long_input or long_target for long_input, long_target in zip(long_inputs, long_targets, strict=True)]
         return inputs | {"labels": labels}, long
+
+    def sizes(self, lengths_of: LengthsOf) -> tuple[Any, Any]:
+        return lengths_of("input_ids"), lengths_of("labels")
 
     def measure(self, model: Any, batch: Any) -> Totals:
         return token_totals(model(**batch, use_cache=False).logits, batch["labels"])

@@ -1,5 +1,6 @@
 """Supervised fine-tuning with TRL's SFTTrainer."""
 
+import dataclasses
 from typing import Any
 
 import datasets
@@ -25,6 +26,7 @@ class Sft(Task):
     config_class = SFTConfig
     trainer_class = SFTTrainer
     trainer_prepares_rows = True
+    regroups = True
 
     def make_trainer(self, trainer_class: Any, model: Any, rows: Any) -> Any:
         model, adapter = self.adapter_for(model)
@@ -69,6 +71,21 @@ class Sft(Task):
             return example._asdict() | {"is_long": is_long, "is_kept": is_kept}
 
         return self.map_rows(rows, encode, features=_FEATURES)
+
+    @property
+    def can_flatten(self) -> bool:  # type: ignore[override]
+        return not self.args.packing  # whose rows are full already
+
+    def why_loss_needs_its_batches(self) -> str | None:
+        if self.trainer.model_accepts_loss_kwargs and self.args.average_tokens_across_devices:
+            return None
+        return "the trainer averages this run's loss by micro-batch, and not by token"
+
+    def loss_items(self, batch: Json) -> int:
+        return int((batch["labels"][:, 1:] != IGNORED).sum())  # each position predicts the next token
+
+    def flat_collator(self) -> Any:
+        return dataclasses.replace(self.trainer.data_collator, padding_free=True)
 
     def measure(self, model: Any, batch: Any) -> Totals:
         if _HAS_FUSED_HEAD:  # as in training, which never holds a batch's whole logits

@@ -1,0 +1,1 @@
+"""Computing the rows of each optimizer step with little or no padding."""

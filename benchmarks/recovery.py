@@ -25,7 +25,7 @@ STEPS = 600
 SAVE_STEPS = 120
 STEP_WAIT_S = 0.93  # about a second a step
 LIMIT_MINUTES = 3  # of the first two allocations
-TIMEOUT_S = 60  # jobctl's hang_timeout, and the script's timeout for collectives
+TIMEOUT_S = 60  # the script's timeout for collectives; jobctl has no `recovery` key set
 GPUS = 2
 FAULTS = ["time limit", "time limit", "preemption", "killed rank", "stopped rank"]
 TRAINING = {"max_steps": STEPS, "save_steps": SAVE_STEPS, "per_device_train_batch_size": 2, "learning_rate": 1e-3}
@@ -85,7 +85,8 @@ def submit_with_jobctl(side: Side, training: dict = TRAINING, **more: dict) -> N
     experiment = {
         "model": {"name": "./model", "trust_remote_code": True},
         "data": {"train": "data.jsonl"},
-        "training": training,
+        # The model's log takes each forward pass for a step, and regrouping adds a few at the start.
+        "training": training | {"regroup": False},
         "deepspeed": "zero2",
         "resources": {
             "nodes": 2,
@@ -93,7 +94,6 @@ def submit_with_jobctl(side: Side, training: dict = TRAINING, **more: dict) -> N
             "partition": "scavenger",
             "sbatch": {"nodelist": side.nodes},
         },
-        "recovery": {"hang_timeout": f"{TIMEOUT_S}s"},
     }
     Path("exp.yaml").write_text(json.dumps(experiment | more))
     answer = subprocess.check_output([JOBCTL, "submit", "exp.yaml", "--json"], env=side.env)
@@ -204,16 +204,17 @@ def report(slurm: Sandbox, ours: Side, theirs: Side) -> bool:
     redone_steps = sum(start.redone_steps for start in ours.starts[:3])
     redid_nothing = redone_steps == 0
     print(f"steps redone after limits and preemption: {redone_steps} (target 0): {verdict(redid_nothing)}")
-    lost_half = lost_s(ours) <= lost_s(theirs) / 2
+    lost_little = lost_s(ours) <= 0.2 * lost_s(theirs)
     print(
-        f"redone and stalled: {lost_s(ours):.0f} s against {lost_s(theirs):.0f} s (target: half): {verdict(lost_half)}"
+        f"redone and stalled: {lost_s(ours):.0f} s against {lost_s(theirs):.0f} s (target: a fifth): "
+        f"{verdict(lost_little)}"
     )
     starts_as_fast = startup_s(ours) <= startup_s(theirs)
     print(
         f"start-up: {startup_s(ours):.0f} s against {startup_s(theirs):.0f} s (target: no more): "
         f"{verdict(starts_as_fast)}"
     )
-    return redid_nothing and lost_half and starts_as_fast
+    return redid_nothing and lost_little and starts_as_fast
 
 
 def main(seed: int) -> bool:

@@ -104,6 +104,21 @@ def is_out_of_memory(result):
     return {"reason": result.details.attempts[-1].reason}
 
 
+def is_flat(result):
+    kernel = "torch's variable-length attention" if result.on_gpu else "SDPA, row by row"
+    expect("the kernel", re.search(r"without padding \((.*)\)", result.log)[1], kernel)
+    expect("the share of real tokens", result.details.performance.real_token_share, 1)
+    seen = has_run(result)
+    expect("that flat and padded gradients agree", seen["flat_gradient_error"] < 0.05, True)
+    return seen
+
+
+def has_made_room(result):
+    expect("the attempts' causes", [attempt.cause for attempt in result.details.attempts], ["gpu_oom", None])
+    expect("the micro-batch", result.details.attempts[-1].micro_batch, 4)
+    return learns()(result)
+
+
 def matches_its_estimate(result):
     has_run(result)
     measured = result.details.performance
@@ -129,6 +144,7 @@ _NO_FP16 = ["training.fp16=false", _HALF]
 _KILLED = ["trainer.callbacks=[witness.py:Witness, witness.py:KillFirstAttempt]", "recovery.max_restarts=1"]
 _LARGER = ["model.name=./larger", "data.train=long.jsonl", "training.learning_rate=1e-5", "training.max_steps=4"]
 _LARGER += ["training.save_only_model=true", _HALF]
+_UNEVEN = ["data.train=uneven.jsonl", "model.config={attention_dropout: 0}"]
 # The longest come first: the two with offload compile CPUAdam.
 CASES = {
     "zero2_offload": Case(
@@ -155,6 +171,13 @@ CASES = {
         has_run,
     ),
     "generate": Case([], has_answered, file="generate.yaml"),
+    "flat": Case(
+        [*_UNEVEN, "model.attn_implementation=sdpa", "trainer.callbacks=witness.py:FlatWitness", _HALF], is_flat
+    ),
+    "padded_groups": Case(
+        [*_UNEVEN, "model.attn_implementation=eager", "deepspeed=zero3", _HALF], learns(weights="ZeRO-3")
+    ),
+    "memory_retry": Case(["trainer.callbacks=[witness.py:Witness, witness.py:RoomForHalf]", _HALF], has_made_room),
     "out_of_memory": Case(
         ["trainer.callbacks=witness.py:RunOutOfMemory", "recovery.max_restarts=3", _HALF], is_out_of_memory
     ),

@@ -84,6 +84,7 @@ def write_project(on_gpu):
     Path("exp.yaml").write_text(EXPERIMENT)
     Path("generate.yaml").write_text(_GENERATE)
     Path("prompts.txt").write_text("The boat\nThe red\nA house\nThe sea\n")
+    runpy.run_path(str(HERE.parent / "uneven_rows.py"))["write"]("uneven.jsonl", "sft", 96)
     Path("profile.yaml").write_text("device: cuda" if on_gpu else "device: cpu")
     for preset in ("zero2_offload", "zero3_offload"):  # on CPUs, jobctl would spare itself the real CPUAdam
         config = json.loads((REPOSITORY / f"src/jobctl/deepspeed_configs/{preset}.json").read_text())

@@ -5,9 +5,12 @@ import os
 import signal
 
 import torch
+from accelerate.utils import send_to_device
 from transformers import TrainerCallback
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from jobctl.ranks.starter import probe
+from jobctl.ranks.worker.batching import flat
 
 
 class Witness(TrainerCallback):
@@ -42,10 +45,45 @@ class KillFirstAttempt(TrainerCallback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-class RunOutOfMemory(TrainerCallback):
+class FlatWitness(Witness):
+    """Also sets the gradients of a flat batch against those of the same rows padded, which the probe does not."""
+
+    def on_train_end(self, args, state, control, model, **more):
+        rows = [{"input_ids": list(range(2, 2 + length))} for length in (70, 5, 33)]
+        padded = self.gradient(model, DataCollatorForLanguageModeling(0)(rows), args)
+        batch = flat.collate(rows)
+        kernel = flat.kernels_to_try(model, args)[0]
+        with flat.attending([model], kernel, flat.lengths_in(batch), args.device):
+            error = (self.gradient(model, batch, args) - padded).norm() / padded.norm()
+        self.seen["flat_gradient_error"] = float(error)
+        super().on_train_end(args, state, control, model, **more)
+
+    def gradient(self, model, batch, args):
+        with torch.autocast(args.device.type, torch.bfloat16):
+            loss = model(**send_to_device(batch, args.device), use_cache=False).loss
+        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))])
+
+
+def run_out_of_memory(device):
     """Asks for more than the card has, in one piece, so that the runs beside it lose nothing."""
+    if device.type == "cpu":
+        raise torch.OutOfMemoryError("CUDA out of memory. This is a rehearsal.")
+    torch.empty(2 * torch.cuda.mem_get_info()[1], dtype=torch.uint8, device=device)
+
+
+class RunOutOfMemory(TrainerCallback):
+    """Outside any batch, where a smaller one would not help."""
 
     def on_step_begin(self, args, state, control, **_):
-        if args.device.type == "cpu":
-            raise torch.OutOfMemoryError("CUDA out of memory. This is a rehearsal.")
-        torch.empty(2 * torch.cuda.mem_get_info()[1], dtype=torch.uint8, device=args.device)
+        run_out_of_memory(args.device)
+
+
+class RoomForHalf(TrainerCallback):
+    """In a micro-batch of more than four of the example's rows, which have 19 tokens each."""
+
+    def on_train_begin(self, args, state, control, model, **_):
+        model.get_input_embeddings().register_forward_pre_hook(self.refuse_large)
+
+    def refuse_large(self, module, inputs):
+        if inputs[0].numel() > 4 * 19:
+            run_out_of_memory(inputs[0].device)

@@ -183,6 +183,7 @@ class JobctlCallback(TrainerCallback):
         context = self.context
         if task.regrouping:
             task.regrouping.begin(state.max_steps)
+            self.meter.is_unpadded = task.regrouping.kernel is not None
         self._saver = saver.Saver(context, self.trainer, has_adapter=task.settings["lora"] is not None)
         if context.rank == 0:
             chosen = suitability.describe(task)
@@ -271,6 +272,7 @@ class JobctlCallback(TrainerCallback):
             return
         context.journal.enter(attempts.EVALUATING)
         metrics = scoring.score(task, step)
+        compat.forget_zero3_trace(self.trainer)
         ranks.on_first(lambda: results.record(context, step, metrics, task.merge_if_asked_for))
         context.look_again()
         context.journal.enter(attempts.TRAINING)

@@ -64,3 +64,15 @@ def parameter_count(weight: Any) -> int:
     if type(weight).__name__ == "Params4bit":  # bitsandbytes keeps two in a byte
         return 2 * int(weight.numel())
     return int(weight.numel())
+
+
+def forget_zero3_trace(trainer: Any) -> None:
+    """Call after forward passes that are unlike training's.
+
+    ZeRO-3 prefetches the weights that the last passes used. TRL's fused head fails if the head is among them.
+    """
+    if not trainer.is_deepspeed_enabled or trainer.deepspeed.zero_optimization_stage() != 3:
+        return
+    coordinator = get(trainer.deepspeed.optimizer, "parameter_offload").get_param_coordinator()
+    if not coordinator.is_invalid_trace():
+        get(coordinator, "_invalidate_trace")()

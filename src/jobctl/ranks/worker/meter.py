@@ -57,6 +57,7 @@ class _RankUsage(NamedTuple):
 class Meter:
     def __init__(self, context: RankContext, model: Any, device: Any, *, has_sharded_weights: bool) -> None:
         """Make it before the optimizer's first step, so that what is reserved by then is the model's."""
+        self.is_unpadded = False  # the model computes none of the padding that the batches have
         self._context = context
         self._device = device
         self._on_gpu = device.type == "cuda"
@@ -88,7 +89,11 @@ class Meter:
             masks += [inputs["prompt_mask"], inputs["completion_mask"]]
         if "decoder_input_ids" in inputs and "labels" in inputs:
             masks.append(inputs["labels"] >= 0)
-        if masks:
+        if masks and self.is_unpadded:
+            real = int(sum(mask.sum() for mask in masks))
+            self._tokens = self._tokens + real
+            self._positions += real
+        elif masks:
             self._tokens = self._tokens + sum(mask.sum() for mask in masks)
             self._positions += sum(mask.numel() for mask in masks)
         elif "input_ids" in inputs:

@@ -1,6 +1,5 @@
 """Whatever the probe lets through must give each row the logits and gradients that it has alone."""
 
-import dataclasses
 from types import SimpleNamespace
 
 import pytest
@@ -35,8 +34,7 @@ def trainer_of(kind, **settings):
 def passes_probe(trainer):
     from jobctl.ranks.worker.batching import flat
 
-    collate = dataclasses.replace(trainer.data_collator, padding_free=True)
-    return flat.keeps_rows_apart(trainer, flat.Kernel.ROW_BY_ROW, collate)
+    return flat.keeps_rows_apart(trainer, flat.Kernel.ROW_BY_ROW)
 
 
 @pytest.mark.parametrize(
@@ -66,8 +64,8 @@ def test_flat_rows_get_the_gradients_that_they_have_alone(kind, settings):
         model(**trainer.data_collator([row]), num_items_in_batch=57, use_cache=False).loss.backward()
     expected = [weight.grad.clone() for weight in model.parameters()]
     model.zero_grad()
-    batch = dataclasses.replace(trainer.data_collator, padding_free=True)(rows)
-    with flat.attending(model, flat.Kernel.ROW_BY_ROW, flat.lengths_in(batch), "cpu"):
+    batch = flat.collate(rows)
+    with flat.attending([model], flat.Kernel.ROW_BY_ROW, flat.lengths_in(batch), "cpu"):
         model(**batch, num_items_in_batch=57, use_cache=False).loss.backward()
     torch.testing.assert_close([weight.grad for weight in model.parameters()], expected, rtol=1e-3, atol=1e-6)
     assert model.config._attn_implementation == "sdpa"

@@ -46,8 +46,17 @@ def logs_of(details):
         pytest.param(
             "sft", ["training.packing=true", "training.max_length=48", "training.max_steps=2"], "in groups", marks=FULL
         ),
-        pytest.param("dpo", ["deepspeed=zero3"], "in groups", marks=FULL),
-        pytest.param("dpo", [LORA, "data.streaming=true"], "in groups", marks=FULL),
+        pytest.param("dpo", ["deepspeed=zero3"], "without padding", marks=FULL),
+        pytest.param(
+            "dpo", [FSDP, "training.max_length=30", "training.truncation_mode=keep_end"], "without padding", marks=FULL
+        ),
+        pytest.param(
+            "dpo",
+            ["model.attn_implementation=eager", "training.precompute_ref_log_probs=true"],
+            "in groups",
+            marks=FULL,
+        ),
+        pytest.param("dpo", [LORA, "data.streaming=true"], "without padding", marks=FULL),
         pytest.param("classification", ["deepspeed=zero2"], "in groups", marks=FULL),
         pytest.param("classification", [FSDP, "data.streaming=true"], "in groups", marks=FULL),
         pytest.param("seq2seq", T5, "in groups", marks=FULL),

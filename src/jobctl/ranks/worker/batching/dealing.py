@@ -69,24 +69,41 @@ def deal_padded(sizes: Sequence[Size], ranks: int, budget: Size, batch_cost: flo
 
     More micro-batches have less padding, but each costs as much as `batch_cost` positions do.
     """
-    order = _longest_first(sizes)
-    turns = math.ceil(len(_cut(order, sizes, budget, budget.total)) / ranks)
+    by_length = _longest_first(sizes)
+    turns = math.ceil(len(_cut(by_length, sizes, budget, budget.total)) / ranks)
     best: Deal = []
     best_cost = math.inf
     tries_left = _TRIES_WITHOUT_GAIN
     while tries_left:
-        batches = _similar_lengths(order, sizes, budget, ranks * turns)
-        deal = _to_ranks(batches, [padded_size(rows, sizes).total for rows in batches], ranks)
-        slowest = max(sum(padded_size(rows, sizes).total for rows in own) for own in deal)
-        cost = slowest + turns * batch_cost
-        if cost < best_cost:
-            best = deal
-            best_cost = cost
-            tries_left = _TRIES_WITHOUT_GAIN
-        else:
-            tries_left -= 1
+        tries_left -= 1
+        for order in [by_length, *_orders_by_both_parts(sizes, budget, ranks * turns)]:
+            batches = _similar_lengths(order, sizes, budget, ranks * turns)
+            deal = _to_ranks(batches, [padded_size(rows, sizes).total for rows in batches], ranks)
+            slowest = max(sum(padded_size(rows, sizes).total for rows in own) for own in deal)
+            cost = slowest + turns * batch_cost
+            if cost < best_cost:
+                best = deal
+                best_cost = cost
+                tries_left = _TRIES_WITHOUT_GAIN
         turns += 1
     return best
+
+
+def _orders_by_both_parts(sizes: Sequence[Size], budget: Size, count: int) -> list[Rows]:
+    """For rows with targets: in bands of similar inputs, each sorted by target. Empty unless that fits `count`."""
+    bands = round(math.sqrt(count))
+    if bands < 2 or not any(size.targets for size in sizes):
+        return []
+    by_input = sorted(range(len(sizes)), key=lambda row: sizes[row].inputs, reverse=True)
+    band_rows = math.ceil(len(sizes) / bands)
+    order = []
+    for number, start in enumerate(range(0, len(sizes), band_rows)):
+        # There and back, so that a micro-batch which spans two bands has similar targets too.
+        band = by_input[start : start + band_rows]
+        order += sorted(band, key=lambda row: sizes[row].targets, reverse=number % 2 == 0)
+    if len(_cut(order, sizes, budget, budget.total)) > count:
+        return []
+    return [order]
 
 
 def _similar_lengths(order: Rows, sizes: Sequence[Size], budget: Size, count: int) -> list[Rows]:

@@ -3,12 +3,12 @@
 import contextlib
 import enum
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
+from accelerate.utils import extract_model_from_parallel, send_to_device
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -18,6 +18,7 @@ from jobctl.core.store.files import Json
 from jobctl.ranks.worker import compat, devices
 
 _NAME = "jobctl_flat"
+_SDPA = "sdpa"  # the only attention that it stands in for
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _PROBE_TOKENS = 12
 # Of the logits, between two kernels that compute the same thing.
@@ -41,6 +42,13 @@ class _Layout:
     window: int | None  # of a sliding layer
 
 
+def collate(rows: list[Record], multiple: int | None = None) -> Json:
+    """The rows end to end. With `multiple`, one more row of padding rounds their length up to that."""
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling  # which the plain trainers never need
+
+    return dict(DataCollatorForLanguageModeling(0, padding_free=True, pad_to_multiple_of=multiple)(rows))
+
+
 def lengths_in(batch: Json) -> list[int]:
     """The rows of a flat batch. Call while it is still on the CPU."""
     (positions,) = batch["position_ids"]
@@ -49,8 +57,8 @@ def lengths_in(batch: Json) -> list[int]:
 
 
 @contextlib.contextmanager
-def attending(model: Any, kernel: Kernel, lengths: list[int], device: Any) -> Iterator[None]:
-    """A block in which the model takes a flat batch. It must cover the backward pass, which may compute again."""
+def attending(models: list[Any], kernel: Kernel, lengths: list[int], device: Any) -> Iterator[None]:
+    """A block in which the models take a flat batch. It must cover the backward pass, which may compute again."""
     if kernel is Kernel.OWN:
         yield
         return
@@ -61,13 +69,14 @@ def attending(model: Any, kernel: Kernel, lengths: list[int], device: Any) -> It
 
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, make_layout)
-    config = model.config.get_text_config()
-    usual = compat.get(config, "_attn_implementation")
-    compat.replace(config, "_attn_implementation", _NAME)
+    configs = [extract_model_from_parallel(model).config.get_text_config() for model in models]
     try:
+        for config in configs:
+            compat.replace(config, "_attn_implementation", _NAME)
         yield
     finally:
-        compat.replace(config, "_attn_implementation", usual)
+        for config in configs:
+            compat.replace(config, "_attn_implementation", _SDPA)
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: _Layout, **options: Any) -> tuple[Any, None]:
@@ -116,14 +125,14 @@ def kernels_to_try(model: Any, args: Any) -> list[Kernel]:
     implementation = compat.get(config, "_attn_implementation") or ""
     if "flash" in implementation:
         return [Kernel.OWN]
-    if implementation != "sdpa":
+    if implementation != _SDPA:
         return []
     if args.device.type == "cuda" and _is_in_half(args) and devices.is_ampere_or_later():
         return [Kernel.VARIABLE_LENGTH, Kernel.ROW_BY_ROW]
     return [Kernel.ROW_BY_ROW]
 
 
-def keeps_rows_apart(trainer: Any, kernel: Kernel, collate: Callable[[list[Record]], Json]) -> bool:
+def keeps_rows_apart(trainer: Any, kernel: Kernel) -> bool:
     """Whether a row has the same logits alone, and after each of two other rows. Call on every rank."""
     model = trainer.model_wrapped
     device = trainer.args.device
@@ -137,14 +146,14 @@ def keeps_rows_apart(trainer: Any, kernel: Kernel, collate: Callable[[list[Recor
 
     def logits_after(neighbour: Record) -> Any:
         batch = collate([neighbour, row])
-        with attending(trainer.model, kernel, lengths_in(batch), device):
+        with attending([trainer.model], kernel, lengths_in(batch), device):
             return logits_from(_PROBE_TOKENS, batch)
 
     was_training = model.training
     model.eval()
     try:
         with torch.no_grad(), passing_over(Exception):  # a model that cannot take a flat batch may raise anything
-            alone = logits_from(0, trainer.data_collator([row]))
+            alone = logits_from(0, {"input_ids": torch.tensor([row["input_ids"]])})
             after_one = logits_after(one)
             after_another = logits_after(another)
             # The shapes are the same, so nothing but a leak can move even one bit.

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from jobctl.core.data import Record
 from jobctl.core.store.files import Json
 from jobctl.ranks.worker import compat
-from jobctl.ranks.worker.batching import dealing, flat
+from jobctl.ranks.worker.batching import dealing, flat, unpadding
 from jobctl.ranks.worker.batching.dealing import Rows, Size
 from jobctl.ranks.worker.batching.steps import StepSampler
 
@@ -33,7 +33,8 @@ _SHARDED_BATCH_COST = 1000
 class MicroBatch(NamedTuple):
     inputs: Json
     items: int  # that its loss is the mean of: tokens, pairs or rows. 0 if it only keeps this rank in step
-    flat_lengths: list[int] | None
+    flat_lengths: list[int] | None = None
+    flat_inputs: Json | None = None  # what the models get, where the trainer must have `inputs` padded
 
 
 class Regrouping:
@@ -46,7 +47,6 @@ class Regrouping:
         self._rows_a_step = task.global_batch_size
         self._users_batch_size = task.spec.training["per_device_train_batch_size"]
         self._batch_size = task.micro_batch  # smaller, after a run out of memory
-        self._collate: Callable[[list[Record]], Json] = task.trainer.data_collator
         self._batch_cost = _batch_cost(task)
         self._ceiling: Size | None = None
         self._examples: Any = None
@@ -56,7 +56,6 @@ class Regrouping:
         """A data loader that gives a whole step at a time."""
         args = self._task.args
         self._examples = examples
-        self._sizes = self._sizes_of_dataset(examples)
         self.sampler = StepSampler(len(examples), self._rows_a_step, self._users_batch_size * self._ranks, args)
         return DataLoader(
             _Steps(len(examples), self._step_of),
@@ -75,17 +74,16 @@ class Regrouping:
             rows_by_rank: list[Any] = [None] * self._ranks
             torch.distributed.all_gather_object(rows_by_rank, take(self._rows_a_step // self._ranks))
             rows = list(itertools.chain(*rows_by_rank))
-            sizes = self._task.sizes(_lengths_in_records(rows))
-            own = self._deal(_as_sizes(numpy.column_stack(sizes)))[self._task.context.rank]
+            sizes = self._sizes_by(_lengths_in_records(rows))
+            own = self._deal(_as_sizes(sizes))[self._task.context.rank]
             yield [self._micro_batch([rows[place] for place in places], filler=rows[0]) for places in own]
 
     def begin(self, max_steps: int) -> None:
         """Call on every rank, once the model is on its device and before the first batch is read."""
         self.kernel = self._kernel_that_keeps_rows_apart()
-        if self.kernel:
-            self._collate = self._task.flat_collator()
         if self.sampler is None:
             return
+        self._sizes = self._sizes_of_dataset(self._examples)
         heaviest_step = self._heaviest_step(self.sampler, max_steps)
         sizes = _as_sizes(self._sizes[heaviest_step])
         if self._batch_size < self._users_batch_size:
@@ -112,7 +110,8 @@ class Regrouping:
         if not task.can_flatten:
             return None
         for kernel in flat.kernels_to_try(task.trainer.model, task.args):
-            is_sound = flat.keeps_rows_apart(task.trainer, kernel, task.flat_collator())
+            is_sound = flat.keeps_rows_apart(task.trainer, kernel)
+            compat.forget_zero3_trace(task.trainer)
             if not task.context.agreement.is_true_on_any_rank(not is_sound):
                 return kernel
         return None
@@ -120,8 +119,12 @@ class Regrouping:
     def _sizes_of_dataset(self, examples: Any) -> Any:
         parts = []
         for table in examples.with_format("arrow").iter(_ROWS_READ_AT_ONCE):
-            parts.append(numpy.column_stack(self._task.sizes(_lengths_in_table(table))).astype(numpy.int32))
+            parts.append(self._sizes_by(_lengths_in_table(table)))
         return numpy.concatenate(parts)
+
+    def _sizes_by(self, lengths_of: LengthsOf) -> Any:
+        parts = self._task.sizes(lengths_of, are_flat=self.kernel is not None)
+        return numpy.column_stack(parts).astype(numpy.int32)
 
     def _heaviest_step(self, sampler: StepSampler, max_steps: int) -> Any:
         """The rows of the step that allows the largest micro-batch."""
@@ -168,11 +171,17 @@ class Regrouping:
 
     def _micro_batch(self, rows: list[Record], filler: Record) -> MicroBatch:
         """A rank without rows computes the filler, since sharded weights need every rank in every pass."""
-        inputs = dict(self._collate(rows or [filler]))
-        items = self._task.loss_items(inputs) if rows else 0
-        if self.kernel:
-            return MicroBatch(inputs, items, flat.lengths_in(inputs))
-        return MicroBatch(inputs, items, None)
+        if not rows:
+            return self._micro_batch([filler], filler)._replace(items=0)
+        task = self._task
+        if self.kernel and task.takes_flat_batches:
+            inputs = flat.collate(rows, task.args.pad_to_multiple_of)
+            return MicroBatch(inputs, task.loss_items(inputs), flat.lengths_in(inputs))
+        inputs = dict(task.trainer.data_collator(rows))
+        if self.kernel is None:
+            return MicroBatch(inputs, task.loss_items(inputs))
+        flat_inputs = flat.collate(unpadding.rows_of(inputs))
+        return MicroBatch(inputs, task.loss_items(inputs), flat.lengths_in(flat_inputs), flat_inputs)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 
 from jobctl.ranks.worker import compat
-from jobctl.ranks.worker.batching import flat
+from jobctl.ranks.worker.batching import flat, unpadding
 from jobctl.ranks.worker.batching.logged_means import LoggedMeans
 from jobctl.ranks.worker.batching.regrouping import MicroBatch, Regrouping
 
@@ -106,12 +107,22 @@ class Stepper:
         with contextlib.ExitStack() as stack:
             if self._defers_exchange and not exchanges:
                 stack.enter_context(accelerator.no_sync(model))
-            if self.regrouping.kernel and batch.flat_lengths:
-                attention = flat.attending(
-                    trainer.model, self.regrouping.kernel, batch.flat_lengths, trainer.args.device
-                )
-                stack.enter_context(attention)
+            self._enter_flat_blocks(stack, batch)
             stack.enter_context(self.means.collecting(batch.items))
             self.weight = weight
             yield
         self.weight = 1.0
+
+    def _enter_flat_blocks(self, stack: contextlib.ExitStack, batch: MicroBatch) -> None:
+        trainer = self._trainer
+        kernel = self.regrouping.kernel
+        if kernel is None or batch.flat_lengths is None:
+            return
+        device = trainer.args.device
+        models = [trainer.model]
+        if getattr(trainer, "ref_model", None) is not None:
+            models.append(trainer.ref_model)
+        stack.enter_context(flat.attending(models, kernel, batch.flat_lengths, device))
+        if batch.flat_inputs:
+            inputs, flat_inputs = send_to_device([batch.inputs, batch.flat_inputs], device)
+            stack.enter_context(unpadding.unpadded(models, inputs, flat_inputs))

@@ -69,7 +69,7 @@ class Task:
     trainer_prepares_rows = False  # with TRL's _prepare_dataset, which jobctl steps into
     adapter_type = "CAUSAL_LM"
     regroups = False  # then it defines `sizes` and `loss_items`
-    can_flatten = False  # then it defines `flat_collator`
+    takes_flat_batches = False  # else the trainer gets them padded, and only the model gets them flat
 
     # `read_inputs` sets these.
     processor: Any
@@ -146,7 +146,7 @@ class Task:
         """What in the task's loss would change if a step were divided in another way. None if nothing would."""
         return "the task's loss may depend on how a step is divided"
 
-    def sizes(self, lengths_of: LengthsOf) -> tuple[Any, Any]:
+    def sizes(self, lengths_of: LengthsOf, *, are_flat: bool) -> tuple[Any, Any]:
         """The positions that each example takes: those of its inputs, and those of an encoder-decoder's targets."""
         inputs = lengths_of("input_ids")
         return inputs, 0 * inputs
@@ -155,9 +155,10 @@ class Task:
         """The number of tokens, pairs or rows that the batch's loss is the mean of."""
         raise NotImplementedError
 
-    def flat_collator(self) -> Callable[[list[Record]], Json]:
-        """A collator that lays its rows end to end."""
-        raise NotImplementedError
+    @property
+    def can_flatten(self) -> bool:
+        """Whether its rows may be laid end to end, if the model keeps them apart."""
+        return False
 
     def on_resume(self) -> None:
         """Called once the checkpoint is loaded."""

@@ -7,6 +7,7 @@ from typing import Any
 import datasets
 import pyarrow.compute
 from trl import DPOConfig, DPOTrainer
+from trl.trainer import dpo_trainer
 
 from jobctl.core.data import Record
 from jobctl.core.examples import encoding, samples
@@ -17,6 +18,7 @@ from jobctl.ranks.worker.evaluation.totals import Totals
 from jobctl.ranks.worker.health import RowCounts
 from jobctl.ranks.worker.tasks.base import Task, example_in
 
+_HAS_FUSED_HEAD = hasattr(dpo_trainer, "add_fused_lm_head")  # the oldest TRL has none
 # The other losses set each pair against the rest of its micro-batch, or average over its tokens.
 _LOSSES_BY_PAIR = {
     "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "apo_zero",
@@ -94,10 +96,18 @@ class Dpo(Task):
                 return f"the {loss} loss depends on the whole micro-batch"
         return None
 
-    def sizes(self, lengths_of: LengthsOf) -> tuple[Any, Any]:
-        longer_answers = lengths_of("chosen_ids").clip(min=lengths_of("rejected_ids"))
-        lengths = (lengths_of("prompt_ids") + longer_answers).clip(max=self.args.max_length)
-        return 2 * lengths, 0 * lengths
+    @property
+    def can_flatten(self) -> bool:
+        return _HAS_FUSED_HEAD
+
+    def sizes(self, lengths_of: LengthsOf, *, are_flat: bool) -> tuple[Any, Any]:
+        chosen, rejected = (
+            (lengths_of("prompt_ids") + lengths_of(answer)).clip(max=self.args.max_length)
+            for answer in ("chosen_ids", "rejected_ids")
+        )
+        if are_flat:
+            return chosen + rejected, 0 * chosen
+        return 2 * chosen.clip(min=rejected), 0 * chosen
 
     def loss_items(self, batch: Json) -> int:
         return len(batch["input_ids"]) // 2

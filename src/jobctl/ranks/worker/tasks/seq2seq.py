@@ -44,7 +44,7 @@ class Seq2Seq(PlainTrainerTask):
         long = [long_input or long_target for long_input, long_target in zip(long_inputs, long_targets, strict=True)]
         return inputs | {"labels": labels}, long
 
-    def sizes(self, lengths_of: LengthsOf) -> tuple[Any, Any]:
+    def sizes(self, lengths_of: LengthsOf, *, are_flat: bool) -> tuple[Any, Any]:
         return lengths_of("input_ids"), lengths_of("labels")
 
     def measure(self, model: Any, batch: Any) -> Totals:

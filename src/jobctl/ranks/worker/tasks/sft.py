@@ -1,6 +1,5 @@
 """Supervised fine-tuning with TRL's SFTTrainer."""
 
-import dataclasses
 from typing import Any
 
 import datasets
@@ -27,6 +26,7 @@ class Sft(Task):
     trainer_class = SFTTrainer
     trainer_prepares_rows = True
     regroups = True
+    takes_flat_batches = True
 
     def make_trainer(self, trainer_class: Any, model: Any, rows: Any) -> Any:
         model, adapter = self.adapter_for(model)
@@ -73,7 +73,7 @@ class Sft(Task):
         return self.map_rows(rows, encode, features=_FEATURES)
 
     @property
-    def can_flatten(self) -> bool:  # type: ignore[override]
+    def can_flatten(self) -> bool:
         return not self.args.packing  # whose rows are full already
 
     def why_loss_needs_its_batches(self) -> str | None:
@@ -83,9 +83,6 @@ class Sft(Task):
 
     def loss_items(self, batch: Json) -> int:
         return int((batch["labels"][:, 1:] != IGNORED).sum())  # each position predicts the next token
-
-    def flat_collator(self) -> Any:
-        return dataclasses.replace(self.trainer.data_collator, padding_free=True)
 
     def measure(self, model: Any, batch: Any) -> Totals:
         if _HAS_FUSED_HEAD:  # as in training, which never holds a batch's whole logits

@@ -67,6 +67,37 @@ def test_a_stopped_rank_is_named_and_the_stacks_are_logged(slurm, project):
     check_total(project, run, 130)
 
 
+def test_a_stopped_rank_is_restarted_without_waiting_for_any_time_out(slurm, project):
+    project.dawdling_countdown(TWO_NODES)
+    run = project.submit()
+    project.reach_step(run, 103)
+    os.kill(project.rank_process(run, 1), signal.SIGSTOP)
+    details = project.finish(run, timeout_s=170)
+    assert causes(details) == ["hang", None]
+    assert details.attempts[0].reason.endswith("its process was stopped")
+    assert '"lost_work": true' in next(project.home.glob("cache/faults-*")).read_text()
+    check_total(project, run, 130)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("profile", ["requeue: true", "requeue: false"])
+def test_a_job_out_of_main_memory_asks_for_more_while_the_node_has_it(slurm, project, profile):
+    """The test cluster has no cgroups, so the program says what slurmstepd would."""
+    code = """
+        import os, sys, jobctl
+        job = jobctl.join()
+        job.should_save(1)
+        print("with", os.environ["SLURM_MEM_PER_NODE"], "MB")
+        sys.exit("slurmstepd: error: Detected 1 oom_kill event in StepId=1.0.")
+    """
+    project.script(code, "resources: {memory: 100000M}")
+    project.write("site.yaml", profile)
+    details = project.finish(project.submit(cluster="site.yaml"), "failed")
+    assert causes(details) == ["host_oom"] * 3
+    logs = sorted(Path(details.dir).glob("attempts/*/rank-0.log"))
+    assert [log.read_text().split()[1] for log in logs] == ["100000", "200000", "256000"]
+
+
 @pytest.mark.parametrize(
     ("position", "profile"),
     [

@@ -20,4 +20,4 @@ def command(run: str | None, to: str | None, private: bool, cluster: str | None,
     if published.commit:
         output.echo(f"Pushed {published.repository} at {published.commit[:12]}")
     if published.wandb_runs:
-        output.echo(f"Synced {counted(published.wandb_runs, 'attempt')} to Weights & Biases")
+        output.echo(f"Synced {counted(published.wandb_runs, 'offline run')} to Weights & Biases")

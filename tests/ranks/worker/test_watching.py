@@ -2,6 +2,7 @@
 
 import random
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,52 @@ def test_trackers_draw_one_curve_across_a_restart(project, train, tiny_model, mo
     assert scores[0].value == pytest.approx(details.evaluations[0].metrics["loss"])
     logs = [path.read_bytes() for path in Path(details.dir).glob(f"wandb/offline-run-*/run-{details.id}.wandb")]
     assert [b"curve" in log and b"train/global_step" in log for log in logs] == [True, True]
+    logs = [path.read_bytes() for path in Path(details.dir).glob(f"wandb/offline-run-*/run-{details.id}-eval.wandb")]
+    assert len(logs) == 3  # steps 3 and 6, and 6 again
+    assert all(b"curve/eval" in log and b"eval/loss" in log for log in logs)
+    assert any(repr(details.evaluations[0].metrics["loss"]).encode() in log for log in logs)
+
+
+@pytest.mark.full
+def test_mlflow_has_one_run_across_a_restart(project, train, tiny_model, tmp_path, monkeypatch):
+    site = tmp_path / "site"
+    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", site, "mlflow-skinny"], check=True)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
+    (packages / "rest.pth").write_text(f"{Path(pytest.__file__).parent.parent}\n{site}\n")
+    project.write("tracked.yaml", f"device: cpu\npython: {tmp_path}/env/bin/python")
+    settings = (
+        "cluster: tracked.yaml\ndata: {eval: null}\ntraining: {max_steps: 3, logging_steps: 1, report_to: mlflow}"
+    )
+    project.sft(tiny_model, settings)
+    details = project.finish(jobctl.resume(train().id, ["training.max_steps=6"])[0])
+
+    (losses,) = Path(details.dir).glob("mlruns/*/*/metrics/loss")
+    assert sorted(int(line.split()[2]) for line in losses.read_text().splitlines()) == [1, 2, 3, 4, 5, 6]
+    assert "Changing param values" not in project.output(details)
+
+
+@pytest.mark.full
+def test_the_report_names_the_inputs_and_shows_generations_unless_the_data_is_private(project, train, tiny_model):
+    settings = """
+        training: {max_steps: 1}
+        evaluation: {slurm_eval: false, metrics: [f1], max_samples: 2, generation: {max_new_tokens: 2}}
+    """
+    project.sft(tiny_model, settings)
+    project.write("data/valid.jsonl", '{"prompt": "Is <b>this</b> text?", "completion": " Yes."}')
+    details = train()
+    page = project.cli("report", "-o", "-").stdout
+    header = page.partition("</header>")[0]
+    assert tiny_model.name in header
+    assert "data/train.jsonl" in header
+
+    stored = Path(details.dir, "launches/1/spec.json")
+    for mode, is_shown in ((0o666, True), (0o600, False)):  # pytest's own folders are private
+        files.write_json(stored, files.read_json(stored) | {"data_mode": mode})
+        page = project.cli("report", "-o", "-").stdout
+        assert "Generations at step 1" in page
+        assert ("Is &lt;b&gt;this&lt;/b&gt; text?" in page) == is_shown
 
 
 def test_a_flushed_checkpoint_leaves_the_page_cache(tmp_path):

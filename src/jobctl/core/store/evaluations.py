@@ -156,3 +156,9 @@ def read_ranking(run: Run, launch: int, evaluating: Evaluating | None) -> Rankin
     if evaluating:
         return Ranking(evaluating.best, evaluating.higher_is_better)
     return None
+
+
+def samples_file(run: Run, step: int, amendment: int = 0) -> Path:
+    """Some of an evaluation's generations, as lines of {prompt, prediction, reference}."""
+    name = f"samples-{amendment}.jsonl" if amendment else "samples.jsonl"
+    return run.evaluation_dir(step) / name

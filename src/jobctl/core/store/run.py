@@ -182,6 +182,15 @@ class Run:
         return self.dir / "wandb"
 
     @property
+    def mlflow_dir(self) -> Path:
+        return self.dir / "mlruns"
+
+    @property
+    def mlflow_file(self) -> Path:
+        """Which of MLflow's runs is this one."""
+        return self.dir / "mlflow.json"
+
+    @property
     def jobs_dir(self) -> Path:
         return self.dir / "jobs"
 

@@ -35,6 +35,10 @@ def at_copy(run: Run, owner: str) -> AbstractContextManager[None]:
     return _taking_turn(run.dir / f".turn-{owner}", f"another delivery of what {run.id} has written")
 
 
+def at_tracker(run: Run) -> AbstractContextManager[None]:
+    return _taking_turn(run.dir / ".turn-tracker", f"another evaluation of {run.id}")
+
+
 @contextlib.contextmanager
 def _taking_turn(folder: Path, rival: str) -> Iterator[None]:
     """Waits for whoever holds the turn, unless they have died. `rival` says what that may be."""

@@ -128,6 +128,7 @@ def _needed(loaded: LoadedExperiment) -> Iterator[tuple[KeyPath, str]]:
         (any(_VERIFIES.match(reward["name"]) for reward in experiment.rewards), ("rewards",), "math_verify"),
         ("tensorboard" in trackers, ("training", "report_to"), "tensorboard"),
         ("wandb" in trackers, ("training", "report_to"), "wandb"),
+        ("mlflow" in trackers, ("training", "report_to"), "mlflow"),
     ]
     for is_wished, path, package in wishes:
         if is_wished:

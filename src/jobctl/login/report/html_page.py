@@ -16,7 +16,7 @@ import jobctl
 from jobctl.core.state.run_state import RunState
 from jobctl.core.store.groups import SWEEP, Group
 from jobctl.core.units import counted, iso_time, short_duration
-from jobctl.login.report import comparison, curves, details, html_charts, html_timeline, performance
+from jobctl.login.report import comparison, curves, details, html_charts, html_samples, html_timeline, performance
 from jobctl.login.report.curves import Point
 from jobctl.login.report.details import RunDetails
 from jobctl.login.report.html_charts import Line
@@ -89,12 +89,26 @@ def render(run_states: list[RunState], group: Group | None) -> str:
             for name, (label, colour) in _PARTS.items()
         ],
         training_parts=_training_parts(runs, group),
+        inputs=_inputs(runs),
+        samples=None if group else html_samples.of_best_step(run_states[0]),
         by_clock=any(run.gpu_hours_source != "slurm" for run in runs),
         first=min(runs, key=lambda run: run.id),
         commands=_commands(runs, group),
         version=jobctl.__version__,
         written_at=iso_time(time.time()),
     )
+
+
+def _inputs(runs: list[RunDetails]) -> dict[str, list[str]]:
+    """The names of the models and of the data, under their labels. Either is left out if no run has any."""
+    models = []
+    data = []
+    for run in runs:
+        models.append((run.experiment.get("model") or {}).get("name"))
+        written = run.experiment.get("data") or {}
+        data += [source["name"] for source in written.get("train") or written.get("prompts") or []]
+    named = {"model": models, "data": data}
+    return {label: list(dict.fromkeys(filter(None, names))) for label, names in named.items() if any(names)}
 
 
 def _training_parts(runs: list[RunDetails], group: Group | None) -> list[performance.Part]:

@@ -81,6 +81,7 @@ class JobctlCallback(TrainerCallback):
         if state.global_step == 0:
             self._save_baseline(args, state, control)
         if context.rank == 0:
+            trackers.note_begun(context, self.trainer)
             _print_start(args, state)
         self._judge_loss(args, state)
         context.journal.begin_training()

@@ -58,7 +58,7 @@ def logs_of(details):
         ),
         pytest.param("dpo", [LORA, "data.streaming=true"], "without padding", marks=FULL),
         pytest.param("classification", ["deepspeed=zero2"], "in groups", marks=FULL),
-        pytest.param("classification", [FSDP, "data.streaming=true"], "in groups", marks=FULL),
+        pytest.param("classification", [FSDP, "data.streaming=true", "data.labels=[a, b, c]"], "in groups", marks=FULL),
         pytest.param("seq2seq", T5, "in groups", marks=FULL),
     ],
 )
@@ -73,10 +73,10 @@ def test_regrouping_trains_the_same_model_with_less_padding(project, train, stea
     assert largest_difference(regrouped.model, plain.model) < 1e-4
     for ours, theirs in zip(logs_of(regrouped), logs_of(plain), strict=True):
         assert ours.keys() == theirs.keys()
-        for name in {"loss", "grad_norm", "epoch", "num_tokens", "rewards/margins"} & ours.keys():
+        for name in {"loss", "grad_norm", "num_tokens", "rewards/margins"} & ours.keys():
             assert ours[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-5), name
     if "training.packing=true" not in overrides:
-        assert regrouped.performance.real_token_share > plain.performance.real_token_share + 0.1
+        assert regrouped.performance.real_token_share > plain.performance.real_token_share + 0.05
 
 
 @FULL

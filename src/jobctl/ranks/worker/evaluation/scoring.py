@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jobctl.core.catalog import METRICS, references
 from jobctl.core.data import Record, conformed
-from jobctl.core.store import files
+from jobctl.core.store import evaluations, files
 from jobctl.core.store.spec import Evaluating
 from jobctl.ranks.failure import Failure
 from jobctl.ranks.scores import text, weighing
@@ -58,11 +58,9 @@ def score(task: "Task", step: int) -> dict[str, float]:
 
 
 def _write_samples(task: "Task", step: int, samples: list[Record]) -> None:
-    name = "samples.jsonl"
-    if task.context.amendment:
-        name = f"samples-{task.context.amendment}.jsonl"
+    path = evaluations.samples_file(task.context.run, step, task.context.amendment)
     lines = "".join(json.dumps(sample, ensure_ascii=False, default=str) + "\n" for sample in samples)
-    files.write_text(task.context.run.evaluation_dir(step) / name, lines, mode=task.spec.data_mode)
+    files.write_text(path, lines, mode=task.spec.data_mode)
 
 
 def _score_set(task: "Task", rule: Evaluating, rows: Any) -> tuple[dict[str, float], list[Record]]:

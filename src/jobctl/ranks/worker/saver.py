@@ -65,8 +65,7 @@ class Saver:
         yield folder
         context.agreement.barrier()
         self.is_copying = True
-        if context.first_on_node:
-            self._copy = self._copier.submit(self._copy_and_commit, folder, checkpoint, began_at)
+        self._copy = self._copier.submit(self._copy_and_commit, folder, checkpoint, began_at)
         context.end_save(checkpoint)
 
     def raise_if_copy_failed(self) -> None:
@@ -89,13 +88,14 @@ class Saver:
 
     def _copy_and_commit(self, folder: Path, checkpoint: Checkpoint, began_at: float) -> None:
         context = self._context
-        checkpoints.copy_part(folder, checkpoints.partial_path(context.run, checkpoint.step))
-        shutil.rmtree(folder)
-        counter = f"copies-of-{checkpoint.step}"
+        if context.first_on_node:
+            checkpoints.copy_part(folder, checkpoints.partial_path(context.run, checkpoint.step))
+            shutil.rmtree(folder)
+        counter = f"ranks-done-with-{checkpoint.step}"
         ranks.add_to(counter, 1)
         if context.rank != 0:
             return
-        while ranks.add_to(counter, 0) < context.spec.train.nodes:
+        while ranks.add_to(counter, 0) < context.world_size:
             time.sleep(_LOOK_EVERY_S)
         checkpoints.commit(context.run, checkpoint, context.spec.umask)
         context.journal.note_whole_save(time.monotonic() - began_at)

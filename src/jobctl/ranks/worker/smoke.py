@@ -31,6 +31,9 @@ class SmokeCallback(TrainerCallback):
             self._record_loss("loss_after")
 
     def _on_first_batch(self, model: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        stepper = self._trainer.stepper
+        if stepper and stepper.is_trying:  # a batch that is not trained on
+            return self._compute_loss(model, batch, *args, **kwargs)
         compat.replace(self._trainer, "compute_loss", self._compute_loss)
         self._model = model
         self._batch = dict(batch)
@@ -39,7 +42,7 @@ class SmokeCallback(TrainerCallback):
 
     def _record_loss(self, name: str) -> None:
         self._model.eval()  # dropout would blur the difference
-        with torch.no_grad():
+        with torch.no_grad(), compat.not_gathering(self._trainer.accelerator):
             self._findings[name] = float(self._compute_loss(self._model, dict(self._batch)))
         self._model.train()
         files.write_json(self._record, self._findings)

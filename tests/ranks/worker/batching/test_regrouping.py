@@ -120,6 +120,7 @@ def test_a_run_saved_with_the_trainers_own_batches_goes_on_with_the_right_rows(p
         (["model={name: experts.json, from_scratch: true}"], "a mixture of experts"),
         (["trainer.collator=own.py:collate"], "the run has its own collator"),
         (["task=dpo", "training.loss_type=[aot]", "data.train=pairs.jsonl"], "the aot loss"),
+        (["training.neftune_noise_alpha=5"], "NEFTune"),
     ],
 )
 def test_batches_that_matter_to_the_loss_are_left_alone(project, train, steady_model, overrides, reason):

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _OWN_PARTS = {"collator": "collator", "loss": "loss", "class": "trainer class"}
+_STEPPING_IN_BACKWARD = ("lomo", "_layerwise")
 _PLAIN_ORDERS = ("random", "sequential")
 
 
@@ -28,8 +29,14 @@ def why_micro_batches_matter(task: "Task") -> str | None:
     order = getattr(task.args, "train_sampling_strategy", "random")
     if order not in _PLAIN_ORDERS:
         return f"train_sampling_strategy is {order}"
-    if "accelerator_config" in task.spec.training or task.spec.training.get("parallelism_config"):
+    if "accelerator_config" in task.spec.training:
         return "the run tells accelerate how to divide its batches"
+    if task.spec.training.get("parallelism_config") or "tensor_parallel" in (task.spec.deepspeed or {}):
+        return "several ranks share each batch"
+    if str(task.spec.training.get("optim")).endswith(_STEPPING_IN_BACKWARD):
+        return "the optimizer takes a step in each backward pass"
+    if task.args.neftune_noise_alpha:
+        return "NEFTune scales its noise by the length of each micro-batch"
     return task.why_loss_needs_its_batches()
 
 

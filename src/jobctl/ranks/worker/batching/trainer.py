@@ -18,6 +18,7 @@ _STEP = "micro_batches"
 class RegroupedSteps:
     """A Trainer's mixin, which changes nothing until the trainer has a `stepper`."""
 
+    model: Any
     train_dataset: Any
     stepper: "Stepper | None" = None
 
@@ -40,7 +41,7 @@ class RegroupedSteps:
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         loss = super().compute_loss(*args, **kwargs)  # type: ignore[misc]
-        if self.stepper is None:
+        if self.stepper is None or not self.model.training:
             return loss
         return loss * self.stepper.weight
 
@@ -59,6 +60,7 @@ class Stepper:
         self.is_streamed = is_streamed
         self.means = LoggedMeans(trainer)
         self.weight: Any = 1.0  # of the micro-batch that is being computed
+        self.is_trying = False  # the heaviest batch
         self._trainer = trainer
         self._has_tried_with_optimizer = False
         # FSDP keeps whole gradients while it puts off their exchange, so it does that only where it would have.
@@ -90,12 +92,14 @@ class Stepper:
         self._has_tried_with_optimizer = trainer.state.global_step > 0  # which makes its state in the first step
         device = trainer.args.device
         gpus = [device] if device.type == "cuda" else []
+        self.is_trying = True
         with torch.random.fork_rng(gpus), trainer.jobctl_callback.meter.not_counting():
             for number, batch in enumerate(self.regrouping.trial, 1):
                 # DeepSpeed would also step, so there the zeros wait for the real gradients.
                 exchanges = number == len(self.regrouping.trial) and not trainer.args.deepspeed
                 with self._computing(model, batch, 0.0, exchanges=exchanges):
                     compute(model, dict(batch.inputs))
+        self.is_trying = False
         if not trainer.args.deepspeed:
             model.zero_grad()
 

@@ -133,7 +133,7 @@ def _is_setback(attempt: Attempt) -> bool:
     if attempt.diagnosis is None:
         return True
     if attempt.diagnosis.cause == "time_limit":
-        return not attempt.progressed
+        return not (attempt.progressed or attempt.prepared_data)
     return attempt.diagnosis.cause not in _NOT_OUR_FAULT
 
 

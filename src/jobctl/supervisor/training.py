@@ -10,7 +10,7 @@ from jobctl.core.backends.queries import QueueRow
 from jobctl.core.debug_log import passing_over
 from jobctl.core.diagnosis.causes import diagnose
 from jobctl.core.errors import SchedulerError
-from jobctl.core.store import attempts, checkpoints, generations, model_folder, requests, superseding
+from jobctl.core.store import attempts, checkpoints, generations, model_folder, requests, shelf, superseding
 from jobctl.core.store.attempts import Attempt, Diagnosis, Outcome
 from jobctl.core.store.rank_variables import RankVariables
 from jobctl.core.units import counted
@@ -158,6 +158,7 @@ def _run_attempt(context: JobContext, row: QueueRow | None) -> tuple[Decision, Q
         ended = _ending_without_ranks(context, attempt, row, service_fault)
     checkpoints.sweep_leftovers(run)  # first, since the disk may be full of them
     attempt.progressed = not attempt.started_over and ending.progressed(context, attempt)
+    attempt.prepared_data = shelf.has_progressed(run.attempt_dir(attempt.number))
 
     history = [*_history(context)[:-1], attempt]
     verdict = decision.decide(ended, history, context.spec.recovery, can_move=context.is_own_slurm_job)

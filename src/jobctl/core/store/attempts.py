@@ -62,6 +62,7 @@ class Attempt:
     silent_s: float = 0.0  # before the watchdog ended it
     started_over: bool = False  # its script did not go on from what an earlier attempt had saved
     warning: str | None = None
+    prepared_data: bool = False  # left parts of the data, for the next to go on from
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,9 @@ class RankVariables:
     eval_step: int | None = None
     amendment: int | None = None
 
+    # From the supervisor, in a job that prepares the data.
+    preparing: int | None = None
+
     # From the rank starter, for its program.
     node_dir: Path | None = None  # the snapshots and caches on this node
     rank_on_node: int | None = None  # not set under torchrun or accelerate, which number the ranks themselves

@@ -323,6 +323,7 @@ class JobSpec:
     cluster: str | None = None  # as SLURM names it
     is_sent_to_cluster: bool = False  # with --clusters
     data_mode: int = 0o666  # the most that a file which quotes the data may allow
+    prepare: Shape | None = None  # of a job without GPUs that prepares large data before training starts
 
     @property
     def reads_project(self) -> bool:
@@ -453,6 +454,7 @@ def _build_spec(stored: Json) -> JobSpec:
     parts = {
         "train": files.build_if_any(Shape, stored["train"]),
         "eval": files.build_if_any(Shape, stored["eval"]),
+        "prepare": files.build_if_any(Shape, stored.get("prepare")),
         "recovery": files.build_if_any(Recovery, stored["recovery"]),
         "saving": _build_with_interval(Saving, stored["saving"]),
         "evaluating": _build_with_interval(Evaluating, stored["evaluating"]),

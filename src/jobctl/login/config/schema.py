@@ -167,6 +167,9 @@ class Data(Section):
         "Steps that change each record after the renaming: expressions, or your own `file.py:function`."
     )
     eval_preprocess: Listed[PreprocessStep] | None = key("Replaces `data.preprocess` for evaluation. `[]` is none.")
+    parallel_preprocess: bool | None = key(
+        "Runs your own preprocess functions on all CPUs. Only for those that remember nothing between records."
+    )
     system_prompt: str | None = key("A system turn for chats that have none, or a first paragraph for text.")
     layout: Annotated[str, one_of(*LAYOUTS)] | None = key("How a prompt and its answer are laid out for the model.")
     holdout: Holdout | None = key("A share below 1, or a number, of training rows to evaluate on instead.")

@@ -228,6 +228,8 @@ def _allocations(run_state: RunState) -> list[Json]:
     allocations = []
     for job in run_state.job_states.values():
         kind = "train" if status.is_training(job) else "eval"
+        if job.job.submission.prepares:
+            kind = "prepare"
         for allocation in job.allocations:
             times = {name: iso_time(getattr(allocation, name)) for name in ("submitted_at", "started_at", "ended_at")}
             allocations.append(vars(allocation) | times | {"kind": kind, "gpu_hours": allocation.gpu_hours})

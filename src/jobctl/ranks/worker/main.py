@@ -12,6 +12,7 @@ from typing import NoReturn
 from jobctl.core.catalog import TASKS
 from jobctl.core.errors import InputError
 from jobctl.core.store import attempts, checkpoints
+from jobctl.core.store.rank_variables import RankVariables
 from jobctl.ranks.failure import Failure
 from jobctl.ranks.session.context import RankContext, this_rank
 from jobctl.ranks.worker.evaluation import benchmarks, results
@@ -85,17 +86,20 @@ def _run_only_benchmarks(context: RankContext) -> None:
 def _run_task(context: RankContext) -> None:
     spec = context.spec
     step_to_merge = spec.merged_step or checkpoints.step_awaiting_merge(context.run, context.launch, spec.model)
-    trains = context.eval_step is None and not step_to_merge
+    only_prepares = RankVariables.read().preparing
+    trains = context.eval_step is None and not (step_to_merge or only_prepares)
     if trains and spec.model["unsloth"]:
         _import_unsloth()
     module_name, _, class_name = TASKS[spec.task].implementation.partition(":")
     task_class = getattr(_import_quickly(f"jobctl.ranks.worker.tasks.{module_name}"), class_name)
     # DeepSpeed sets these off many times a step, and no user can act on them.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    from jobctl.ranks.worker import job, merging  # they import torch
+    from jobctl.ranks.worker import job, merging, preparing  # they import torch
 
     if context.eval_step is not None:
         job.evaluate(task_class(context), context.eval_step)
+    elif only_prepares:
+        preparing.prepare(task_class(context))
     elif step_to_merge:
         merging.only_merge(task_class, context, step_to_merge)
     else:

@@ -27,7 +27,7 @@ from jobctl.ranks.worker import (
     precision,
     spreading,
 )
-from jobctl.ranks.worker.data import stream
+from jobctl.ranks.worker.data import stream, tokens
 from jobctl.ranks.worker.data.feed import Feed
 from jobctl.ranks.worker.data.store import DataStore, in_memory
 from jobctl.ranks.worker.evaluation.totals import Totals
@@ -36,23 +36,6 @@ from jobctl.ranks.worker.tasks import user_parts
 from jobctl.ranks.worker.tasks.model_loader import ModelLoader, chosen_dtype
 from jobctl.ranks.worker.tokenizing import DataFitting, JobTokenizer
 from jobctl.ranks.worker.trainer import TrainerHooks, with_mixins
-
-# Tokenized examples are cached, and made anew if one of these trainer's arguments changes.
-_ARGUMENTS_THAT_SHAPE_TOKENS = (
-    "max_length",
-    "max_target_length",
-    "truncation_mode",
-    "packing",
-    "packing_strategy",
-    "shuffle_dataset",
-    "seed",
-    "eos_token",
-    "pad_token",
-    "completion_only_loss",
-    "assistant_only_loss",
-    "chat_template_path",
-    "dataset_kwargs",
-)
 
 
 class Task:
@@ -98,8 +81,8 @@ class Task:
     def make_trainer(self, trainer_class: Any, model: Any, rows: Any) -> Any:
         raise NotImplementedError
 
-    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, RowCounts | None]:
-        """The rows' examples, and their counts if the task can tell them."""
+    def examples_of(self, encoded: Any, processor: Any, *, training: bool) -> tuple[Any, RowCounts | None]:
+        """The examples, and their counts if the task can tell them. It gets all that `encode_rows` has made."""
         raise NotImplementedError
 
     def measure(self, model: Any, batch: Any) -> Totals:
@@ -115,6 +98,15 @@ class Task:
     def own_arguments(self) -> Json:
         """Arguments for the trainer's config, which overrule the user's."""
         return {}
+
+    @property
+    def encodes_rows(self) -> bool:
+        """Whether it has `encode_rows`. If not, `examples_of` gets the rows themselves, in one process."""
+        return False
+
+    def encode_rows(self, rows: Any, processor: Any, *, training: bool) -> Any:
+        """One row of tokens for each row, whatever the others are, so that many processes can share the work."""
+        raise NotImplementedError
 
     def model_options(self) -> Json:
         """Arguments for from_pretrained."""
@@ -344,16 +336,15 @@ class Task:
         ids = encode_prompt(record, tokenizer, self.template_options)
         return samples.render_prompt(ids, tokenizer, self.spec.task)
 
+    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, RowCounts | None]:
+        """The examples of a few rows, and their counts if the task can tell them."""
+        if self.encodes_rows:
+            rows = self.encode_rows(rows, processor, training=training)
+        return self.examples_of(rows, processor, training=training)
+
     def cached_examples(self, rows: Any, *, training: bool) -> tuple[Any, RowCounts | None]:
-        """The result of `tokenize`, which one rank works out once in a run."""
-        shaping = {name: self.spec.training.get(name) for name in _ARGUMENTS_THAT_SHAPE_TOKENS}
-        users_trainer = None
-        if self.spec.trainer.get("class"):
-            users_trainer = [self.spec.trainer["class"], self.spec.code.snapshot]
-        inputs = [training, shaping, self.spec.model, self.drops_long_rows, users_trainer]
-        return self.store.cached_examples(
-            rows, inputs, lambda: self.tokenize(rows, self.private_processor, training=training)
-        )
+        """The result of `tokenize`, which all ranks work out together, once. Call on every rank."""
+        return tokens.cached(self, rows, training=training)
 
     def map_rows(self, rows: Any, function: Callable[[Any], Json], **options: Any) -> Any:
         """The rows with the function's columns in place of their own."""
@@ -361,7 +352,7 @@ class Task:
             function,
             remove_columns=rows.column_names,
             new_fingerprint=os.urandom(8).hex(),  # hashing the function would take seconds
-            num_proc=getattr(self.args, "dataset_num_proc", None),
+            keep_in_memory=True,  # they are one part of the data, or one window of a stream
             **options,
         )
 

@@ -7,7 +7,6 @@ import torch
 from transformers import DataCollatorWithPadding, PreTrainedConfig, Trainer, TrainingArguments
 
 from jobctl.core.data import Record
-from jobctl.core.data.labels import LabelSet
 from jobctl.core.examples import samples
 from jobctl.core.store.files import Json
 from jobctl.ranks.failure import Failure
@@ -23,12 +22,12 @@ class Classification(PlainTrainerTask):
 
     def first_rows(self) -> Any:
         if not self.store.labels:
-            self.store.labels = self.store.cached("labels", [], self._find_labels)
+            found = self.store.labels_in_data()
+            self.store.labels = self.store.cached("labels", [], lambda: self._in_order(found))
         return super().first_rows()
 
-    def _find_labels(self) -> list[str]:
+    def _in_order(self, labels: set[str]) -> list[str]:
         """The data's labels, in the order of the model's outputs."""
-        labels = self._labels_in_data()
         if len(labels) < 2:
             raise Failure("bad_data", f"the training data needs two labels or more, and has: {', '.join(labels)}")
         # A model that knows these labels keeps their order, and so its head.
@@ -39,17 +38,6 @@ class Classification(PlainTrainerTask):
         if all(label.lstrip("-").isdecimal() for label in labels):
             return sorted(labels, key=int)
         return sorted(labels)
-
-    def _labels_in_data(self) -> set[str]:
-        """The labels of all training rows, those that are held out too."""
-        seen = LabelSet()
-        for source in self.store.spec.train_data:
-            recipe = self.store.recipe(source, evaluating=False)
-            for raw in self.store.raw_records(source):
-                record = recipe.apply(*raw)
-                if record:
-                    seen.add(record["label"], raw.where)
-        return set(seen.first_seen_at)
 
     def _labels_of_model(self) -> list[str]:
         config, _ = PreTrainedConfig.get_config_dict(

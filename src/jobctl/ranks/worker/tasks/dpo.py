@@ -55,9 +55,15 @@ class Dpo(Task):
     def use_loss(self, function: Any) -> None:
         self.trainer.own_loss = function
 
-    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, RowCounts]:
+    @property
+    def encodes_rows(self) -> bool:
+        return not self.has_own_preparation
+
+    def examples_of(self, encoded: Any, processor: Any, *, training: bool) -> tuple[Any, RowCounts]:
         limit = self.args.max_length or math.inf
-        examples = self._encoded(rows, processor)
+        examples = encoded
+        if self.has_own_preparation:
+            examples = self._prepared_by_trainer(encoded, processor)
         prompt_lengths, chosen_lengths, rejected_lengths = (
             _lengths(examples, column) for column in encoding.Pair._fields
         )
@@ -68,14 +74,16 @@ class Dpo(Task):
         else:  # only where truncation would leave nothing of the answers
             is_lost = (prompt_lengths >= limit) & (self.args.truncation_mode == "keep_start")
         (kept_indices,) = (~is_lost).nonzero()
-        return examples.select(kept_indices), RowCounts(len(rows), long=int(is_long.sum()), kept=len(kept_indices))
+        counts = RowCounts(len(encoded), long=int(is_long.sum()), kept=len(kept_indices))
+        return examples.select(kept_indices), counts
 
-    def _encoded(self, rows: Any, processor: Any) -> Any:
-        if self.has_own_preparation:
-            args_without_limit = copy.copy(self.args)
-            compat.replace(args_without_limit, "max_length", None)
-            examples = self.trainer.prepare_rows(rows, processor, args_without_limit, "train")
-            return examples.select_columns(encoding.Pair._fields)
+    def _prepared_by_trainer(self, rows: Any, processor: Any) -> Any:
+        args_without_limit = copy.copy(self.args)
+        compat.replace(args_without_limit, "max_length", None)
+        examples = self.trainer.prepare_rows(rows, processor, args_without_limit, "train")
+        return examples.select_columns(encoding.Pair._fields)
+
+    def encode_rows(self, rows: Any, processor: Any, *, training: bool) -> Any:
         tokenizer = self.tokenizer_for(processor)
         features = datasets.Features(dict.fromkeys(encoding.Pair._fields, datasets.List(datasets.Value("int32"))))
         return self.map_rows(rows, lambda row: encoding.encode_pair(dict(row), tokenizer)._asdict(), features=features)

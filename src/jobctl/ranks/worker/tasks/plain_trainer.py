@@ -76,17 +76,23 @@ class PlainTrainerTask(Task):
         compat.replace(trainer, "model_accepts_loss_kwargs", False)
         return trainer
 
-    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, RowCounts]:
+    @property
+    def encodes_rows(self) -> bool:
+        return True
+
+    def encode_rows(self, rows: Any, processor: Any, *, training: bool) -> Any:
         def encode(batch: Json) -> Json:
             inputs, long = self.encode(batch, processor)
             return {**inputs, "long": long}
 
-        examples = self.map_rows(rows, encode, batched=True)
-        long = examples["long"][:]
-        examples = examples.remove_columns("long")
+        return self.map_rows(rows, encode, batched=True)
+
+    def examples_of(self, encoded: Any, processor: Any, *, training: bool) -> tuple[Any, RowCounts]:
+        long = encoded["long"][:]
+        examples = encoded.remove_columns("long")
         if self.drops_long_rows:
             examples = examples.select([index for index, is_long in enumerate(long) if not is_long])
-        return examples, RowCounts(len(rows), long=sum(long), kept=len(examples))
+        return examples, RowCounts(len(encoded), long=sum(long), kept=len(examples))
 
 
 def truncated(tokenizer: Any, limit: int, *texts: Any, **named: Any) -> tuple[Json, list[bool]]:

@@ -27,9 +27,13 @@ class Pretrain(Sft):
 
         return prepare
 
-    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, None]:
+    @property
+    def encodes_rows(self) -> bool:
+        return False
+
+    def examples_of(self, encoded: Any, processor: Any, *, training: bool) -> tuple[Any, None]:
         """The blocks of an evaluation set, of which the last may be short. Training is always streamed."""
-        blocks = self._blocks(self._joined(list(rows), processor))
+        blocks = self._blocks(self._joined(list(encoded), processor))
         return datasets.Dataset.from_dict({"input_ids": [block for block in blocks if len(block) > 1]}), None
 
     def _joined(self, records: list[Record], tokenizer: Any) -> list[int]:

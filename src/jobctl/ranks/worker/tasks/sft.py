@@ -32,25 +32,33 @@ class Sft(Task):
             model=model, args=self.args, train_dataset=rows, processing_class=self.processor, **adapter
         )
 
-    def tokenize(self, rows: Any, processor: Any, *, training: bool) -> tuple[Any, RowCounts | None]:
+    @property
+    def encodes_rows(self) -> bool:
+        return not (self._collator_tokenizes or self.has_own_preparation)
+
+    @property
+    def _collator_tokenizes(self) -> bool:
+        return bool(self.with_images or (self.args.dataset_kwargs or {}).get("skip_prepare_dataset"))
+
+    def examples_of(self, encoded: Any, processor: Any, *, training: bool) -> tuple[Any, RowCounts | None]:
         """jobctl makes the tokens and labels, as `plan` has shown them, and TRL packs and shuffles them."""
         args = self.args
         packs = training and args.packing
-        if self.with_images or (args.dataset_kwargs or {}).get("skip_prepare_dataset"):
-            return rows, None  # the collator does it all
+        if self._collator_tokenizes:
+            return encoded, None
         if self.has_own_preparation:
-            return self.trainer.prepare_rows(rows, processor, args, packs, None, "train"), None
-        encoded = self._encoded(rows, processor, packs)
+            return self.trainer.prepare_rows(encoded, processor, args, packs, None, "train"), None
         kept = [index for index, is_kept in enumerate(encoded["is_kept"][:]) if is_kept]
-        counts = RowCounts(len(rows), long=sum(encoded["is_long"][:]), kept=len(kept))
+        counts = RowCounts(len(encoded), long=sum(encoded["is_long"][:]), kept=len(kept))
         examples = encoded.select_columns(["input_ids", "labels"])
-        if len(kept) < len(rows):
+        if len(kept) < len(encoded):
             examples = examples.select(kept)
         if kept and (packs or args.shuffle_dataset):
             examples = self.trainer.prepare_rows(examples, processor, args, packs, None, "train")
         return examples, counts
 
-    def _encoded(self, rows: Any, processor: Any, packs: bool) -> Any:
+    def encode_rows(self, rows: Any, processor: Any, *, training: bool) -> Any:
+        packs = training and self.args.packing
         tokenizer = self.tokenizer_for(processor)
         rules = LossRules.from_arguments(self.spec.training)
         drops_long_rows = self.drops_long_rows

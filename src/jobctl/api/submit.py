@@ -58,6 +58,7 @@ class Plan:
     no_tokens: str | None = None  # why they were not counted
     program: str | None = None  # the final command line of the user's own program
     launcher: str | None = None  # how that is started, in a sentence
+    prepare_script: str | None = None  # of the job without GPUs that prepares large data first
 
 
 def plan(
@@ -188,10 +189,11 @@ def plan_of(prepared: PreparedRun, check: bool, *, inherits: bool) -> Plan:
         tokens=vars(preview.tokens) if preview.tokens else None,
         no_tokens=preview.missing,
         program=launchers.as_shown(prepared.program_words) or None,
+        prepare_script=prepared.prepare_script,
         launcher=programs.how_it_starts(spec) if spec.program else None,
     )
 
 
 def _submitted(run: Run, prepared: PreparedRun) -> Submitted:
-    job_id = next((job.job_id for job in jobs.read_all(run)), None)
+    job_id = next((job.job_id for job in jobs.read_all(run) if not job.submission.prepares), None)
     return Submitted(run.id, run.identity.name, str(run.dir), job_id, prepared.notes)

@@ -64,6 +64,7 @@ def _print_files(plan: "jobctl.Plan") -> None:
     _print_file("experiment.yaml", to_yaml(plan.experiment))
     if plan.deepspeed:
         _print_file("deepspeed.json", json.dumps(plan.deepspeed, indent=1) + "\n")
+    _print_file("prepare.sbatch", plan.prepare_script)
     _print_file("eval.sbatch", plan.eval_script)
     _print_file("train.sbatch", plan.script)
     _print_heading("summary")

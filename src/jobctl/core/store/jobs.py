@@ -15,14 +15,14 @@ from jobctl.core.units import gpu_hours
 
 # In place of a step: a job that is queued ahead, where jobs may not submit, and takes whichever evaluations wait.
 ANY_STEP = -1
-KEY = re.compile(r"(train|collect|eval-\d+)-\d+")
+KEY = re.compile(r"(train|prepare|collect|eval-\d+)-\d+")
 
 
 @dataclass(frozen=True)
 class Submission:
     """A job as it was sent. It is written before the scheduler is called, and again with its answer."""
 
-    key: str  # train-1, eval-100-1
+    key: str  # train-1, prepare-1, eval-100-1
     name: str  # unique, so that a reused job id is never taken for this job
     launch: int
     backend: str  # its name; see core/backends/backend.py
@@ -38,6 +38,11 @@ class Submission:
     array: str | None = None  # the name that SLURM knows it by, if it is a task of an array
     cluster: str | None = None
     is_rebuilt: bool = False  # its file is lost
+
+    @property
+    def prepares(self) -> bool:
+        """Whether it only prepares the data for training, without GPUs."""
+        return is_preparing(self.key)
 
 
 @dataclass
@@ -167,6 +172,14 @@ def number_of(key: str) -> int:
     return int(key.rpartition("-")[2])
 
 
+def is_preparing(key: str) -> bool:
+    return key.startswith("prepare-")
+
+
+def preparing_key(launch: int) -> str:
+    return f"prepare-{launch}"
+
+
 def step_of(key: str) -> int | None:
     kind, number, *_ = key.split("-")
     if kind == "eval":
@@ -179,7 +192,7 @@ def step_of(key: str) -> int | None:
 def next_key(known: list[Job], step: int | None, at_least: int = 1) -> str:
     number = at_least
     for job in known:
-        if job.submission.step == step:
+        if job.submission.step == step and not job.submission.prepares:
             number = max(number, number_of(job.key) + 1)
     if step is None:
         return f"train-{number}"
@@ -220,8 +233,8 @@ def write_accounting(run: Run, key: str, accounting: Accounting) -> None:
 
 
 def has_any(run: Run) -> bool:
-    """Whether the run has ever had a job, from the file names alone."""
-    return bool(files.names_in(run.jobs_dir))
+    """Whether the run has ever had a job, other than for its data, from the file names alone."""
+    return any(not is_preparing(name) for name in files.names_in(run.jobs_dir))
 
 
 def any_open(run: Run) -> bool:

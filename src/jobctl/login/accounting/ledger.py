@@ -98,6 +98,8 @@ def entry_of(run_state: RunState) -> Entry:
         if (launch, amendment) not in specs:
             specs[launch, amendment] = spec.read(run, launch, amendment)
         shape = specs[launch, amendment].shape(evaluating=not job.job.is_training)
+        if job.job.submission.prepares:
+            shape = specs[launch, amendment].prepare or shape
         for allocation in job.allocations:
             charges.append(_charge(job, shape, allocation, waste.losses(run_state, job, allocation, evidence)))
     return Entry(

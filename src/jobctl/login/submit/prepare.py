@@ -23,7 +23,7 @@ from jobctl.login.config import dump
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.estimate import inference
 from jobctl.login.estimate.run import Estimate
-from jobctl.login.jobspec import programs, scripts, site
+from jobctl.login.jobspec import preparation, programs, scripts, site
 from jobctl.login.jobspec.build import PinnedInputs, Surroundings, build
 from jobctl.login.jobspec.complete import completed
 from jobctl.login.jobspec.resources import HeldResources
@@ -47,6 +47,7 @@ class PreparedRun:
     inspection: Inspection
     estimate: Estimate | None
     shared: SharedWork
+    prepare_script: str | None = None
 
     @property
     def notes(self) -> list[str]:
@@ -123,16 +124,27 @@ def prepare(
     spec = build(loaded, _surroundings(loaded, shared, earlier, held, mode), pinned)
     with clusters.on(spec.cluster):
         spec = node_share.fitted(spec, loaded, inspection.cluster)
+        spec = preparation.added(spec, loaded, _counted_tokens(inspection), is_new=is_new)
         estimate = inspection.check_job(loaded, spec, live=snapshot.archive is not None)
     allowance.check(loaded.findings, spec, estimate if is_new else None, force=force)
 
     train_script = _batch_script(loaded, spec, spec.train, "training", home)
     eval_script = _batch_script(loaded, spec, spec.eval, "evaluation", home) if spec.eval else None
+    prepare_script = _batch_script(loaded, spec, spec.prepare, "data", home) if spec.prepare else None
     loaded.findings.raise_if_any()
     experiment = dump.stored_experiment(loaded.experiment)
-    return PreparedRun(
+    prepared = PreparedRun(
         loaded, home, spec, experiment, train_script, eval_script, snapshot, archives, inspection, estimate, shared
     )
+    return replace(prepared, prepare_script=prepare_script)
+
+
+def _counted_tokens(inspection: Inspection) -> float | None:
+    """Of all the training data. None where the checks have not seen how much there is."""
+    tokens = inspection.preview.tokens
+    if tokens is None or tokens.rows is None:
+        return None
+    return tokens.rows * tokens.mean
 
 
 def _surroundings(

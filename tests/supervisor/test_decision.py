@@ -8,7 +8,10 @@ from jobctl.supervisor.lead_time import lead_s
 
 
 def after(*history, max_restarts=2, can_move=True, joined=True, **ending):
-    """The next step after these attempts. Each is given as its cause, with a + if it saved a new checkpoint."""
+    """The next step after these attempts. Each is given as its cause, with a + if it saved a new checkpoint.
+
+    A ~ says that it finished parts of the data.
+    """
     attempts = []
     for number, cause in enumerate(history):
         attempt = Attempt(
@@ -21,9 +24,10 @@ def after(*history, max_restarts=2, can_move=True, joined=True, **ending):
             gpus=1,
             started_at=0,
             resumed_from_step=None,
-            diagnosis=diagnose(cause.rstrip("+")),
+            diagnosis=diagnose(cause.rstrip("+~")),
             progressed="+" in cause,
             reports_progress=joined,
+            prepared_data="~" in cause,
         )
         attempts.append(attempt)
     recovery = Recovery(max_restarts, False, {}, None, None, 1)
@@ -45,6 +49,7 @@ def test_transient_faults_retry_until_there_are_too_many_without_progress():
 def test_limits_and_preemptions_are_no_faults_unless_nothing_ever_gets_saved():
     assert after(*["time_limit+"] * 9, max_restarts=0) is Next.MOVE
     assert after(*["preempted"] * 9, max_restarts=0) is Next.MOVE
+    assert after(*["time_limit~"] * 9, max_restarts=0) is Next.MOVE
     assert after(*["time_limit"] * 3) is Next.END
     assert after("time_limit", joined=False) is Next.END
 

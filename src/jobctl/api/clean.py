@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jobctl.api.locating import Reference, homes_to_search, locate_all, locate_own
 from jobctl.core.reconcile.observe import observe
-from jobctl.core.store import homes, turns
+from jobctl.core.store import homes, shelf, turns
 from jobctl.core.store.run import Run, current_user
 from jobctl.login.cleanup import clean as cleaning
 from jobctl.login.cleanup import clean_uses
@@ -18,7 +18,7 @@ from jobctl.login.cleanup.clean import Survey
 @dataclass(frozen=True)
 class Removal:
     run: str | None  # None for what belongs to no run
-    kind: str  # optimizer | checkpoint | data | superseded | leftover | snapshot
+    kind: str  # optimizer | checkpoint | data | shared_data | superseded | leftover | snapshot
     path: str
     freed_bytes: int
 
@@ -86,6 +86,12 @@ def _survey(named: list[Run] | None, cluster: str | None, best_optimizer: bool) 
     uses = clean_uses.read(all_homes)
     for run_state in run_states:
         survey.add_run(run_state, uses, best_optimizer=best_optimizer)
+    shelves = {shelf.shared_folder(run) for run in own}
+    if named is None:  # whose runs may all have been deleted
+        shelves |= {shelf.folder_in_home(home, current_user()) for home in all_homes}
+    in_use = {shelf.shared_folder(each.facts.run).resolve() for each in run_states if not each.settled}
+    for folder in sorted({folder.resolve() for folder in shelves}):
+        survey.add_shelf(folder, whole=named is None, is_in_use=folder in in_use)
     if named is None:
         scratches = {Path(run.identity.scratch).parent for run in own if run.identity.scratch}
         for home in all_homes:

@@ -71,7 +71,7 @@ def _checked(run_state: RunState, selection: Selection, following: bool) -> Sele
     if selection.rank >= ranks:
         raise refuse(f"{facts.run.id} has no rank {selection.rank}", f"its ranks are 0 to {ranks - 1}")
     if step is None:
-        never_started = not facts.attempts and run_state.training.state == "failed"
+        never_started = not (facts.attempts or facts.run.prepared_launches()) and run_state.training.state == "failed"
         return dataclasses.replace(selection, job=selection.job or never_started)
     had_own_job = any(record.step == step and record.job_key for record in facts.evaluations)
     if facts.spec.evaluating and not facts.spec.evaluating.in_own_job and not had_own_job:

@@ -11,6 +11,7 @@ _LABELS = {
     "checkpoint": "checkpoints",
     "optimizer": "optimizer states",
     "data": "prepared data",
+    "shared_data": "shared data",
     "superseded": "superseded",
     "leftover": "leftovers",
     "snapshot": "snapshots",
@@ -64,6 +65,8 @@ def _print_plan(planned: "jobctl.Cleaning") -> None:
             if items:
                 size = short_size(sum(item.freed_bytes for item in items))
                 names = ", ".join(os.path.basename(item.path) for item in items)
+                if kind == "shared_data":  # whose names are hashes
+                    names = os.path.dirname(items[0].path)
                 _print_wrapped(f"  {label:<17}{size:>9}  ", names)
     _print_kept(planned)
     output.echo(f"This frees {short_size(planned.freed_bytes)}; files that stay linked elsewhere are not counted.")

@@ -44,7 +44,7 @@ def in_background(context: JobContext) -> Iterator[None]:
         return _BackgroundThread(thread, patience_s)
 
     running = [start(_keep_clock, patience_s=1)]
-    if context.is_training:
+    if context.is_training and not context.submission.prepares:
         running.append(start(_follow_checkpoints, patience_s=150))
         running.append(start(_hash_large_data, patience_s=_HASH_PATIENCE_S))
     try:

@@ -12,7 +12,7 @@ from jobctl.core.backends.backend import backend_of
 from jobctl.core.backends.queries import QueueRow
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import SchedulerError
-from jobctl.core.store import attempts, jobs, rank_variables, requests
+from jobctl.core.store import attempts, jobs, preparation, rank_variables, requests
 from jobctl.core.store import spec as specs
 from jobctl.core.store.rank_variables import RankVariables
 from jobctl.core.store.run import Run
@@ -35,6 +35,8 @@ class JobContext:
         self.submission = job.submission
         self.launch = self.submission.launch
         self.spec = specs.read(run, self.launch, self.submission.amendment, with_secrets=True)
+        if self.submission.prepares:
+            self.spec = preparation.as_seen_by_its_job(self.spec)
         self.shape = self.spec.shape(evaluating=not self.is_training)
         backend = backend_of(self.submission)
         self.allocation = allocation.current() if backend.uses_slurm else None

@@ -32,6 +32,8 @@ def main(run_dir: str, key: str) -> int:
         job_key = key
     debug_log.write_to_file(run.debug_log(job_key))
     context = JobContext(run, job_key)
+    if context.submission.prepares:
+        return _prepare(context)
     if context.submission.step is None:
         return _train(context)
     return _evaluate(context, context.submission.step)
@@ -47,6 +49,18 @@ def _array_member(group_dir: Path, key: str) -> tuple[Run, str] | None:
     if group is None or here is None:
         return None
     return arrays.member_of_task(group, key, here.job_id)
+
+
+def _prepare(context: JobContext) -> int:
+    from jobctl.supervisor import preparation
+
+    context.write_clock()
+    with background.in_background(context):
+        succeeded = preparation.supervise(context)
+    _wind_up(context)
+    if succeeded:
+        return 0
+    return 1
 
 
 def _evaluate(context: JobContext, step: int) -> int:

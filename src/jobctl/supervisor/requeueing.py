@@ -7,6 +7,7 @@ from jobctl.core.diagnosis.causes import diagnose
 from jobctl.core.errors import SchedulerError
 from jobctl.core.reconcile import dispatch
 from jobctl.core.state.job_state import OVER, JobState
+from jobctl.core.state.run_state import RunState
 from jobctl.core.store import backlog, bad_nodes, claims, jobs
 from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.units import parse_duration_s
@@ -118,7 +119,11 @@ def predecessor_was_cancelled(context: JobContext) -> bool:
         return False
     if not any(_precedes(job, context) for job in jobs.read_all(context.run)):
         return False
-    for other in _other_training_jobs(context, with_accounts=True):
+    run_state = _observe(context, with_accounts=True)
+    for_data = run_state.job_states.get(jobs.preparing_key(context.launch))
+    if for_data and for_data.was_cancelled:
+        return True
+    for other in _others_in(run_state, context):
         vanished_before_it_started = other.slurm_state is None and not other.job.clocks
         if _precedes(other.job, context) and (other.was_cancelled or vanished_before_it_started):
             return True
@@ -149,10 +154,18 @@ def _follows(job: jobs.Job, context: JobContext) -> bool:
     return _trains_same_launch(job, context) and job.submission.submitted_at > context.submission.submitted_at
 
 
-def _other_training_jobs(context: JobContext, *, with_accounts: bool = False) -> list[JobState]:
+def _other_training_jobs(context: JobContext) -> list[JobState]:
+    return _others_in(_observe(context, with_accounts=False), context)
+
+
+def _observe(context: JobContext, *, with_accounts: bool) -> RunState:
     from jobctl.core.reconcile.observe import observe  # slow to import
 
     (run_state,) = observe([context.run], with_accounts=with_accounts)
+    return run_state
+
+
+def _others_in(run_state: RunState, context: JobContext) -> list[JobState]:
     return [run_state.job_states[job.key] for job in run_state.facts.training_jobs if job.key != context.submission.key]
 
 

@@ -4,15 +4,14 @@ import json
 import math
 import shutil
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
+from data_stores import store_of
 from project import REPOSITORY
 from weights import largest_difference
 
 import jobctl
 from jobctl.core.data.formats import Reader
-from jobctl.core.data.forms import ModelTraits
 from jobctl.core.store.spec import DataFile, DataSource
 
 
@@ -20,7 +19,6 @@ from jobctl.core.store.spec import DataFile, DataSource
 def store(tmp_path):
     """Makes the store of one rank, for sources of numbered lines."""
     from jobctl.ranks.worker import ranks
-    from jobctl.ranks.worker.data.store import DataStore
 
     def source(name, rows, weight=None):
         paths = [tmp_path / f"{name}{part}.txt" for part in range(2)]
@@ -32,19 +30,7 @@ def store(tmp_path):
         return DataSource(name, data_files)
 
     def make(*sources, **data):
-        spec = SimpleNamespace(
-            mode=None,
-            task="sft",
-            training={},
-            data=data,
-            train_data=[source(*each) for each in sources],
-            eval_data={},
-            evaluating=None,
-        )
-        journal = SimpleNamespace(pulse=lambda: None)
-        run = SimpleNamespace(data_dir=tmp_path / "data")
-        fitting = SimpleNamespace(traits=ModelTraits(), fit=None)
-        return DataStore(SimpleNamespace(run=run, node_dir=tmp_path, journal=journal), spec, fitting)
+        return store_of(tmp_path, [source(*each) for each in sources], data)
 
     with ranks.alone():
         yield make

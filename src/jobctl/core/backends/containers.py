@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from jobctl.core.backends.backend import backend_of
 from jobctl.core.hub import Hub
+from jobctl.core.store import shelf
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import Container, JobSpec, Options, Shape
 
@@ -38,6 +39,8 @@ def _folders_of_run(run: Run, spec: JobSpec, shape: Shape) -> list[str | None]:
     folders: list[str | None] = [str(run.home), str(run.storage), str(hub.home), str(hub.downloads), str(hub.datasets)]
     folders += [spec.workdir, spec.code.root, spec.model.get("name"), spec.model.get("tokenizer_path")]
     folders += [os.path.dirname(file.path) for file in spec.data_files() if not file.snapshot]
+    if not spec.program:
+        folders.append(shelf.to_mount(run))
     return folders
 
 

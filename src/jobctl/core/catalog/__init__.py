@@ -36,6 +36,24 @@ SCRIPT_SUMMARY = "your own program on every rank, or under torchrun or accelerat
 
 _SFT = ("trl.trainer.sft_config", "SFTConfig")
 _LOADING = ("max_length", "model_init_kwargs")
+# Of the trainer's arguments. A run's examples are made anew if one of these changes.
+ARGUMENTS_THAT_SHAPE_TOKENS = (
+    "max_length",
+    "max_target_length",
+    "truncation_mode",
+    "packing",
+    "packing_strategy",
+    "shuffle_dataset",
+    "seed",
+    "eos_token",
+    "pad_token",
+    "completion_only_loss",
+    "assistant_only_loss",
+    "chat_template_path",
+    "dataset_kwargs",
+)
+ARGUMENTS_THAT_SHAPE_ROWS = ("dataset_text_field", "chat_template_kwargs")
+
 TASKS = {
     "sft": Task("supervised fine-tuning on text, completions, chats or images", "sft:Sft", *_SFT),
     "dpo": Task(

@@ -69,6 +69,11 @@ class Reader:
             return 0, self._count
         return self._file.tell(), self._count
 
+    @property
+    def lines_read(self) -> int:
+        """For a format that has lines. Unlike `mark`, it costs nothing."""
+        return self._count
+
     def __iter__(self) -> Iterator[tuple[str, Record]]:
         if self.format in ("parquet", "arrow"):
             from jobctl.core.data import columnar  # which needs pyarrow

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from jobctl.core.project import copies
-from jobctl.core.store import placeholders
+from jobctl.core.store import placeholders, preparation
 from jobctl.core.store import spec as specs
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import JobSpec
@@ -121,6 +121,8 @@ def read_own_spec(run: Run) -> JobSpec:
     launch = int(os.environ["JOBCTL_LAUNCH"])
     amendment = int(os.environ.get("JOBCTL_AMENDMENT", 0))
     spec = specs.read(run, launch, amendment, with_secrets=True)
+    if os.environ.get("JOBCTL_PREPARING"):
+        spec = preparation.as_seen_by_its_job(spec)
     paths = Paths(run, spec)
     program = spec.program
     if program:

@@ -13,7 +13,7 @@ from jobctl.core.backends.queries import QueueRow
 from jobctl.core.backends.submitting import Refused, Request, Unanswered
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import Damaged
-from jobctl.core.reconcile import dispatch
+from jobctl.core.reconcile import dispatch, preparing
 from jobctl.core.reconcile.observe import observe
 from jobctl.core.store import attempts, backlog, checkpoints, files, jobs, requests, turns
 from jobctl.core.store import spec as specs
@@ -90,7 +90,7 @@ def member_of_task(group: GroupDir, key: str, job_id: str) -> tuple[Run, str] | 
     run = group.run(array.runs[task])
     if run is None:
         return None
-    if not jobs.read_all(run):
+    if not jobs.has_submission(run, _FIRST_JOB):
         _record_task(run, array, job_id)
     return run, _FIRST_JOB
 
@@ -187,8 +187,9 @@ def _submit(
         return None
     as_one_job = replace(_task_submission(runs[0], array), name=array.name)
     options = _array_options(group, array, spec.train, max_parallel)
-    request = dispatch.request_for(runs[0], as_one_job, spec.train, after, secrets, options)
     try:
+        after = [*after, *preparing.queue_for_sweep(group, runs, secrets)]
+        request = dispatch.request_for(runs[0], as_one_job, spec.train, after, secrets, options)
         job_id = submitting.queue_job(_for_array(request, group, array), as_one_job, submitting.sbatch)
     except Refused:
         checkpoints.discard(group.array_dir(key))

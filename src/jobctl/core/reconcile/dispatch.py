@@ -40,6 +40,8 @@ def submit(
             claims.release_if_abandoned(run, key)
         return None
     shape = spec.shape(evaluating=step is not None)
+    if spec.prepare and jobs.is_preparing(key):
+        shape = spec.prepare
     backend = _backend_of_new_job(spec, send)
     submission = jobs.new_submission(run, key, launch, backend.name, shape.gpus, step)
     submission = dataclasses.replace(submission, amendment=amendment, cluster=spec.cluster)
@@ -80,12 +82,12 @@ def reaches(spec: JobSpec) -> bool:
     return spec.is_sent_to_cluster or not clusters.is_other(spec.cluster)
 
 
-def submit_training(run_state: RunState) -> None:
+def submit_training(run_state: RunState, after: list[str] | None = None) -> None:
     """The next job of a run that nobody attends. Raises SchedulerError only where SLURM is silent."""
     run = run_state.facts.run
     launch = run_state.facts.launch
     try:
-        submit(run, launch, run_state.facts.spec, jobs.next_key(run_state.facts.jobs, None))
+        submit(run, launch, run_state.facts.spec, jobs.next_key(run_state.facts.jobs, None), after=after)
     except Refused as refusal:
         if not refusal.temporary:
             fail_as_refused(run, launch, refusal)
@@ -186,8 +188,11 @@ def request_for(
     if backend.uses_slurm:
         with clusters.on(submission.cluster):
             avoided_nodes = excluded_nodes(run, shape)
+    script = run.batch_script(submission.launch, submission.amendment, evaluating=submission.step is not None)
+    if submission.prepares:
+        script = run.preparing_script(submission.launch)
     return Request(
-        script=run.batch_script(submission.launch, submission.amendment, evaluating=submission.step is not None),
+        script=script,
         args=[str(run.dir), submission.key],
         in_script=shape.sbatch,
         extra=extra,

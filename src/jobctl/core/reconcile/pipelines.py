@@ -12,7 +12,7 @@ from jobctl.core.data.locating import files_named
 from jobctl.core.debug_log import passing_over
 from jobctl.core.diagnosis.causes import diagnose
 from jobctl.core.errors import SchedulerError, refuse
-from jobctl.core.reconcile import dispatch
+from jobctl.core.reconcile import dispatch, preparing
 from jobctl.core.reconcile.best_model import put_best_in_model_folder
 from jobctl.core.reconcile.observe import first_outage, observe, observe_one
 from jobctl.core.state import stages
@@ -156,7 +156,8 @@ def _release(run_state: RunState, in_job: bool) -> None:
     if outcome:
         _end(run_state, outcome.state, outcome.diagnosis)
     else:
-        dispatch.submit_training(run_state)
+        facts = run_state.facts
+        dispatch.submit_training(run_state, after=preparing.queue(facts.run, facts.launch, spec))
 
 
 def _end(run_state: RunState, state: str, why: Diagnosis | None) -> None:

@@ -1,5 +1,6 @@
 """The state of training. Only a marker makes a run `completed`; exit codes prove nothing."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from jobctl.core.diagnosis import waiting
@@ -7,10 +8,12 @@ from jobctl.core.diagnosis.causes import diagnose
 from jobctl.core.state.job_state import RUNNING, WAITING, JobState
 from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.store.facts import Facts
+from jobctl.core.store.jobs import preparing_key
 
 ACTIVE = ("pending", "running")
 BROKEN = ("failed", "cancelled", "stopped", "unknown")  # ended, and not by completing
 _MENDING = "restore the run's folder from a backup, or move it away; its checkpoints are left alone"
+_NO_GPU_YET = "no GPU is held meanwhile; `jobctl logs` of the run that prepares shows how far it is"
 CAUSE_OF_SLURM_STATE = {
     "TIMEOUT": "time_limit",
     "DEADLINE": "time_limit",
@@ -38,6 +41,34 @@ def is_ending(state: str) -> bool:
 
 
 def derive(facts: Facts, job_states: dict[str, JobState]) -> Training:
+    training = _by_training_jobs(facts, job_states)
+    has_started = any(job.clocks for job in facts.training_jobs)
+    if training.state != "pending" or has_started or facts.spec.prepare is None:
+        return training
+    return _while_data_is_prepared(training, job_states.get(preparing_key(facts.launch)))
+
+
+def _while_data_is_prepared(training: Training, job: JobState | None) -> Training:
+    """The state of a run whose first training job has yet to start. `job` is the one that prepares its data."""
+    if job is None:
+        is_held_back = training.diagnosis is not None and training.diagnosis.cause == "Dependency"
+        if not is_held_back:
+            return training
+        why = Diagnosis("Dependency", "it waits for other jobs, such as the one that prepares its data", _NO_GPU_YET)
+        return training._replace(reason=describe_wait(why), diagnosis=why)
+    if job.was_cancelled:
+        return Training("cancelled", "cancelled in SLURM", job=job)
+    if job.phase == RUNNING:
+        why = Diagnosis("preparing_data", f"job {job.job_id} is preparing its data, without GPUs", _NO_GPU_YET)
+        return training._replace(reason=why.summary, diagnosis=why)
+    in_queue = why_waiting(job)
+    if job.phase != WAITING or in_queue is None:
+        return training
+    why = replace(in_queue, summary=f"job {job.job_id} will prepare its data first; {in_queue.summary}")
+    return training._replace(reason=describe_wait(why), diagnosis=why)
+
+
+def _by_training_jobs(facts: Facts, job_states: dict[str, JobState]) -> Training:
     jobs = [job_states[job.key] for job in facts.training_jobs]
     jobs = [job for job in jobs if not job.was_never_queued]
     last = _last_to_start(jobs)

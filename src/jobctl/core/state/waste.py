@@ -43,7 +43,9 @@ class _Stretch(NamedTuple):
 
 
 def losses(run_state: RunState, job: JobState, allocation: Allocation, evidence: Evidence) -> list[Loss]:
-    if job.job.is_training:
+    if job.job.submission.prepares:  # what it has finished is kept, however it ends
+        stretches = [_Stretch(allocation.elapsed_s)]
+    elif job.job.is_training:
         stretches = _training_stretches(job, allocation, evidence)
     else:
         stretches = [_evaluation_stretch(run_state, job, allocation, evidence)]

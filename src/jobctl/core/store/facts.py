@@ -46,7 +46,8 @@ class Facts:
     @property
     def training_jobs(self) -> list[Job]:
         """The training jobs of the current launch."""
-        return [job for job in self.jobs if job.is_training and job.submission.launch == self.launch]
+        of_launch = [job for job in self.jobs if job.is_training and job.submission.launch == self.launch]
+        return [job for job in of_launch if not job.submission.prepares]
 
     def checkpoint_at(self, step: int | None) -> Checkpoint | None:
         for checkpoint in self.checkpoints:

@@ -32,6 +32,9 @@ def _rebuild(facts: Facts, key: str, job_id: str | None) -> Submission:
     if attempt:
         launch = attempt.launch
         gpus = attempt.gpus
+    elif jobs.is_preparing(key):
+        launch = jobs.number_of(key)
+        gpus = 0
     else:
         launch = facts.launch
         gpus = facts.spec.shape(evaluating=step is not None).gpus

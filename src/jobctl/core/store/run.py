@@ -198,6 +198,13 @@ class Run:
         name = "eval.sbatch" if evaluating else "train.sbatch"
         return self.spec_dir(launch, amendment) / name
 
+    def preparing_script(self, launch: int) -> Path:
+        return self.launch_dir(launch) / "prepare.sbatch"
+
+    def preparation_dir(self, launch: int) -> Path:
+        """The logs of the job that prepares a launch's data."""
+        return self.dir / "preparations" / str(launch)
+
     def experiment_file(self, launch: int) -> Path:
         return self.launch_dir(launch) / "experiment.yaml"
 
@@ -243,6 +250,9 @@ class Run:
 
     def last_launch(self) -> int:
         return max(self.launches(), default=1)
+
+    def prepared_launches(self) -> list[int]:
+        return files.numbers_in(self.dir / "preparations")
 
     def amendments(self) -> list[int]:
         return files.numbers_in(self.dir / "amendments")

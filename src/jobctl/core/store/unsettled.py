@@ -67,7 +67,7 @@ def _may_wait_its_turn(run: Run) -> bool:
     launch = run.last_launch()
     if attempts.read_outcome(run, launch) or requests.is_cancelled(run, launch):
         return False
-    return all(job.submission.launch != launch for job in jobs.read_all(run))
+    return all(job.submission.launch != launch or job.submission.prepares for job in jobs.read_all(run))
 
 
 def _folder(home: Path, user: str) -> Path:

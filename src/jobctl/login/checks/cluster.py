@@ -24,7 +24,7 @@ from jobctl.login.config.document import KeyPath
 from jobctl.login.config.findings import dotted
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.schema import Resources
-from jobctl.login.jobspec.resources import EVALUATION, TRAINING
+from jobctl.login.jobspec.resources import EVALUATION, PREPARATION, TRAINING, for_preparation
 
 _FRESH_S = 86400
 _LAYOUTS_VERSION = 2
@@ -103,6 +103,8 @@ def check(loaded: LoadedExperiment, spec: JobSpec, cluster: Cluster) -> None:
         jobs.append((TRAINING, experiment.resources, spec.train))
     if spec.eval and spec.evaluating and spec.evaluating.in_own_job:
         jobs.append((EVALUATION, experiment.evaluation.resources, spec.eval))
+    if spec.prepare:
+        jobs.append((PREPARATION, for_preparation(loaded), spec.prepare))
     try:
         for path, asked, shape in jobs:
             # An evaluation inherits training's mistakes.
@@ -195,6 +197,8 @@ def _blame(loaded: LoadedExperiment, path: KeyPath, misfit: Misfit) -> None:
     if path == EVALUATION:
         places += [(profile, ("evaluation_resources", key)), (experiment, ("resources", key))]
     places += [(profile, ("gpu_types", loaded.gpu_type or "", "resources", key)), (profile, ("resources", key))]
+    if path == PREPARATION:
+        places = [(profile, (*path, key)), (profile, path)]
     written = [(findings, where) for findings, where in places if findings.root.find(*where)]
     findings, where = (written or places)[0]
     findings.add(where, f"{dotted((*path, key))} {misfit.cause}", misfit.remedy)

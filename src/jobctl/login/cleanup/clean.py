@@ -12,13 +12,14 @@ from typing import NamedTuple
 from jobctl.core.debug_log import passing_over
 from jobctl.core.state import retention
 from jobctl.core.state.run_state import RunState
-from jobctl.core.store import checkpoints, evaluations, files, jobs, superseding
+from jobctl.core.store import checkpoints, evaluations, files, jobs, shelf, superseding
 from jobctl.core.store.facts import Facts
 from jobctl.core.store.run import Run
 from jobctl.login.cleanup.clean_uses import Uses
 from jobctl.login.snapshot import runtime
 
 OPTIMIZER = "optimizer"
+SHARED_DATA = "shared_data"
 _ASIDE = re.compile(r"\.(.+)\.[0-9a-f]{8}")
 _IN_FLIGHT_S = 86400  # a younger file may belong to a submission that is under way
 
@@ -27,7 +28,7 @@ _IN_FLIGHT_S = 86400  # a younger file may belong to a submission that is under 
 class Waste:
     """A file or folder that `clean` may remove."""
 
-    kind: str  # optimizer | checkpoint | data | superseded | leftover | snapshot
+    kind: str  # optimizer | checkpoint | data | shared_data | superseded | leftover | snapshot
     path: Path
     run: Run | None = None
 
@@ -87,6 +88,29 @@ class Survey:
         if checkpoints.is_a_trainers(folder):
             self.kept.append(Spared(run.id, folder, "the best; --best-optimizer takes its optimizer state"))
 
+    def add_shelf(self, folder: Path, *, whole: bool, is_in_use: bool) -> None:
+        """Adds the prepared data that no run will hold any more. Unless `whole`, only that of the runs surveyed.
+
+        A shelf `is_in_use` while a run that may be working on its parts has not ended.
+        """
+        if not folder.is_dir() or folder.stat().st_uid != os.getuid():
+            return
+        removed_links = Counter[int]()  # by inode
+        for waste in self.waste:
+            if waste.kind == "data":
+                removed_links.update(path.lstat().st_ino for path in _files_of(waste))
+        for path in sorted(folder.iterdir()):
+            table = shelf.table_in(path)
+            is_finished = not path.name.startswith(".") and table.exists()
+            if is_finished:
+                status = table.stat()
+                is_free = status.st_nlink - removed_links[status.st_ino] == 1
+                is_waste = is_free and (whole or removed_links[status.st_ino] > 0)
+            else:
+                is_waste = whole and not is_in_use
+            if is_waste:
+                self.waste.append(Waste(SHARED_DATA, path))
+
     def add_home(self, home: Path, uses: Uses, scratches: set[Path]) -> None:
         for folder in (home / "runs", *scratches):  # what a rerun that was killed had unpacked
             self.waste += [Waste("leftover", path) for path in folder.glob(".rerun.*") if _is_old_and_ours(path)]
@@ -119,6 +143,8 @@ def remove(waste: Waste) -> bool:
     """False if it has come into use."""
     if waste.kind == "snapshot":
         return _remove_snapshot(waste.path)
+    if waste.kind == SHARED_DATA and _is_held(waste.path):
+        return False
     if waste.kind == OPTIMIZER:
         saved = checkpoints.read(waste.path)
         if saved and waste.run:
@@ -128,6 +154,13 @@ def remove(waste: Waste) -> bool:
     else:
         waste.path.unlink(missing_ok=True)
     return True
+
+
+def _is_held(entry_folder: Path) -> bool:
+    """Whether a run has a link to the table. One that links it a moment later keeps its own all the same."""
+    with passing_over(FileNotFoundError):
+        return shelf.table_in(entry_folder).stat().st_nlink > 1
+    return False
 
 
 def _remove_snapshot(path: Path) -> bool:

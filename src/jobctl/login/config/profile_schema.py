@@ -74,6 +74,11 @@ class Profile(Section):
     requeue: bool = key("`false` where the site forbids requeueing.", True)
     submit_from_job: bool = key("`false` where a job may not submit jobs.", True)
     evaluation_resources: Resources = key("Defaults for an experiment's `evaluation.resources`.", factory=Resources)
+    prepare_resources: Resources | None = key(
+        "A job without GPUs, such as `{partition: cpu, cpus_per_gpu: 32}`, that prepares large data before training "
+        "holds any. It runs one rank on each node, so `cpus_per_gpu` is its CPUs on each."
+    )
+    prepare_above_mb: Positive = key("Data of at least this many megabytes is large.", 200)
     modules: Listed[Word] = key("Modules that a job loads first.", factory=list)
     conda: str | None = key("The name or folder of a conda or micromamba environment to activate.")
     venv: str | None = key("The folder of a virtual environment to activate.")

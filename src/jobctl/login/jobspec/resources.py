@@ -16,6 +16,9 @@ from jobctl.login.jobspec import site
 
 TRAINING: KeyPath = ("resources",)
 EVALUATION: KeyPath = ("evaluation", "resources")
+PREPARATION: KeyPath = ("prepare_resources",)
+_PREPARATION_TIME_S = 3600
+_PREPARATION_CPUS = 8
 _INHERITED_BY_EVALUATION = ("account", "partition", "qos", "gpu_type")
 _EVALUATION_TIME_S = 3600
 _SHORTEST_EVALUATION_S = 300
@@ -99,6 +102,24 @@ def for_evaluation(loaded: LoadedExperiment) -> Resources:
         loaded.findings.add((*EVALUATION, "time_min"), "an evaluation cannot save and continue", "remove time_min")
     sized = _sized(written, _layered(defaults, profile.evaluation_resources), EVALUATION, loaded.findings)
     return _as_the_site_wants(sized.updated(time_min=None), EVALUATION, loaded)
+
+
+def for_preparation(loaded: LoadedExperiment) -> Resources:
+    """Of training's resources it inherits only the account, since the others were chosen for GPUs."""
+    written = loaded.profile.prepare_resources or Resources()
+    for key in ("gpus", "gpus_per_node", "gpu_type", "time_min"):
+        if getattr(written, key):
+            cause = f"the job that prepares data takes no {key}"
+            loaded.profile_findings.add((*PREPARATION, key), cause, "remove it")
+    names_cpus = any(option_name(key) in ("cpus-per-task", "mincpus", "exclusive") for key in written.sbatch)
+    defaults = Resources().updated(
+        nodes=1,
+        account=loaded.experiment.resources.account,
+        time=units.slurm_time(_PREPARATION_TIME_S),
+        cpus_per_gpu=None if names_cpus else _PREPARATION_CPUS,
+    )
+    asked = _layered(defaults, written).updated(gpus=None, gpus_per_node=0, gpu_type=None, time_min=None)
+    return _as_the_site_wants(asked, PREPARATION, loaded)
 
 
 def _evaluation_limit_s(loaded: LoadedExperiment) -> float:
@@ -256,6 +277,8 @@ def _users_options(written: Options, path: KeyPath, loaded: LoadedExperiment, ta
         remedy = _RESERVED.get(name, "set it through its key in resources")
         if loaded.findings.root.find(*path, key):
             loaded.findings.add((*path, key), cause, remedy)
+        elif path[:1] == PREPARATION:
+            loaded.profile_findings.add((*path, key), cause, remedy)
         else:
             loaded.profile_findings.add(("resources", path[-1], key), cause, remedy)
     return options

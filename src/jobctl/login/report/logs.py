@@ -152,7 +152,7 @@ class Reader:
         run = self._run
         step = self._selection.eval_step
         if step is None:
-            return [run.attempt_dir(number) for number in run.attempt_numbers()]
+            return _folders_of_training(run)
         job_key = evaluations.read(run, step).job_key
         if not job_key:
             return []
@@ -186,6 +186,16 @@ class Reader:
         for path, tail in tails.items():
             self._cursor(path).offset = tail.offset
         return list(tails.values())
+
+
+def _folders_of_training(run: Run) -> list[Path]:
+    """Each attempt's, and before a launch's first that of the job that prepared its data."""
+    folders = [run.attempt_dir(number) for number in run.attempt_numbers()]
+    for launch in run.prepared_launches():
+        later = [run.attempt_dir(attempt.number) for attempt in attempts.read_all(run) if attempt.launch >= launch]
+        place = min((folders.index(folder) for folder in later if folder in folders), default=len(folders))
+        folders.insert(place, run.preparation_dir(launch))
+    return folders
 
 
 def last_lines(path: Path, count: int) -> list[str]:

@@ -71,7 +71,7 @@ class Mask:
         """A spec.json, masked. It has the experiment's variables and arguments once more."""
         variables = self._variables_of_program()
         stored = copy.deepcopy(stored)
-        for shape in (stored["train"], stored["eval"]):
+        for shape in (stored["train"], stored["eval"], stored.get("prepare")):
             if shape:
                 shape["env"] = {name: self._replace_whole(text, variables) for name, text in shape["env"].items()}
         if stored["program"]:

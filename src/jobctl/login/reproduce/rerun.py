@@ -111,6 +111,7 @@ def with_final_paths(prepared: PreparedRun, staging: Path, run_id: str) -> Prepa
         experiment=moved(prepared.experiment),
         train_script=moved(prepared.train_script),
         eval_script=moved(prepared.eval_script),
+        prepare_script=moved(prepared.prepare_script),
     )
 
 

@@ -89,6 +89,8 @@ def _launch_files(run: Run, launch: int, prepared: PreparedRun, argv: Sequence[s
     }
     if prepared.eval_script:
         texts["eval.sbatch"] = prepared.eval_script
+    if prepared.prepare_script:
+        texts["prepare.sbatch"] = prepared.prepare_script
     if prepared.snapshot.diff:
         texts["git.diff"] = os.fsdecode(prepared.snapshot.diff)
     if job.deepspeed:

@@ -74,7 +74,7 @@ def _is_to_be_repeated(run_state: RunState) -> bool:
         return run_state.training.state in _TO_BE_REPEATED
     # A secret that only this run has went with its submission, so nothing else can queue it.
     has_own_secret = any(map(placeholders.is_one_runs_secret, run_state.facts.spec.secrets))
-    return has_own_secret and not run_state.facts.jobs
+    return has_own_secret and not run_state.facts.training_jobs
 
 
 def _change_in_code(versions: list[_Versions]) -> str | None:

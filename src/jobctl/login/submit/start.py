@@ -9,7 +9,7 @@ from jobctl.core.backends.backend import backend_of
 from jobctl.core.backends.submitting import Refused, Unanswered
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import Interrupted, SchedulerError
-from jobctl.core.reconcile import dispatch
+from jobctl.core.reconcile import dispatch, preparing
 from jobctl.core.store import bad_nodes, jobs
 from jobctl.core.store.files import Json
 from jobctl.core.store.jobs import Submission
@@ -70,7 +70,12 @@ def interruption(owner_id: str, cluster: str | None) -> Interrupted:
 
 def _submit_jobs(run: Run, launch: int, prepared: PreparedRun, behind: Sequence[str]) -> Submission:
     spec = prepared.spec
-    chain = _queue_training(run, launch, prepared, behind)
+    for_data = preparing.queue(run, launch, spec, after=behind, secrets=prepared.loaded.secrets.needed)
+    try:
+        chain = _queue_training(run, launch, prepared, [*behind, *for_data])
+    except Refused:
+        preparing.withdraw(run, launch)
+        raise
     if spec.evaluating and spec.evaluating.in_own_job and not spec.may_submit:
         _queue_collectors(run, launch, prepared, [str(link.job_id) for link in chain])
     if backend_of(spec).uses_slurm:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jobctl.core.backends.submitting import Refused, Unanswered
 from jobctl.core.errors import refuse
-from jobctl.core.reconcile import arrays
+from jobctl.core.reconcile import arrays, preparing
 from jobctl.core.store import checkpoints, groups, jobs, requests
 from jobctl.core.store.groups import GroupDir, Member, Roster
 from jobctl.core.store.run import Run, current_user, new_id, new_ids
@@ -58,6 +58,7 @@ def _queue(group: GroupDir, sweep: PreparedSweep, runs: list[Run]) -> None:
             cause = f"SLURM took only some of the runs: {refusal}"
             raise refuse(cause, f"`jobctl cancel {group.id}` cancels them") from None
         for run in runs:
+            preparing.withdraw(run, 1)
             record.remove(run)
         if sweep.group is None:
             checkpoints.discard(group.dir)
@@ -73,7 +74,7 @@ def _give_up_unqueued(group: GroupDir, keys: set[str]) -> None:
         if member.key not in keys:
             continue
         run = group.run(member.run)
-        if run and not jobs.read_all(run):
+        if run and not jobs.has_any(run):
             requests.post(run, requests.cancel(1))
 
 

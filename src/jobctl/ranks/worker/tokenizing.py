@@ -2,8 +2,11 @@
 
 import copy
 import functools
+import hashlib
 import inspect
+import json
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,10 @@ from jobctl.core.examples.templates import TemplateCheck
 from jobctl.core.store.files import Json
 from jobctl.ranks.failure import Failure
 from jobctl.ranks.worker import models
+
+_SETTINGS = ("truncation_side", "model_max_length", "model_input_names", "split_special_tokens", "special_tokens_map")
+# What a saved tokenizer remembers of its last call, and of how it was loaded.
+_PASSING_KEYS = {"tokenizer.json": ("truncation", "padding"), "tokenizer_config.json": ("is_local", "local_files_only")}
 
 
 class JobTokenizer:
@@ -94,6 +101,32 @@ class DataFitting:
     def _check_with_images(self) -> TemplateCheck:
         template = _template_for_training(self.image_processor, self._training)
         return TemplateCheck(JobTokenizer(self.image_processor, template))
+
+
+def fingerprint(tokenizer: Any) -> str:
+    """A hash of the tokenizer as it is now, with its added tokens and its template, wherever it came from."""
+    digest = hashlib.sha256(type(tokenizer).__qualname__.encode())
+    # It does not save all that can be set on it.
+    settings = [getattr(tokenizer, name, None) for name in _SETTINGS]
+    digest.update(repr(settings).encode())
+    is_remote_code = not type(tokenizer).__module__.startswith("transformers.")
+    if is_remote_code:
+        digest.update(Path(inspect.getfile(type(tokenizer))).read_bytes())
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        for path in sorted(Path(folder).rglob("*")):
+            if path.is_file():
+                digest.update(os.fsencode(path.relative_to(folder)))
+                digest.update(hashlib.sha256(_lasting_content(path)).digest())
+    return digest.hexdigest()
+
+
+def _lasting_content(path: Path) -> bytes:
+    if path.name not in _PASSING_KEYS:
+        return path.read_bytes()
+    stored = json.loads(path.read_bytes())
+    lasting = {key: value for key, value in stored.items() if key not in _PASSING_KEYS[path.name]}
+    return json.dumps(lasting).encode()
 
 
 def _template_for_training(processor: Any, training: Json) -> str | None:

@@ -169,3 +169,14 @@ def test_a_stage_and_a_resumed_run_get_the_job_unless_they_have_their_data(proje
     assert "done in" not in training_log(second)
     details = project.finish(jobctl.resume(second.id, ["training.max_steps=3"])[0])
     assert [allocation["kind"] for allocation in details.allocations] == ["prepare", "prepare", "train", "train"]
+
+
+def test_where_the_queue_has_room_for_one_job_training_gets_it(project, slurm, large, monkeypatch):
+    large()
+    refusal = "sbatch: error: QOSMaxSubmitJobPerUserLimit"
+    refuse_second = f'case "$*" in *--dependency*) echo {refusal} >&2; exit 1;; esac; exec $real "$@"'
+    project.wrap(monkeypatch, "sbatch", refuse_second)
+    run = project.submit()
+    assert "the queue has no room for two jobs" in run.notes[-1]
+    project.finish(run)
+    assert "done in" in training_log(run)

@@ -13,7 +13,6 @@ from jobctl.core.store.jobs import preparing_key
 ACTIVE = ("pending", "running")
 BROKEN = ("failed", "cancelled", "stopped", "unknown")  # ended, and not by completing
 _MENDING = "restore the run's folder from a backup, or move it away; its checkpoints are left alone"
-_NO_GPU_YET = "no GPU is held meanwhile; `jobctl logs` of the run that prepares shows how far it is"
 CAUSE_OF_SLURM_STATE = {
     "TIMEOUT": "time_limit",
     "DEADLINE": "time_limit",
@@ -54,12 +53,13 @@ def _while_data_is_prepared(training: Training, job: JobState | None) -> Trainin
         is_held_back = training.diagnosis is not None and training.diagnosis.cause == "Dependency"
         if not is_held_back:
             return training
-        why = Diagnosis("Dependency", "it waits for other jobs, such as the one that prepares its data", _NO_GPU_YET)
+        why = Diagnosis("Dependency", "it follows other jobs, such as one that prepares its data", "wait")
         return training._replace(reason=describe_wait(why), diagnosis=why)
     if job.was_cancelled:
         return Training("cancelled", "cancelled in SLURM", job=job)
     if job.phase == RUNNING:
-        why = Diagnosis("preparing_data", f"job {job.job_id} is preparing its data, without GPUs", _NO_GPU_YET)
+        summary = f"job {job.job_id} is preparing its data, without GPUs"
+        why = Diagnosis("preparing_data", summary, "wait; `jobctl logs RUN` shows how far it is")
         return training._replace(reason=why.summary, diagnosis=why)
     in_queue = why_waiting(job)
     if job.phase != WAITING or in_queue is None:

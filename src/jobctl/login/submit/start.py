@@ -70,17 +70,24 @@ def interruption(owner_id: str, cluster: str | None) -> Interrupted:
 
 def _submit_jobs(run: Run, launch: int, prepared: PreparedRun, behind: Sequence[str]) -> Submission:
     spec = prepared.spec
-    for_data = preparing.queue(run, launch, spec, after=behind, secrets=prepared.loaded.secrets.needed)
-    try:
-        chain = _queue_training(run, launch, prepared, [*behind, *for_data])
-    except Refused:
-        preparing.withdraw(run, launch)
-        raise
+    chain = _queue_data_and_training(run, launch, prepared, behind)
     if spec.evaluating and spec.evaluating.in_own_job and not spec.may_submit:
         _queue_collectors(run, launch, prepared, [str(link.job_id) for link in chain])
     if backend_of(spec).uses_slurm:
         _note_excluded_nodes(run, prepared)
     return chain[0]
+
+
+def _queue_data_and_training(run: Run, launch: int, prepared: PreparedRun, behind: Sequence[str]) -> list[Submission]:
+    for_data = preparing.queue(run, launch, prepared.spec, after=behind, secrets=prepared.loaded.secrets.needed)
+    try:
+        return _queue_training(run, launch, prepared, [*behind, *for_data])
+    except Refused as refusal:
+        preparing.withdraw(run, launch)
+        if not (for_data and refusal.is_about_count):
+            raise
+    prepared.notes.append("the queue has no room for two jobs, so the training job prepares the data itself")
+    return _queue_training(run, launch, prepared, behind)
 
 
 def _queue_training(run: Run, launch: int, prepared: PreparedRun, behind: Sequence[str]) -> list[Submission]:

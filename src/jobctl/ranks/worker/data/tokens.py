@@ -50,6 +50,7 @@ def _key(task: "Task", training: bool) -> Key:
     names = (*ARGUMENTS_THAT_SHAPE_TOKENS, *ARGUMENTS_THAT_SHAPE_ROWS)
     arguments = {name: spec.training.get(name) for name in names}
     del arguments["chat_template_path"]  # the template itself counts
+    arguments["max_length"] = getattr(task.args, "max_length", arguments["max_length"])  # as the trainer has left it
     if not getattr(task.args, "shuffle_dataset", False):
         del arguments["seed"]
     if getattr(task.args, "packing", False):  # each of TRL's processes packs its own share

@@ -7,20 +7,30 @@ from typing import Any
 import datasets
 import pyarrow.compute
 from trl import DPOConfig, DPOTrainer
+from trl.trainer import dpo_trainer
 
 from jobctl.core.data import Record
 from jobctl.core.examples import encoding, samples
 from jobctl.core.store.files import Json
 from jobctl.ranks.worker import compat
+from jobctl.ranks.worker.batching.regrouping import LengthsOf
 from jobctl.ranks.worker.evaluation.totals import Totals
 from jobctl.ranks.worker.health import RowCounts
 from jobctl.ranks.worker.tasks.base import Task, example_in
+
+_HAS_FUSED_HEAD = hasattr(dpo_trainer, "add_fused_lm_head")  # the oldest TRL has none
+# The other losses set each pair against the rest of its micro-batch, or average over its tokens.
+_LOSSES_BY_PAIR = {
+    "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "apo_zero",
+    "apo_down", "discopop", "udpo",
+}  # fmt: skip
 
 
 class Dpo(Task):
     config_class = DPOConfig
     trainer_class = DPOTrainer
     trainer_prepares_rows = True
+    regroups = True
 
     @property
     def needs_original(self) -> bool:
@@ -88,12 +98,34 @@ class Dpo(Task):
         features = datasets.Features(dict.fromkeys(encoding.Pair._fields, datasets.List(datasets.Value("int32"))))
         return self.map_rows(rows, lambda row: encoding.encode_pair(dict(row), tokenizer)._asdict(), features=features)
 
+    def why_loss_needs_its_batches(self) -> str | None:
+        for loss in compat.get(self.trainer, "loss_types"):
+            if loss not in _LOSSES_BY_PAIR:
+                return f"the {loss} loss depends on the whole micro-batch"
+        return None
+
+    @property
+    def can_flatten(self) -> bool:
+        return _HAS_FUSED_HEAD
+
+    def sizes(self, lengths_of: LengthsOf, *, are_flat: bool) -> tuple[Any, Any]:
+        chosen, rejected = (
+            (lengths_of("prompt_ids") + lengths_of(answer)).clip(max=self.args.max_length)
+            for answer in ("chosen_ids", "rejected_ids")
+        )
+        if are_flat:
+            return chosen + rejected, 0 * chosen
+        return 2 * chosen.clip(min=rejected), 0 * chosen
+
+    def loss_items(self, batch: Json) -> int:
+        return len(batch["input_ids"]) // 2
+
     def measure(self, model: Any, batch: Any) -> Totals:
         """TRL's own loss and accuracy, on this rank's pairs alone."""
         trainer = self.trainer
         pairs = len(batch["input_ids"]) // 2
         with (
-            compat.replaced(trainer.accelerator, gather=_not_gathered, gather_for_metrics=_not_gathered),
+            compat.not_gathering(trainer.accelerator),
             compat.replaced(trainer, precompute_ref_logps=False, own_loss=None),
         ):
             loss = float(trainer.compute_loss(model, batch))
@@ -114,7 +146,3 @@ def _lengths(examples: Any, column: str) -> Any:
     """The length of each row's list in the column, as a numpy array."""
     table = examples.with_format("arrow")[:]
     return pyarrow.compute.list_value_length(table[column]).to_numpy()
-
-
-def _not_gathered(tensor: Any) -> Any:
-    return tensor

@@ -1,18 +1,38 @@
 """A task's examples, tokenized once for all the runs that would get the same."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from jobctl.core.catalog import ARGUMENTS_THAT_SHAPE_ROWS, ARGUMENTS_THAT_SHAPE_TOKENS
+from jobctl.core.store.spec import JobSpec
+from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import heartbeats, tokenizing
 from jobctl.ranks.worker.data import keys
+from jobctl.ranks.worker.data.store import DataStore
 from jobctl.ranks.worker.data.workshop import Key, Tick
 from jobctl.ranks.worker.health import RowCounts
 
-if TYPE_CHECKING:
-    from jobctl.ranks.worker.tasks.base import Task
+
+class TokenizingTask(Protocol):
+    """What this needs of a task."""
+
+    context: RankContext
+    spec: JobSpec
+    args: Any
+    store: DataStore
+    with_images: bool
+
+    @property
+    def private_processor(self) -> Any: ...
+    @property
+    def drops_long_rows(self) -> bool: ...
+    @property
+    def encodes_rows(self) -> bool: ...
+    def encode_rows(self, rows: Any, processor: Any, *, training: bool) -> Any: ...
+    def examples_of(self, encoded: Any, processor: Any, *, training: bool) -> tuple[Any, RowCounts | None]: ...
+    def tokenizer_for(self, processor: Any) -> tokenizing.JobTokenizer: ...
 
 
-def cached(task: "Task", rows: Any, *, training: bool, is_ahead: bool = False) -> tuple[Any, RowCounts | None]:
+def cached(task: TokenizingTask, rows: Any, *, training: bool, is_ahead: bool = False) -> tuple[Any, RowCounts | None]:
     """The rows' examples, and their counts. Call on every rank.
 
     What is tokenized ahead, without a trainer, reaches training only through the shelf, where the keys must agree.
@@ -41,7 +61,7 @@ def cached(task: "Task", rows: Any, *, training: bool, is_ahead: bool = False) -
     return task.store.cached_examples(rows, inputs, key, encode, finish)
 
 
-def _key(task: "Task", training: bool) -> Key:
+def _key(task: TokenizingTask, training: bool) -> Key:
     """All that shapes the examples, besides the rows."""
     spec = task.spec
     # The user's own preparation may go by any of the trainer's arguments, and a processor is more than a tokenizer.

@@ -105,9 +105,7 @@ class DataStore:
         self._ordered_passes: list[str] = []  # the names of their tables
         self._passes_not_seen: dict[str, tuple[DataSource, _Pass]] = {}
         self._surveys: dict[str, list[Survey]] = {}
-        self._mixes: dict[
-            str, list[tuple[DataSource, str]]
-        ] = {}  # each source and its file, by a dataset's description
+        self._mixes: dict[str, list[tuple[DataSource, str]]] = {}  # by a dataset's description
 
     def recipe(self, source: DataSource, *, evaluating: bool) -> Recipe:
         text_field = self.spec.training.get("dataset_text_field")

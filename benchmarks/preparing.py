@@ -5,6 +5,8 @@ import random
 import re
 import shutil
 import statistics
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -18,6 +20,7 @@ MEGABYTES = 12
 SWEEP_MEGABYTES = 4
 RUNS = 16
 REPEATS = 2
+LOOPS = 100_000_000
 WORDS = "the tailor has a yellow boat what colour is baker drum farmer basket white chair"
 EXPERIMENT = """
 model: {name: tiny-model}
@@ -56,6 +59,19 @@ def preparing_s(cpus: int) -> tuple[float, bytes]:
     return sum(map(float, re.findall(r": done in ([\d.]+) s", log_of(run)))), examples.read_bytes()
 
 
+def machines_own_ratio() -> float:
+    """The time of a plain loop on two cores, over that on one. It is well above 0.5 if they are busy or shared."""
+
+    def loop_s(processes: int) -> float:
+        command = [sys.executable, "-c", f"for _ in range({LOOPS // processes}): pass"]
+        began = time.monotonic()
+        for process in [subprocess.Popen(command) for _ in range(processes)]:
+            process.wait()
+        return time.monotonic() - began
+
+    return loop_s(2) / loop_s(1)
+
+
 def compare_cores() -> None:
     write_rows(MEGABYTES)
     times_s: dict[int, list[float]] = {1: [], 2: []}
@@ -68,6 +84,7 @@ def compare_cores() -> None:
     one_s, two_s = map(statistics.median, times_s.values())
     print(f"{MEGABYTES} MB on one core: {one_s:.1f} s ({MEGABYTES / one_s:.2f} MB/s); on two: {two_s:.1f} s")
     print(f"two cores take {two_s / one_s:.2f} × the time of one; at most 0.6: {verdict(two_s <= 0.6 * one_s)}")
+    print(f"a plain loop takes {machines_own_ratio():.2f} × on this machine")
     print(f"the examples are the same, byte for byte: {verdict(len(results) == 1)}")
 
 

@@ -10,7 +10,16 @@ from jobctl.core.backends.queries import QueueRow
 from jobctl.core.debug_log import passing_over
 from jobctl.core.diagnosis.causes import CAUSES, diagnose
 from jobctl.core.errors import SchedulerError
-from jobctl.core.store import attempts, checkpoints, fault_history, generations, model_folder, requests, superseding
+from jobctl.core.store import (
+    attempts,
+    checkpoints,
+    fault_history,
+    generations,
+    model_folder,
+    requests,
+    shelf,
+    superseding,
+)
 from jobctl.core.store.attempts import Attempt, Diagnosis, Outcome
 from jobctl.core.store.fault_history import Exposure
 from jobctl.core.store.rank_variables import RankVariables
@@ -161,6 +170,7 @@ def _run_attempt(context: JobContext, row: QueueRow | None) -> tuple[Decision, Q
         ended = _ending_without_ranks(context, attempt, row, service_fault)
     checkpoints.sweep_leftovers(run)  # first, since the disk may be full of them
     attempt.progressed = not attempt.started_over and ending.progressed(context, attempt)
+    attempt.prepared_data = shelf.has_progressed(run.attempt_dir(attempt.number))
 
     history = [*_history(context)[:-1], attempt]
     if watch and ended.diagnosis and not ended.evicted:

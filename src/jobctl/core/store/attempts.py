@@ -62,6 +62,7 @@ class Attempt:
     silent_s: float = 0.0  # before the watchdog ended it
     started_over: bool = False  # its script did not go on from what an earlier attempt had saved
     warning: str | None = None
+    prepared_data: bool = False  # left parts of the data, for the next to go on from
     # What it does to fit in the GPUs' memory, beyond what the experiment says.
     micro_batch: int | None = None
     recomputes: bool = False  # with gradient checkpointing

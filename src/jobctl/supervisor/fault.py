@@ -2,30 +2,37 @@
 
 import dataclasses
 import os
-import re
 import signal
+import time
 from pathlib import Path
 
-from jobctl.core.backends import submitting
-from jobctl.core.diagnosis import first_cause
+from jobctl.core.backends import step_memory, submitting
+from jobctl.core.backends.step_memory import StepMemory
+from jobctl.core.debug_log import passing_over
+from jobctl.core.diagnosis import first_cause, signals
 from jobctl.core.diagnosis.causes import CAUSES, Kind, diagnose
-from jobctl.core.diagnosis.scan import Clue
+from jobctl.core.diagnosis.clues import Clue
+from jobctl.core.errors import SchedulerError
 from jobctl.core.store import attempts, files
 from jobctl.core.store.attempts import Diagnosis
+from jobctl.core.units import short_size
+from jobctl.supervisor.context import JobContext
 from jobctl.supervisor.rank_reports import Rank, RankReports
 
 # Exit codes above 128 are a shell's report of a signal.
 _SHELL_SIGNALS = {128 + number: number for number in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)}
-_LAUNCHERS_REPORT = re.compile(rb"Root Cause \(first observed failure\):(?:\n.*){1,5}\n +exitcode *: -(\d+)")
+_SRUN_DID_NOT_START = ("slurm_refused", "slurm_busy")
+_NEARLY_FULL = 0.9  # of the memory limit. SLURM samples the peak, and so misses the last of a rise
+_ACCOUNTING_PATIENCE_S = 5
 
 
-def explain(reports: RankReports, log_dir: Path, nodes: list[str], storage: Path) -> Diagnosis:
+def explain(context: JobContext, reports: RankReports, log_dir: Path, nodes: list[str], storage: Path) -> Diagnosis:
     """The first cause in the logs, or else whatever the way that the ranks ended shows."""
     supervisor_log = log_dir / attempts.SUPERVISOR_LOG
     rank_clues = _rank_clues(reports, log_dir)
     clues = list(rank_clues)
     slurm_clue = first_cause.in_tail(supervisor_log)
-    if slurm_clue:
+    if slurm_clue and slurm_clue.cause not in _SRUN_DID_NOT_START:
         clues.insert(0, slurm_clue)
     clue = first_cause.choose(clues)
 
@@ -40,10 +47,10 @@ def explain(reports: RankReports, log_dir: Path, nodes: list[str], storage: Path
     echoing_ranks = {rank_clue.rank for rank_clue in rank_clues}
     for rank in reports.failures:
         if rank.number not in echoing_ranks:
-            return _by_exit_code(rank, log_dir)
+            return _by_exit_code(context, rank, log_dir)
 
     last_lines = first_cause.last_lines(supervisor_log)
-    missing = _explain_missing_ranks(reports, nodes, last_lines)
+    missing = _explain_missing_ranks(context, reports, nodes, last_lines)
     if missing:
         return missing
     if clue:
@@ -63,7 +70,9 @@ def _rank_clues(reports: RankReports, log_dir: Path) -> list[Clue]:
     return clues
 
 
-def _explain_missing_ranks(reports: RankReports, nodes: list[str], evidence: list[str]) -> Diagnosis | None:
+def _explain_missing_ranks(
+    context: JobContext, reports: RankReports, nodes: list[str], evidence: list[str]
+) -> Diagnosis | None:
     """None if no rank failed to start or vanished."""
     started_on = {rank.node for rank in reports.ranks if rank.node}
     if not started_on:
@@ -74,7 +83,8 @@ def _explain_missing_ranks(reports: RankReports, nodes: list[str], evidence: lis
     for rank in reports.ranks:
         has_vanished = rank.node and rank.code is None
         if has_vanished:
-            return diagnose("unknown", "it was killed", evidence=evidence, rank=rank.number, node=rank.node)
+            killed = diagnose("unknown", "it was killed", evidence=evidence, rank=rank.number, node=rank.node)
+            return _checked_for_memory(context, killed)
     return None
 
 
@@ -112,23 +122,63 @@ def _signal_of(rank: Rank) -> int | None:
     return _SHELL_SIGNALS.get(code)
 
 
-def _by_exit_code(rank: Rank, log_dir: Path) -> Diagnosis:
+def _by_exit_code(context: JobContext, rank: Rank, log_dir: Path) -> Diagnosis:
     log = attempts.rank_log(log_dir, rank.number)
     evidence = first_cause.last_lines(log)
-    signal_number = _signal_of(rank)
-    launchers_report = _LAUNCHERS_REPORT.search(files.read_tail(log, 1 << 14))
-    if launchers_report:
-        signal_number = int(launchers_report[1])
-
+    signal_number = _signal_of(rank) or first_cause.signal_in_tail(log)
     if signal_number is None:
         summary = f"the program exited with code {rank.code}"
         return diagnose("user_code", summary, evidence=evidence, rank=rank.number, node=rank.node)
+
     summary = f"it was killed by signal {signal_number} ({signal.strsignal(signal_number)})"
+    advice = _advice_on(signal_number)
+    killed = diagnose("unknown", summary, advice=advice, evidence=evidence, rank=rank.number, node=rank.node)
     if signal_number == signal.SIGKILL:
-        advice = "if nobody killed it, the kernel did for want of memory: raise resources.memory"
-    else:
-        advice = "the stack in its log shows which library crashed"
-    return diagnose("unknown", summary, advice=advice, evidence=evidence, rank=rank.number, node=rank.node)
+        return _checked_for_memory(context, killed)
+    return killed
+
+
+def _advice_on(signal_number: int) -> str:
+    if signal_number == signal.SIGKILL:
+        return "if nobody killed it, the kernel did for want of memory: raise resources.memory"
+    meaning = signals.MEANINGS.get(signal_number)
+    if meaning is None:
+        return "find out who sent it"
+    return f"{meaning.explanation}; {meaning.advice}"
+
+
+def _checked_for_memory(context: JobContext, killed: Diagnosis) -> Diagnosis:
+    """The kernel kills without a word, so only SLURM's state and peak memory can tell that it was for memory."""
+    if context.allocation is None:
+        return killed
+    with passing_over(SchedulerError):
+        proof = _proof_of_full_memory(_last_step_once_ended(context.allocation.job_id))
+        if proof is None and context.runs_batch_script:
+            proof = _proof_of_full_memory(step_memory.of_batch_script(context.allocation.job_id))
+        if proof:
+            evidence = [*killed.evidence, f"{killed.summary}, and {proof}"]
+            return diagnose("host_oom", evidence=evidence, rank=killed.rank, node=killed.node)
+    return killed
+
+
+def _last_step_once_ended(job_id: str) -> StepMemory | None:
+    """sacct hears of a step's end some moments after srun does."""
+    deadline = time.monotonic() + _ACCOUNTING_PATIENCE_S
+    while True:
+        step = step_memory.of_last_step(job_id)
+        if step is None or step.state != "RUNNING" or time.monotonic() > deadline:
+            return step
+        time.sleep(0.5)
+
+
+def _proof_of_full_memory(step: StepMemory | None) -> str | None:
+    if step is None or step.state == "COMPLETED":
+        return None
+    if step.state == "OUT_OF_MEMORY":
+        return f"SLURM says that step {step.id} ran out of memory"
+    if step.limit_bytes and step.peak_bytes >= _NEARLY_FULL * step.limit_bytes:
+        return f"step {step.id} had used {short_size(step.peak_bytes)} of its {short_size(step.limit_bytes)} on a node"
+    return None
 
 
 def _full_disk(*folders: Path) -> str | None:

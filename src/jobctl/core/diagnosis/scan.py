@@ -5,24 +5,36 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from jobctl.core.diagnosis.causes import CAUSES
+from jobctl.core.diagnosis import lines, signals
+from jobctl.core.diagnosis.clues import Clue, Trust, clue_in
+from jobctl.core.diagnosis.signals import Exit
 
 _CHUNK_BYTES = 1 << 18
 _CONTEXT_BYTES = 1 << 15
 _LINE_BYTES = 2000
-_TRACEBACK = b"Traceback (most recent call last)"
+_FOLLOWING_BYTES = 4000
+_LAST_LINES = 40  # which are read whether or not they hold one of the words
+_TRACEBACK = lines.TRACEBACK.encode()
 _NANS = (b" nan", b"=nan", b"'nan")
 _WORDS = (
     b"rror:",
     b"Error",
+    b"ERROR",
     b"Exception",
     b"error [",
+    b"error while",
+    b"Assertion",
+    b"what():",
     b"Xid",
     b"Watchdog",
     b"NCCL WARN",
     b"No space",
     b"handle for GPU",
     b"Duplicate GPU",
+    b"exitcode",
+    b"Killed",
+    b"core dumped",
+    b"aught signal",
 )
 # Who says "error:" of a failure, unlike a metric's name. The first byte is a far quicker search, where it is absent.
 _SPEAKERS = (
@@ -39,44 +51,18 @@ _SPEAKERS = (
 _MOST_SHAPES = 50_000
 _MOST_LINES_OF_A_SHAPE = 3  # that are examined in one chunk
 _MOST_CLUES_OF_A_CAUSE = 20
+_MOST_EXITS = 200
 _HIGHEST_RANK = 99_999
 
-_SIGNS = [(name, re.compile("|".join(cause.signs))) for name, cause in CAUSES.items() if cause.signs]
-_OURS = re.compile(r"jobctl: error \[(\w+)\]: ")
-_EXCEPTION = re.compile(r"(?:^|[\s\]:])([A-Za-z_][\w.]*(?:Error|Exception|Invalid)|Exception)(?:: |$)")
-_AFTERMATH = re.compile(
-    r"ChildFailedError|SignalException|BrokenPipeError|EOFError|ProcessExitedException|ProcessRaisedException"
-    r"|DataLoader worker|CalledProcessError.*(torchrun|launch|srun|python)|^\s+(raise|except) "
-)
-_HARMLESS = re.compile(r"(?i:(?<!NCCL )warn)|\[W[\d ]|\bW\d* \d*:|\bINFO\b|\bDEBUG\b")
-_RETRY = re.compile(r"[Rr]etrying|will retry|[Ff]alling back")
-_SWALLOWED = re.compile(r"Exception ignored|Logging error|(?i:warn)|[Rr]etrying")
-_RANK = re.compile(r"\[rank ?(\d+)\]|^\s*(\d+): |\btasks? (\d+)|\[Rank (\d+)\]|\[default(\d+)\]")
-_NODE = re.compile(
-    r"Node failure on (\S+)|failed on node ([^\s:]+)|srun: error: (\S+): task"
-    r"|\b([\w.-]+):\d+:\d+ \[\d+\]| ON (\S+) CANC"
-)
 _TASKS_ON_NODE = re.compile(r"srun: error: (\S+): tasks? ([\d,-]+):")
-_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
-
-
-@dataclass(frozen=True)
-class Clue:
-    """A line of a log that may be the cause."""
-
-    cause: str
-    position: int
-    evidence: list[str]  # ends with the line itself
-    rank: int | None
-    node: str | None
-    stated: str | None = None  # what jobctl itself wrote there
 
 
 @dataclass
 class Findings:
-    """All that a scan has found in one log."""
+    """All that a scan has found in one log, in the log's order."""
 
     clues: list[Clue] = field(default_factory=list)
+    exits: list[Exit] = field(default_factory=list)
     nodes: dict[int, str] = field(default_factory=dict)  # of the ranks that srun names
 
 
@@ -88,13 +74,19 @@ def scan(log: BinaryIO) -> Findings:
     chunk = _read_chunk(log)
     while chunk:
         following = _read_chunk(log)
-        if not following:  # at the end, a line that was harmless earlier may be the fatal one
-            _search(context, chunk, position, set(), findings)
+        if not following:
+            _search_end(context, chunk, position, findings)
         elif _is_alarming(chunk, context):
-            _search(context, chunk, position, seen_shapes, findings)
+            spans = _telling_lines(context, chunk, seen_shapes)
+            if spans:
+                text = context + chunk + following[:_FOLLOWING_BYTES]
+                for span in spans:
+                    _examine(text, span, position - len(context), findings)
         context = chunk[-_CONTEXT_BYTES:]
         position += len(chunk)
         chunk = following
+    findings.clues.sort(key=lambda clue: clue.position)
+    findings.exits.sort(key=lambda report: report.position)
     return findings
 
 
@@ -113,20 +105,44 @@ def _is_alarming(chunk: bytes, context: bytes) -> bool:
     return b"X" in chunk and b"NVRM: Xid" in chunk
 
 
-def _search(context: bytes, chunk: bytes, position: int, seen_shapes: set[bytes], findings: Findings) -> None:
-    """A line's shape is the line less its digits. One among `seen_shapes` can tell nothing new."""
-    telling_shapes = {shape for shape in _new_shapes(chunk, seen_shapes) if _may_matter(_decode(shape[:_LINE_BYTES]))}
-    if not telling_shapes:
-        return
+def _search_end(context: bytes, chunk: bytes, position: int, findings: Findings) -> None:
+    """At the end, a line that was harmless earlier may be the fatal one, and a fatal one need not look like it."""
+    text = context + chunk
+    last_spans = _last_lines(text)
+    for span in sorted({*_telling_lines(context, chunk, set()), *last_spans}):
+        _examine(text, span, position - len(context), findings, is_at_end=span in last_spans)
+
+
+def _last_lines(text: bytes) -> list[tuple[int, int]]:
+    spans: list[tuple[int, int]] = []
+    end = len(text)
+    while end > 0 and len(spans) < _LAST_LINES:
+        start = text.rfind(b"\n", 0, end) + 1
+        if start < end:
+            spans.append((start, end))
+        end = start - 1
+    return spans
+
+
+def _telling_lines(context: bytes, chunk: bytes, seen_shapes: set[bytes]) -> list[tuple[int, int]]:
+    """Where the chunk's lines that are worth reading start and end, counted from the start of the context.
+
+    A line's shape is the line less its digits. One among `seen_shapes` can tell nothing new.
+    """
+    shapes = _new_shapes(chunk, seen_shapes)
+    if not shapes:
+        return []
     text = context + chunk
     counts = Counter[bytes]()
+    spans = []
     for start, end in _lines_with_words(text, len(context)):
         shape = _shape(text[start:end])
-        if shape not in telling_shapes:
+        if shape not in shapes:
             continue
         counts[shape] += 1
         if counts[shape] <= _MOST_LINES_OF_A_SHAPE or shape.startswith(b"srun: "):
-            _examine(text, start, end, position + start - len(context), findings)
+            spans.append((start, end))
+    return spans
 
 
 def _new_shapes(chunk: bytes, seen_shapes: set[bytes]) -> set[bytes]:
@@ -151,10 +167,6 @@ def _without_repeats(shapes: bytes) -> bytes:
     return shapes
 
 
-def _may_matter(shape: str) -> bool:
-    return bool(_cause_of(shape) or _OURS.search(shape) or "srun: error: " in shape)
-
-
 def _lines_with_words(text: bytes, begin: int) -> list[tuple[int, int]]:
     """The start and end of each line after `begin` that holds one of the words."""
     spans = set()
@@ -170,34 +182,23 @@ def _lines_with_words(text: bytes, begin: int) -> list[tuple[int, int]]:
     return sorted(spans)
 
 
-def _decode(text: bytes) -> str:
-    return _COLOUR.sub("", text.decode(errors="replace")).rstrip()
-
-
-def _examine(text: bytes, start: int, end: int, position: int, findings: Findings) -> None:
-    """Adds what one line tells to the findings."""
-    line = _decode(text[start : min(end, start + _LINE_BYTES)])
+def _examine(text: bytes, span: tuple[int, int], offset: int, findings: Findings, *, is_at_end: bool = False) -> None:
+    """Adds what one line tells to the findings. `offset` is the place of `text` in the log."""
+    start, end = span
+    line = lines.decode(text[start : min(end, start + _LINE_BYTES)])
     findings.nodes |= _nodes_by_rank(line)
-    ours = _OURS.search(line)
-    if ours and ours[1] in CAUSES:
-        cause: str | None = ours[1]
-    else:
-        cause = _cause_of(line)
-    if cause is None or sum(clue.cause == cause for clue in findings.clues) >= _MOST_CLUES_OF_A_CAUSE:
+    following = lines.decode(text[end + 1 : end + _FOLLOWING_BYTES]).split("\n")
+
+    report = signals.exit_in(line, following, offset + start)
+    if report and (is_at_end or len(findings.exits) < _MOST_EXITS):
+        findings.exits.append(report)
+
+    clue = clue_in(line, text[max(0, start - _CONTEXT_BYTES) : start], following, offset + start)
+    if clue is None or (clue.trust is not Trust.SURE and not is_at_end):
         return
-    rank = _first_group(_RANK, line)
-    frames: list[str] | None = []
-    if _EXCEPTION.search(line):
-        frames = _traceback_before(text[max(0, start - _CONTEXT_BYTES) : start], rank)
-    if frames is None:
-        return
-    if cause == "user_code" and not frames and not ours:  # it only mentions an exception
-        return
-    stated = None
-    if ours:
-        stated = line[ours.end() :]
-    rank_number = int(rank) if rank else None
-    findings.clues.append(Clue(cause, position, [*frames, line], rank_number, _node_named_in(line), stated))
+    alike = [other for other in findings.clues if other.cause == clue.cause and other.is_vague == clue.is_vague]
+    if is_at_end or len(alike) < _MOST_CLUES_OF_A_CAUSE:
+        findings.clues.append(clue)
 
 
 def _nodes_by_rank(line: str) -> dict[int, str]:
@@ -211,62 +212,3 @@ def _nodes_by_rank(line: str) -> dict[int, str]:
         for rank in range(int(first), min(int(last or first), _HIGHEST_RANK) + 1):
             nodes[rank] = node
     return nodes
-
-
-def _node_named_in(line: str) -> str | None:
-    if " CANCELLED AT " in line:  # that line names a survivor
-        return None
-    return _first_group(_NODE, line)
-
-
-def _cause_of(line: str) -> str | None:
-    if _RETRY.search(line) or line.startswith("  sample "):  # the worker shows the data there
-        return None
-    for name, sign in _SIGNS:
-        match = sign.search(line)
-        if match is None:
-            continue
-        if _HARMLESS.search(line[: match.start()]):
-            return None
-        return name
-    exception = _EXCEPTION.search(line)
-    if exception and not _AFTERMATH.search(line) and not _HARMLESS.search(line[: exception.start()]):
-        return "user_code"
-    return None
-
-
-def _traceback_before(before: bytes, rank: str | None) -> list[str] | None:
-    """The innermost frame above an exception's line: empty if there is none, None if the program went on."""
-    if b'File "' not in before and _TRACEBACK not in before:
-        return []
-    lines = [line for line in _decode(before).split("\n")[-400:] if _first_group(_RANK, line) == rank]
-    frame: list[str] = []
-    for index in reversed(range(len(lines))):
-        line = lines[index]
-        if not frame and re.search(r'File ".*", line \d+', line):
-            frame = lines[index : index + 2]
-        elif "Traceback (most recent call last)" in line:
-            heading = " ".join(lines[max(0, index - 1) : index + 1])
-            if _announces_swallowing(heading):
-                return None
-            return frame or [line]
-        elif _EXCEPTION.search(line) and not re.search(r"(^|:) {3,}", line):
-            break
-    return frame
-
-
-def _announces_swallowing(heading: str) -> bool:
-    """An unrelated warning often stands just above a fatal traceback, so it must also lead into it."""
-    above = heading.partition("Traceback")[0].rstrip()
-    if "Exception ignored" in above or "Logging error" in above:
-        return True
-    leads_into_it = above.endswith(":") and not above.endswith("]:")
-    return leads_into_it and _SWALLOWED.search(above) is not None
-
-
-def _first_group(pattern: re.Pattern[str], line: str) -> str | None:
-    """The text of whichever alternative matched."""
-    match = pattern.search(line)
-    if match is None:
-        return None
-    return next(group for group in match.groups() if group)

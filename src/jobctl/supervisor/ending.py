@@ -18,7 +18,7 @@ from jobctl.supervisor.rank_reports import RankReports
 from jobctl.supervisor.watch import TrainingWatch
 
 if TYPE_CHECKING:
-    from jobctl.core.diagnosis.scan import Clue
+    from jobctl.core.diagnosis.clues import Clue
 
 _LOOK_LIKE_A_DEAD_NODE = ("hang", "network", "nccl_timeout", "unknown")
 
@@ -83,7 +83,7 @@ def _diagnosis(context: JobContext, watch: TrainingWatch, attempt: Attempt, row:
 
     from jobctl.supervisor import fault  # slow to import
 
-    logged = fault.explain(watch.reports, watch.log_dir, attempt.nodes, context.run.storage)
+    logged = fault.explain(context, watch.reports, watch.log_dir, attempt.nodes, context.run.storage)
     if seen and CAUSES[logged.cause].transient:
         return seen
     return logged

@@ -163,7 +163,7 @@ def _run_ranks(context: JobContext, step: int, key: str) -> Diagnosis | None:
     slurm_is_ending_job = row is not None and (row.preempted or row.state != "RUNNING")
     if context.terminated_by or slurm_is_ending_job:
         return _interruption(context, log_dir)
-    return watch.hang or fault.explain(reports, log_dir, context.clock.nodes, context.run.dir)
+    return watch.hang or fault.explain(context, reports, log_dir, context.clock.nodes, context.run.dir)
 
 
 def _interruption(context: JobContext, log_dir: Path) -> Diagnosis | None:

@@ -62,4 +62,4 @@ def test_nccls_duplicate_gpu_is_the_users_fault_and_is_not_retried(project):
     words = "NCCL error in: NCCLUtils.cpp\\nncclInvalidUsage: invalid usage.\\n"
     words += "Last error:\\nDuplicate GPU detected : rank 0 and rank 1"
     project.script(f"raise type('DistBackendError', (RuntimeError,), {{}})('{words}')")
-    assert [each.cause for each in project.finish(project.submit(local=True), "failed").attempts] == ["config_mismatch"]
+    assert [each.cause for each in project.finish(project.submit(local=True), "failed").attempts] == ["gpu_assignment"]

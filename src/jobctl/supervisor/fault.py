@@ -21,7 +21,7 @@ from jobctl.supervisor.rank_reports import Rank, RankReports
 
 # Exit codes above 128 are a shell's report of a signal.
 _SHELL_SIGNALS = {128 + number: number for number in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)}
-_SRUN_DID_NOT_START = ("slurm_refused", "slurm_busy")
+_SRUN_DID_NOT_START = ("slurm_refused", "slurm_busy")  # `_why_none_started` knows more of these
 _NEARLY_FULL = 0.9  # of the memory limit. SLURM samples the peak, and so misses the last of a rise
 _ACCOUNTING_PATIENCE_S = 5
 
@@ -31,8 +31,8 @@ def explain(context: JobContext, reports: RankReports, log_dir: Path, nodes: lis
     supervisor_log = log_dir / attempts.SUPERVISOR_LOG
     rank_clues = _rank_clues(reports, log_dir)
     clues = list(rank_clues)
-    slurm_clue = first_cause.in_tail(supervisor_log)
-    if slurm_clue and slurm_clue.cause not in _SRUN_DID_NOT_START:
+    slurm_clue = first_cause.in_tail(supervisor_log, but=_SRUN_DID_NOT_START)
+    if slurm_clue:
         clues.insert(0, slurm_clue)
     clue = first_cause.choose(clues)
 

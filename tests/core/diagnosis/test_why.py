@@ -251,6 +251,7 @@ def test_the_lines_around_a_vague_error_sharpen_it(project, text, words):
     [
         "{'text': 'I get RuntimeError: CUDA out of memory and then a Segmentation fault'}",
         "the user asks what No module named torch means",
+        "slurm_load_jobs error: Socket timed out on send/recv operation",
         "/etc/profile: line 4: lmod: command not found",
         "Token indices sequence length is longer than the specified maximum sequence length for this model",
         '│   12 │   raise ValueError("Asking to pad but the tokenizer does not have a padding token")   │',
@@ -261,6 +262,20 @@ def test_data_code_and_harmless_lines_do_not_outweigh_a_real_ending(project, bys
     assert (
         why(project, f"{bystander}\nerror: *** JOB 7 ON n1 CANCELLED AT 1 DUE TO TIME LIMIT ***").cause == "time_limit"
     )
+
+
+@pytest.mark.parametrize(
+    ("cause", "line"),
+    [
+        ("user_code", "KeyError: 'rank'"),
+        ("user_code", "KeyError: 'philosophy'"),
+        ("user_code", "TimeoutError: the solver stopped due to time limit"),
+        ("missing_module", "ModuleNotFoundError: No module named 'importlib_metadata'"),
+        ("hub_busy", "HfHubHTTPError: 503 Server Error: Service Unavailable (Request ID: 1-401a)"),
+    ],
+)
+def test_a_message_is_not_taken_for_one_that_it_resembles(project, cause, line):
+    assert why(project, raised_on_rank_3(line)).cause == cause
 
 
 def test_a_sites_own_reason_is_shown_with_its_refusal(project):

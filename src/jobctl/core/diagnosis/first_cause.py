@@ -98,9 +98,9 @@ def _node_of(clue: Clue, findings: Findings) -> str | None:
     return None
 
 
-def in_tail(path: Path) -> Clue | None:
+def in_tail(path: Path, *, but: tuple[str, ...] = ()) -> Clue | None:
     """For the log of one rank, which ends with its failure. An exception before the last one was handled."""
-    clues = _sure_clues_in_tail(path)
+    clues = [clue for clue in _sure_clues_in_tail(path) if clue.cause not in but]
     if all(clue.cause == "user_code" for clue in clues):
         clues.reverse()
     return choose(clues)

@@ -21,7 +21,7 @@ _DATA = re.compile(r"""\s*\[?\{?["']\w+["']: ?["'\[]""")
 _NEW_RECORD = re.compile(
     r"""\s*(Traceback|File "|During handling|The above exception|[\w.]+(Error|Exception):|\[?\d+[-/:]\d+[-/:]\d"""
     r"|\[?[IWE]\d{4} |\{|\d+%\||(srun|sbatch|slurmstepd|jobctl)\b"
-    r"|\S*sh: |\S+: line \d+: |\S+Warning: |.*NCCL (INFO|WARN))"
+    r"|error: \*\*\*|\S*sh: |\S+: line \d+: |\S+Warning: |.*NCCL (INFO|WARN))"
 )
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _MOST_CONTINUATIONS = 6

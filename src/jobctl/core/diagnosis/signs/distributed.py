@@ -16,17 +16,12 @@ SIGNS = [
         "ddp",
         """
         environment variable…expected, but not set
-        KeyError: 'LOCAL_RANK'
-        KeyError: 'RANK'
-        KeyError: 'WORLD_SIZE'
-        KeyError: 'MASTER_ADDR'
         DeepSpeed requires the LOCAL_RANK
         `MASTER_ADDR` env was not set
-        KeyError: 'SLURM_PROCID'
-        KeyError: 'OMPI_COMM_WORLD
         """,
         "a distributed program was started without its launcher's variables",
         "start it with torchrun, or set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each rank",
+        pattern=r"KeyError: '(RANK|LOCAL_RANK|WORLD_SIZE|MASTER_ADDR|MASTER_PORT|SLURM_PROCID|OMPI_COMM_\w+)'",
     ),
     Sign(
         "missing_module",

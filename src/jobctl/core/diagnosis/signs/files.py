@@ -66,8 +66,8 @@ SIGNS = [
         Token is required
         Client Error…Unauthorized…huggingface
         Client Error…Forbidden…huggingface
-        HfHubHTTPError…401
-        HfHubHTTPError…403
+        HfHubHTTPError: 401
+        HfHubHTTPError: 403
         Invalid credentials in Authorization header
         """,
         advice="check the name and revision, or the path if you meant a folder; for a private or gated repository, get "

@@ -16,15 +16,25 @@ SIGNS = [
     Sign(
         "slurm_busy",
         """
+        submission failed: Socket timed out
+        submission failed: Unable to contact slurm controller
+        submission failed: Resource temporarily unavailable
+        submission failed: Unexpected message received
+        submission failed: Zero Bytes were transmitted
+        error: Unable to…Socket timed out on send/recv
+        error: Unable to…Unable to contact slurm controller
+        MaxJobCount limit reached
+        """,
+    ),
+    Sign(
+        "slurm_busy",  # as squeue says it in a job that goes on
+        """
         Socket timed out on send/recv operation
         Unable to contact slurm controller
         Slurm temporarily unable to accept job
         Slurm backup controller in standby mode
-        Batch job submission failed: Resource temporarily unavailable
-        Batch job submission failed: Unexpected message received
-        Zero Bytes were transmitted or received
-        MaxJobCount limit reached
         """,
+        is_often_harmless=True,
     ),
     Sign(
         "slurm_refused",
@@ -323,15 +333,9 @@ SIGNS = [
         "ask for a task for each rank (--ntasks), and start them with mpirun, or with srun and an --mpi that `srun "
         "--mpi=list` shows",
     ),
-    Sign(
-        "node_failure",
-        """
-        DUE TO NODE FAILURE
-        error: Node failure on
-        Task launch for…failed on node
-        """,
-    ),
-    Sign("time_limit", "DUE TO TIME LIMIT\nhas exceeded its time limit and its allocation"),
-    Sign("preempted", "DUE TO PREEMPTION\nCANCELLED AT…DUE TO JOB REQUEUE"),
+    # These are patterns because the capitals count: a program may give up "due to time limit" too.
+    Sign("node_failure", "error: Node failure on\nTask launch for…failed on node", pattern=r"DUE ?TO ?NODE ?FAILURE"),
+    Sign("time_limit", "has exceeded its time limit and its allocation", pattern=r"DUE ?TO ?TIME ?LIMIT"),
+    Sign("preempted", "", pattern=r"DUE ?TO ?PREEMPTION"),
     Sign("cancelled", "", pattern=r"\*\*\* JOB \S+ (ON \S+ )?CANCELLED AT \S+ (DUE (TO|to) SIGNAL \w+ )?\*\*\*"),
 ]

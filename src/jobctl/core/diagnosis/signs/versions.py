@@ -123,7 +123,7 @@ SIGNS = [
         """,
         "transformers is too old for this model",
         "upgrade transformers to the version in the model's config.json, or later",
-        pattern=r"KeyError: '(llama|mistral|mixtral|gemma|qwen|phi|falcon|llava|deepseek|olmo)[\w-]*'",
+        pattern=r"KeyError: '(llama|mistral|mixtral|gemma|qwen|phi|falcon|llava|deepseek|olmo)([\d_]\w*)?'",
     ),
     Sign(
         "version_mismatch",
@@ -175,7 +175,6 @@ SIGNS = [
         'type' object is not subscriptable
         unsupported operand type(s) for |: 'type'
         No module named 'distutils'
-        No module named 'imp'
         module 'collections' has no attribute
         from 'collections' (
         mutable default…use default_factory
@@ -184,6 +183,7 @@ SIGNS = [
         """,
         "the code was written for another version of Python",
         "use the Python that it asks for, or a version of the package that supports yours",
+        pattern=r"No module named '(imp|cgi)'",
     ),
     Sign(
         "version_mismatch",

@@ -295,7 +295,8 @@ def causes_page() -> str:
             table(headings, lasting),
             "## Causes that are retried",
             "jobctl [restarts the run](../topics/recovery.md) after these. A rank that is killed by a signal and "
-            "leaves no error has the cause `unknown`.",
+            "leaves no error has the cause `unknown`, or `host_oom` if SLURM shows that its memory was full. "
+            "`killed` and `crashed` are what `why` calls a signal in a log file.",
             table(headings, passing),
         ]
     )

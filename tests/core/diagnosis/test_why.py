@@ -281,7 +281,7 @@ def test_a_message_is_not_taken_for_one_that_it_resembles(project, cause, line):
 def test_a_sites_own_reason_is_shown_with_its_refusal(project):
     text = "sbatch: error: ask for at most 9 CPUs a GPU\nsbatch: error: Batch job submission failed: Unspecified error"
     found = why(project, text)
-    assert found.cause == "slurm_refused"
+    assert (found.cause, found.summary) == ("slurm_refused", "a rule of your site refused the job")
     assert "at most 9 CPUs" in found.evidence[0]
 
 

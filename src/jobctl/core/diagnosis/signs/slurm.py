@@ -307,13 +307,13 @@ SIGNS = [
         Unable to create step for job
         Unable to create job step
         Job submit/allocate failed
-        sbatch: error:
         sbatch: fatal:
         srun: fatal:
         """,
         QUOTE,
         is_vague=True,
     ),
+    Sign("slurm_refused", "sbatch: error:", QUOTE, is_vague=True, is_often_harmless=True),  # or a site's remark
     Sign(
         "config_mismatch",
         """

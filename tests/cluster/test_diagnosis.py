@@ -16,7 +16,7 @@ REFUSALS = {
     "--account=nobody": "account is missing or wrong",
     "--time=soon": "time limit",
     "--constraint=nothing": "Invalid feature",
-    "--dependency=afterok:999999": "--dependency",
+    "--dependency=sometime:1": "--dependency",
     "--array=0-99999999": "array",
     "--no-such-option": "unrecognized option",
 }
@@ -35,7 +35,7 @@ def test_sbatchs_refusals(slurm, tmp_path):
         env = os.environ | {"SLURM_CONF": str(slurm.conf)}
         log.write_bytes(subprocess.run(["sbatch", option, "--wrap=true"], env=env, capture_output=True).stderr)
         found = jobctl.why(log)
-        assert found.cause == "slurm_refused", log.read_text()
+        assert found.cause == "slurm_refused", option
         assert words in found.summary, log.read_text()
 
 

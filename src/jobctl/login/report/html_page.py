@@ -89,7 +89,7 @@ def render(run_states: list[RunState], group: Group | None) -> str:
             for name, (label, colour) in _PARTS.items()
         ],
         training_parts=_training_parts(runs, group),
-        inputs=_inputs(runs),
+        inputs=_inputs(members),
         samples=None if group else html_samples.of_best_step(run_states[0]),
         by_clock=any(run.gpu_hours_source != "slurm" for run in runs),
         first=min(runs, key=lambda run: run.id),
@@ -99,16 +99,26 @@ def render(run_states: list[RunState], group: Group | None) -> str:
     )
 
 
-def _inputs(runs: list[RunDetails]) -> dict[str, list[str]]:
+def _inputs(members: list[_Member]) -> dict[str, list[str]]:
     """The names of the models and of the data, under their labels. Either is left out if no run has any."""
     models = []
     data = []
-    for run in runs:
-        models.append((run.experiment.get("model") or {}).get("name"))
-        written = run.experiment.get("data") or {}
-        data += [source["name"] for source in written.get("train") or written.get("prompts") or []]
+    for member in members:
+        experiment = member.run.experiment  # which is masked, unlike the spec
+        models += _names_in(experiment.get("model"))
+        written = experiment.get("data") or {}
+        data += _names_in(written.get("train") or written.get("prompts"))
     named = {"model": models, "data": data}
-    return {label: list(dict.fromkeys(filter(None, names))) for label, names in named.items() if any(names)}
+    return {label: list(dict.fromkeys(names)) for label, names in named.items() if names}
+
+
+def _names_in(written: Any) -> list[str]:
+    """Of a name, a mapping with one, or a list of those."""
+    if isinstance(written, list):
+        return [name for each in written for name in _names_in(each)]
+    if isinstance(written, dict):
+        return _names_in(written.get("name"))
+    return [written] if written else []
 
 
 def _training_parts(runs: list[RunDetails], group: Group | None) -> list[performance.Part]:

@@ -187,7 +187,7 @@ class JobctlCallback(TrainerCallback):
             self.meter.is_unpadded = task.regrouping.kernel is not None
         self._saver = saver.Saver(context, self.trainer, has_adapter=task.settings["lora"] is not None)
         if context.rank == 0:
-            chosen = suitability.describe(task)
+            chosen = suitability.describe(task, task.regrouping)
             batching.write(context.run, context.attempt, chosen)
             if chosen.description:
                 print(chosen.description)

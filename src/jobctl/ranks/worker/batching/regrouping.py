@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import pyarrow.compute
@@ -16,11 +16,8 @@ from jobctl.ranks.worker import compat
 from jobctl.ranks.worker.batching import dealing, flat, unpadding
 from jobctl.ranks.worker.batching.dealing import Rows, Size
 from jobctl.ranks.worker.batching.steps import StepSampler
+from jobctl.ranks.worker.batching.task import BatchedTask, LengthsOf
 
-if TYPE_CHECKING:
-    from jobctl.ranks.worker.tasks.base import Task
-
-LengthsOf = Callable[[str], Any]  # from a column's name to the length of each example's list, as a numpy array
 _EPOCHS_SEARCHED = 3  # for the heaviest step
 _ROWS_READ_AT_ONCE = 10_000
 # What one more micro-batch costs, as positions. On a GPU, Python launches a layer in about a millisecond, in which
@@ -38,7 +35,7 @@ class MicroBatch(NamedTuple):
 
 
 class Regrouping:
-    def __init__(self, task: "Task") -> None:
+    def __init__(self, task: BatchedTask) -> None:
         self.kernel: flat.Kernel | None = None  # None: rows of similar length are padded
         self.sampler: StepSampler | None = None  # None for a stream
         self.trial: list[MicroBatch] = []  # the heaviest that the run will meet
@@ -214,7 +211,7 @@ def _as_sizes(array: Any) -> list[Size]:
     return [Size(*row) for row in array.tolist()]
 
 
-def _batch_cost(task: "Task") -> float:
+def _batch_cost(task: BatchedTask) -> float:
     if not task.on_gpu:
         return _CPU_BATCH_COST
     model = task.trainer.model

@@ -1,14 +1,13 @@
 """Whether a run's batches may be divided in another way without changing what it learns."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from jobctl.core.store.batching import Batching
 from jobctl.ranks.worker import fsdp
-
-if TYPE_CHECKING:
-    from jobctl.ranks.worker.tasks.base import Task
+from jobctl.ranks.worker.batching.regrouping import Regrouping
+from jobctl.ranks.worker.batching.task import BatchedTask
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _OWN_PARTS = {"collator": "collator", "loss": "loss", "class": "trainer class"}
@@ -16,7 +15,7 @@ _STEPPING_IN_BACKWARD = ("lomo", "_layerwise")
 _PLAIN_ORDERS = ("random", "sequential")
 
 
-def why_micro_batches_matter(task: "Task") -> str | None:
+def why_micro_batches_matter(task: BatchedTask) -> str | None:
     """What would make the gradient depend on how a step is divided. None if nothing would."""
     for part, name in _OWN_PARTS.items():
         if task.spec.trainer.get(part):
@@ -40,7 +39,7 @@ def why_micro_batches_matter(task: "Task") -> str | None:
     return task.why_loss_needs_its_batches()
 
 
-def why_not_to_regroup(task: "Task") -> str | None:
+def why_not_to_regroup(task: BatchedTask) -> str | None:
     if task.spec.training.get("regroup") is False:
         return "training.regroup is false"
     reason = why_micro_batches_matter(task)
@@ -57,20 +56,20 @@ def why_not_to_regroup(task: "Task") -> str | None:
     return None
 
 
-def describe(task: "Task") -> Batching:
+def describe(task: BatchedTask, regrouping: Regrouping | None) -> Batching:
     """Call once training has begun."""
     description = None
-    if task.regrouping:
-        description = task.regrouping.description
+    if regrouping:
+        description = regrouping.description
     elif task.regroups:
         description = f"the batches are the trainer's own, since {why_not_to_regroup(task)}"
     # The trainer's own loader would then drop other rows, and count other steps.
-    drops_by_micro_batch = task.args.dataloader_drop_last and not task.regrouping
+    drops_by_micro_batch = task.args.dataloader_drop_last and not regrouping
     fsdp_recomputes = task.args.fsdp and task.args.fsdp_config.get("activation_checkpointing")
     recomputes = fsdp_recomputes or any(vars(task.args).get(name) for name in fsdp.CHECKPOINTING)
     return Batching(
         description=description,
-        is_regrouped=task.regrouping is not None,
+        is_regrouped=regrouping is not None,
         micro_batch=task.micro_batch,
         rows_a_rank=task.global_batch_size // task.context.world_size,
         may_shrink=not drops_by_micro_batch and why_micro_batches_matter(task) is None,

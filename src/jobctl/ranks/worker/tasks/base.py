@@ -29,7 +29,8 @@ from jobctl.ranks.worker import (
     spreading,
 )
 from jobctl.ranks.worker.batching import suitability
-from jobctl.ranks.worker.batching.regrouping import LengthsOf, Regrouping
+from jobctl.ranks.worker.batching.regrouping import Regrouping
+from jobctl.ranks.worker.batching.task import LengthsOf
 from jobctl.ranks.worker.batching.trainer import RegroupedSteps, Stepper
 from jobctl.ranks.worker.data import stream, tokens
 from jobctl.ranks.worker.data.feed import Feed

@@ -13,7 +13,7 @@ from jobctl.core.data import Record
 from jobctl.core.examples import encoding, samples
 from jobctl.core.store.files import Json
 from jobctl.ranks.worker import compat
-from jobctl.ranks.worker.batching.regrouping import LengthsOf
+from jobctl.ranks.worker.batching.task import LengthsOf
 from jobctl.ranks.worker.evaluation.totals import Totals
 from jobctl.ranks.worker.health import RowCounts
 from jobctl.ranks.worker.tasks.base import Task, example_in

@@ -9,7 +9,7 @@ from jobctl.core.data import Record
 from jobctl.core.examples import samples
 from jobctl.core.store.files import Json
 from jobctl.ranks.failure import Failure
-from jobctl.ranks.worker.batching.regrouping import LengthsOf
+from jobctl.ranks.worker.batching.task import LengthsOf
 from jobctl.ranks.worker.evaluation.totals import Totals, token_totals
 from jobctl.ranks.worker.tasks.plain_trainer import PlainTrainerTask, truncated
 

@@ -3,22 +3,27 @@
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from jobctl.core.errors import refuse, suggest
 from jobctl.core.hub import Denied, Hub, Unanswered
 from jobctl.core.store import homes
 from jobctl.core.store.files import Json
+from jobctl.login.checks.job_python import JobPython
+from jobctl.login.checks.tracing import CachedTracer
 from jobctl.login.config.load import load_profile
 from jobctl.login.config.profile_schema import GpuType, Profile
-from jobctl.login.estimate import NoEstimate, adapters, architectures, gpus, search, speed, table
+from jobctl.login.estimate import NoEstimate, adapters, arguments, gpus, remarks, search, speed, table, traced
 from jobctl.login.estimate.gpus import Gpu
+from jobctl.login.estimate.model import Model
 from jobctl.login.estimate.run import as_json
 from jobctl.login.estimate.training import PRESETS, Batch, Training
 
 _TASKS = ("sft", "pretrain", "dpo", "seq2seq", "classification")
 _QUANTIZATIONS = {"4bit": 4, "8bit": 8}
+_ATTENTIONS = ("sdpa", "flash", "eager")
+_LOGITS = ("tiled", "whole")
 _LENGTH = 2048
 _SEQ2SEQ_LENGTH = 512
 _TARGET_LENGTH = 128
@@ -43,7 +48,10 @@ def estimate_model(
     deepspeed: str | None = None,
     checkpointing: bool | None = None,
     lora: int | None = None,
+    lora_dropout: float = 0,
     quantization: str | None = None,
+    attention: str | None = None,
+    logits: str | None = None,
     revision: str | None = None,
     cluster: str | None = None,
 ) -> Json:
@@ -56,18 +64,23 @@ def estimate_model(
     for name, amount in amounts.items():
         if amount is not None and not 0 < amount < 1e16:
             raise refuse(f"--{name} cannot be {amount}", "give a number above 0")
-    _check_choices(task, deepspeed, quantization, lora)
+    _check_choices(task=task, deepspeed=deepspeed, quantization=quantization, attention=attention, logits=logits)
+    _check_adapter(lora, lora_dropout, quantization, deepspeed)
     if tokens and rows:
         raise refuse("--tokens and --rows both give the size of the data", "leave one out")
     profile = load_profile(cluster, Path.cwd())
-    training = _training(_config(os.fspath(model), revision, profile), task, lora, quantization)
-    shape = training.model
+    gpu = gpu or profile.resources.gpu_type
+    entry = profile.gpu_type(gpu)
+    device = _gpu(gpu, entry)
+    shape = _shape(_config(os.fspath(model), revision, profile), profile, gpu, task, attention)
+    training = _training(shape, task, lora, lora_dropout)
+    training = training._replace(quantized_bits=_QUANTIZATIONS.get(quantization or ""), attention=attention)
+    if logits:
+        training = training._replace(whole_logits=logits == "whole")
     longest = _longest_row(training, length)
     batch = Batch(longest)
     if shape.has_encoder:
         batch = Batch(target_length or _TARGET_LENGTH, longest)
-    gpu = gpu or profile.resources.gpu_type
-    entry = profile.gpu_type(gpu)
     node_size = gpus_per_node or entry.resources.gpus_per_node or profile.resources.gpus_per_node or _NODE_SIZE
     for count in gpus:
         if count > node_size and count % node_size:
@@ -75,7 +88,6 @@ def estimate_model(
     if rows:
         tokens = rows * sum(batch) * (1 + training.pairs)
     work = epochs * (tokens or _TOKENS)
-    device = _gpu(gpu, entry)
     network_gbit = profile.network_gbit or speed.NETWORK_GBIT
     question = table.Question(
         training, batch, work, device, node_size, network_gbit, global_batch_size, batch_size, deepspeed, checkpointing
@@ -92,21 +104,33 @@ def estimate_model(
         "tokens": math.ceil(work),
         "gpus_per_node": node_size,
         "network_gbit": network_gbit,
+        "assumptions": [*_method_assumptions(training), *remarks.model_assumptions(shape)],
+        "warnings": remarks.stored_form_warnings(shape),
         "rows": as_json([table.row(question, count) for count in gpus or _counts(node_size)]),
     }
 
 
-def _check_choices(task: str | None, deepspeed: str | None, quantization: str | None, lora: int | None) -> None:
-    choices = {
-        "task": (task, _TASKS),
-        "deepspeed": (deepspeed, PRESETS),
-        "quantization": (quantization, _QUANTIZATIONS),
+def _check_choices(**choices: str | None) -> None:
+    known: dict[str, Collection[str]] = {
+        "task": _TASKS,
+        "deepspeed": PRESETS,
+        "quantization": _QUANTIZATIONS,
+        "attention": _ATTENTIONS,
+        "logits": _LOGITS,
     }
+    task = choices["task"]
     if task in ("grpo", "iterative_sft"):
         raise refuse(f"the cost of {task} depends on what it generates", "write the experiment and run `jobctl plan`")
-    for name, (value, known) in choices.items():
-        if value is not None and value not in known:
-            raise refuse(f"--{name} cannot be {value!r}", suggest(value, known))
+    for name, value in choices.items():
+        if value is not None and value not in known[name]:
+            raise refuse(f"--{name} cannot be {value!r}", suggest(value, known[name]))
+
+
+def _check_adapter(lora: int | None, dropout: float, quantization: str | None, deepspeed: str | None) -> None:
+    if not 0 <= dropout < 1:
+        raise refuse(f"--lora-dropout cannot be {dropout}", "give a share below 1, such as 0.05")
+    if dropout and not lora:
+        raise refuse("--lora-dropout is for an adapter", "add --lora 16")
     if quantization and not lora:
         raise refuse("quantized weights cannot be trained", "add --lora 16, for QLoRA")
     if quantization and "3" in (deepspeed or ""):
@@ -149,26 +173,40 @@ def _config(model: str, revision: str | None, profile: Profile) -> Json:
     return config
 
 
-def _training(config: Json, task: str | None, lora: int | None, quantization: str | None) -> Training:
+def _shape(config: Json, profile: Profile, gpu: str | None, task: str | None, attention: str | None) -> Model:
+    home = homes.home_for(profile.home)
+    tracer = CachedTracer(JobPython.from_profile(profile, gpu, home), home)
     classifies = task == "classification" or (task is None and "bert" in str(config.get("model_type")))
     try:
-        model = architectures.read(config, 2 if classifies else None)
-        adapter = adapters.from_lora(model, search.LORA | {"r": lora}) if lora else None
+        model = traced.model_of(config, tracer, labels=2 if classifies else None, eager=attention == "eager")
     except NoEstimate as error:
-        raise refuse(f"no estimate: {error}", f"jobctl knows {', '.join(sorted(architectures.KNOWN))}") from None
+        remedy = "check that the job's Python can load this model, or estimate a model of a similar size"
+        raise refuse(f"no estimate: {error}", remedy) from None
     if task and model.has_encoder != (task == "seq2seq"):
         raise refuse(f"--task {task} is not for a model of the architecture {model.architecture}", "leave --task out")
+    return model
+
+
+def _training(model: Model, task: str | None, lora: int | None, lora_dropout: float) -> Training:
+    adapter = None
+    if lora:
+        try:
+            adapter = adapters.from_lora(model, search.LORA | {"r": lora, "lora_dropout": lora_dropout})
+        except NoEstimate as error:
+            raise refuse(f"no estimate: {error}", "leave --lora out") from None
     reference = None
     if task == "dpo":
         reference = "pass" if adapter else "copy"
-    return Training(
-        model,
-        adapter=adapter,
-        quantized_bits=_QUANTIZATIONS.get(quantization or ""),
-        whole_logits=model.has_encoder,
-        pairs=task == "dpo",
-        reference=reference,
-    )
+    if model.has_encoder:
+        task = "seq2seq"
+    whole_logits = arguments.holds_whole_logits(task or "sft")
+    return Training(model, adapter=adapter, whole_logits=whole_logits, pairs=task == "dpo", reference=reference)
+
+
+def _method_assumptions(training: Training) -> list[str]:
+    if training.whole_logits or training.model.labels:
+        return []
+    return ["logits are computed in tiles; --logits whole is for a trainer that holds them all"]
 
 
 def _gpu(name: str | None, entry: GpuType) -> Gpu:

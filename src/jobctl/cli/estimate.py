@@ -25,7 +25,10 @@ _SCALES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 @click.option("--deepspeed", metavar="PRESET", help="A preset or none; else the cheapest that fits.")
 @click.option("--checkpointing/--no-checkpointing", default=None, help="Gradient checkpointing; else only if needed.")
 @click.option("--lora", type=int, metavar="RANK", help="Train an adapter on all linear layers.")
+@click.option("--lora-dropout", type=float, default=0, metavar="SHARE", help="With --lora; none if left out.")
 @click.option("--quantization", metavar="4bit|8bit", help="With --lora, for QLoRA.")
+@click.option("--attention", metavar="sdpa|flash|eager", help="The kernel; sdpa where the model has it.")
+@click.option("--logits", metavar="tiled|whole", help="tiled, as TRL computes them; whole for most other trainers.")
 @click.option("--revision", help="Of a model on the hub.")
 @options.cluster
 @options.as_json
@@ -36,6 +39,7 @@ def command(model: str, gpus: str | None, tokens: str | None, as_json: bool, **c
         output.print_json(estimate)
     else:
         output.echo("\n".join(estimates.table(estimate)))
+        output.print_notes(estimate["warnings"])
 
 
 def _parse_gpu_counts(text: str | None) -> list[int]:

@@ -198,6 +198,7 @@ def _table_heading(estimate: Json) -> list[str]:
     )
     text += field("work", f"{_count(estimate['tokens'])} tokens, in rows of {length}")
     text += field("checkpoint", _size(estimate["rows"][-1]["checkpoint_gib"]))
+    text += list_field("assuming", estimate["assumptions"])
     return [line.removeprefix("  ") for line in text]
 
 

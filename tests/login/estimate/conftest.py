@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 
 import pytest
 import yaml
@@ -7,6 +8,8 @@ from project import REPOSITORY
 
 from jobctl.core.hub import Hub
 from jobctl.core.store.spec import Code
+from jobctl.login.checks.job_python import JobPython
+from jobctl.login.checks.tracing import CachedTracer
 from jobctl.login.config.load import load
 from jobctl.login.estimate import run
 from jobctl.login.jobspec.build import PinnedInputs, Surroundings, build
@@ -41,7 +44,10 @@ def estimate(project, models):
         spec = build(loaded, Surroundings("python", "runtime", ".", 0, None), pinned)
         loaded.findings.raise_if_any()
         config = models[model] if isinstance(model, str) else model
-        fields = run.estimate_run(loaded, spec, config, project.home, Hub(os.environ)).to_json()
+        lookups = run.Lookups(
+            project.home, Hub(os.environ), CachedTracer(JobPython(sys.executable, None), project.home)
+        )
+        fields = run.estimate_run(loaded, spec, config, lookups).to_json()
         return json.loads(json.dumps(fields, allow_nan=False))
 
     return estimate_json

@@ -1,5 +1,8 @@
 """What transformers, PEFT and torch really build and keep, for the tests and for benchmarks/estimates.py."""
 
+import copy
+import functools
+import json
 import weakref
 from unittest import mock
 
@@ -8,8 +11,9 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from jobctl.login.estimate import activations, adapters, architectures, memory
+from jobctl.login.estimate import activations, adapters, memory, traced
 from jobctl.login.estimate.training import Batch, Training
+from jobctl.ranks.worker import tracer
 
 _SIZES = {
     ("hidden_size", "n_embd", "d_model", "dim", "word_embed_proj_dim"): 128,
@@ -44,15 +48,24 @@ def small_config(name, **changes):
 
 
 def is_classifier(config):
-    return "bert" in config["model_type"]
+    return "bert" in config["model_type"] and not config.get("is_decoder")
 
 
 def ours(config):
-    return architectures.read(config, 2 if is_classifier(config) else None)
+    return traced.model_of(config, _trace_here, labels=2 if is_classifier(config) else None)
+
+
+def _trace_here(request):
+    return _answer(json.dumps(request._asdict()))
+
+
+@functools.cache
+def _answer(question):
+    return json.loads(json.dumps(tracer.answer(json.loads(question))))
 
 
 def build(config, lora=None, **options):
-    auto_config = transformers.AutoConfig.for_model(**config)
+    auto_config = transformers.AutoConfig.for_model(**copy.deepcopy(config))
     if is_classifier(config):
         model_class = transformers.AutoModelForSequenceClassification
         peft_task = "SEQ_CLS"
@@ -60,7 +73,7 @@ def build(config, lora=None, **options):
         model_class = transformers.AutoModelForSeq2SeqLM
         peft_task = "SEQ_2_SEQ_LM"
     else:
-        model_class = transformers.AutoModelForCausalLM
+        model_class = tracer.auto_class(auto_config, "causal")
         peft_task = "CAUSAL_LM"
     model = model_class.from_config(auto_config, **options)
     if not lora:

@@ -10,6 +10,7 @@ from jobctl.core.backends.backend import backend_of
 from jobctl.core.catalog import GENERATE_TASK
 from jobctl.core.hub import Hub
 from jobctl.core.store import placeholders
+from jobctl.core.store.files import Json
 from jobctl.core.store.spec import Code, JobSpec
 from jobctl.core.store.trained_with import TrainedWith
 from jobctl.login.checks import (
@@ -27,9 +28,10 @@ from jobctl.login.checks import (
 from jobctl.login.checks.job_python import JobPython
 from jobctl.login.checks.likeness import Likeness
 from jobctl.login.checks.model import KnownModel
+from jobctl.login.checks.tracing import CachedTracer
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.profile_schema import Profile
-from jobctl.login.estimate import NoEstimate
+from jobctl.login.estimate import NoEstimate, stages
 from jobctl.login.estimate import run as estimating
 from jobctl.login.estimate.run import Estimate
 from jobctl.login.jobspec import site
@@ -50,6 +52,7 @@ class SharedChecks:
         self.checked_code: set[str] = set()
         self.inputs: dict[str, _CheckedInputs] = {}
         self.estimates: dict[str, Estimate | NoEstimate] = {}
+        self.stages: list[stages.EarlierStage] = []  # of a pipeline, so far
         self._pythons: dict[str, JobPython] = {}
         self._hubs: dict[str, Hub] = {}
 
@@ -80,6 +83,7 @@ class Inspection:
         self.python = shared.python(loaded.profile, loaded.gpu_type, home)
         self.hub = shared.hub(_hub_variables(loaded), self.python.cache_dir)
         self.cluster = shared.cluster(self.python.cache_dir, site.cluster_named(loaded.profile))
+        self.tracer = CachedTracer(self.python, home, may_run=thoroughly)
         self.model = KnownModel()
         self.preview = data.Preview()
         self.no_estimate: str | None = None  # why there is none
@@ -106,6 +110,11 @@ class Inspection:
             known = self._check_model(folder, inherited)
             self._shared.inputs[key] = _CheckedInputs(known, self._check_data(known))
         self.model, self.preview = self._shared.inputs[key]
+
+    @property
+    def model_config(self) -> Json | None:
+        """The model's config.json, also where an earlier stage has yet to write it."""
+        return self.model.config or stages.model_config(self._loaded, self._shared.stages)
 
     @property
     def trained_model(self) -> KnownModel:
@@ -158,8 +167,9 @@ class Inspection:
         estimates = self._shared.estimates
         key = self._likeness.apart_from_tuning
         if key not in estimates:
+            lookups = estimating.Lookups(self._home, self.hub, self.tracer, self._shared.stages)
             try:
-                estimates[key] = estimating.estimate_run(completed, spec, self.model.config, self._home, self.hub)
+                estimates[key] = estimating.estimate_run(completed, spec, self.model_config, lookups)
             except NoEstimate as reason:
                 estimates[key] = reason
         return estimates[key]

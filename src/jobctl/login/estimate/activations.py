@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jobctl.login.estimate.model import Layers, Linear
+from jobctl.login.estimate.model import Growth, Layers, Linear
 from jobctl.login.estimate.training import FLOAT32_BYTES, HALF_BYTES, Batch, Training
 
 # TRL's fused head computes the logits in tiles of this size.
@@ -20,29 +20,33 @@ class Activations(NamedTuple):
 
 def for_batch(training: Training, batch: Batch) -> Activations:
     model = training.model
-    hidden_state_bytes = model.hidden * training.residual_bytes
     kept_bytes = 0.0
     working_bytes = 0.0
     for layers in model.stacks:
         tokens = training.rows * batch.length_in(layers)
         whole_layer_bytes = layer_bytes(training, layers, batch)
-        backward_bytes = tokens * (2 * hidden_state_bytes + _widest_gradient_bytes(training, layers, batch))
+        input_bytes = _layer_input_bytes(training, layers, batch)
+        backward_bytes = 2 * input_bytes + tokens * _widest_gradient_bytes(training, layers, batch)
         if training.checkpointing:  # each layer keeps only its input, and is computed again for the backward pass
-            kept_bytes += layers.depth * (tokens * hidden_state_bytes)
+            kept_bytes += layers.runs * input_bytes
             backward_bytes += whole_layer_bytes
         else:
-            kept_bytes += layers.depth * whole_layer_bytes
+            kept_bytes += layers.runs * whole_layer_bytes
         working_bytes = max(working_bytes, backward_bytes)
 
-    final_norm_bytes = _norm_bytes(training, model.hidden)
-    head_input_bytes = model.hidden * training.value_bytes
-    kept_bytes += training.rows * batch.total_length * (final_norm_bytes + head_input_bytes)
+    kept_bytes += training.rows * _outside_layers_bytes(training, batch)
     return Activations(kept_bytes, working_bytes, _logits_bytes(training, training.rows * batch.length))
 
 
 def layer_bytes(training: Training, layers: Layers, batch: Batch) -> float:
     """All that one layer keeps without checkpointing."""
     length = batch.length_in(layers)
+    if layers.measured:
+        row_bytes = _traced_bytes(training, layers.measured.kept_bytes, length)
+        if training.adapter:  # which the trace does not have
+            row_bytes += length * _inputs_bytes(training, layers)
+        return training.rows * row_bytes + _adapted_experts_bytes(training, layers)
+
     token_bytes = (
         sum(_norm_bytes(training, width) for width in layers.norms)
         + _inputs_bytes(training, layers)
@@ -66,8 +70,42 @@ def cast_bytes(training: Training) -> int:
     return HALF_BYTES * (model.dense_weights + (model.head or model.embedding))
 
 
+def _layer_input_bytes(training: Training, layers: Layers, batch: Batch) -> float:
+    length = batch.length_in(layers)
+    if layers.measured:
+        return training.rows * _traced_bytes(training, layers.measured.input_bytes, length)
+    return training.rows * length * training.model.hidden * training.residual_bytes
+
+
+def _traced_bytes(training: Training, by_way: dict[str, Growth], length: float) -> float:
+    """A row's bytes, by the traced pass that is like this training."""
+    if not training.half:
+        precision = "float32"
+    elif training.autocasts:
+        precision = "mixed"
+    else:
+        precision = "bfloat16"
+    tuning = "frozen" if training.adapter else "trained"
+    growth = by_way[f"{precision} {tuning}"]
+    if training.flash:  # which keeps neither masks nor scores
+        growth = growth._replace(per_pair=0)
+    return growth.at(length)
+
+
+def _outside_layers_bytes(training: Training, batch: Batch) -> float:
+    """A row's tensors before the first layer and after the last."""
+    model = training.model
+    head_input_bytes = batch.total_length * model.hidden * training.value_bytes
+    if model.outside_layers:
+        return head_input_bytes + _traced_bytes(training, model.outside_layers.kept_bytes, max(batch))
+    return head_input_bytes + batch.total_length * _norm_bytes(training, model.hidden)
+
+
 def _widest_gradient_bytes(training: Training, layers: Layers, batch: Batch) -> float:
     """A token's gradients in the feed-forward part or in the attention scores, whichever are larger."""
+    if layers.measured:
+        length = batch.length_in(layers)
+        return 2 * _traced_bytes(training, layers.measured.widest_bytes, length) / length
     feed_forward_bytes = 2 * training.value_bytes * layers.inner_width
     if not training.holds_scores:
         return feed_forward_bytes
@@ -152,7 +190,7 @@ def _inputs_bytes(training: Training, layers: Layers) -> int:
 
 def _inputs_kept_anyway(training: Training) -> set[str]:
     """The inputs of products that are the very tensors which attention, or a ReLU, keeps."""
-    inputs = {"source"}
+    inputs = {"source", "kept"}  # the second is a trace's name for all such
     if not training.holds_scores:
         inputs.add("attended")
     if training.model.activation == "relu" and not training.model.dropout:

@@ -34,9 +34,12 @@ def from_lora(model: Model, lora: Json, *, new_tokens: bool = False) -> Adapter:
 
     targets = set()
     parameters = 0
-    for layers in model.stacks:
+    for layers in model.all_stacks:
         for linear in layers.linears:
-            if _is_target(linear, target_modules) or (linear.experts and _is_target(linear, target_parameters)):
+            path = f"{layers.path}.{linear.name}"
+            is_named_as_module = linear.is_module and _is_target(linear, path, target_modules)
+            is_named_as_parameter = linear.experts and _is_target(linear, path, target_parameters)
+            if is_named_as_module or is_named_as_parameter:
                 targets.add(linear.name)
                 parameters += layers.depth * _added_parameters(linear, rank, dora=bool(lora.get("use_dora")))
     for names in (_EMBEDDINGS, _HEADS):
@@ -65,7 +68,7 @@ def _default_targets(model: Model) -> list[str]:
 
 
 def _added_parameters(linear: Linear, rank: int, *, dora: bool) -> int:
-    if linear.experts and linear.name.endswith("gate_up_proj"):
+    if linear.experts and linear.is_module and linear.name.endswith("gate_up_proj"):
         rank *= 2  # a rank for each half
     parameters = rank * (linear.inputs + linear.outputs)
     if dora:
@@ -88,10 +91,9 @@ def _names(value: Any) -> list[str]:
     return [str(name) for name in value]
 
 
-def _is_target(linear: Linear, wanted: Any) -> bool:
+def _is_target(linear: Linear, path: str, wanted: Any) -> bool:
     if wanted == "all-linear":
         return True
-    path = f"model.layers.0.{linear.name}"
     if isinstance(wanted, str):
         try:
             return bool(re.fullmatch(wanted, path))
@@ -99,5 +101,5 @@ def _is_target(linear: Linear, wanted: Any) -> bool:
             raise NoEstimate("model.lora.target_modules is not a regular expression") from None
     older_names: tuple[str, ...] = ()
     if linear.experts:
-        older_names = _EXPERT_NAMES[path.rpartition(".")[2]]
+        older_names = _EXPERT_NAMES.get(path.rpartition(".")[2], ())
     return any(path.endswith(f".{name}") or name in older_names for name in _names(wanted))

@@ -21,14 +21,8 @@ class _Config(dict[str, Any]):
 
 
 def read(config: Json, labels: int | None = None) -> Model:
-    """The language model that the config describes or, with `labels`, the classifier."""
-    name = config.get("model_type")
-    if not name:
-        raise NoEstimate("config.json has no model_type")
-    if not isinstance(name, str) or name not in KNOWN:
-        raise NoEstimate(f"jobctl does not know the architecture {name}")
-    if config.get("quantization_config"):
-        raise NoEstimate("the model's weights are stored quantized")
+    """The language model that the config describes or, with `labels`, the classifier. Its type must be in KNOWN."""
+    name = config["model_type"]
     build, defaults = KNOWN[name]
     try:
         model = build(_Config(defaults | config))
@@ -250,6 +244,7 @@ def _gpt(config: _Config) -> Model:
         dropout=config.has_any("resid_pdrop", "hidden_dropout", "dropout", "residual_dropout"),
         attention_dropout=config.has_any("attn_pdrop", "attention_dropout"),
         eager=name == "bloom",
+        attention_only=name != "bloom",
         positions=positions,
     )
 

@@ -4,7 +4,7 @@ import math
 
 from jobctl.core.store.files import Json
 from jobctl.core.store.spec import JobSpec
-from jobctl.login.estimate import NoEstimate, adapters, architectures
+from jobctl.login.estimate import NoEstimate, adapters, traced
 from jobctl.login.estimate.adapters import Adapter
 from jobctl.login.estimate.model import Model
 from jobctl.login.estimate.training import Training
@@ -12,6 +12,7 @@ from jobctl.login.estimate.training import Training
 DEFAULT_NEW_TOKENS = 256  # where jobctl itself generates
 _GRPO_DEFAULT_NEW_TOKENS = 512
 _VLLM_DEFAULT_SHARE = 0.3
+_TASKS_WITHOUT_TRL = ("seq2seq", "classification")
 _DEEPSPEED_DEFAULT_BUCKET = 5e8
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 # Bytes for each weight, by a word in the optimizer's name. The first that fits counts.
@@ -33,12 +34,26 @@ def evaluation_batch_size(spec: JobSpec) -> int:
     return math.ceil(positive_number(spec.training, "per_device_eval_batch_size", 8))
 
 
-def read_training(spec: JobSpec, config: Json, *, on_gpu: bool) -> Training:
-    """How the spec trains the model whose config.json is `config`."""
+def read_model(spec: JobSpec, config: Json, tracer: traced.Tracer, *, with_images: bool) -> Model:
+    labels = None
+    if spec.task == "classification":
+        labels = max(2, len(spec.data.get("labels") or _section(config, "id2label")))
+    model = traced.model_of(config, tracer, labels=labels, with_images=with_images, eager=_attention(spec) == "eager")
+    if model.has_encoder != (spec.task == "seq2seq"):
+        raise NoEstimate(f"task: {spec.task} is not for a model of the architecture {model.architecture}")
+    return model
+
+
+def holds_whole_logits(task: str) -> bool:
+    """TRL's trainers compute the logits a tile at a time, and transformers' own do not."""
+    return task in _TASKS_WITHOUT_TRL
+
+
+def read_training(spec: JobSpec, model: Model, config: Json, *, on_gpu: bool) -> Training:
+    """How the spec trains the model, whose config.json is `config`."""
     arguments = spec.training
-    model = _read_model(spec, config)
     adapter = _adapter(spec, model)
-    uses_trl = spec.task not in ("seq2seq", "classification")
+    uses_trl = spec.task not in _TASKS_WITHOUT_TRL
     half = bool(arguments.get("bf16") or arguments.get("fp16") or (on_gpu and arguments.get("bf16") is None))
     optimizer = str(arguments.get("optim") or "")
     loading = _section(arguments, "model_init_kwargs")
@@ -53,28 +68,23 @@ def read_training(spec: JobSpec, config: Json, *, on_gpu: bool) -> Training:
         ranks_per_node=spec.train.ranks_per_node,
         half=half,
         loaded_bytes=loaded_bytes,
-        has_float32_adapter=True,
         tf32=bool(arguments.get("tf32")),
         moment_bytes=_moment_bytes(optimizer),
         fused=optimizer != "adamw_torch" or "optimizer" in (spec.deepspeed or {}),
         adapter=adapter,
         quantized_bits=_quantized_bits(spec.model["quantization"]),
         checkpointing=_uses_checkpointing(arguments, default=uses_trl),
-        attention=spec.model["attn_implementation"] or loading.get("attn_implementation"),
-        whole_logits=not uses_trl,
+        attention=_attention(spec),
+        whole_logits=holds_whole_logits(spec.task) or bool(spec.trainer.get("loss")),  # which is handed them
         pairs=spec.task == "dpo",
     )
     return _with_task(_with_sharding(training, spec), spec)
 
 
-def _read_model(spec: JobSpec, config: Json) -> Model:
-    labels = None
-    if spec.task == "classification":
-        labels = max(2, len(spec.data.get("labels") or _section(config, "id2label")))
-    model = architectures.read(config, labels)
-    if model.has_encoder != (spec.task == "seq2seq"):
-        raise NoEstimate(f"task: {spec.task} is not for a model of the architecture {model.architecture}")
-    return model
+def _attention(spec: JobSpec) -> str | None:
+    loading = _section(spec.training, "model_init_kwargs")
+    name: str | None = spec.model["attn_implementation"] or loading.get("attn_implementation")
+    return name
 
 
 def _adapter(spec: JobSpec, model: Model) -> Adapter | None:

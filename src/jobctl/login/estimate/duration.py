@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jobctl.core.catalog import METRICS
 from jobctl.core.store.spec import JobSpec
-from jobctl.login.estimate import saving, speed, states
+from jobctl.login.estimate import regrouping, saving, speed, states
 from jobctl.login.estimate.arguments import DEFAULT_NEW_TOKENS, evaluation_batch_size, positive_number
 from jobctl.login.estimate.gpus import Gpu
 from jobctl.login.estimate.training import HALF_BYTES, Training
@@ -32,7 +32,8 @@ class Range(NamedTuple):
 
 def step_s(spec: JobSpec, training: Training, work: Workload, gpu: Gpu, network_gbit: float) -> float:
     """One step with its share of the generating, which lasts as long as the longest row of a batch."""
-    training_s = speed.step_s(training, work.usual_batch(training), gpu, network_gbit)
+    in_pieces, usual = regrouping.passes(training, work)
+    training_s = speed.step_s(in_pieces, usual, gpu, network_gbit)
     if not training.generated:
         return training_s
     batches_per_step = training.batch_size * training.accumulation / training.generation_rows

@@ -7,12 +7,15 @@ from jobctl.core.store.files import Json
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.schema import Resources
 from jobctl.login.config.validation import as_data
-from jobctl.login.estimate import GIB, NoEstimate, architectures, gpus
+from jobctl.login.estimate import GIB, NoEstimate, gpus, traced
+from jobctl.login.estimate.traced import Tracer
 
 _USUAL_NODE_SIZE = 8
 
 
-def with_enough_gpus(loaded: LoadedExperiment, config: Json | None, *, in_own_allocation: bool) -> LoadedExperiment:
+def with_enough_gpus(
+    loaded: LoadedExperiment, config: Json | None, tracer: Tracer, *, in_own_allocation: bool
+) -> LoadedExperiment:
     """`config` is the model's config.json."""
     experiment = loaded.experiment
     profile = loaded.profile
@@ -22,11 +25,11 @@ def with_enough_gpus(loaded: LoadedExperiment, config: Json | None, *, in_own_al
         if in_own_allocation or _has_size(profile.resources):
             return loaded
         layers = [experiment.resources, profile.resources]
-        return loaded.with_experiment(resources=_holding_weights(loaded, config, "resources", layers))
+        return loaded.with_experiment(resources=_holding_weights(loaded, config, tracer, "resources", layers))
     if not _is_evaluated(loaded) or _has_size(profile.evaluation_resources):
         return loaded
     layers = [experiment.evaluation.resources, profile.evaluation_resources, experiment.resources, profile.resources]
-    resources = _holding_weights(loaded, config, "evaluation.resources", layers)
+    resources = _holding_weights(loaded, config, tracer, "evaluation.resources", layers)
     return loaded.with_experiment(evaluation=experiment.evaluation.updated(resources=resources))
 
 
@@ -39,7 +42,9 @@ def _has_size(resources: Resources) -> bool:
     return resources.gpus is not None or resources.gpus_per_node is not None
 
 
-def _holding_weights(loaded: LoadedExperiment, config: Json, key: str, layers: list[Resources]) -> Resources:
+def _holding_weights(
+    loaded: LoadedExperiment, config: Json, tracer: Tracer, key: str, layers: list[Resources]
+) -> Resources:
     """The first of `layers`, the job's own section, with enough GPUs. The others are what it falls back on."""
     section = layers[0]
     gpu_type = next((layer.gpu_type for layer in layers if layer.gpu_type), None)
@@ -50,7 +55,7 @@ def _holding_weights(loaded: LoadedExperiment, config: Json, key: str, layers: l
     is_sized_by_type = key == "resources" and _has_size(entry.resources)
     if _has_size(section) or is_sized_by_type or not (gpu and gpu.memory_gib):
         return section
-    weights_bytes = _weights_bytes(loaded, config)
+    weights_bytes = _weights_bytes(loaded, config, tracer)
     needed = model_size.fewest_gpus(weights_bytes, gpu.memory_gib * GIB)
     if needed == 1:
         return section
@@ -64,11 +69,11 @@ def _holding_weights(loaded: LoadedExperiment, config: Json, key: str, layers: l
     return section
 
 
-def _weights_bytes(loaded: LoadedExperiment, config: Json) -> float:
-    """The size of the weights that the job loads, or 0 for an architecture that jobctl does not know."""
+def _weights_bytes(loaded: LoadedExperiment, config: Json, tracer: Tracer) -> float:
+    """The size of the weights that the job loads, or 0 where it cannot be known."""
     experiment = loaded.experiment
     try:
-        parameters = architectures.read(config).parameters
+        parameters = traced.model_of(config, tracer).parameters
     except NoEstimate:
         return 0
     model = as_data(experiment.model)

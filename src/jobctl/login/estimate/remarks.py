@@ -4,8 +4,9 @@ import math
 
 from jobctl.core.store.spec import JobSpec
 from jobctl.core.units import counted, parse_duration_s
-from jobctl.login.estimate import GIB, memory, states
+from jobctl.login.estimate import GIB, memory, regrouping, states
 from jobctl.login.estimate.duration import Range
+from jobctl.login.estimate.model import Model
 from jobctl.login.estimate.sampling import Sample
 from jobctl.login.estimate.site import Site
 from jobctl.login.estimate.training import HALF_BYTES, Training
@@ -13,7 +14,7 @@ from jobctl.login.estimate.workload import Workload
 
 
 def warnings(spec: JobSpec, site: Site, training: Training, needed_gib: float) -> list[str]:
-    messages = []
+    messages = stored_form_warnings(training.model)
     if site.on_gpu:
         host_gib = memory.on_host_gib(training)
         if site.host_gib and host_gib > site.host_gib:
@@ -38,8 +39,28 @@ def warnings(spec: JobSpec, site: Site, training: Training, needed_gib: float) -
     return messages
 
 
+def stored_form_warnings(model: Model) -> list[str]:
+    if not model.stored_as:
+        return []
+    return [f"the weights are stored as {model.stored_as}; the figures are for a copy in 16 bits, which training needs"]
+
+
+def model_assumptions(model: Model, image_tokens: int = 0) -> list[str]:
+    assumptions = []
+    if model.is_traced:
+        assumptions.append(f"{model.architecture} is as a trace on fake tensors found it")
+    if model.is_recurrent:
+        assumptions.append("what kernels such as fla or mamba_ssm save is not counted")
+    if image_tokens:
+        assumptions.append(f"an image is {image_tokens:,} tokens; the vision tower's activations are not counted")
+    return assumptions
+
+
 def method_assumptions(spec: JobSpec, site: Site, training: Training) -> list[str]:
     assumptions = [_describe_method(training)]
+    if training.layout:
+        real_share = regrouping.REAL_SHARES[training.layout]
+        assumptions.append(f"rows are regrouped by length, for about {real_share:.0%} real tokens")
     if spec.device == "cpu" and site.gpu:
         assumptions.append(f"this is for the {site.gpu.name}, though the profile trains on CPUs")
     if spec.model.get("unsloth") or spec.training.get("use_liger_kernel") or spec.training.get("activation_offloading"):
@@ -56,7 +77,9 @@ def data_assumption(spec: JobSpec, samples: list[Sample | None], work: Workload)
         if sample is None:
             return f"the size of {source.name} is not known here; {longest}"
         extents.add(sample.extent)
-    if "mean" in extents:
+    if "stage" in extents:
+        origin = "the data of the stage that writes them"
+    elif "mean" in extents:
         origin = "the hub's card"
     elif "part" in extents:
         origin = "a sample"

@@ -1,6 +1,8 @@
 """The estimate for one experiment, as `plan` prints it and `submit` stores it."""
 
+import functools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +18,13 @@ from jobctl.login.estimate import (
     duration,
     history,
     memory,
+    regrouping,
     remarks,
     sampling,
     saving,
     search,
     site,
+    stages,
     states,
     workload,
 )
@@ -28,11 +32,14 @@ from jobctl.login.estimate import NoEstimate as NoEstimate
 from jobctl.login.estimate.duration import Range
 from jobctl.login.estimate.history import Basis
 from jobctl.login.estimate.memory import Memory
+from jobctl.login.estimate.stages import EarlierStage
+from jobctl.login.estimate.traced import Tracer
 from jobctl.login.estimate.training import Training
 from jobctl.login.estimate.workload import Workload
 
 _USUAL_NODE_SIZE = 4
 _GENERATING_SPREAD = (1 / 4, 2.0)  # nobody knows how long the generations will be
+_UNWRITTEN_DATA_SPREAD = (1 / 10, 3.0)  # nor how much an earlier stage will write
 
 
 class Remedy(NamedTuple):
@@ -81,12 +88,21 @@ def as_json(value: Any) -> Any:
     return value
 
 
-def estimate_run(loaded: LoadedExperiment, spec: JobSpec, model_config: Json | None, home: Path, hub: Hub) -> Estimate:
+class Lookups(NamedTuple):
+    """Where an estimate finds what the experiment does not say."""
+
+    home: Path
+    hub: Hub
+    tracer: Tracer
+    stages: Sequence[EarlierStage] = ()
+
+
+def estimate_run(loaded: LoadedExperiment, spec: JobSpec, model_config: Json | None, lookups: Lookups) -> Estimate:
     if spec.task == SCRIPT_TASK:
         raise NoEstimate("jobctl cannot know what a script trains")
     if not isinstance(model_config, dict):
         raise NoEstimate("the model's config.json could not be read")
-    return _Estimator(loaded, spec, model_config, home, hub).estimate()
+    return _Estimator(loaded, spec, model_config, lookups).estimate()
 
 
 class _Times(NamedTuple):
@@ -98,17 +114,22 @@ class _Times(NamedTuple):
 class _Estimator:
     """All that stays the same while a remedy is sought: the site, the data and the earlier runs."""
 
-    def __init__(self, loaded: LoadedExperiment, spec: JobSpec, config: Json, home: Path, hub: Hub) -> None:
+    def __init__(self, loaded: LoadedExperiment, spec: JobSpec, config: Json, lookups: Lookups) -> None:
         self.loaded = loaded
         self.spec = spec
-        self.hub = hub
-        self.site = site.describe(loaded, spec, home)
+        self.lookups = lookups
+        self.site = site.describe(loaded, spec, lookups.home)
         self.capacity_gib = self.site.gpu.memory_gib if self.site.gpu else None
-        self.training = arguments.read_training(spec, config, on_gpu=self.site.on_gpu)
+        self.image_tokens = sampling.image_tokens(spec, config)
+        with_images = self.image_tokens > 0
+        model = arguments.read_model(spec, config, lookups.tracer, with_images=with_images)
+        training = arguments.read_training(spec, model, config, on_gpu=self.site.on_gpu)
+        self.training = training._replace(layout=regrouping.layout(spec, model, with_images=with_images))
         self.training_as_saved = self.training
         if spec.device == "cpu":  # a profile may name GPUs and still train on CPUs, where what is saved is float32
-            self.training_as_saved = arguments.read_training(spec, config, on_gpu=False)
+            self.training_as_saved = arguments.read_training(spec, model, config, on_gpu=False)
         self.samples = self._samples(spec.train_data, evaluating=False)
+        self.has_unwritten_data = any(sample and sample.extent == "stage" for sample in self.samples)
         packs = spec.task == "pretrain" or (spec.task == "sft" and bool(spec.training.get("packing")))
         weights = [source.options.get("weight", 0) for source in spec.train_data]
         self.work = workload.from_samples(spec, self.training, self.samples, weights, packs=packs)
@@ -147,6 +168,7 @@ class _Estimator:
             warnings=remarks.warnings(spec, self.site, training, gpu_memory.total_gib),
             assumptions=[
                 *remarks.method_assumptions(spec, self.site, training),
+                *remarks.model_assumptions(training.model, self.image_tokens),
                 remarks.data_assumption(spec, self.samples, self.work),
                 *remarks.time_assumptions(spec, self.site, training, times.wall_s, len(self.evaluation_sets)),
             ],
@@ -170,6 +192,8 @@ class _Estimator:
         return memory.on_cpus_gib(self.training, gpu_memory)
 
     def _disk_gib(self, steps: workload.Steps, wall_s: Range | None) -> float | None:
+        if self.has_unwritten_data:  # a run is not to be refused for the saves of steps that were guessed
+            steps = workload.count_steps(self.spec, self.training, None)
         every_s = self.spec.recovery.save_every_s
         if not every_s:
             saves_for_recovery = False
@@ -183,8 +207,14 @@ class _Estimator:
         return disk_bytes / GIB
 
     def _samples(self, sources: list[DataSource], *, evaluating: bool) -> list[sampling.Sample | None]:
-        vocabulary = self.training.model.vocabulary
-        return [sampling.take(source, self.spec, vocabulary, self.hub, evaluating=evaluating) for source in sources]
+        take = functools.partial(
+            sampling.take,
+            vocabulary=self.training.model.vocabulary,
+            hub=self.lookups.hub,
+            evaluating=evaluating,
+            image_tokens=self.image_tokens,
+        )
+        return [stages.sample(source, self.spec, self.lookups.stages, take) for source in sources]
 
     def _known_evaluation_sets(self) -> list[Workload]:
         """The evaluation sets whose size is known."""
@@ -241,6 +271,8 @@ class _Estimator:
         return None
 
     def _spread(self, training: Training) -> tuple[float, float]:
+        if self.has_unwritten_data:
+            return _UNWRITTEN_DATA_SPREAD
         if self.correction and self.correction.spread:
             return self.correction.spread
         if training.generated:

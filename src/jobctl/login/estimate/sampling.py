@@ -9,8 +9,10 @@ import yaml
 
 from jobctl.core.data import Record, conformed
 from jobctl.core.data.recipe import Recipe
+from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import InputError
 from jobctl.core.hub import Denied, Hub, Unanswered
+from jobctl.core.store.files import Json
 from jobctl.core.store.spec import DataSource, JobSpec
 from jobctl.login.estimate import excerpts
 from jobctl.login.estimate.training import Batch
@@ -20,6 +22,9 @@ _MOST_ROWS = 128
 _MOST_EVALUATION_ROWS = 24
 _MOST_FILES = 8
 
+_UNREADABLE = (InputError, OSError, ImportError, ValueError, RecursionError)
+_IMAGE_TOKEN_KEYS = ("mm_tokens_per_image", "vision_soft_tokens_per_image", "image_seq_length")
+_USUAL_IMAGE_TOKENS = 1024  # where they depend on the image's size
 _TURN_TOKENS = 5  # that a chat template adds
 _LENGTHS_ABOUT_MEAN = (0.4, 0.7, 0.9, 1.2, 1.8)  # stand in for a sample where only the mean is known
 _DATASET_INFO = re.compile(rb"^dataset_info:.*?(?=^\w|^---)", re.MULTILINE | re.DOTALL)
@@ -30,7 +35,7 @@ class Sample(NamedTuple):
     rows: float
     lengths: list[Batch]  # before truncation
     longest: Batch  # of the rows that were seen
-    extent: str  # whole | part | mean (of a hub dataset, from its card)
+    extent: str  # whole | part | mean (of a hub dataset, from its card) | stage (from the data of its writer)
 
 
 def bytes_per_token(vocabulary: int) -> float:
@@ -38,13 +43,45 @@ def bytes_per_token(vocabulary: int) -> float:
     return 1 + 0.35 * max(0.0, math.log2(vocabulary) - 8)
 
 
-def take(source: DataSource, spec: JobSpec, vocabulary: int, hub: Hub, *, evaluating: bool = False) -> Sample | None:
+def image_tokens(spec: JobSpec, config: Json) -> int:
+    """The tokens that one image becomes, or 0 if the run has no images that can be seen from here."""
+    if spec.task != "sft" or "vision_config" not in config:
+        return 0
+    if not any(_starts_with_images(source, spec) for source in spec.train_data if source.files):
+        return 0
+    stated = [config[key] for key in _IMAGE_TOKEN_KEYS if type(config.get(key)) is int]
+    return max(stated, default=_USUAL_IMAGE_TOKENS)
+
+
+def _starts_with_images(source: DataSource, spec: JobSpec) -> bool:
+    recipe = _recipe(source, spec, evaluating=False)
+    path = source.files[0].path
+    with passing_over(*_UNREADABLE):
+        records = excerpts.take(recipe.reader(path, path), _MOST_EVALUATION_ROWS, 1).records
+        return any(_image_count(recipe.mapped(record, "")) for record in records)
+    return False
+
+
+def _image_count(record: Record) -> int:
+    images = record.get("images") or record.get("image") or []
+    if isinstance(images, list):
+        return len(images)
+    return 1
+
+
+def _recipe(source: DataSource, spec: JobSpec, *, evaluating: bool) -> Recipe:
+    text_field = str(spec.training.get("dataset_text_field") or "text")
+    return Recipe(spec.task, text_field, spec.data, source.options, evaluating=evaluating)
+
+
+def take(
+    source: DataSource, spec: JobSpec, vocabulary: int, hub: Hub, *, evaluating: bool = False, image_tokens: int = 0
+) -> Sample | None:
     """A sample of the source, or None if it cannot be read here. The checks say what is wrong with it."""
     token_bytes = bytes_per_token(vocabulary)
     if not source.files:
         return _from_card(source, spec.task, token_bytes, hub)
-    text_field = str(spec.training.get("dataset_text_field") or "text")
-    recipe = Recipe(spec.task, text_field, spec.data, source.options, evaluating=evaluating)
+    recipe = _recipe(source, spec, evaluating=evaluating)
     files = source.files[:: math.ceil(len(source.files) / _MOST_FILES)]
     most_rows = _MOST_EVALUATION_ROWS if evaluating else _MOST_ROWS
 
@@ -54,10 +91,10 @@ def take(source: DataSource, spec: JobSpec, vocabulary: int, hub: Hub, *, evalua
         parts = [excerpts.take(reader, most_rows // len(files), 1 / len(files)) for reader in readers]
         for part in parts:
             records += part.records
-        lengths = _lengths(records, recipe, spec.task, token_bytes)
+        lengths = _lengths(records, recipe, spec.task, token_bytes, image_tokens)
         largest_records = [part.largest for part in parts if part.largest]
-        all_lengths = lengths + _lengths(largest_records, recipe, spec.task, token_bytes)
-    except (InputError, OSError, ImportError, ValueError, RecursionError):
+        all_lengths = lengths + _lengths(largest_records, recipe, spec.task, token_bytes, image_tokens)
+    except _UNREADABLE:
         return None
     if not lengths:
         return None
@@ -68,16 +105,18 @@ def take(source: DataSource, spec: JobSpec, vocabulary: int, hub: Hub, *, evalua
     return Sample(math.ceil(rows * source.fraction), lengths, longest, "whole" if is_whole else "part")
 
 
-def _lengths(records: list[Record], recipe: Recipe, task: str, token_bytes: float) -> list[Batch]:
+def _lengths(records: list[Record], recipe: Recipe, task: str, token_bytes: float, image_tokens: int) -> list[Batch]:
     lengths = []
     for record in records:
         row: Record | None
-        if recipe.runs_own_code:  # the user's own functions run only in the job
+        if recipe.runs_own_code or image_tokens:  # only the job runs the user's functions, and opens images
             row = recipe.mapped(record, "")
         else:
             row = recipe.apply(record, "")
-        if row:
-            lengths.append(_length(row, task, token_bytes))
+        if not row:
+            continue
+        length, source_length = _length(row, task, token_bytes)
+        lengths.append(Batch(length + image_tokens * _image_count(row), source_length))
     return lengths
 
 
@@ -91,7 +130,7 @@ def _length(record: Record, task: str, token_bytes: float) -> Batch:
         return Batch(tokens("completion"), tokens("prompt"))
     if task == "dpo" and "chosen" in record:
         return Batch(max(tokens("prompt", "chosen"), tokens("prompt", "rejected")))
-    text_columns = record.keys() - {conformed.EXTRAS, "label"}
+    text_columns = record.keys() - {conformed.EXTRAS, "label", "image", "images"}
     return _row_of_length(tokens(*text_columns), task)
 
 

@@ -57,6 +57,10 @@ def operations(training: Training, batch: Batch) -> tuple[float, float]:
     attention_flops = 0.0
     for layers in model.stacks:
         length = batch.length_in(layers)
+        if layers.measured:
+            product_flops += layers.runs * length * layers.measured.flops.per_token
+            attention_flops += layers.runs * length**2 * layers.measured.flops.per_pair
+            continue
         for linear in layers.linears:
             tokens = length
             if linear.reads == "source":
@@ -83,7 +87,7 @@ def _micro_batch_s(training: Training, usual: Batch, gpu: Gpu) -> float:
     product_passes = passes
     if training.adapter:  # frozen weights need no gradient
         product_passes -= 1
-    matrices = sum(layers.depth * len(layers.linears) for layers in training.model.stacks)
+    matrices = sum(layers.runs * len(layers.linears) for layers in training.model.stacks)
     matrix_launch_s = _LAUNCH_S
     if training.is_zero3:
         matrix_launch_s += _ZERO3_LAUNCH_S
@@ -116,7 +120,7 @@ def _computing_s(training: Training, batch: Batch, gpu: Gpu, product_passes: int
     arithmetic_s = flops / (_reached_tflops(training, gpu) * 1e12)
 
     model = training.model
-    kept_bytes = sum(layers.depth * activations.layer_bytes(training, layers, batch) for layers in model.stacks)
+    kept_bytes = sum(layers.runs * activations.layer_bytes(training, layers, batch) for layers in model.stacks)
     weights_bytes = model.parameters * training.value_bytes
     if training.autocasts or training.quantized_bits:  # weights that are cast or unpacked are written and read again
         weights_bytes *= 3

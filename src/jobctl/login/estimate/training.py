@@ -23,6 +23,8 @@ class Batch(NamedTuple):
     def length_in(self, layers: Layers) -> float:
         if layers.on_source:
             return self.source_length
+        if layers.crosses and layers.measured:  # a trace does not tell what a decoder keeps of the source
+            return max(self.length, self.total_length / 2)
         return self.length
 
 
@@ -34,7 +36,7 @@ class Training(NamedTuple):
     ranks_per_node: int = 1
     half: bool = True  # bf16 or fp16
     loaded_bytes: int | None = None  # of a weight, where model.dtype chooses
-    has_float32_adapter: bool = False  # also where TRL alone would cast QLoRA's down
+    has_float32_adapter: bool = True  # the worker's is, also where TRL alone would cast QLoRA's down
     tf32: bool = False
     engine: str = "ddp"  # | deepspeed | fsdp
     stage: int = 0  # ZeRO's, or the one that FSDP amounts to
@@ -48,6 +50,7 @@ class Training(NamedTuple):
     checkpointing: bool = True
     attention: str | None = None  # attn_implementation
     whole_logits: bool = False  # TRL's trainers compute them a tile at a time
+    layout: str | None = None  # of regrouped rows: flat | padded
     pairs: bool = False  # a row is a chosen and a rejected answer
     reference: str | None = None  # copy: a second model; pass: only a second forward pass
     generated: int = 0  # the most tokens that are generated for a row

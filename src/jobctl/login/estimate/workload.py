@@ -18,9 +18,9 @@ _DEFAULT_GENERATIONS = 8
 
 _T5_LENGTH = 512  # its tokenizer's limit, which the config does not state
 _QUANTILES = 64
-_USUAL_GENERATED_SHARE = 0.75  # generations end anywhere up to their limit
+USUAL_GENERATED_SHARE = 0.75  # generations end anywhere up to their limit
 # The longest row, against the longest that was seen: its tokens are not counted, and a sample misses the tail.
-_MARGINS = {"whole": 1.5, "part": 3, "mean": math.inf}
+_MARGINS = {"whole": 1.5, "part": 3, "mean": math.inf, "stage": math.inf}
 
 
 class Workload(NamedTuple):
@@ -39,13 +39,19 @@ class Workload(NamedTuple):
             rows = training.batch_size
             if training.stage >= 2:  # ranks that exchange in each pass wait for the longest batch
                 rows *= training.ranks
+        length, source_length = self.longest_of(rows)
+        return Batch(min(self.longest.length, _round_up(length, self.multiple)), source_length)
+
+    def longest_of(self, rows: int) -> Batch:
+        """The expected lengths of the longest among so many rows."""
+        assert self.lengths is not None
         count = len(self.lengths)
         chance_all_below = [(index / count) ** rows for index in range(count + 1)]
         chances = [upper - lower for lower, upper in itertools.pairwise(chance_all_below)]
         outcomes = list(zip(self.lengths, chances, strict=True))
         length = sum(quantile.length * chance for quantile, chance in outcomes)
         source_length = sum(quantile.source_length * chance for quantile, chance in outcomes)
-        return Batch(min(self.longest.length, _round_up(length, self.multiple)), source_length)
+        return Batch(length, source_length)
 
     @property
     def mean_tokens(self) -> float | None:
@@ -86,7 +92,7 @@ def from_samples(
 
     multiple = _padding_multiple(spec, training)
     longest = _longest_row(known, limit, training.generated)
-    usually_generated = _USUAL_GENERATED_SHARE * training.generated
+    usually_generated = USUAL_GENERATED_SHARE * training.generated
     lengths = _quantiles([(row.length + usually_generated, row.weight) for row in rows], limit.length)
     source_lengths = _quantiles([(row.source_length, row.weight) for row in rows], limit.source_length)
     return Workload(

@@ -21,6 +21,7 @@ from jobctl.login.config.load import LoadedExperiment, Loader
 from jobctl.login.config.sources import ANYWHERE
 from jobctl.login.config.stages import Inheritance, Stage
 from jobctl.login.config.written import WrittenExperiment
+from jobctl.login.estimate.stages import EarlierStage
 from jobctl.login.submit import inherit, record, start
 from jobctl.login.submit.prepare import PreparedRun, prepare
 from jobctl.login.submit.shared import SharedWork
@@ -67,6 +68,7 @@ def prepare_pipeline(
         run = record.place_of(prepared, run_id, origin)
         if parent:
             prepared = _inheriting(prepared, run, parent)
+        shared.checks.stages.append(EarlierStage(run, prepared.spec, prepared.inspection.model_config))
         done[stage.name] = PreparedStage(stage.name, prepared, run, origin, follows_a_script)
     return PreparedPipeline(group_id, written.group_name, list(done.values()))
 

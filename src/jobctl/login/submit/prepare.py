@@ -109,7 +109,8 @@ def prepare(
     readers = shared.readers(home / "snapshots")
     archives = [shared.runtime]
     if not loaded.findings.problems:
-        loaded = inference.with_enough_gpus(loaded, inspection.model.config, in_own_allocation=held is not None)
+        config = inspection.model_config
+        loaded = inference.with_enough_gpus(loaded, config, inspection.tracer, in_own_allocation=held is not None)
         inputs, data_copies = shared.data_copies.take(loaded.inputs, readers)
         loaded = replace(loaded, inputs=inputs)
         archives += data_copies

@@ -1,0 +1,45 @@
+"""The passes of a step whose rows the worker deals among the ranks by length."""
+
+import math
+
+from jobctl.core.store.spec import JobSpec
+from jobctl.login.estimate.model import Model
+from jobctl.login.estimate.training import Batch, Training
+from jobctl.login.estimate.workload import Workload
+
+REAL_SHARES = {"flat": 0.99, "padded": 0.85}  # of the positions that are computed
+_TASKS = ("sft", "dpo", "classification", "seq2seq")
+
+
+def layout(spec: JobSpec, model: Model, *, with_images: bool) -> str | None:
+    """How the worker lays out a step's rows: flat, or padded in groups. None where it leaves the batches alone."""
+    arguments = spec.training
+    is_off = spec.task not in _TASKS or arguments.get("regroup") is False
+    has_own_code = any(spec.trainer.get(part) for part in ("class", "collator", "loss"))
+    has_no_padding = arguments.get("packing") or arguments.get("padding_free")
+    has_other_kernels = spec.model.get("unsloth") or arguments.get("use_liger_kernel")
+    if is_off or has_own_code or has_no_padding or has_other_kernels or with_images or model.has_experts:
+        return None
+    if spec.task == "sft" and model.attention_only:
+        return "flat"
+    return "padded"
+
+
+def passes(training: Training, work: Workload) -> tuple[Training, Batch]:
+    """The micro-batches of a usual step, as a training and the lengths of its rows."""
+    usual = work.usual_batch(training)
+    if training.layout is None or work.lengths is None:
+        return training, usual
+    mean = work.longest_of(1)
+    share = REAL_SHARES[training.layout]
+    length = min(usual.length, mean.length / share)
+    source_length = min(usual.source_length, mean.source_length / share)
+    if training.layout == "padded":
+        return training, Batch(length, source_length)
+
+    # A piece is filled up to the positions of a micro-batch of the step's longest row, so there are fewer.
+    rows = training.batch_size * training.accumulation
+    most_positions = training.batch_size * work.longest_of(training.global_batch_size).length
+    pieces = min(training.accumulation, math.ceil(rows * length / most_positions))
+    piece_rows = math.ceil(rows / pieces)
+    return training._replace(batch_size=piece_rows, accumulation=pieces), Batch(length * rows / (pieces * piece_rows))

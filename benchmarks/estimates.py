@@ -12,6 +12,7 @@ import json
 import logging
 import math
 import sys
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ from typing import NamedTuple
 import yaml
 from harness import REPOSITORY, verdict
 
+import jobctl
 from jobctl.login.estimate import GIB, adapters, architectures, gpus, memory, sampling, speed, states
 from jobctl.login.estimate.duration import Range
 from jobctl.login.estimate.training import Batch, Training
@@ -37,6 +39,8 @@ TOKENIZERS = (
 TRAINING_FIELDS = (
     "batch_size", "accumulation", "attention", "half", "loaded_bytes", "fused", "checkpointing", "quantized_bits",
 )  # fmt: skip
+# `jobctl estimate` has no options for these, and jobctl itself never trains in some of these ways.
+KEYS_WITHOUT_OPTION = {"half", "loaded_bytes", "fused"}
 STEPS_FOR_A_SPEED = 1000  # that are compared where only a speed is published
 
 
@@ -197,6 +201,7 @@ def as_training(run: dict) -> tuple[Training, Batch]:
         nodes=math.ceil(count / 8),
         ranks_per_node=min(count, 8),
         whole_logits=True,  # as all these runs computed them, and TRL no longer does
+        has_float32_adapter=False,
         **{name: run[name] for name in TRAINING_FIELDS if name in run},
     )
     if run.get("lora"):
@@ -206,6 +211,34 @@ def as_training(run: dict) -> tuple[Training, Batch]:
     else:
         training = training.with_preset(run.get("sharding", "none"))
     return training, Batch(run["length"], run.get("source_length", 0))
+
+
+def printed_row(run: dict, training: Training, batch: Batch, logits: str | None) -> dict | None:
+    """The row of `jobctl estimate` for this run, or None if the command's options cannot describe it."""
+    if run.keys() & KEYS_WITHOUT_OPTION or run.get("sharding") == "fsdp":
+        return None
+    lora = run.get("lora") or {}
+    lengths = {"length": batch.length}
+    if batch.source_length:
+        lengths = {"length": batch.source_length, "target_length": batch.length}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(PUBLISHED["models"][run["model"]]))
+        estimate = jobctl.estimate_model(
+            folder,
+            gpu=run["gpu"],
+            gpus=[training.ranks],
+            gpus_per_node=8,
+            batch_size=training.batch_size,
+            global_batch_size=training.global_batch_size,
+            deepspeed=training.sharding,
+            checkpointing=training.checkpointing,
+            lora=lora.get("r"),
+            lora_dropout=lora.get("lora_dropout", 0),
+            attention=training.attention,
+            logits=logits,
+            **lengths,
+        )
+    return estimate["rows"][0]
 
 
 class Peak(NamedTuple):
@@ -226,17 +259,26 @@ class Case(NamedTuple):
     training: Training
     batch: Batch
     needed_gib: float
+    tiled_gib: float | None  # what the command prints without --logits whole; None where the command is not asked
     peak: Peak | None
     gpu_hours: GpuHours | None
 
 
+def comparable_gib(run: dict, needed: memory.Memory) -> float:
+    """Without the overhead, where the source gives what torch had allocated."""
+    if run.keys() & {"allocated_gib", "allocated_gb"}:
+        return needed.tensors_gib
+    return needed.total_gib
+
+
 def compare_peak(run: dict, needed: memory.Memory) -> Peak | None:
+    ours_gib = comparable_gib(run, needed)
     if "smi_gb" in run:  # nvidia-smi counts MiB, and 81G on a GPU of 80 GiB shows that G means 1,000 of them
-        return Peak(needed.total_gib, run["smi_gb"] / run.get("gpus", 1) / 1.024)
+        return Peak(ours_gib, run["smi_gb"] / run.get("gpus", 1) / 1.024)
     if run.get("allocated_gib"):
-        return Peak(needed.tensors_gib, run["allocated_gib"])
+        return Peak(ours_gib, run["allocated_gib"])
     if run.get("allocated_gb"):
-        return Peak(needed.tensors_gib, run["allocated_gb"] * 1e9 / GIB)
+        return Peak(ours_gib, run["allocated_gb"] * 1e9 / GIB)
     return None
 
 
@@ -263,16 +305,26 @@ def published_cases() -> Iterator[Case]:
         for settings in source["runs"]:
             run = {"use": source["use"]} | source["shared"] | settings
             training, batch = as_training(run)
-            needed = memory.on_gpu(training, batch)
+            row = printed_row(run, training, batch, "whole")
+            if row:
+                needed = memory.Memory(**row["gpu_memory_parts_gib"])
+                tiled = memory.Memory(**printed_row(run, training, batch, None)["gpu_memory_parts_gib"])
+                tiled_gib = comparable_gib(run, tiled)
+            else:
+                needed = memory.on_gpu(training, batch)
+                tiled_gib = None
+            peak = compare_peak(run, needed)
             gpu_hours = compare_gpu_hours(run, training, batch)
-            yield Case(source["name"], run, training, batch, needed.total_gib, compare_peak(run, needed), gpu_hours)
+            yield Case(source["name"], run, training, batch, needed.total_gib, tiled_gib, peak, gpu_hours)
 
 
 def published() -> Iterator[Result]:
     cases = list(published_cases())
-    print("| source | run | use | GiB: ours | theirs | error | GPU-hours: ours | theirs |\n" + "|---" * 8 + "|")
+    print("| source | run | use | GiB: ours | theirs | error | GiB as jobctl trains | GPU-hours: ours | theirs |")
+    print("|---" * 9 + "|")
     for case in cases:
-        cells = [case.source, _label(case), case.run["use"], *_memory_cells(case), *_gpu_hours_cells(case)]
+        tiled = f"{case.tiled_gib:.1f}" if case.tiled_gib else ""
+        cells = [case.source, _label(case), case.run["use"], *_memory_cells(case), tiled, *_gpu_hours_cells(case)]
         print("|", " | ".join(cells), "|")
     print()
 

@@ -1,11 +1,14 @@
 """A config for each of transformers' causal architectures: of its usual size, and narrow enough for real tensors."""
 
+import copy
+
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 CAUSAL = tuple(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 _EXPERTS = {"n_routed_experts": 64, "num_experts_per_tok": 6}
-_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 2048}
+_MOST_LAYERS = 8
+_DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
 # transformers cannot build these from its own defaults. A published model's config.json has the values.
 _MISSING = {
     "deepseek_v2": _EXPERTS,
@@ -17,7 +20,8 @@ _MISSING = {
     "nemotron": {"num_key_value_heads": 8},
 }
 _SMALL = {
-    ("hidden_size", "n_embd", "d_model", "emb_dim", "word_embed_proj_dim", "embedding_size", "out_hidden_size"): 128,
+    ("hidden_size", "n_embd", "d_model", "emb_dim", "word_embed_proj_dim", "embedding_size"): 128,
+    ("out_hidden_size", "adapter_in_dim", "adapter_out_dim"): 128,
     ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff", "dff", "dim_ff", "decoder_ffn_dim"): 384,
     ("intermediate_size_mlp", "dense_intermediate_size", "encoder_ffn_dim", "shared_intermediate_size"): 384,
     ("moe_intermediate_size", "shared_expert_intermediate_size", "expert_ffn_hidden_size"): 64,
@@ -27,7 +31,7 @@ _SMALL = {
     ("num_key_value_heads", "num_kv_heads"): 2,
     ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"): 8,
     ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k"): 2,
-    ("n_group", "topk_group", "n_groups", "mamba_n_groups"): 1,
+    ("n_group", "topk_group", "n_groups", "mamba_n_groups", "num_expert_groups", "topk_groups"): 1,
     ("vocab_size", "vocab_size_per_layer_input"): 512,
     ("mamba_d_state", "state_size", "ssm_state_size"): 16,
     ("max_position_embeddings", "n_positions", "max_target_positions"): 2048,
@@ -53,8 +57,30 @@ def usual(name):
 
 
 def narrow(name):
-    """As deep as the usual one, and with all its kinds of layer. Without dropout, which a CPU keeps in its own way."""
-    return _narrowed(usual(name)) | _SMALL_BY_NAME.get(name, {})
+    """With its first layers, where transformers can build that. Without dropout, which a CPU keeps in its own way."""
+    config = _narrowed(usual(name)) | _SMALL_BY_NAME.get(name, {})
+    shallow = _shallow(config)
+    try:
+        transformers.AutoConfig.for_model(**copy.deepcopy(shallow))
+    except Exception:  # each config has errors of its own
+        return config
+    return shallow
+
+
+def _shallow(config):
+    depth_key = next((key for key in _DEPTH_KEYS if type(config.get(key)) is int), None)
+    depth = config.get(depth_key, 0)
+    is_cut = depth > _MOST_LAYERS and not config.get("num_kv_shared_layers") and not config.get("per_layer_config")
+    shallow = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            value = _shallow(value)
+        elif is_cut and key == depth_key:
+            value = _MOST_LAYERS
+        elif is_cut and isinstance(value, list) and len(value) == depth:
+            value = value[:_MOST_LAYERS]
+        shallow[key] = value
+    return shallow
 
 
 def _narrowed(config):

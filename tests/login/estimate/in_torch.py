@@ -9,6 +9,7 @@ from unittest import mock
 import peft
 import torch
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jobctl.login.estimate import activations, adapters, memory, traced
@@ -48,11 +49,11 @@ def small_config(name, **changes):
 
 
 def is_classifier(config):
-    return "bert" in config["model_type"] and not config.get("is_decoder")
+    return "bert" in config["model_type"] and "decoder" not in config["model_type"] and not config.get("is_decoder")
 
 
-def ours(config):
-    return traced.model_of(config, _trace_here, labels=2 if is_classifier(config) else None)
+def ours(config, half=True):
+    return traced.model_of(config, _trace_here, labels=2 if is_classifier(config) else None, half=half)
 
 
 def _trace_here(request):
@@ -62,6 +63,20 @@ def _trace_here(request):
 @functools.cache
 def _answer(question):
     return json.loads(json.dumps(tracer.answer(json.loads(question))))
+
+
+def forget_traces():
+    _answer.cache_clear()
+
+
+def runs_for_real(config):
+    """Whether transformers itself can train the model on text."""
+    ids = torch.ones(1, 64, dtype=torch.long)
+    try:
+        build(config).train()(input_ids=ids, labels=ids, use_cache=False)
+    except Exception:  # the model's own code may raise anything
+        return False
+    return True
 
 
 def build(config, lora=None, **options):
@@ -91,7 +106,7 @@ class Case:
     """A small model and a padded batch. `precision` is float32, bfloat16, or mixed."""
 
     def __init__(self, config, precision="bfloat16", lora=None, attention=None, checkpointing=False, rows=2, length=96):
-        shape = ours(config)
+        shape = ours(config, half=precision != "float32")
         self.training = Training(
             shape,
             batch_size=rows,
@@ -132,8 +147,7 @@ class Case:
         def pack(tensor):
             storage = tensor.untyped_storage()
             if storage.data_ptr() not in weights:
-                saved[storage.data_ptr()] = storage
-            return tensor
+                saved[StorageWeakRef(storage)] = storage.nbytes()  # its size is enough, and it may be freed
 
         with (
             _softmax_as_on_gpus(),
@@ -144,7 +158,7 @@ class Case:
         estimated = activations.for_batch(self.training, self.batch)
         log_softmax_bytes = estimated.logits_bytes / 3
         expected = estimated.kept_bytes + log_softmax_bytes + activations.cast_bytes(self.training)
-        return expected, sum(storage.nbytes() for storage in saved.values())
+        return expected, sum(saved.values())
 
     def peak_bytes(self, accumulation=2):
         """(ours, torch's): the most in live tensors, over two steps of AdamW."""

@@ -83,8 +83,10 @@ def _traced_bytes(training: Training, by_way: dict[str, Growth], length: float) 
         precision = "float32"
     elif training.autocasts:
         precision = "mixed"
-    else:
+    elif training.engine == "deepspeed":
         precision = "bfloat16"
+    else:
+        precision = "autocast"
     tuning = "frozen" if training.adapter else "trained"
     growth = by_way[f"{precision} {tuning}"]
     if training.flash:  # which keeps neither masks nor scores

@@ -20,8 +20,20 @@ class _Config(dict[str, Any]):
         return any(self.get(name) for name in names)
 
 
+def has_formula(config: Json) -> bool:
+    """BERT and BART can also be set up as decoders alone, which the formulas are not for."""
+    if config["model_type"] not in KNOWN:
+        return False
+    build, _ = KNOWN[config["model_type"]]
+    if build is _bert:
+        return not config.get("is_decoder")
+    if build is _bart:
+        return config.get("is_encoder_decoder") is not False
+    return True
+
+
 def read(config: Json, labels: int | None = None) -> Model:
-    """The language model that the config describes or, with `labels`, the classifier. Its type must be in KNOWN."""
+    """The language model that the config describes or, with `labels`, the classifier. It must have a formula."""
     name = config["model_type"]
     build, defaults = KNOWN[name]
     try:

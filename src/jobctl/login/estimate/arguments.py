@@ -34,11 +34,13 @@ def evaluation_batch_size(spec: JobSpec) -> int:
     return math.ceil(positive_number(spec.training, "per_device_eval_batch_size", 8))
 
 
-def read_model(spec: JobSpec, config: Json, tracer: traced.Tracer, *, with_images: bool) -> Model:
+def read_model(spec: JobSpec, config: Json, tracer: traced.Tracer, *, with_images: bool, on_gpu: bool) -> Model:
     labels = None
     if spec.task == "classification":
         labels = max(2, len(spec.data.get("labels") or _section(config, "id2label")))
-    model = traced.model_of(config, tracer, labels=labels, with_images=with_images, eager=_attention(spec) == "eager")
+    eager = _attention(spec) == "eager"
+    half = _is_half(spec.training, on_gpu=on_gpu)
+    model = traced.model_of(config, tracer, labels=labels, with_images=with_images, eager=eager, half=half)
     if model.has_encoder != (spec.task == "seq2seq"):
         raise NoEstimate(f"task: {spec.task} is not for a model of the architecture {model.architecture}")
     return model
@@ -54,7 +56,7 @@ def read_training(spec: JobSpec, model: Model, config: Json, *, on_gpu: bool) ->
     arguments = spec.training
     adapter = _adapter(spec, model)
     uses_trl = spec.task not in _TASKS_WITHOUT_TRL
-    half = bool(arguments.get("bf16") or arguments.get("fp16") or (on_gpu and arguments.get("bf16") is None))
+    half = _is_half(arguments, on_gpu=on_gpu)
     optimizer = str(arguments.get("optim") or "")
     loading = _section(arguments, "model_init_kwargs")
     loaded_bytes = None
@@ -79,6 +81,10 @@ def read_training(spec: JobSpec, model: Model, config: Json, *, on_gpu: bool) ->
         pairs=spec.task == "dpo",
     )
     return _with_task(_with_sharding(training, spec), spec)
+
+
+def _is_half(arguments: Json, *, on_gpu: bool) -> bool:
+    return bool(arguments.get("bf16") or arguments.get("fp16") or (on_gpu and arguments.get("bf16") is None))
 
 
 def _attention(spec: JobSpec) -> str | None:

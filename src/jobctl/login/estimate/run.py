@@ -122,7 +122,7 @@ class _Estimator:
         self.capacity_gib = self.site.gpu.memory_gib if self.site.gpu else None
         self.image_tokens = sampling.image_tokens(spec, config)
         with_images = self.image_tokens > 0
-        model = arguments.read_model(spec, config, lookups.tracer, with_images=with_images)
+        model = arguments.read_model(spec, config, lookups.tracer, with_images=with_images, on_gpu=self.site.on_gpu)
         training = arguments.read_training(spec, model, config, on_gpu=self.site.on_gpu)
         self.training = training._replace(layout=regrouping.layout(spec, model, with_images=with_images))
         self.training_as_saved = self.training

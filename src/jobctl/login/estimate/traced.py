@@ -18,13 +18,20 @@ class Request(NamedTuple):
     kind: str
     labels: int | None
     eager: bool
+    half: bool
 
 
 Tracer = Callable[[Request], Json]  # raises NoEstimate where it cannot run
 
 
 def model_of(
-    config: Json, tracer: Tracer, *, labels: int | None = None, with_images: bool = False, eager: bool = False
+    config: Json,
+    tracer: Tracer,
+    *,
+    labels: int | None = None,
+    with_images: bool = False,
+    eager: bool = False,
+    half: bool = True,
 ) -> Model:
     """By the architecture's formula if it has one, since that takes no time."""
     name = config.get("model_type")
@@ -32,7 +39,7 @@ def model_of(
         raise NoEstimate("config.json has no model_type")
     stored_as = _stored_as(config)
     config = {key: value for key, value in config.items() if key != "quantization_config"}
-    if name in architectures.KNOWN:
+    if architectures.has_formula(config):
         return architectures.read(config, labels)._replace(stored_as=stored_as)
 
     kind = "causal"
@@ -42,7 +49,7 @@ def model_of(
         kind = "seq2seq"
     elif with_images:
         kind = "images"
-    request = Request(config, kind, labels, eager)
+    request = Request(config, kind, labels, eager, half)
     answer = tracer(request)
     if "failure" in answer:
         raise NoEstimate(f"the architecture {name} has no formula, and tracing it failed ({answer['failure']})")

@@ -13,7 +13,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -31,11 +31,25 @@ aten = torch.ops.aten
 
 _ROWS = 2
 _LENGTHS = (256, 512)  # whole chunks, for the layers that pad a row to chunks
-_LOOPING_LENGTHS = (32, 64)  # for a model that takes its tokens one by one, which is slow
-_WEIGHT_TYPES = {"bfloat16": torch.bfloat16, "mixed": torch.float32, "float32": torch.float32}
+_SHORT_LENGTHS = (32, 64)  # for a model that takes its tokens one by one, which is slow
+_TUNINGS = ("frozen", "trained")
 _OUTSIDE = -1  # in place of a kind of layer
 # With these a config could have code fetched, or a quantizer loaded.
 _IGNORED_KEYS = ("auto_map", "quantization_config", "attn_implementation", "_attn_implementation")
+
+
+class _Precision(NamedTuple):
+    name: str
+    weight_type: torch.dtype
+    autocasts: bool
+
+
+_HALF_PRECISIONS = (
+    _Precision("autocast", torch.bfloat16, autocasts=True),
+    _Precision("mixed", torch.float32, autocasts=True),
+    _Precision("bfloat16", torch.bfloat16, autocasts=False),  # as under DeepSpeed
+)
+_FULL_PRECISIONS = (_Precision("float32", torch.float32, autocasts=False),)
 
 
 def answer(request: Json) -> Json:
@@ -47,15 +61,16 @@ def answer(request: Json) -> Json:
         return {"failure": message, "may_pass": isinstance(error, ImportError | OSError | MemoryError)}
 
 
-def trace(config: Json, kind: str, labels: int | None, eager: bool) -> Json:
+def trace(config: Json, kind: str, labels: int | None, eager: bool, half: bool) -> Json:
     """`kind` is causal, images, seq2seq or classifier."""
     if config["model_type"] not in transformers.CONFIG_MAPPING:
         return {"failure": f"transformers {transformers.__version__} does not have it"}
+    precisions = _HALF_PRECISIONS if half else _FULL_PRECISIONS
     model = _on_meta(config, kind, labels, eager)
     try:
-        return _Tracer(model, skips_twins=True).trace()
+        return _Tracer(model, skips_twins=True).trace(precisions)
     except Exception:  # a layer that was skipped may have had something to pass on
-        return _Tracer(_on_meta(config, kind, labels, eager), skips_twins=False).trace()
+        return _Tracer(_on_meta(config, kind, labels, eager), skips_twins=False).trace(precisions)
 
 
 def auto_class(config: Any, kind: str) -> Any:
@@ -102,17 +117,19 @@ class _Tracer:
             self.kinds.setdefault(_signature(layer), []).append((path, layer))
         self.current = _Pass()
 
-    def trace(self) -> Json:
+    def trace(self, precisions: tuple[_Precision, ...]) -> Json:
         shape = self._shape()
         self._watch()
-        loops_over_tokens = self._loops_over_tokens()
+        loops_over_tokens = self._loops_over_tokens(precisions[0])
         lengths = self._lengths(loops_over_tokens)
         passes = {}
-        for precision in _WEIGHT_TYPES:
-            self._make_fake(_WEIGHT_TYPES[precision])
-            for tuning in ("trained", "frozen"):
-                passes[f"{precision} {tuning}"] = [self._run(precision, tuning, length) for length in lengths]
-        usual = passes["bfloat16 frozen"]
+        for precision in precisions:
+            self._make_fake(precision.weight_type)
+            for tuning in _TUNINGS:
+                passes[f"{precision.name} {tuning}"] = [self._run(precision, tuning, length) for length in lengths]
+        usual = next(
+            iter(passes.values())
+        )  # with frozen weights, so it keeps only the inputs that LoRA gets for nothing
         last = usual[-1]
         peft_has_experts = _peft_takes_experts_as_modules(self.model)
 
@@ -168,17 +185,16 @@ class _Tracer:
             "eager": config._attn_implementation == "eager",
         }
 
-    def _loops_over_tokens(self) -> bool:
-        self._make_fake(torch.float32)
-        short, long = _LOOPING_LENGTHS
-        added_operations = (
-            self._run("float32", "frozen", long).operations - self._run("float32", "frozen", short).operations
-        )
-        return added_operations >= 2 * (long - short)
+    def _loops_over_tokens(self, precision: _Precision) -> bool:
+        if self.model._supports_attention_backend and not _has_recurrent_layers(self.model):
+            return False
+        self._make_fake(precision.weight_type)
+        short, long = (self._run(precision, "frozen", length).operations for length in _SHORT_LENGTHS)
+        return long - short >= 2 * (_SHORT_LENGTHS[1] - _SHORT_LENGTHS[0])
 
     def _lengths(self, loops_over_tokens: bool) -> list[int]:
         if loops_over_tokens:
-            return list(_LOOPING_LENGTHS)
+            return list(_SHORT_LENGTHS)
         positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         if isinstance(positions, int) and 16 <= positions <= _LENGTHS[-1]:
             return [positions // 4, positions // 2]
@@ -233,7 +249,7 @@ class _Tracer:
 
         return counted_forward
 
-    def _run(self, precision: str, tuning: str, length: int) -> "_Pass":
+    def _run(self, precision: _Precision, tuning: str, length: int) -> "_Pass":
         for weight in self.model.parameters():
             weight.requires_grad_(tuning == "trained" and weight.is_floating_point())
         run = _Pass([tensor for _, tensor in _all_tensors(self.model)])
@@ -248,7 +264,7 @@ class _Tracer:
             inputs["use_cache"] = False
         with (
             contextlib.suppress(_ReachedHead),
-            torch.autocast("cpu", torch.bfloat16, enabled=precision == "mixed"),
+            torch.autocast("cpu", torch.bfloat16, enabled=precision.autocasts),
             torch.autograd.graph.saved_tensors_hooks(run.keep, lambda tensor: tensor),
             _AsOnGpus(run),
             run,

@@ -3,13 +3,14 @@ import subprocess
 import sys
 
 import pytest
+from project import REPOSITORY
 
 import jobctl
 
 
 @pytest.fixture
 def folders(project, models):
-    for name, config in (models | {"mamba": {"model_type": "mamba"}}).items():
+    for name, config in (models | {"nameless": {"hidden_size": 8}}).items():
         project.write(f"{name}/config.json", json.dumps(config))
 
 
@@ -41,6 +42,15 @@ def test_table_agrees_with_the_plan_of_the_same_run(estimate, folders):
     assert [row[key] for key in shared] == [planned[key] for key in shared]
 
 
+def test_command_prints_the_figures_that_the_manual_has_for_qwen(project, folders):
+    manual = (REPOSITORY / "docs/topics/estimate.md").read_text()
+    options = "qwen-7b --gpus 1 --length 8192 --batch-size 1 --checkpointing --deepspeed none --lora 64"
+    options += " --lora-dropout 0.05 --attention flash"
+    for logits in ("", " --logits whole"):
+        row = project.json("estimate", *(options + logits).split())["rows"][0]
+        assert f"{row['gpu_memory_gib']:.1f} GiB" in manual
+
+
 def test_qlora_fits_where_lora_needs_the_host(folders):
     def method(**options):
         return jobctl.estimate_model("qwen-14b", gpu="v100-16", gpus=[1], lora=8, length=512, **options)["rows"][0]
@@ -58,7 +68,9 @@ def test_model_is_fetched_from_the_hub_and_the_gpu_taken_from_the_profile(projec
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        ("mamba", {}, "no estimate: jobctl does not know the architecture mamba"),
+        ("nameless", {}, "no estimate: config.json has no model_type"),
+        ("qwen-7b", {"logits": "hole"}, "did you mean whole"),
+        ("qwen-7b", {"lora_dropout": 0.1}, "add --lora"),
         ("./nowhere", {}, "has no config.json"),
         ("org/model", {}, "HF_HUB_OFFLINE is set"),
         ("qwen-7b", {"gpu": "tpu"}, "memory_gib and tflops"),

@@ -74,6 +74,13 @@ def test_dpo_holds_a_reference_unless_the_model_can_be_its_own(estimate, project
     assert reference("model.lora.r=8") == reference("training.precompute_ref_log_probs=true") == 0
 
 
+def test_users_own_loss_is_handed_the_whole_logits(estimate):
+    plain = ("model.lora.r=8", "training.max_length=512")
+    logits_gib = estimate(*plain, "trainer.loss=own:loss")["gpu_memory_parts_gib"]["logits"]
+    assert logits_gib > 4 * estimate(*plain)["gpu_memory_parts_gib"]["logits"]
+    assert logits_gib == pytest.approx(3 * 4 * (4 * 512) * 32000 / GIB)
+
+
 def test_experts_all_take_memory_but_only_the_chosen_take_time(estimate):
     dense, sparse = (estimate("model.lora.r=8", model=name) for name in ("mistral-7b", "mixtral-8x7b"))
     assert sparse["gpu_memory_parts_gib"]["weights"] > 6 * dense["gpu_memory_parts_gib"]["weights"]
@@ -228,7 +235,6 @@ def test_run_that_nothing_makes_fit_says_so(estimate):
 @pytest.mark.parametrize(
     ("model", "overrides", "reason"),
     [
-        ({"model_type": "mamba", "hidden_size": 768}, [], "architecture mamba"),
         ({"model_type": "llama", "hidden_size": "large"}, [], "no usable hidden_size"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, [], "quantized"),
         ({}, [], "no model_type"),

@@ -51,9 +51,8 @@ def sample(source: DataSource, spec: JobSpec, stages: Sequence[EarlierStage], ta
     rows = source.fraction * sum(part.rows for part in known)
     lengths = max(known, key=lambda part: part.rows).lengths
     if writer.generating:
-        arguments = writer.generating.arguments
-        rows *= positive_number(arguments, "num_return_sequences", 1)
-        answer_tokens = USUAL_GENERATED_SHARE * positive_number(arguments, "max_new_tokens", DEFAULT_NEW_TOKENS)
+        most_tokens = positive_number(writer.generating.arguments, "max_new_tokens", DEFAULT_NEW_TOKENS)
+        answer_tokens = USUAL_GENERATED_SHARE * most_tokens
         lengths = [_with_answer(prompt, answer_tokens, spec.task) for prompt in lengths]
     longest = Batch(max(row.length for row in lengths), max(row.source_length for row in lengths))
     return Sample(math.ceil(rows), lengths, longest, "stage")

@@ -32,7 +32,9 @@ def test_rows_of_one_length_gain_next_to_nothing(estimate):
     [
         ("llama-2-7b", [], "99%"),
         ("llama-2-7b", ["model.lora.r=8"], "99%"),
-        ("llama-2-7b", ["task=dpo", "data.train=pairs.jsonl"], "85%"),
+        ("llama-2-7b", ["task=dpo", "data.train=pairs.jsonl"], "99%"),
+        ("llama-2-7b", ["model.attn_implementation=eager"], "85%"),
+        ("llama-2-7b", ["training.train_sampling_strategy=group_by_length"], None),
         ({"model_type": "bloom", "hidden_size": 64, "n_head": 2, "n_layer": 2, "vocab_size": 512}, [], "85%"),
         ("mixtral-8x7b", [], None),
         ("llama-2-7b", [OFF], None),

@@ -256,7 +256,6 @@ def _gpt(config: _Config) -> Model:
         dropout=config.has_any("resid_pdrop", "hidden_dropout", "dropout", "residual_dropout"),
         attention_dropout=config.has_any("attn_pdrop", "attention_dropout"),
         eager=name == "bloom",
-        attention_only=name != "bloom",
         positions=positions,
     )
 

@@ -103,7 +103,7 @@ class Model(NamedTuple):
     eager: bool = False  # holds the attention scores, unless told to use flash attention
     positions: int | None = None  # where no longer input is possible
     labels: int | None = None  # of a classifier
-    attention_only: bool = True  # no convolution, state or bias by distance carries one token to another
+    attention_only: bool = True  # no convolution or state carries one token to another
     stored_as: str | None = None  # a quantized form, which the figures are not for
     # Only a traced model has these.
     is_recurrent: bool = False

@@ -3,7 +3,6 @@
 import math
 
 from jobctl.core.store.spec import JobSpec
-from jobctl.login.estimate.model import Model
 from jobctl.login.estimate.training import Batch, Training
 from jobctl.login.estimate.workload import Workload
 
@@ -11,16 +10,25 @@ REAL_SHARES = {"flat": 0.99, "padded": 0.85}  # of the positions that are comput
 _TASKS = ("sft", "dpo", "classification", "seq2seq")
 
 
-def layout(spec: JobSpec, model: Model, *, with_images: bool) -> str | None:
-    """How the worker lays out a step's rows: flat, or padded in groups. None where it leaves the batches alone."""
+def layout(spec: JobSpec, training: Training, *, with_images: bool) -> str | None:
+    """How the worker lays out a step's rows: flat, or padded in groups. None where it leaves the batches alone.
+
+    This foresees ranks/worker/batching/suitability.py, which has the loaded model to go by.
+    """
+    model = training.model
     arguments = spec.training
     is_off = spec.task not in _TASKS or arguments.get("regroup") is False
     has_own_code = any(spec.trainer.get(part) for part in ("class", "collator", "loss"))
     has_no_padding = arguments.get("packing") or arguments.get("padding_free")
     has_other_kernels = spec.model.get("unsloth") or arguments.get("use_liger_kernel")
-    if is_off or has_own_code or has_no_padding or has_other_kernels or with_images or model.has_experts:
+    has_own_order = arguments.get("train_sampling_strategy", "random") not in ("random", "sequential")
+    has_own_batches = has_own_order or "accelerator_config" in arguments or arguments.get("parallelism_config")
+    if is_off or has_own_code or has_no_padding or has_other_kernels or has_own_batches:
         return None
-    if spec.task == "sft" and model.attention_only:
+    if with_images or model.has_experts:
+        return None
+    keeps_rows_apart = model.attention_only and not training.holds_scores and not arguments.get("torch_compile")
+    if spec.task in ("sft", "dpo") and keeps_rows_apart:
         return "flat"
     return "padded"
 

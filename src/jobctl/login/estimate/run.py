@@ -124,7 +124,7 @@ class _Estimator:
         with_images = self.image_tokens > 0
         model = arguments.read_model(spec, config, lookups.tracer, with_images=with_images, on_gpu=self.site.on_gpu)
         training = arguments.read_training(spec, model, config, on_gpu=self.site.on_gpu)
-        self.training = training._replace(layout=regrouping.layout(spec, model, with_images=with_images))
+        self.training = training._replace(layout=regrouping.layout(spec, training, with_images=with_images))
         self.training_as_saved = self.training
         if spec.device == "cpu":  # a profile may name GPUs and still train on CPUs, where what is saved is float32
             self.training_as_saved = arguments.read_training(spec, model, config, on_gpu=False)

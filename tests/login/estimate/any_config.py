@@ -21,7 +21,7 @@ _MISSING = {
 }
 _SMALL = {
     ("hidden_size", "n_embd", "d_model", "emb_dim", "word_embed_proj_dim", "embedding_size"): 128,
-    ("out_hidden_size", "adapter_in_dim", "adapter_out_dim"): 128,
+    ("out_hidden_size", "adapter_in_dim", "adapter_input_size", "adapter_out_dim"): 128,
     ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff", "dff", "dim_ff", "decoder_ffn_dim"): 384,
     ("intermediate_size_mlp", "dense_intermediate_size", "encoder_ffn_dim", "shared_intermediate_size"): 384,
     ("moe_intermediate_size", "shared_expert_intermediate_size", "expert_ffn_hidden_size"): 64,
@@ -42,6 +42,7 @@ _SMALL_BY_NAME = {
     "bamba": {"mamba_n_heads": 4, "mamba_d_head": 64},
     "falcon_h1": {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_ssm": 256},
     "granitemoehybrid": {"mamba_n_heads": 4, "mamba_d_head": 64},
+    "helium": {"head_dim": 64},
     "mamba2": {"num_heads": 4},
     "nemotron_h": {"mamba_num_heads": 4},
 }

@@ -123,7 +123,7 @@ class Case:
             config,
             lora,
             dtype=torch.bfloat16 if precision == "bfloat16" else torch.float32,
-            attn_implementation="eager" if self.training.holds_scores else "sdpa",
+            attn_implementation="eager" if self.training.holds_scores else None,
         ).train()
         if checkpointing:
             self.model.gradient_checkpointing_enable()
@@ -141,7 +141,7 @@ class Case:
 
     def kept_bytes(self):
         """(ours, torch's): what the forward pass saves for the backward pass, weights apart."""
-        weights = {weight.untyped_storage().data_ptr() for weight in self.model.parameters()}
+        weights = {weight.untyped_storage().data_ptr() for weight in (*self.model.parameters(), *self.model.buffers())}
         saved = {}
 
         def pack(tensor):

@@ -24,12 +24,12 @@ def without_formula(config):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", *(pytest.param(name, marks=pytest.mark.full) for name in ("mixtral", "t5", "bert"))]
+    "name", ["llama", *(pytest.param(name, marks=pytest.mark.full) for name in ("mixtral", "bart", "bert"))]
 )
 def test_trace_agrees_with_the_formula(name):
     config = in_torch.usual_config(name)
     models = (without_formula(config), in_torch.ours(config))
-    batch = Batch(512, 512) if name == "t5" else Batch(512 if name == "bert" else 4096)
+    batch = Batch(512, 512) if name == "bart" else Batch(512 if name == "bert" else 4096)
     assert [model.is_traced for model in models] == [True, False]
     assert models[0].parameters == models[1].parameters
     for way in ({"checkpointing": False}, {"checkpointing": False, "engine": "deepspeed", "stage": 3}, {}):
@@ -66,6 +66,7 @@ def test_model_is_traced_once_in_the_jobs_python_and_never_in_the_commands_own(p
     parameters, has_torch = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
     assert (int(parameters), has_torch) == (in_torch.count_parameters(any_config.usual("gpt_oss")), "False")
 
+    (project.dir / "torch.py").unlink()
     project.sft("./model")
     project.write("site.yaml", "resources: {gpu_type: a100-80}")
     with mock.patch.object(CachedTracer, "_run", side_effect=AssertionError("traced again")):

@@ -240,12 +240,15 @@ class _Tracer:
         def counted_forward(*args: Any, **kwargs: Any) -> Any:
             run = self.current
             run.calls[kind] += 1
-            if self.skips_twins and kind in run.outputs:
-                run.skipped[kind] += 1
-                return pytree.tree_map_only(FakeTensor, torch.clone, run.outputs[kind])
+            twin = (kind, torch.is_grad_enabled())  # a model that loops may learn from its last rounds alone
+            if self.skips_twins and twin in run.first_calls:
+                return run.repeat(kind, run.first_calls[twin])
+            kept_before = run.kept_bytes[kind]
+            flops_before = run.flops[kind]
             with run.inside(kind, _tensors_in((args, kwargs))):
-                run.outputs[kind] = forward(*args, **kwargs)
-            return run.outputs[kind]
+                output = forward(*args, **kwargs)
+            run.first_calls[twin] = _Call(output, run.kept_bytes[kind] - kept_before, run.flops[kind] - flops_before)
+            return output
 
         return counted_forward
 
@@ -270,7 +273,6 @@ class _Tracer:
             run,
         ):
             self.model(**inputs)
-        run.add_skipped()
         return run
 
 
@@ -288,18 +290,23 @@ def _needing_gradient(output: Any) -> Any:
     return output
 
 
+class _Call(NamedTuple):
+    output: Any
+    kept_bytes: int
+    flops: int
+
+
 class _Pass(TorchDispatchMode):
     """One forward pass, and its totals by the kind of layer."""
 
     def __init__(self, weights: list[torch.Tensor] | None = None) -> None:
         super().__init__()
         self.calls: Counter[int] = Counter()
-        self.skipped: Counter[int] = Counter()
         self.kept_bytes: Counter[int] = Counter()
         self.widest: Counter[int] = Counter()
         self.input_bytes: Counter[int] = Counter()
         self.flops: Counter[int] = Counter()
-        self.outputs: dict[int, Any] = {}
+        self.first_calls: dict[tuple[int, bool], _Call] = {}
         self.inputs: dict[Any, int] = {}  # the storage that each linear reads
         self.kept: set[int] = set()
         self.experts_chosen = 1
@@ -337,10 +344,11 @@ class _Pass(TorchDispatchMode):
     def add_flops(self, flops: int) -> None:
         self.flops[self._kind] += flops
 
-    def add_skipped(self) -> None:
-        for kind, skipped in self.skipped.items():
-            self.kept_bytes[kind] += skipped * self.kept_bytes[kind]
-            self.flops[kind] += skipped * self.flops[kind]
+    def repeat(self, kind: int, call: _Call) -> Any:
+        """Counts a twin's call once more, and returns new tensors like its output."""
+        self.kept_bytes[kind] += call.kept_bytes
+        self.flops[kind] += call.flops
+        return pytree.tree_map_only(FakeTensor, torch.clone, call.output)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations += 1

@@ -66,7 +66,6 @@ def test_model_is_traced_once_in_the_jobs_python_and_never_in_the_commands_own(p
     parameters, has_torch = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
     assert (int(parameters), has_torch) == (in_torch.count_parameters(any_config.usual("gpt_oss")), "False")
 
-    (project.dir / "torch.py").unlink()
     project.sft("./model")
     project.write("site.yaml", "resources: {gpu_type: a100-80}")
     with mock.patch.object(CachedTracer, "_run", side_effect=AssertionError("traced again")):

@@ -70,7 +70,8 @@ class CachedTracer:
     def _installation(self) -> list[tuple[str, int]]:
         stamps = []
         for library in _LIBRARIES:
-            folder = self._python.find(library)
+            places = (Path(place, library) for place in self._python.search)
+            folder = next(filter(os.path.isdir, places), None)  # bin/ has a command named transformers
             if folder:
                 first_file = folder / "__init__.py"  # the folder's own time changes with its __pycache__
                 stamped = first_file if first_file.exists() else folder

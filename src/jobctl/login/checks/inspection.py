@@ -49,6 +49,7 @@ class SharedChecks:
 
     def __init__(self) -> None:
         self.cluster = functools.cache(cluster.Cluster)
+        self.tracer = functools.cache(CachedTracer)
         self.checked_code: set[str] = set()
         self.inputs: dict[str, _CheckedInputs] = {}
         self.estimates: dict[str, Estimate | NoEstimate] = {}
@@ -83,7 +84,7 @@ class Inspection:
         self.python = shared.python(loaded.profile, loaded.gpu_type, home)
         self.hub = shared.hub(_hub_variables(loaded), self.python.cache_dir)
         self.cluster = shared.cluster(self.python.cache_dir, site.cluster_named(loaded.profile))
-        self.tracer = CachedTracer(self.python, home, may_run=thoroughly)
+        self.tracer = shared.tracer(self.python, home, may_run=thoroughly)
         self.model = KnownModel()
         self.preview = data.Preview()
         self.no_estimate: str | None = None  # why there is none

@@ -41,15 +41,21 @@ class CachedTracer:
         self._python = python
         self._home = home
         self._may_run = may_run
+        self._answers: dict[str, Json | Unreadable] = {}  # so that a sweep waits for a failure once
 
     def __call__(self, request: Request) -> Json:
         program = (pkgutil.get_data("jobctl", "ranks/worker/tracer.py") or b"").decode()
         question = json.dumps([program, request._asdict()], sort_keys=True)
-        try:
-            return self._answer(question)
-        except Unreadable as reason:
+        if question not in self._answers:
+            try:
+                self._answers[question] = self._answer(question)
+            except Unreadable as reason:
+                self._answers[question] = reason
+        answer = self._answers[question]
+        if isinstance(answer, Unreadable):
             name = request.config["model_type"]
-            raise NoEstimate(f"the architecture {name} has no formula, and was not traced: {reason}") from None
+            raise NoEstimate(f"the architecture {name} has no formula, and was not traced: {answer}")
+        return answer
 
     def _answer(self, question: str) -> Json:
         digest = hashlib.sha256(repr([question, self._installation()]).encode()).hexdigest()[:16]

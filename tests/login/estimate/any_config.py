@@ -32,7 +32,7 @@ _SMALL = {
     ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"): 8,
     ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k"): 2,
     ("n_group", "topk_group", "n_groups", "mamba_n_groups", "num_expert_groups", "topk_groups"): 1,
-    ("vocab_size", "vocab_size_per_layer_input"): 512,
+    ("vocab_size", "decoder_vocab_size", "vocab_size_per_layer_input"): 512,
     ("mamba_d_state", "state_size", "ssm_state_size"): 16,
     ("max_position_embeddings", "n_positions", "max_target_positions"): 2048,
 }
@@ -44,7 +44,10 @@ _SMALL_BY_NAME = {
     "granitemoehybrid": {"mamba_n_heads": 4, "mamba_d_head": 64},
     "helium": {"head_dim": 64},
     "mamba2": {"num_heads": 4},
+    "mimo_v2_flash": {"num_key_value_heads": 1, "v_head_dim": 192},
     "nemotron_h": {"mamba_num_heads": 4},
+    "zamba": {"attention_hidden_size": 256, "attention_head_dim": 128},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -93,7 +96,7 @@ def _narrowed(config):
         elif is_number and value and key in _SMALL_BY_KEY:
             value = _SMALL_BY_KEY[key]
         elif is_number and "drop" in str(key):
-            value = 0.0
+            value = type(value)(0)
         elif is_number and key in ("pad_token_id", "bos_token_id", "eos_token_id"):
             value = 0
         small[key] = value

@@ -127,7 +127,7 @@ class Case:
         ).train()
         if checkpointing:
             self.model.gradient_checkpointing_enable()
-        ids = torch.randint(1, shape.vocabulary, (rows, length))
+        ids = torch.randint(1, min(shape.vocabulary, 256), (rows, length))
         mask = torch.ones(rows, length, dtype=torch.long)
         mask[0, -3:] = 0
         labels = ids[:, 0] % 2 if shape.labels else ids[:, : int(self.batch.length)].contiguous()

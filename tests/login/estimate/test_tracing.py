@@ -72,7 +72,7 @@ def test_model_is_traced_once_in_the_jobs_python_and_never_in_the_commands_own(p
         assert "stored as mxfp4" in jobctl.estimate_model("model", lora=4)["warnings"][0]
         plan = jobctl.plan("exp.yaml", cluster="site.yaml", check=False)[0]
     assert plan.estimate["fits"] is False
-    assert plan.experiment["evaluation"]["resources"]["gpus_per_node"] == 4
+    assert plan.experiment["evaluation"]["resources"]["gpus_per_node"] == 2  # which loads them as they are stored
 
 
 def test_run_without_checks_does_not_wait_for_a_trace(project):

@@ -88,7 +88,7 @@ def _run_ranks(context: JobContext) -> Diagnosis | None:
     row = context.ask_queue()
     if row and (row.preempted or row.state != "RUNNING"):
         return diagnose("preempted")
-    return watch.hang or fault.explain(reports, log_dir, context.clock.nodes, context.run.storage)
+    return watch.hang or fault.explain(context, reports, log_dir, context.clock.nodes, context.run.storage)
 
 
 def _tokenizers_checkpoint(context: JobContext) -> str | None:

@@ -1,15 +1,20 @@
 """What transformers, PEFT and torch really build and keep, for the tests and for benchmarks/estimates.py."""
 
+import copy
+import functools
+import json
 import weakref
 from unittest import mock
 
 import peft
 import torch
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from jobctl.login.estimate import activations, adapters, architectures, memory
+from jobctl.login.estimate import activations, adapters, memory, traced
 from jobctl.login.estimate.training import Batch, Training
+from jobctl.ranks.worker import tracer
 
 _SIZES = {
     ("hidden_size", "n_embd", "d_model", "dim", "word_embed_proj_dim"): 128,
@@ -44,15 +49,38 @@ def small_config(name, **changes):
 
 
 def is_classifier(config):
-    return "bert" in config["model_type"]
+    return "bert" in config["model_type"] and "decoder" not in config["model_type"] and not config.get("is_decoder")
 
 
-def ours(config):
-    return architectures.read(config, 2 if is_classifier(config) else None)
+def ours(config, half=True):
+    return traced.model_of(config, _trace_here, labels=2 if is_classifier(config) else None, half=half)
+
+
+def _trace_here(request):
+    return _answer(json.dumps(request._asdict()))
+
+
+@functools.cache
+def _answer(question):
+    return json.loads(json.dumps(tracer.answer(json.loads(question))))
+
+
+def forget_traces():
+    _answer.cache_clear()
+
+
+def runs_for_real(config):
+    """Whether transformers itself can train the model on text."""
+    ids = torch.ones(1, 64, dtype=torch.long)
+    try:
+        build(config).train()(input_ids=ids, labels=ids, use_cache=False)
+    except Exception:  # the model's own code may raise anything
+        return False
+    return True
 
 
 def build(config, lora=None, **options):
-    auto_config = transformers.AutoConfig.for_model(**config)
+    auto_config = transformers.AutoConfig.for_model(**copy.deepcopy(config))
     if is_classifier(config):
         model_class = transformers.AutoModelForSequenceClassification
         peft_task = "SEQ_CLS"
@@ -60,7 +88,7 @@ def build(config, lora=None, **options):
         model_class = transformers.AutoModelForSeq2SeqLM
         peft_task = "SEQ_2_SEQ_LM"
     else:
-        model_class = transformers.AutoModelForCausalLM
+        model_class = tracer.auto_class(auto_config, "causal")
         peft_task = "CAUSAL_LM"
     model = model_class.from_config(auto_config, **options)
     if not lora:
@@ -78,7 +106,7 @@ class Case:
     """A small model and a padded batch. `precision` is float32, bfloat16, or mixed."""
 
     def __init__(self, config, precision="bfloat16", lora=None, attention=None, checkpointing=False, rows=2, length=96):
-        shape = ours(config)
+        shape = ours(config, half=precision != "float32")
         self.training = Training(
             shape,
             batch_size=rows,
@@ -95,11 +123,11 @@ class Case:
             config,
             lora,
             dtype=torch.bfloat16 if precision == "bfloat16" else torch.float32,
-            attn_implementation="eager" if self.training.holds_scores else "sdpa",
+            attn_implementation="eager" if self.training.holds_scores else None,
         ).train()
         if checkpointing:
             self.model.gradient_checkpointing_enable()
-        ids = torch.randint(1, shape.vocabulary, (rows, length))
+        ids = torch.randint(1, min(shape.vocabulary, 256), (rows, length))
         mask = torch.ones(rows, length, dtype=torch.long)
         mask[0, -3:] = 0
         labels = ids[:, 0] % 2 if shape.labels else ids[:, : int(self.batch.length)].contiguous()
@@ -113,14 +141,13 @@ class Case:
 
     def kept_bytes(self):
         """(ours, torch's): what the forward pass saves for the backward pass, weights apart."""
-        weights = {weight.untyped_storage().data_ptr() for weight in self.model.parameters()}
+        weights = {weight.untyped_storage().data_ptr() for weight in (*self.model.parameters(), *self.model.buffers())}
         saved = {}
 
         def pack(tensor):
             storage = tensor.untyped_storage()
             if storage.data_ptr() not in weights:
-                saved[storage.data_ptr()] = storage
-            return tensor
+                saved[StorageWeakRef(storage)] = storage.nbytes()  # its size is enough, and it may be freed
 
         with (
             _softmax_as_on_gpus(),
@@ -131,7 +158,7 @@ class Case:
         estimated = activations.for_batch(self.training, self.batch)
         log_softmax_bytes = estimated.logits_bytes / 3
         expected = estimated.kept_bytes + log_softmax_bytes + activations.cast_bytes(self.training)
-        return expected, sum(storage.nbytes() for storage in saved.values())
+        return expected, sum(saved.values())
 
     def peak_bytes(self, accumulation=2):
         """(ours, torch's): the most in live tensors, over two steps of AdamW."""

@@ -1,5 +1,6 @@
 """Why a run failed or waits."""
 
+import dataclasses
 import os
 from pathlib import Path
 
@@ -17,7 +18,12 @@ def why(run_or_log: Reference | None = None, *, cluster: str | None = None) -> E
     if run_or_log is not None and os.path.isfile(run_or_log):
         return explanations.explain_diagnosis(first_cause.diagnose_log(Path(run_or_log)))
     run_state = observe_one(locate(run_or_log, cluster))
-    return explanations.explain(run_state, is_stalled=_is_stalled(run_state))
+    explanation = explanations.explain(run_state, is_stalled=_is_stalled(run_state))
+    if explanation.cause != "gpu_oom" or run_state.training.state != "failed":
+        return explanation
+    from jobctl.login.submit import memory_remedy  # which takes the time of a `submit` to import
+
+    return dataclasses.replace(explanation, advice=memory_remedy.advice(run_state.facts) or explanation.advice)
 
 
 def _is_stalled(run_state: RunState) -> bool:

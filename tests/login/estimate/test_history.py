@@ -1,5 +1,8 @@
 import itertools
+import json
+import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -76,6 +79,24 @@ def test_what_ran_out_of_memory_is_not_said_to_fit_again(estimate, finish):
     result = estimate(*large)
     assert (first["fits"], result["fits"]) == (True, False)
     assert estimate(*large, *result["remedy"]["overrides"])["fits"]
+
+
+def test_why_names_a_change_that_needs_less_than_the_last_attempt_had(estimate, project, models):
+    project.write("model/config.json", json.dumps(models["llama-2-7b"]))
+    project.write("waits.yaml", "setup: [sleep 60]")
+    settings = ["model.name=./model", "deepspeed=zero2", "resources.gpu_type=a100-80"]
+    submitted = project.submit(*settings, local=True, cluster="waits.yaml", check=False)
+    jobctl.cancel(submitted.id)
+    project.finish(submitted, "cancelled")
+    run = Run.open(Path(submitted.dir))
+    attempts.write(run, attempts.Attempt(1, 1, "train-1", 0, None, ["node"], 8, 0, None, micro_batch=1))
+    attempts.write_outcome(run, 1, attempts.Outcome("failed", 0, attempts.Diagnosis("gpu_oom", "", "")))
+    (run.dir / "requests/cancel-1").unlink()
+
+    overrides = shlex.split(jobctl.why(run.id).advice.partition("submit it with: ")[2])
+    assert "deepspeed=zero3" in overrides
+    failed_gib = estimate(*settings, "training.per_device_train_batch_size=1")["gpu_memory_gib"]
+    assert estimate(*settings, *overrides)["gpu_memory_gib"] < failed_gib
 
 
 def test_only_the_newest_runs_are_read_and_the_cache_remembers_them(estimate, finish, project):

@@ -160,9 +160,10 @@ class JobPython:
         """A module's file or a package's folder."""
         for folder in [*(first or []), *self.search]:
             place = Path(folder, *module.split("."))
-            for path in (place.with_suffix(".py"), place):
-                if os.path.exists(path):
-                    return path
+            if os.path.isfile(place.with_suffix(".py")):
+                return place.with_suffix(".py")
+            if os.path.isdir(place):  # a plain file of that name is a command, as in an environment's bin
+                return place
         return None
 
     def has(self, package: str) -> bool:

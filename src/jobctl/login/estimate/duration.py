@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from jobctl.core.catalog import METRICS
+from jobctl.core.state import save_interval
 from jobctl.core.store.spec import JobSpec
 from jobctl.login.estimate import regrouping, saving, speed, states
 from jobctl.login.estimate.arguments import DEFAULT_NEW_TOKENS, evaluation_batch_size, positive_number
@@ -57,15 +58,21 @@ def saves_s(spec: JobSpec, training: Training, steps: int, epoch_steps: float | 
     """The time of all of a run's saves."""
     scheduled_saves = saving.times_due(spec.saving.every, steps, epoch_steps)
     are_resumable = not spec.saving.weights_only
+    writing_nodes = training.nodes if training.engine == "deepspeed" else 1
+    bytes_per_s = _WRITE_BYTES_PER_S * writing_nodes
+    resumable_bytes = states.checkpoint_bytes(training, resumable=True)
+    every_s = spec.recovery.save_every_s
     recovery_saves = 0.0
-    if spec.recovery.save_every_s:
-        recovery_saves = training_s // spec.recovery.save_every_s
+    if every_s:
+        recovery_saves = training_s // every_s
+        if spec.recovery.learns_save_interval and recovery_saves:  # from its first save on
+            save_s = resumable_bytes / bytes_per_s
+            recovery_saves = 1 + (training_s - every_s) // save_interval.learned_s(save_s, save_s, None)
         if are_resumable:  # a scheduled save serves for recovery too
             recovery_saves = max(0, recovery_saves - scheduled_saves)
     written_bytes = scheduled_saves * states.checkpoint_bytes(training, resumable=are_resumable)
-    written_bytes += min(steps, recovery_saves) * states.checkpoint_bytes(training, resumable=True)
-    writing_nodes = training.nodes if training.engine == "deepspeed" else 1
-    return written_bytes / (_WRITE_BYTES_PER_S * writing_nodes)
+    written_bytes += min(steps, recovery_saves) * resumable_bytes
+    return written_bytes / bytes_per_s
 
 
 def evaluation_count(spec: JobSpec, steps: int, epoch_steps: float | None) -> int:

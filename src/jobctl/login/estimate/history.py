@@ -158,6 +158,8 @@ def _observe(run: Run, outcome: attempts.Outcome) -> Observation | None:
     for attempt in reversed(attempts.read_all(run)):
         if attempt.launch != 1:
             continue
+        if attempt.micro_batch or attempt.recomputes:  # it did not train as it was estimated
+            return None
         observation = _observe_attempt(run, attempt, basis)
         if observation:
             return observation

@@ -25,7 +25,7 @@ def layout(spec: JobSpec, training: Training, *, with_images: bool) -> str | Non
     has_own_batches = has_own_order or "accelerator_config" in arguments or arguments.get("parallelism_config")
     if is_off or has_own_code or has_no_padding or has_other_kernels or has_own_batches:
         return None
-    if with_images or model.has_experts:
+    if with_images or model.has_experts or arguments.get("neftune_noise_alpha"):
         return None
     keeps_rows_apart = model.attention_only and not training.holds_scores and not arguments.get("torch_compile")
     if spec.task in ("sft", "dpo") and keeps_rows_apart:

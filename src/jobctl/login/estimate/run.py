@@ -105,6 +105,19 @@ def estimate_run(loaded: LoadedExperiment, spec: JobSpec, model_config: Json | N
     return _Estimator(loaded, spec, model_config, lookups).estimate()
 
 
+class FailedWith(NamedTuple):
+    """What jobctl had changed by the time that a run's last attempt ran out of memory."""
+
+    micro_batch: int | None
+    recomputes: bool
+
+
+def remedy_after(
+    failed: FailedWith, loaded: LoadedExperiment, spec: JobSpec, model_config: Json, lookups: Lookups
+) -> Remedy | None:
+    return _Estimator(loaded, spec, model_config, lookups).remedy_after(failed)
+
+
 class _Times(NamedTuple):
     step_s: float | None = None
     wall_s: Range | None = None
@@ -174,6 +187,17 @@ class _Estimator:
             ],
             basis=self._basis(training),
         )
+
+    def remedy_after(self, failed: FailedWith) -> Remedy | None:
+        """Whatever the formulas say of the GPU, it had no room for the run as it last was."""
+        leanest = self.training._replace(
+            batch_size=failed.micro_batch or self.training.batch_size,
+            checkpointing=self.training.checkpointing or failed.recomputes,
+        )
+        too_much_gib = memory.on_gpu(leanest, self.work.longest, self.capacity_gib).total_gib
+        self.capacity_gib = min(self.capacity_gib or math.inf, too_much_gib)
+        self.correction = None  # which would count the same failure again
+        return self._remedy()
 
     def _fits(self, needed_gib: float) -> bool | None:
         """Whether the run fits. None if the GPU is not known, or only the larger of two kinds would do."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from fake_hub import serving
 from hypothesis import settings
-from project import REPOSITORY, Project
+from project import REPOSITORY, Project, until
 from sandbox import VERSIONS, Sandbox
 
 # Under a shell's `&` it comes as ignored, and so would reach the commands that tests interrupt.
@@ -84,6 +84,20 @@ def slurm(started_sandbox, isolated, monkeypatch):
     monkeypatch.setenv("PATH", started_sandbox.path)
     monkeypatch.setenv("JOBCTL_CLUSTER", str(REPOSITORY / "jobs/clusters/cpu.yaml"))
     return started_sandbox
+
+
+@pytest.fixture
+def account(slurm):
+    """One that no other job on the cluster is charged to."""
+    name = f"grant{os.urandom(3).hex()}"
+    slurm("sacctmgr", "-i", "add", "account", name)
+    try:
+        slurm("sacctmgr", "-i", "add", "user", "root", f"account={name}")
+        yield name
+    finally:
+        slurm("scancel", "--account", name)
+        until(lambda: not slurm("squeue", "-h", "--account", name))
+        slurm("sacctmgr", "-i", "delete", "account", name)
 
 
 @pytest.fixture(scope="session")

@@ -63,6 +63,14 @@ class Sandbox:
         counts = [re.search(r"gres/gpu=(\d+)", row["AllocTRES"]) for row in rows]
         return sum(int(row["ElapsedRaw"]) * int(n[1]) for row, n in zip(rows, counts, strict=True) if n) / 3600
 
+    def reported_s(self, account, start, end):
+        """By TRES. sreport has only whole hours, and only those that have been rolled up."""
+        first, last = (f"{moment:%Y-%m-%dT%H:%M:%S}" for moment in (start, end))
+        self("sacctmgr", "-i", "rollup", first, last)
+        report = ["cluster", "AccountUtilizationByUser", f"start={first}", f"end={last}", f"accounts={account}"]
+        lines = self("sreport", "-nP", "-t", "seconds", "-T", "gres/gpu,billing", *report, "format=Login,TresName,Used")
+        return {tres: int(used) for login, tres, used in (line.split("|") for line in lines.splitlines()) if login}
+
     @contextlib.contextmanager
     def node_down(self, node):
         self("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")

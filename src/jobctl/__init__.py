@@ -25,6 +25,8 @@ _HOMES = {
     "jobctl.api.show": ("show",),
     "jobctl.api.why": ("why",),
     "jobctl.api.usage": ("usage",),
+    "jobctl.api.audit": ("audit",),
+    "jobctl.login.accounting.audit": ("Audit",),
     "jobctl.api.wait": ("wait",),
     "jobctl.api.logs": ("logs",),
     "jobctl.api.watch": ("watch",),
@@ -55,6 +57,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from jobctl.api.audit import audit
     from jobctl.api.cancel import cancel
     from jobctl.api.clean import Cleaning, clean
     from jobctl.api.debug import debug
@@ -88,6 +91,7 @@ if TYPE_CHECKING:
     from jobctl.api.why import why
     from jobctl.core.errors import InputError, JobctlError, SchedulerError
     from jobctl.core.store.groups import Group
+    from jobctl.login.accounting.audit import Audit
     from jobctl.login.accounting.usage import Usage
     from jobctl.login.recipes.conversion import Imported
     from jobctl.login.report.comparison import Comparison
@@ -100,13 +104,72 @@ if TYPE_CHECKING:
     from jobctl.ranks.session import Session, attach, join
 
 __all__ = [
-    "Checkup", "Cleaning", "Comparison", "Diff", "Entry", "Explanation", "Exported", "Group", "HtmlReport", "Imported",
-    "Initialised", "InputError", "JobctlError", "LogText", "Plan", "Published", "Rerun", "RerunPlan", "RunDetails",
-    "RunStatus", "SchedulerError", "Session", "Smoke", "Submissions", "Submitted", "Usage", "Watched", "attach",
-    "cancel", "cancel_all", "clean", "compare", "debug", "diff", "doctor", "estimate_model", "evaluate", "export",
-    "generate", "group", "html_report", "import_recipe", "init", "join", "logs", "plan", "prefetch", "publish",
-    "registry", "rerun", "resume", "run", "save", "schema", "shell", "show", "smoke", "status", "submit", "usage",
-    "wait", "wait_all", "watch", "why",
+    "Audit",
+    "Checkup",
+    "Cleaning",
+    "Comparison",
+    "Diff",
+    "Entry",
+    "Explanation",
+    "Exported",
+    "Group",
+    "HtmlReport",
+    "Imported",
+    "Initialised",
+    "InputError",
+    "JobctlError",
+    "LogText",
+    "Plan",
+    "Published",
+    "Rerun",
+    "RerunPlan",
+    "RunDetails",
+    "RunStatus",
+    "SchedulerError",
+    "Session",
+    "Smoke",
+    "Submissions",
+    "Submitted",
+    "Usage",
+    "Watched",
+    "attach",
+    "audit",
+    "cancel",
+    "cancel_all",
+    "clean",
+    "compare",
+    "debug",
+    "diff",
+    "doctor",
+    "estimate_model",
+    "evaluate",
+    "export",
+    "generate",
+    "group",
+    "html_report",
+    "import_recipe",
+    "init",
+    "join",
+    "logs",
+    "plan",
+    "prefetch",
+    "publish",
+    "registry",
+    "rerun",
+    "resume",
+    "run",
+    "save",
+    "schema",
+    "shell",
+    "show",
+    "smoke",
+    "status",
+    "submit",
+    "usage",
+    "wait",
+    "wait_all",
+    "watch",
+    "why",
 ]  # fmt: skip
 
 

@@ -1,4 +1,3 @@
-import os
 import time
 from datetime import datetime
 
@@ -8,29 +7,6 @@ from project import until
 import jobctl
 
 HOUR_S = 3600
-
-
-@pytest.fixture
-def account(slurm):
-    """One that no other job on the cluster is charged to."""
-    name = f"grant{os.urandom(3).hex()}"
-    slurm("sacctmgr", "-i", "add", "account", name)
-    try:
-        slurm("sacctmgr", "-i", "add", "user", "root", f"account={name}")
-        yield name
-    finally:
-        slurm("scancel", "--account", name)
-        until(lambda: not slurm("squeue", "-h", "--account", name))
-        slurm("sacctmgr", "-i", "delete", "account", name)
-
-
-def reported_s(slurm, account, start, end):
-    """By TRES. sreport has only whole hours, and only those that have been rolled up."""
-    first, last = (f"{moment:%Y-%m-%dT%H:%M:%S}" for moment in (start, end))
-    slurm("sacctmgr", "-i", "rollup", first, last)
-    report = ["cluster", "AccountUtilizationByUser", f"start={first}", f"end={last}", f"accounts={account}"]
-    lines = slurm("sreport", "-nP", "-t", "seconds", "-T", "gres/gpu,billing", *report, "format=Login,TresName,Used")
-    return {tres: int(used) for login, tres, used in (line.split("|") for line in lines.splitlines()) if login}
 
 
 def test_gpu_hours_and_billing_agree_with_sreport_over_a_requeue_and_a_failure(slurm, account, project):
@@ -56,7 +32,7 @@ def test_gpu_hours_and_billing_agree_with_sreport_over_a_requeue_and_a_failure(s
     end = datetime.fromtimestamp(time.time() + HOUR_S).replace(minute=0, second=0, microsecond=0)
 
     usage = jobctl.usage(by="account", since=start, until=end)
-    theirs = reported_s(slurm, account, start, end)
+    theirs = slurm.reported_s(account, start, end)
     assert ([row.key for row in usage.rows], usage.source) == ([account], "slurm")
     assert usage.gpu_hours.total * HOUR_S == pytest.approx(theirs["gres/gpu"])
     assert usage.billing_hours * HOUR_S == pytest.approx(theirs["billing"])

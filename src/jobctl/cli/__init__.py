@@ -15,7 +15,7 @@ from jobctl.core import debug_log
 from jobctl.core.errors import JobctlError
 
 _SECTIONS = {
-    "Setting up": ("init", "doctor", "import", "list", "schema"),
+    "Setting up": ("audit", "init", "doctor", "import", "list", "schema"),
     "Before a run": ("estimate", "plan", "smoke", "debug", "prefetch"),
     "Starting": ("submit", "run", "generate"),
     "While it runs": ("status", "watch", "show", "logs", "why", "shell", "wait", "save", "cancel"),

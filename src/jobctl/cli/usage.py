@@ -1,21 +1,16 @@
 import csv
-import json
-import shutil
 import sys
-from datetime import datetime
 from typing import TYPE_CHECKING
 
 import click
 
 import jobctl
 from jobctl.cli import options, output
+from jobctl.cli.figures import Layout, csv_text, period_lines, print_json
 from jobctl.core.units import counted
 
 if TYPE_CHECKING:
     from jobctl.login.accounting.usage import Totals, Usage
-
-_GAP = "  "
-_ROOM_FOR_NAMES = 20
 
 
 @click.command("usage")
@@ -34,11 +29,11 @@ def command(by: str, since: str | None, until: str | None, as_csv: bool, cluster
     """Total the GPU-hours, their price and what was wasted."""
     usage = jobctl.usage(by=by, since=since, until=until, cluster=cluster)
     if as_json:
-        _print_json(usage)
+        print_json(usage)
     elif as_csv:
         _print_csv(usage)
     else:
-        click.echo("\n".join([*_period(usage), *_table(usage), *_waste(usage)]))
+        click.echo("\n".join([*period_lines(usage.since, usage.until), *_table(usage), *_waste(usage)]))
     output.print_notes(_caveats(usage))
 
 
@@ -60,14 +55,6 @@ def _caveats(usage: "Usage") -> list[str]:
     return notes
 
 
-def _print_json(usage: "Usage") -> None:
-    """Prints each row on one line: indenting 10,000 of them takes longer than counting them."""
-    encode = json.JSONEncoder(default=vars).encode
-    fields = [f"  {encode(name)}: {encode(value)}" for name, value in vars(usage).items() if name != "rows"]
-    rows = ",".join(f"\n    {encode(row)}" for row in usage.rows)
-    click.echo("{\n" + ",\n".join([*fields, f'  "rows": [{rows}\n  ]']) + "\n}")
-
-
 def _print_csv(usage: "Usage") -> None:
     currencies = sorted(usage.cost)
     waste_kinds = [name for name in vars(usage.wasted) if name not in ("total", "causes")]
@@ -82,8 +69,8 @@ def _print_csv(usage: "Usage") -> None:
     writer.writerow(headings)
 
     for row in usage.rows:
-        name = _csv_text(row.name or "")
-        cells: list[object] = [_csv_text(row.key), name if usage.by == "run" else row.runs]
+        name = csv_text(row.name or "")
+        cells: list[object] = [csv_text(row.key), name if usage.by == "run" else row.runs]
         cells += [row.gpu_hours.train, row.gpu_hours.eval, row.gpu_hours.total, row.source]
         cells += [row.billing_hours, row.wasted.total]
         cells += [getattr(row.wasted, kind) for kind in waste_kinds]
@@ -92,25 +79,6 @@ def _print_csv(usage: "Usage") -> None:
             cells.append(name)
         cells += [row.cost.get(currency) for currency in currencies]
         writer.writerow(cells)
-
-
-def _csv_text(text: str) -> str:
-    """A cell that a spreadsheet will not run as a formula."""
-    text = text.encode(errors="backslashreplace").decode()
-    if text.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return f"'{text}"
-    return text
-
-
-def _period(usage: "Usage") -> list[str]:
-    edges = [
-        f"{word} {datetime.fromisoformat(edge).astimezone():%Y-%m-%d %H:%M %Z}"
-        for word, edge in (("from", usage.since), ("until", usage.until))
-        if edge
-    ]
-    if not edges:
-        return []
-    return [" ".join(edges), ""]
 
 
 def _table(usage: "Usage") -> list[str]:
@@ -134,9 +102,9 @@ def _table(usage: "Usage") -> list[str]:
     for currency in sorted(usage.cost):
         figures.append([output.visible(currency) or "COST", *(_cost(row, currency) for row in rows)])
 
-    layout = _Layout(texts, [*counts, *parts, *figures])
+    layout = Layout(texts, [*counts, *parts, *figures])
     if not layout.has_room_for_names:
-        layout = _Layout(texts, [*counts, *figures])
+        layout = Layout(texts, [*counts, *figures])
     return layout.lines()
 
 
@@ -164,50 +132,4 @@ def _waste(usage: "Usage") -> list[str]:
         ["GPU-HOURS", *(output.hours(waste.gpu_hours) for waste in wastes)],
         ["OF ALL", *(f"{waste.gpu_hours / usage.gpu_hours.total:.1%}" for waste in wastes)],
     ]
-    return ["", *_Layout(texts, figures).lines()]
-
-
-class _Layout:
-    """Columns of text, the last of which folds to fit the screen, then of figures. rich is too slow for 10,000 rows."""
-
-    def __init__(self, texts: list[list[str]], figures: list[list[str]]) -> None:
-        from rich.cells import cell_len  # slow to import
-
-        self._texts = [[output.visible(cell) for cell in column] for column in texts]
-        self._figures = figures
-        self._figure_widths = [max(len(cell) for cell in column) for column in figures]
-        *self._fixed_widths, longest_name = [max(cell_len(cell) for cell in column) for column in self._texts]
-        taken = sum(width + len(_GAP) for width in [*self._fixed_widths, *self._figure_widths])
-        room = shutil.get_terminal_size().columns - taken
-        self.has_room_for_names = room >= min(longest_name, _ROOM_FOR_NAMES)
-        self._name_width = min(longest_name, max(room, len("total")))
-
-    def lines(self) -> list[str]:
-        from rich.cells import cell_len, set_cell_size
-
-        text_widths = [*self._fixed_widths, self._name_width]
-        indent = " " * sum(width + len(_GAP) for width in self._fixed_widths)
-        text_rows = zip(*self._texts, strict=True)
-        figure_rows = zip(*self._figures, strict=True)
-        lines = []
-        for (*fixed, name), figures in zip(text_rows, figure_rows, strict=True):
-            overflow: list[str] = []
-            if cell_len(name) > self._name_width:
-                name, *overflow = _fold(name, self._name_width)
-            cells = [set_cell_size(text, width) for text, width in zip([*fixed, name], text_widths, strict=True)]
-            cells += [figure.rjust(width) for figure, width in zip(figures, self._figure_widths, strict=True)]
-            lines.append(_GAP.join(cells))
-            lines += [indent + piece for piece in overflow]
-        lines[0] = click.style(lines[0], bold=True)
-        return lines
-
-
-def _fold(text: str, width: int) -> list[str]:
-    from rich.cells import cell_len
-
-    pieces = [""]
-    for character in text:
-        if cell_len(pieces[-1] + character) > width:
-            pieces.append("")
-        pieces[-1] += character
-    return pieces
+    return ["", *Layout(texts, figures).lines()]

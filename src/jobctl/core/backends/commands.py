@@ -6,6 +6,7 @@ import shlex
 import subprocess
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
+from typing import IO
 
 from jobctl.core.debug_log import LOG
 from jobctl.core.errors import SchedulerError
@@ -41,11 +42,16 @@ class CommandFailed(SchedulerError):
 
 
 def call(
-    argv: list[str], *, env: Mapping[str, str] | None = None, timeout_s: float = PATIENCE_S, remarks: bool = False
+    argv: list[str],
+    *,
+    env: Mapping[str, str] | None = None,
+    timeout_s: float = PATIENCE_S,
+    remarks: bool = False,
+    into: IO[str] | None = None,
 ) -> str:
-    """Runs one of SLURM's commands. Returns its stdout, or with `remarks` its stderr."""
+    """Runs one of SLURM's commands. Returns its stdout, or with `remarks` its stderr. A large stdout goes `into`."""
     if env is None:
-        env = _query_environment()
+        env = query_environment()
     env = {name: value for name, value in env.items() if name != "SLURM_CLUSTERS"}
     command = argv[0]
     cluster = target.get()
@@ -54,7 +60,13 @@ def call(
     LOG.debug("calling %s", shlex.join(argv))
     try:
         process = subprocess.run(
-            argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=timeout_s
+            argv,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=into or subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            errors="replace",
+            timeout=timeout_s,
         )
     except FileNotFoundError:
         raise CommandMissing(f"{command} was not found on this machine") from None
@@ -66,10 +78,10 @@ def call(
         raise CommandFailed(process.stderr.strip() or f"{command} exited with code {process.returncode}")
     if remarks:
         return process.stderr
-    return process.stdout
+    return process.stdout or ""
 
 
-def _query_environment() -> dict[str, str]:
+def query_environment() -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not name.startswith(_DEFAULTS_OF_QUERIES)}
     env["SLURM_TIME_FORMAT"] = "%s"
     env["SLURM_BITSTR_LEN"] = "0"  # else a list of tasks is cut short

@@ -130,6 +130,11 @@ def gpus_in(tres: str) -> int:
     return sum(int(count) for _, count in counts)
 
 
+def gpu_type_in(tres: str) -> str:
+    """Empty if SLURM records no type. Several are joined by "+"."""
+    return "+".join(sorted(re.findall(r"(?:^|,)gres/gpu:([^=,]+)=", tres)))
+
+
 def _squeue(*selection: str, timeout_s: float = PATIENCE_S) -> list[QueueRow]:
     fields = _QUEUE_FIELDS.split()
     layout = ",".join(f"{name}:|" for name in fields)

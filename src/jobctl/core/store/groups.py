@@ -142,6 +142,10 @@ class GroupDir(NamedTuple):
         return True
 
 
+def group_dir(home: Path, group_id: str) -> Path:
+    return home / "groups" / group_id
+
+
 def create(home: Path, identity: Group) -> GroupDir:
     homes.make(home)
     files.write_json(home / "groups" / identity.id / homes.GROUP_FILE, identity)

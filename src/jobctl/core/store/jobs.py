@@ -16,6 +16,7 @@ from jobctl.core.units import gpu_hours
 # In place of a step: a job that is queued ahead, where jobs may not submit, and takes whichever evaluations wait.
 ANY_STEP = -1
 KEY = re.compile(r"(train|collect|eval-\d+)-\d+")
+_NAME = re.compile(rf"[\w-]+\.(?P<owner>[0-9a-z]{{11}})\.(?P<key>{KEY.pattern}|array-\d+-[0-9a-f]+)")
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,14 @@ def new_submission(run: Run, key: str, launch: int, backend: str, gpus: int, ste
 def job_name(name: str, owner_id: str, key: str) -> str:
     label = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")[:40] or "run"
     return f"{label}.{owner_id}.{key}"
+
+
+def owner_and_key_in(name: str) -> tuple[str, str] | None:
+    """The id of the run or sweep, and the key of its job or array. None unless `job_name` made the name."""
+    match = _NAME.fullmatch(name)
+    if match is None:
+        return None
+    return match["owner"], match["key"]
 
 
 def number_of(key: str) -> int:

@@ -4,6 +4,7 @@ import functools
 import re
 from typing import Any, NamedTuple
 
+from jobctl.core.backends.queries import gpu_type_in
 from jobctl.core.debug_log import passing_over
 from jobctl.core.state import training, waste
 from jobctl.core.state.hours import Trace
@@ -140,7 +141,6 @@ def _cause_in_log(run: Run, job_key: str) -> str | None:
 
 def _charge(job: JobState, shape: Shape, allocation: Allocation, losses: list[Loss]) -> Charge:
     started_at = allocation.started_at or 0
-    types = sorted(re.findall(r"(?:^|,)gres/gpu:([^=,]+)=", allocation.tres))
     return Charge(
         started_at=started_at,
         ended_at=max(started_at + allocation.elapsed_s, allocation.ended_at or 0),
@@ -152,7 +152,7 @@ def _charge(job: JobState, shape: Shape, allocation: Allocation, losses: list[Lo
         by_clock=allocation.source == "clock",
         account=allocation.account,
         partition=allocation.partition,
-        gpu_type="+".join(types) or shape.gpu_type or "",
+        gpu_type=gpu_type_in(allocation.tres) or shape.gpu_type or "",
         gpu_type_asked=shape.gpu_type or "",
         price=price_from(shape.price),
         losses=losses,

@@ -1,17 +1,15 @@
 """GPU-hours over many runs: by row and period, with what they cost and what was wasted."""
 
-import math
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from jobctl.core import units
 from jobctl.core.state import waste
 from jobctl.core.units import iso_time
 from jobctl.login.accounting.ledger import Charge, Entry, Price
 from jobctl.login.accounting.ledger_reading import Ledger, Unread
+from jobctl.login.accounting.periods import Period, Piece, month_of
 from jobctl.login.report.status import GpuHours
 
 # A row's key and name, from a run, one of its allocations, and the moment from which that is counted.
@@ -24,7 +22,7 @@ GROUPINGS: dict[str, Callable[[Entry, Charge, float], tuple[str, str | None]]] =
     "partition": lambda _, charge, __: (charge.partition, None),
     "gpu_type": lambda _, charge, __: (charge.gpu_type, None),
     "outcome": lambda entry, _, __: (entry.outcome, None),
-    "month": lambda _, __, moment: (time.strftime("%Y-%m", time.localtime(moment)), None),
+    "month": lambda _, __, moment: (month_of(moment), None),
 }
 
 
@@ -98,19 +96,7 @@ class PriceList:
         return charge.price or listed or self.default
 
 
-class _Piece(NamedTuple):
-    """A part of an allocation. `begin` and `end` are shares of its time."""
-
-    begins_at: float
-    begin: float
-    end: float
-
-    def elapsed_s(self, charge: Charge) -> float:
-        return charge.elapsed_s * (self.end - self.begin)
-
-
-def summarise(ledger: Ledger, by: str, since: float | None, until: float | None, prices: PriceList) -> Usage:
-    """The period includes `since`, and ends just before `until`."""
+def summarise(ledger: Ledger, by: str, period: Period, prices: PriceList) -> Usage:
     whole = _Tally()
     row_of = GROUPINGS[by]
     tallies: dict[str, _Tally] = defaultdict(_Tally)
@@ -118,7 +104,7 @@ def summarise(ledger: Ledger, by: str, since: float | None, until: float | None,
     for _, entry in sorted(ledger.entries.items()):  # so that the index cannot change a sum's last digit
         for charge in entry.charges:
             price = prices.price_of(charge)
-            for piece in _pieces(charge, since, until, monthly=by == "month"):
+            for piece in period.pieces(charge.started_at, charge.ended_at, monthly=by == "month"):
                 key, name = row_of(entry, charge, piece.begins_at)
                 names[key] = name
                 tallies[key].add(entry, charge, price, piece)
@@ -127,8 +113,8 @@ def summarise(ledger: Ledger, by: str, since: float | None, until: float | None,
     return Usage(
         **vars(whole.totals()),
         by=by,
-        since=iso_time(since),
-        until=iso_time(until),
+        since=iso_time(period.since),
+        until=iso_time(period.until),
         stale=ledger.stale,
         unread=ledger.unread,
         rows=rows,
@@ -141,8 +127,8 @@ def spent(ledger: Ledger, *, account: str | None, since: float | None) -> float:
     for entry in ledger.entries.values():
         for charge in entry.charges:
             if _is_charged_to(account, charge):
-                pieces = _pieces(charge, since, None, monthly=False)
-                gpu_hours += sum(units.gpu_hours(charge.gpus, piece.elapsed_s(charge)) for piece in pieces)
+                pieces = Period(since).pieces(charge.started_at, charge.ended_at)
+                gpu_hours += sum(units.gpu_hours(charge.gpus, charge.elapsed_s * piece.share) for piece in pieces)
     return gpu_hours
 
 
@@ -151,34 +137,6 @@ def _is_charged_to(account: str | None, charge: Charge) -> bool:
     if not charge.is_charged:
         return False
     return account is None or charge.account.lower() == account.lower()
-
-
-def _pieces(charge: Charge, since: float | None, until: float | None, *, monthly: bool) -> Iterator[_Piece]:
-    """The part of the allocation that lies in the period. `monthly` cuts it at the end of each month."""
-    if since is None:
-        since = -math.inf
-    if until is None:
-        until = math.inf
-    started_at = charge.started_at
-    span_s = charge.ended_at - started_at
-    if not span_s and since <= started_at < until:
-        yield _Piece(started_at, 0.0, 1.0)
-    begins_at = max(started_at, since)
-    last_moment = min(charge.ended_at, until)
-    while begins_at < last_moment:
-        ends_at = last_moment
-        if monthly:
-            ends_at = min(last_moment, _end_of_month(begins_at))
-        yield _Piece(begins_at, (begins_at - started_at) / span_s, (ends_at - started_at) / span_s)
-        begins_at = ends_at
-
-
-def _end_of_month(moment: float) -> float:
-    """In local time, as sreport has it."""
-    date = time.localtime(moment)
-    next_month = date.tm_mon % 12 + 1
-    year = date.tm_year + date.tm_mon // 12
-    return time.mktime((year, next_month, 1, 0, 0, 0, 0, 0, -1))
 
 
 class _Tally:
@@ -197,7 +155,7 @@ class _Tally:
         self.cost: dict[str, float] = {}
         self.wasted_gpu_hours: dict[tuple[str, str], float] = {}  # by kind and cause
 
-    def add(self, entry: Entry, charge: Charge, price: Price | None, piece: _Piece) -> None:
+    def add(self, entry: Entry, charge: Charge, price: Price | None, piece: Piece) -> None:
         if entry is not self.last_entry:
             self.runs += 1
             self.last_entry = entry
@@ -205,7 +163,7 @@ class _Tally:
             self.has_clock_rows = True
         else:
             self.has_slurm_rows = True
-        elapsed_s = piece.elapsed_s(charge)
+        elapsed_s = charge.elapsed_s * piece.share
         gpu_hours = units.gpu_hours(charge.gpus, elapsed_s)
         if charge.is_training:
             self.train_gpu_hours += gpu_hours
@@ -229,7 +187,7 @@ class _Tally:
         for_billing = (billing_hours or 0) * (price.per_billing_hour or 0)
         self.cost[price.currency] = self.cost.get(price.currency, 0.0) + (for_gpus + for_billing)
 
-    def _add_waste(self, charge: Charge, piece: _Piece) -> None:
+    def _add_waste(self, charge: Charge, piece: Piece) -> None:
         for loss in charge.losses:
             share = min(piece.end, loss.end) - max(piece.begin, loss.begin)
             if share > 0:

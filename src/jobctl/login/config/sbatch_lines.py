@@ -104,18 +104,22 @@ def _directives_in(text: str, origin: Origin) -> list[Directive]:
         raise InputError(Problem(origin.where, "a quote on this #SBATCH line is never closed", "close it")) from None
     directives = []
     while words:
-        word = words.pop(0)
-        if word in ("hetjob", "packjob", ":"):
+        if words[0] in ("hetjob", "packjob", ":"):
             cause = "jobctl cannot supervise a heterogeneous job"
             raise InputError(Problem(origin.where, cause, "ask for nodes of one kind, or submit it with sbatch"))
-        name, value = _option_in(word, origin)
-        takes_next_word = name in _WITH_VALUE or (name not in KNOWN and words and not words[0].startswith("-"))
-        if value is None and takes_next_word:
-            if not words:
-                raise InputError(Problem(origin.where, f"--{name} has no value", f"write --{name}=VALUE"))
-            value = words.pop(0)
-        directives.append(Directive(name, value, origin))
+        directives.append(take_option(words, origin))
     return directives
+
+
+def take_option(words: list[str], origin: Origin) -> Directive:
+    """Removes the first option from `words`, with its value."""
+    name, value = _option_in(words.pop(0), origin)
+    takes_next_word = name in _WITH_VALUE or (name not in KNOWN and words and not words[0].startswith("-"))
+    if value is None and takes_next_word:
+        if not words:
+            raise InputError(Problem(origin.where, f"--{name} has no value", f"write --{name}=VALUE"))
+        value = words.pop(0)
+    return Directive(name, value, origin)
 
 
 def _option_in(word: str, origin: Origin) -> tuple[str, str | None]:

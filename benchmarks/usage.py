@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from harness import JOBCTL, REPOSITORY, Cost, measure, median_cost, verdict, workplace
+from harness import JOBCTL, REPOSITORY, Cost, Sandbox, measure, median_cost, verdict, workplace
 
 REAL = REPOSITORY / "tests/core/store/format-1/my3687rjuwl"  # a training job and two evaluation jobs
 REAL_GPU_HOURS = (2 * 17 + 8 + 6) / 3600
@@ -75,7 +75,7 @@ def main() -> bool:
     met = True
     smallest_homes_s: dict[str, float] = {}  # by form
     runs = 0
-    with workplace():
+    with workplace(), Sandbox.started():  # `usage` asks sacct about the jobs outside jobctl
         home = Path(os.environ["JOBCTL_HOME"])
         for size in SIZES:
             add_runs(home, range(runs, size))

@@ -59,6 +59,23 @@ class Sandbox:
         options = ["-D", "-n", "-P", "-j", ",".join(job_ids), "-o", ",".join(fields), *([] if steps else ["-X"])]
         return [dict(zip(fields, line.split("|"), strict=True)) for line in self("sacct", *options).splitlines()]
 
+    def await_accounting(self, job_ids):
+        """SLURM 22.05 can tell sacct of a short job's end some seconds before it tells of its start."""
+
+        def is_whole(line):
+            state, eligible, tres = line.split("|")
+            if state.startswith("CANCELLED"):
+                return True
+            return state not in ("PENDING", "RUNNING") and eligible != "Unknown" and bool(tres)
+
+        def have_ended():
+            if {*self("squeue", "-h", "-o", "%F").split()} & {job_id.partition("_")[0] for job_id in job_ids}:
+                return False
+            lines = self("sacct", "-DXnP", "-j", ",".join(job_ids), "-o", "State,Eligible,AllocTRES").splitlines()
+            return len(lines) >= len(job_ids) and all(map(is_whole, lines))
+
+        until(have_ended, 300)
+
     def gpu_hours(self, rows):
         counts = [re.search(r"gres/gpu=(\d+)", row["AllocTRES"]) for row in rows]
         return sum(int(row["ElapsedRaw"]) * int(n[1]) for row, n in zip(rows, counts, strict=True) if n) / 3600

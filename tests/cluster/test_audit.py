@@ -18,21 +18,27 @@ NO_MODULE = "python -c 'import time; time.sleep(1); import no_such_module'"
 OUT_OF_MEMORY = "sleep 1; echo 'RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB' >&2; exit 1"
 
 
+class Sbatch:
+    """Submits scripts to one account, and remembers their jobs."""
+
+    def __init__(self, slurm, account, project):
+        self.slurm = slurm
+        self.account = account
+        self.project = project
+        self.job_ids = []
+
+    def __call__(self, name, body, *options, directives="--gres=gpu:1"):
+        script = self.project.write(f"{name}.sbatch", f"#!/bin/bash\n#SBATCH -A {self.account} {directives}\n{body}\n")
+        self.job_ids.append(self.slurm("sbatch", "--parsable", *options, script.name))
+        return self.job_ids[-1]
+
+    def await_records(self):
+        self.slurm.await_accounting(self.job_ids)
+
+
 @pytest.fixture
 def sbatch(slurm, account, project):
-    def submit(name, body, *options, directives="--gres=gpu:1"):
-        script = project.write(f"{name}.sbatch", f"#!/bin/bash\n#SBATCH -A {account} {directives}\n{body}\n")
-        return slurm("sbatch", "--parsable", *options, script.name)
-
-    return submit
-
-
-def await_records(slurm, account):
-    def have_ended():
-        states = slurm("sacct", "-nP", "-S", "now-1hour", "-A", account, "-o", "State").split()
-        return states and not {"RUNNING", "PENDING"} & set(states) and not slurm("squeue", "-h", "-A", account)
-
-    until(have_ended, 300)
+    return Sbatch(slurm, account, project)
 
 
 def await_first_second(slurm, job_id):
@@ -61,7 +67,7 @@ def test_each_job_gets_its_cause_from_its_steps_and_its_log_wherever_that_is(slu
     sbatch("no-gpu", "true", directives="")
     slurm("scancel", sbatch("never", "true", "--hold"))
     (project.dir / "gone.sbatch").unlink()
-    await_records(slurm, account)
+    sbatch.await_records()
 
     audit = jobctl.audit(account=account)
     # What `why` makes of a bare signal is its own affair.
@@ -84,7 +90,7 @@ def test_windows_and_periods_lose_no_step_and_count_no_second_twice(slurm, accou
     began = int(time.time()) - 1
     job_id = sbatch("long", "srun false\nsleep 5")
     sbatch("short", "sleep 1", "--array=0-2")
-    await_records(slurm, account)
+    sbatch.await_records()
     whole = jobctl.audit(account=account, since=datetime.fromtimestamp(began))
     monkeypatch.setattr(history, "_WINDOW_S", 2)
     monkeypatch.setattr(history, "_WINDOW_AFTER_EMPTY_S", 2)
@@ -104,7 +110,7 @@ def test_windows_and_periods_lose_no_step_and_count_no_second_twice(slurm, accou
 def test_its_advice_leads_to_a_run_that_the_next_audit_knows(slurm, account, project, sbatch, monkeypatch):
     project.write("train.py", "import time\ntime.sleep(2)\nimport no_such_module")
     plain = sbatch("job", "srun python train.py\necho done")
-    await_records(slurm, account)
+    sbatch.await_records()
     monkeypatch.delenv("JOBCTL_CLUSTER")
     monkeypatch.chdir(project.dir.parent)
     (change,) = jobctl.audit(account=account).changes
@@ -117,7 +123,7 @@ def test_its_advice_leads_to_a_run_that_the_next_audit_knows(slurm, account, pro
     project.script("import time; time.sleep(1)", "sweep: {grid: {args.n: [1, 2]}}")
     sweep = jobctl.submit("exp.yaml", [f"resources.account={account}"])
     members = jobctl.wait_all(sweep.group.id)
-    await_records(slurm, account)
+    slurm.await_accounting([member.job_id for member in members])
     assert {job.job_id: (job.run, job.cause) for job in jobctl.audit(account=account).jobs} == {
         plain: (None, "missing_module"),
         run.job_id: (run.id, "missing_module"),
@@ -130,9 +136,9 @@ def test_a_log_that_a_later_job_wrote_gives_no_cause_and_one_that_is_private_is_
     slurm, account, project, sbatch, monkeypatch
 ):
     first = sbatch("first", NO_MODULE, "-o", "train.log")
-    await_records(slurm, account)
+    sbatch.await_records()
     second = sbatch("second", f"sleep 3; {OUT_OF_MEMORY}", "-o", "train.log")
-    await_records(slurm, account)
+    sbatch.await_records()
     verdicts = {job.job_id: (job.cause, job.log_problem) for job in jobctl.audit(account=account).jobs}
     assert verdicts == {first: ("unknown", "overwritten"), second: ("gpu_oom", None)}
     monkeypatch.setattr(os, "access", lambda *_: False)  # root may read anything
@@ -161,7 +167,7 @@ def test_the_total_agrees_with_sreport_over_jobs_that_fail_time_out_requeue_and_
     sbatch("roomy", f"srun python -c '{holds}'", "--mem=20G", "--cpus-per-task=8", "--acctg-freq=1")
     time.sleep(2)
     slurm("scontrol", "resume", suspended)
-    await_records(slurm, account)
+    sbatch.await_records()
     end = datetime.fromtimestamp(time.time() + HOUR_S).replace(minute=0, second=0, microsecond=0)
 
     audit = jobctl.audit(account=account, since=start, until=end)

@@ -1,3 +1,7 @@
+import shutil
+import time
+from datetime import date, datetime, timedelta
+
 import pytest
 from project import until
 
@@ -46,21 +50,23 @@ def test_submit_refuses_what_cannot_fit_the_budget_unless_forced(project, slurm,
     assert project.json("submit", "exp.yaml", "--force")["runs"][0]["job_id"]
 
 
-def test_a_grant_that_is_used_up_refuses_more(project, slurm):
-    project.write("site.yaml", "device: cpu\ngrant: {gpu_hours: 0.001, since: 2026-01-01}")
-    project.script("import time; time.sleep(2)", "resources: {gpus: 2}")
+def test_a_grant_that_is_used_up_refuses_more(project, slurm, account):
+    project.write("site.yaml", f"device: cpu\ngrant: {{gpu_hours: 0.001, since: 2026-01-01, account: {account}}}")
+    project.script("import time; time.sleep(2)", f"resources: {{gpus: 2, account: {account}}}")
     project.finish(project.submit(cluster="site.yaml"))
     with pytest.raises(jobctl.InputError, match=r"site.yaml:2: 0 of the grant's 0.001 GPU-hours are left"):
         project.submit(cluster="site.yaml")
     assert "are left" in project.submit(cluster="site.yaml", force=True).notes[0]
 
 
-def test_what_queued_runs_will_spend_counts_against_the_grant(project, slurm, tiny_model):
+def test_what_queued_runs_will_spend_counts_against_the_grant(project, slurm, account, tiny_model):
     long = "training: {max_steps: 10000000, save_strategy: 'no'}\nbudget: {gpu_hours: 0.6}"
-    project.sft(tiny_model, long + "\nresources: {gpu_type: a100, account: root, sbatch: {hold: true}}")
-    project.write("site.yaml", "device: cpu\ngrant: {gpu_hours: 1, account: root}")
+    project.sft(tiny_model, long + f"\nresources: {{gpu_type: a100, account: {account}, sbatch: {{hold: true}}}}")
+    project.write("site.yaml", f"device: cpu\ngrant: {{gpu_hours: 1, account: {account}}}")
     first = project.submit(cluster="site.yaml", force=True)
     assert not any("grant" in note for note in first.notes)
+    cost = project.plan(cluster="site.yaml").cost
+    assert (cost.basis, cost.grant_share) == ("budget", 0.6)
     crowded = "1 of the grant's 1 GPU-hours are left, with about 0.6 still to go in 1 unfinished run"
     second = project.submit(cluster="site.yaml", force=True)
     assert f"this needs about 0.6 GPU-hours, and {crowded}" in second.notes
@@ -70,3 +76,73 @@ def test_what_queued_runs_will_spend_counts_against_the_grant(project, slurm, ti
         project.submit(cluster="site.yaml")
     jobctl.cancel(second.id)
     assert project.submit(cluster="site.yaml").notes == []
+
+
+def plain_job(slurm, account, *options):
+    """Its GPU-hours, once sacct has them."""
+    job_id = slurm("sbatch", "--parsable", "-A", account, "-o", "/dev/null", *options).strip()
+    slurm.await_accounting([job_id])
+    return slurm.gpu_hours(slurm.rows([job_id]))
+
+
+def test_the_grant_counts_the_accounts_other_jobs_and_asks_sacct_only_for_what_is_new(
+    project, slurm, account, monkeypatch
+):
+    since = date.today() - timedelta(days=60)
+    project.write(
+        "clusters/site.yaml",
+        f"""
+        device: cpu
+        resources: {{account: {account}}}
+        price: {{per_gpu_hour: 2, currency: EUR}}
+        grant: {{gpu_hours: 0.1, since: {since}}}
+        """,
+    )
+    monkeypatch.delenv("JOBCTL_CLUSTER")
+    project.script("import time; time.sleep(1)", "cluster: site\nresources: {gpus: 2, time: 1m}")
+    run = project.submit()
+    plain = plain_job(slurm, account, "--gres=gpu:4", "--wrap", "sleep 2")
+    own = project.finish(run).gpu_hours.total
+
+    calls = project.dir / "calls"
+    sacct = project.wrap(monkeypatch, "sacct", f'echo "$@" >>{calls}; exec $real "$@"')
+    usage = jobctl.usage()
+    assert (usage.gpu_hours.total, usage.outside.gpu_hours, usage.outside.jobs) == pytest.approx((own, plain, 1))
+    assert calls.read_text().count("--starttime") == 1
+    left = 0.1 - own - plain
+    assert (usage.grant.left_gpu_hours, usage.grant.gpu_hours_per_day) == pytest.approx((left, (own + plain) / 30))
+    days_left = (datetime.fromisoformat(usage.grant.runs_out_at).timestamp() - time.time()) / 86400
+    assert days_left == pytest.approx(left / usage.grant.gpu_hours_per_day, abs=0.01)
+    assert jobctl.usage(until=str(date.today() - timedelta(days=2))).outside.gpu_hours == 0
+
+    calls.unlink()
+    cost = project.plan().cost
+    assert (cost.gpu_hours, cost.price, cost.grant_share) == pytest.approx((2 / 60, 4 / 60, 2 / 60 / left))
+    assert "about 0.07 EUR, for one whole time limit" in project.cli("plan", "exp.yaml").stdout
+    assert not calls.exists()
+
+    sacct.write_text("#!/bin/sh\nexit 1")
+    done = project.cli("usage")
+    assert f"Outside jobctl: {plain:.4f} GPU-hours more, in 1 job on the account {account}" in done.stdout
+    assert f"Grant: {left:.4f} of 0.1 GPU-hours are left" in done.stdout
+    assert "as they were last seen" in done.stderr
+    shutil.rmtree(project.home / "cache")
+    assert "without the jobs outside jobctl" in " ".join(project.plan().notes)
+
+
+def test_plain_jobs_alone_can_use_up_a_grant(project, slurm, account):
+    project.write("site.yaml", f"device: cpu\ngrant: {{gpu_hours: 0.001, account: {account}}}")
+    project.script("")
+    plain_job(slurm, account, "--gres=gpu:4", "--wrap", "sleep 1")
+    with pytest.raises(jobctl.InputError, match=r"0 of the grant's 0.001 GPU-hours are left"):
+        project.submit(cluster="site.yaml")
+
+
+@pytest.mark.full
+def test_the_rest_of_a_job_that_called_jobctl_run_is_outside_jobctl(project, slurm, account):
+    project.write("site.yaml", f"device: cpu\ngrant: {{gpu_hours: 1, account: {account}}}")
+    project.script("import time; time.sleep(2)")
+    whole = plain_job(slurm, account, "--gres=gpu:1", "--wrap", "sleep 2; jobctl run exp.yaml")
+    usage = jobctl.usage(cluster="site.yaml")
+    assert min(usage.gpu_hours.total, usage.outside.gpu_hours) > 0
+    assert usage.grant.spent_gpu_hours == pytest.approx(whole)

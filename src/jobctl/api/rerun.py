@@ -80,9 +80,9 @@ def rerun(
         original = Original.read(source, launch)
         changes = with_backend(overrides, local)
         with rerunning.prepared_rerun(original, changes, cluster=cluster, check=check, force=force) as repetition:
-            grants.check([repetition.prepared], force=force or dry_run)
+            (grant_left,) = grants.check([repetition.prepared], force=force or dry_run)
             if dry_run:
-                return [_plan(repetition, source.run.id)]
+                return [_plan(repetition, source.run.id, grant_left)]
             subject = run if run and source.archive else source.run.id
             flags = {"cluster": cluster, "local": local, "launch": launch, "force": force, "no_check": not check}
             argv = command or equivalent_command("rerun", subject, overrides, **flags)
@@ -92,7 +92,7 @@ def rerun(
     return [Rerun(**vars(submitted), original=source.run.id, differences=repetition.differences)]
 
 
-def _plan(repetition: rerunning.PreparedRerun, original: str) -> RerunPlan:
+def _plan(repetition: rerunning.PreparedRerun, original: str, grant_left_gpu_hours: float | None) -> RerunPlan:
     prepared = rerunning.with_final_paths(repetition.prepared, repetition.staging, "NEW-RUN")
-    plan = plan_of(prepared, False, inherits=False)
+    plan = plan_of(prepared, False, inherits=False, grant_left_gpu_hours=grant_left_gpu_hours)
     return RerunPlan(**vars(plan), original=original, differences=repetition.differences)

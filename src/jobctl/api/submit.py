@@ -20,7 +20,7 @@ from jobctl.login.config.compose import Override, Setting
 from jobctl.login.config.load import Loader
 from jobctl.login.config.written import WrittenExperiment, read
 from jobctl.login.jobspec import programs
-from jobctl.login.submit import grants, inherit, pipelines, repeats, start, start_sweep, sweeps
+from jobctl.login.submit import costs, grants, inherit, pipelines, repeats, start, start_sweep, sweeps
 from jobctl.login.submit.prepare import PreparedRun, prepare
 
 
@@ -58,6 +58,7 @@ class Plan:
     no_tokens: str | None = None  # why they were not counted
     program: str | None = None  # the final command line of the user's own program
     launcher: str | None = None  # how that is started, in a sentence
+    cost: costs.Cost | None = None
 
 
 def plan(
@@ -75,8 +76,11 @@ def plan(
     written = _read(file, changes, words)
     if written.section("stages"):
         stages = pipelines.prepare_pipeline(written, changes, cluster, check=check, force=True).stages
-        _check_cost([stage.prepared for stage in stages], force=True)
-        return [plan_of(stage.prepared, check, inherits="needs" not in stage.origin) for stage in stages]
+        grant_left = _check_cost([stage.prepared for stage in stages], force=True)
+        return [
+            plan_of(stage.prepared, check, inherits="needs" not in stage.origin, grant_left_gpu_hours=left)
+            for stage, left in zip(stages, grant_left, strict=True)
+        ]
     if written.section("sweep"):
         sweep = sweeps.prepare_sweep(written, cluster, check=check, force=True, anew=anew)
         runs = [candidate.prepared for candidate in sweep.new]
@@ -84,8 +88,11 @@ def plan(
             runs[0].notes.extend(sweep.notes)
     else:
         runs = [prepare(Loader(cluster).load(written), check=check, force=True)]
-    _check_cost(runs, force=True)
-    return [plan_of(run, check, inherits=True) for run in runs]
+    grant_left = _check_cost(runs, force=True)
+    return [
+        plan_of(run, check, inherits=True, grant_left_gpu_hours=left)
+        for run, left in zip(runs, grant_left, strict=True)
+    ]
 
 
 def submit(
@@ -158,14 +165,15 @@ def _read(file: Reference | None, overrides: Sequence[Override], words: Sequence
     return written
 
 
-def _check_cost(runs: list[PreparedRun], *, force: bool) -> None:
-    """Whether they fit the grant, and have not been paid for before."""
-    grants.check(runs, force=force)
+def _check_cost(runs: list[PreparedRun], *, force: bool) -> list[float | None]:
+    """Whether they fit the grant, and have not been paid for before. Returns what is left of each one's grant."""
+    grant_left = grants.check(runs, force=force)
     for run in runs:
         repeats.point_out(run)
+    return grant_left
 
 
-def plan_of(prepared: PreparedRun, check: bool, *, inherits: bool) -> Plan:
+def plan_of(prepared: PreparedRun, check: bool, *, inherits: bool, grant_left_gpu_hours: float | None = None) -> Plan:
     spec = prepared.spec
     if inherits:
         inherit.find(prepared)  # for its notes and its refusals
@@ -189,6 +197,7 @@ def plan_of(prepared: PreparedRun, check: bool, *, inherits: bool) -> Plan:
         no_tokens=preview.missing,
         program=launchers.as_shown(prepared.program_words) or None,
         launcher=programs.how_it_starts(spec) if spec.program else None,
+        cost=costs.cost_of(prepared, grant_left_gpu_hours),
     )
 
 

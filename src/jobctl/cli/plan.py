@@ -5,6 +5,7 @@ import click
 import jobctl
 from jobctl.cli import options, output
 from jobctl.cli.subject import Subject, SubjectCommand, takes_subject
+from jobctl.core.units import counted
 
 _MOST_LISTED = 40
 _LISTED_IN_SUMMARY = 8
@@ -43,6 +44,7 @@ def print_plans(plans: "list[jobctl.Plan]", as_json: bool, *, full: bool = False
     if len(plans) > 1:
         _print_table(plans, _MOST_LISTED if full else _LISTED_IN_SUMMARY)
         _print_total(plans)
+        _print_total_cost(plans)
     if full:
         output.message("Nothing was submitted.")
     else:
@@ -109,6 +111,15 @@ def _print_total(plans: "list[jobctl.Plan]") -> None:
         scope = f"for the {len(costs)} with an estimate"
     span = f"{total('low')} to {total('high')}"
     output.echo(f"\n{total('expected')} GPU-hours ({span}) {scope}, if each trains to its end")
+
+
+def _print_total_cost(plans: "list[jobctl.Plan]") -> None:
+    from jobctl.cli import plan_summary
+
+    costs = [plan.cost for plan in plans if plan.cost]
+    lines = plan_summary.cost_lines(costs)
+    if lines:
+        output.echo("\n".join([f"For {counted(len(costs), 'run')} together:", *lines]))
 
 
 def _print_heading(name: str) -> None:

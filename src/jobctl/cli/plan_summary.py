@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +14,13 @@ from jobctl.login.config.document import label
 
 if TYPE_CHECKING:
     from jobctl import Plan
+    from jobctl.login.submit.costs import Cost
 
 Json = dict[str, Any]
 _SHOWN_SAMPLES = 2
 _SAMPLE_CHARACTERS = 210
 _SHOWN_STARTS = 3
+_BASES = {"budget": "by the budget", "time_limit": "for one whole time limit"}
 _BEFORE_REJECTED = re.compile(r"\n(?=rejected: )")  # between the two answers of a pair
 
 
@@ -32,6 +35,8 @@ def lines(plan: "Plan", *, full: bool) -> list[str]:
         text += estimates.lines(plan.estimate, full=full)
     elif plan.no_estimate:
         text += estimates.field("estimate", f"none: {plan.no_estimate}")
+    if plan.cost:
+        text += cost_lines([plan.cost])
     starts = plan.starts
     if not full:
         starts = sorted(starts, key=lambda start: not start["chosen"])[:_SHOWN_STARTS]
@@ -41,6 +46,30 @@ def lines(plan: "Plan", *, full: bool) -> list[str]:
     elif plan.no_tokens:
         text += estimates.field("tokens", f"not counted: {plan.no_tokens}")
     return text + _samples(plan.samples, full=full)
+
+
+def cost_lines(costs: "list[Cost]") -> list[str]:
+    """The price of these runs together, and their share of the grant, where the profile states those."""
+    bases = [words for basis, words in _BASES.items() if any(cost.basis == basis for cost in costs)]
+    basis = "".join(f", {words}" for words in bases)
+    text = []
+    prices: dict[str, float] = defaultdict(float)
+    for cost in costs:
+        if cost.price is not None:
+            prices[cost.currency or ""] += cost.price
+    if prices:
+        amounts = " and ".join(f"{amount:,.2f} {currency}".strip() for currency, amount in prices.items())
+        text += estimates.field("price", f"about {amounts}{basis}")
+    lefts = [cost.grant_left_gpu_hours for cost in costs if cost.grant_left_gpu_hours is not None]
+    if not lefts:
+        return text
+    if lefts[0] <= 0:
+        return text + estimates.field("grant", "nothing is left")
+    share = sum(cost.grant_share or 0 for cost in costs)
+    percent = f"{share:.1%}"
+    if share < 0.001:
+        percent = "under 0.1%"
+    return text + estimates.field("grant", f"{percent} of the {output.hours(lefts[0])} GPU-hours left{basis}")
 
 
 def _work(experiment: Json) -> str:

@@ -1,5 +1,7 @@
 import csv
+import shlex
 import sys
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 import click
@@ -10,6 +12,8 @@ from jobctl.cli.figures import Layout, csv_text, period_lines, print_json
 from jobctl.core.units import counted
 
 if TYPE_CHECKING:
+    from jobctl.login.accounting.grant import Balance
+    from jobctl.login.accounting.outside import Outside
     from jobctl.login.accounting.usage import Totals, Usage
 
 
@@ -34,7 +38,50 @@ def command(by: str, since: str | None, until: str | None, as_csv: bool, cluster
         _print_csv(usage)
     else:
         click.echo("\n".join([*period_lines(usage.since, usage.until), *_table(usage), *_waste(usage)]))
+        _print_whole_bill(usage)
     output.print_notes(_caveats(usage))
+
+
+def _print_whole_bill(usage: "Usage") -> None:
+    lines = []
+    if usage.outside and usage.outside.jobs:
+        lines.append(_outside(usage.outside))
+    if usage.grant:
+        lines.append(_grant(usage.grant))
+    if lines:
+        output.say("\n" + "\n".join(lines))
+
+
+def _outside(outside: "Outside") -> str:
+    if outside.accounts:
+        whose = f"on the account {outside.accounts[0]}"
+        command = f"jobctl audit --account {shlex.quote(outside.accounts[0])}"
+    else:
+        whose = f"of {', '.join(outside.users)}"
+        command = f"jobctl audit --user {shlex.quote(','.join(outside.users))}"
+    return (
+        f"Outside jobctl: {output.hours(outside.gpu_hours)} GPU-hours more, in {counted(outside.jobs, 'job')} {whose} "
+        f"since {_date(outside.since)}. `{command} --since {_date(outside.since)}` explains them."
+    )
+
+
+def _grant(grant: "Balance") -> str:
+    size = f"{grant.gpu_hours:,.10g} GPU-hours"
+    if grant.left_gpu_hours <= 0:
+        return f"Grant: nothing is left of {size}, since {output.hours(grant.spent_gpu_hours)} have been spent."
+    left = f"Grant: {output.hours(grant.left_gpu_hours)} of {size} are left."
+    pace = f"At the present pace of {output.hours(grant.gpu_hours_per_day)} a day"
+    if grant.runs_out_at:
+        return f"{left} {pace}, it runs out on {_date(grant.runs_out_at)}."
+    if grant.gpu_hours_per_day:
+        return f"{left} {pace}, it lasts over ten years."
+    return f"{left} Nothing has been spent lately."
+
+
+def _date(iso: str | None) -> str:
+    if iso is None:
+        return "the start"
+    return f"{datetime.fromisoformat(iso).astimezone():%Y-%m-%d}"
 
 
 def _caveats(usage: "Usage") -> list[str]:
@@ -43,6 +90,10 @@ def _caveats(usage: "Usage") -> list[str]:
         notes.append(f"counted {output.HOURS_SOURCES[usage.source]}")
     if usage.stale:
         notes.append("SLURM does not answer, so running jobs count up to when they were last seen")
+    if usage.no_outside:
+        notes.append(f"the jobs outside jobctl are not counted: {output.visible(usage.no_outside)}")
+    if usage.outside and usage.outside.stale:
+        notes.append("sacct does not answer, so the jobs outside jobctl count as they were last seen")
     if usage.billing_hours is not None and usage.gpu_hours_without_billing:
         notes.append(f"SLURM gave no billing units for {output.hours(usage.gpu_hours_without_billing)} GPU-hours")
     if usage.cost and usage.gpu_hours_without_price:

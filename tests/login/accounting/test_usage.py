@@ -14,8 +14,8 @@ from project import REPOSITORY, until
 
 import jobctl
 from jobctl.core.store import files, jobs
-from jobctl.login.accounting import ledger_reading
-from jobctl.login.accounting import usage as usages
+from jobctl.login.accounting import grant, ledger_reading
+from jobctl.login.accounting.periods import Period
 
 STORED = REPOSITORY / "tests/core/store/format-1/my3687rjuwl"
 HOUR = 3600
@@ -319,9 +319,9 @@ def test_spent_counts_everyone_under_an_account_since_a_moment(home):
     Record(home, "b", user="ada").trained(2, account="lab")
     Record(home, "c").trained(8, account="other")
     ledger = ledger_reading.read([home])
-    assert usages.spent(ledger, account=None, since=None) == 28
-    assert usages.spent(ledger, account="LAB", since=at("2026-01-10T01:00")) == 8
-    assert usages.spent(ledger_reading.read([home / "absent"]), account=None, since=None) == 0
+    assert grant.spent_by_runs(ledger, None, Period()) == 28
+    assert grant.spent_by_runs(ledger, "LAB", Period(at("2026-01-10T01:00"))) == 8
+    assert grant.spent_by_runs(ledger_reading.read([home / "absent"]), None, Period()) == 0
 
 
 class TestIndex:
@@ -378,5 +378,5 @@ class TestIndex:
             os.utime(run / folder, (0, 0))
         first, second = (jobctl.usage().gpu_hours.total for _ in range(2))
         assert 0 < first < second
-        assert usages.spent(ledger_reading.read([project.home]), account=None, since=None) == 0
+        assert grant.spent_by_runs(ledger_reading.read([project.home]), None, Period()) == 0
         assert (jobctl.usage().wasted.total, jobctl.usage().cost) == (0, {})

@@ -37,6 +37,8 @@ class Charge(NamedTuple):
     is_training: bool
     is_charged: bool
     by_clock: bool
+    job_id: str | None
+    is_whole_job: bool  # and not a step in the user's own
     account: str
     partition: str
     gpu_type: str  # as SLURM names it, or else as it was asked for
@@ -150,6 +152,8 @@ def _charge(job: JobState, shape: Shape, allocation: Allocation, losses: list[Lo
         is_training=job.job.is_training,
         is_charged=job.backend.is_charged,
         by_clock=allocation.source == "clock",
+        job_id=job.job_id,
+        is_whole_job=job.backend.is_own_job,
         account=allocation.account,
         partition=allocation.partition,
         gpu_type=gpu_type_in(allocation.tres) or shape.gpu_type or "",

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from jobctl.core import units
 from jobctl.core.state import waste
 from jobctl.core.units import iso_time
+from jobctl.login.accounting.grant import Balance
 from jobctl.login.accounting.ledger import Charge, Entry, Price
 from jobctl.login.accounting.ledger_reading import Ledger, Unread
+from jobctl.login.accounting.outside import Outside
 from jobctl.login.accounting.periods import Period, Piece, month_of
 from jobctl.login.report.status import GpuHours
 
@@ -80,6 +82,9 @@ class Usage(Totals):
     stale: bool
     unread: list[Unread]
     rows: list[UsageRow]
+    outside: Outside | None = None
+    no_outside: str | None = None  # why sacct could not tell
+    grant: Balance | None = None
 
 
 @dataclass(frozen=True)
@@ -119,24 +124,6 @@ def summarise(ledger: Ledger, by: str, period: Period, prices: PriceList) -> Usa
         unread=ledger.unread,
         rows=rows,
     )
-
-
-def spent(ledger: Ledger, *, account: str | None, since: float | None) -> float:
-    """The GPU-hours of everyone's SLURM jobs, running ones included."""
-    gpu_hours = 0.0
-    for entry in ledger.entries.values():
-        for charge in entry.charges:
-            if _is_charged_to(account, charge):
-                pieces = Period(since).pieces(charge.started_at, charge.ended_at)
-                gpu_hours += sum(units.gpu_hours(charge.gpus, charge.elapsed_s * piece.share) for piece in pieces)
-    return gpu_hours
-
-
-def _is_charged_to(account: str | None, charge: Charge) -> bool:
-    """None stands for any account. SLURM ignores the case of an account."""
-    if not charge.is_charged:
-        return False
-    return account is None or charge.account.lower() == account.lower()
 
 
 class _Tally:

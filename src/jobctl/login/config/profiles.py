@@ -86,6 +86,11 @@ def home_of(reference: str) -> str | None:
     return home.text if home else None
 
 
+def keys_of(reference: str) -> set[str]:
+    """The top-level keys that a profile has, without the cost of validating it."""
+    return set(compose.read_with_bases(Path(path_of(reference)), [], Secrets()).entries)
+
+
 def host_keys(path: Path) -> dict[str, str]:
     """`host` and its kin alone, since the rest may name variables that only the cluster has."""
     root = compose.read_with_bases(path, [], Secrets())

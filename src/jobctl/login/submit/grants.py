@@ -1,11 +1,11 @@
 """What is about to be submitted, against what is left of the project's grant."""
 
 from collections.abc import Iterator
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from jobctl.core.backends.backend import backend_of
+from jobctl.core.errors import SchedulerError
 from jobctl.core.reconcile.observe import observe
 from jobctl.core.state import budget
 from jobctl.core.store import files, homes
@@ -16,7 +16,11 @@ from jobctl.login.estimate.duration import Range
 from jobctl.login.submit.prepare import PreparedRun
 
 if TYPE_CHECKING:
+    from jobctl.login.accounting.grant import Terms
     from jobctl.login.accounting.ledger_reading import Ledger
+    from jobctl.login.accounting.outside import Records
+
+_SACCT_HOLDS_S = 300
 
 
 class Need(NamedTuple):
@@ -24,28 +28,51 @@ class Need(NamedTuple):
     expected_gpu_hours: float
 
 
-def check(runs: list[PreparedRun], *, force: bool) -> None:
-    if not runs:
-        return
-    first = runs[0]
-    grant = first.loaded.profile.grant
-    if not (grant and grant.gpu_hours):
-        return
-    account = grant.account or first.loaded.profile.resources.account
-    new = [_need(run.spec, run.estimate and run.estimate.gpu_hours) for run in runs if _is_charged(run.spec, account)]
-    if not new:
-        return
-    from jobctl.login.accounting import ledger_reading, usage  # slow to import, and most profiles name no grant
+def check(runs: list[PreparedRun], *, force: bool) -> list[float | None]:
+    """For each run that the grant pays for, the GPU-hours that are left of it now."""
+    nothing: list[float | None] = [None] * len(runs)
+    if not runs or runs[0].loaded.profile.grant is None:
+        return nothing
+    from jobctl.login.accounting import grant, ledger_reading  # slow to import, and most profiles name no grant
 
+    first = runs[0]
+    terms = grant.terms_in(first.loaded.profile)
+    if terms is None:
+        return nothing
+    charged = [run for run in runs if _is_charged(run.spec, terms.account)]
+    if not charged:
+        return nothing
     ledger = ledger_reading.read([first.home])
     if ledger.unread:
         first.notes.append(f"the grant was checked without {counted(len(ledger.unread), 'run')} that cannot be read")
-    since = datetime.fromisoformat(grant.since).timestamp() if grant.since else None
-    left = grant.gpu_hours - usage.spent(ledger, account=account, since=since)
-    under_way = [need for need in _needs_under_way(ledger, first.home, account) if need.expected_gpu_hours]
-    if _expected(new + under_way) < left:
-        return
-    cause = f"{max(0, left):.4g} of the grant's {grant.gpu_hours:g} GPU-hours are left"
+    left = grant.balance(terms, ledger, _records_of_account(first, terms, ledger)).left_gpu_hours
+    new = [_need(run.spec, run.estimate and run.estimate.gpu_hours) for run in charged]
+    under_way = [need for need in _needs_under_way(ledger, first.home, terms.account) if need.expected_gpu_hours]
+    if _expected(new + under_way) >= left:
+        _object(first, terms, left, new, under_way, force=force)
+    return [left if _is_charged(run.spec, terms.account) else None for run in runs]
+
+
+def _records_of_account(first: PreparedRun, terms: "Terms", ledger: "Ledger") -> "Records | None":
+    from jobctl.login.accounting import outside
+
+    selection = outside.selection_for(ledger, terms.account)
+    since = terms.others_count_from(ledger)
+    try:
+        records = outside.read(first.home, first.spec.cluster, selection, since, max_age_s=_SACCT_HOLDS_S)
+    except SchedulerError as error:
+        first.notes.append(f"the grant was checked without the jobs outside jobctl: {str(error).splitlines()[-1]}")
+        return None
+    if records.is_stale:
+        first.notes.append("sacct does not answer, so the jobs outside jobctl count as they were last seen")
+    return records
+
+
+def _object(
+    first: PreparedRun, terms: "Terms", left: float, new: list[Need], under_way: list[Need], *, force: bool
+) -> None:
+    """Refuses what cannot fit, and leaves a note on what may not."""
+    cause = f"{max(0, left):.4g} of the grant's {terms.gpu_hours:g} GPU-hours are left"
     remedy = "set a budget that fits, or add --force"
     if _expected(new):
         cause = f"this needs about {_expected(new):.4g} GPU-hours, and {cause}"

@@ -39,7 +39,10 @@ PROMISES = {
         r"^Nothing was submitted\.",
     ],
     "jobctl submit helpdesk.yaml": [r"^Submitted helpdesk as job \d+: run \w+$"],
-    "jobctl status": [r"^RUN +NAME +STATE +JOB +STEP +LOSS +LEFT +GPU-H$", r"^\w+ +helpdesk +(pending|running) "],
+    "jobctl status": [
+        r"^RUN +NAME +DATE +STATE +JOB +STEP +LOSS +LEFT +GPU-H$",
+        r"^\w+ +helpdesk +.{5,6} +(pending|running) ",
+    ],
     "jobctl wait helpdesk": [
         r"^helpdesk \(run \w+\): completed$",
         r"^  step +30 of 30$",

@@ -27,6 +27,8 @@ _HOMES = {
     "jobctl.api.usage": ("usage",),
     "jobctl.api.audit": ("audit",),
     "jobctl.login.accounting.audit": ("Audit",),
+    "jobctl.api.tag": ("tag", "Tagged"),
+    "jobctl.api.delete": ("delete", "Deletion"),
     "jobctl.api.wait": ("wait",),
     "jobctl.api.logs": ("logs",),
     "jobctl.api.watch": ("watch",),
@@ -61,6 +63,7 @@ if TYPE_CHECKING:
     from jobctl.api.cancel import cancel
     from jobctl.api.clean import Cleaning, clean
     from jobctl.api.debug import debug
+    from jobctl.api.delete import Deletion, delete
     from jobctl.api.diff import diff
     from jobctl.api.doctor import Checkup, doctor
     from jobctl.api.estimate import estimate_model
@@ -85,6 +88,7 @@ if TYPE_CHECKING:
     from jobctl.api.smoke import Smoke, smoke
     from jobctl.api.status import status
     from jobctl.api.submit import Plan, Submissions, Submitted, plan, submit
+    from jobctl.api.tag import Tagged, tag
     from jobctl.api.usage import usage
     from jobctl.api.wait import wait
     from jobctl.api.watch import watch
@@ -104,72 +108,13 @@ if TYPE_CHECKING:
     from jobctl.ranks.session import Session, attach, join
 
 __all__ = [
-    "Audit",
-    "Checkup",
-    "Cleaning",
-    "Comparison",
-    "Diff",
-    "Entry",
-    "Explanation",
-    "Exported",
-    "Group",
-    "HtmlReport",
-    "Imported",
-    "Initialised",
-    "InputError",
-    "JobctlError",
-    "LogText",
-    "Plan",
-    "Published",
-    "Rerun",
-    "RerunPlan",
-    "RunDetails",
-    "RunStatus",
-    "SchedulerError",
-    "Session",
-    "Smoke",
-    "Submissions",
-    "Submitted",
-    "Usage",
-    "Watched",
-    "attach",
-    "audit",
-    "cancel",
-    "cancel_all",
-    "clean",
-    "compare",
-    "debug",
-    "diff",
-    "doctor",
-    "estimate_model",
-    "evaluate",
-    "export",
-    "generate",
-    "group",
-    "html_report",
-    "import_recipe",
-    "init",
-    "join",
-    "logs",
-    "plan",
-    "prefetch",
-    "publish",
-    "registry",
-    "rerun",
-    "resume",
-    "run",
-    "save",
-    "schema",
-    "shell",
-    "show",
-    "smoke",
-    "status",
-    "submit",
-    "usage",
-    "wait",
-    "wait_all",
-    "watch",
-    "why",
+    "Audit", "Checkup", "Cleaning", "Comparison", "Deletion", "Diff", "Entry", "Explanation", "Exported", "Group",
+    "HtmlReport", "Imported", "Initialised", "InputError", "JobctlError", "LogText", "Plan", "Published", "Rerun",
+    "RerunPlan", "RunDetails", "RunStatus", "SchedulerError", "Session", "Smoke", "Submissions", "Submitted", "Tagged",
+    "Usage", "Watched", "attach", "audit", "cancel", "cancel_all", "clean", "compare", "debug", "delete", "diff",
+    "doctor", "estimate_model", "evaluate", "export", "generate", "group", "html_report", "import_recipe", "init",
+    "join", "logs", "plan", "prefetch", "publish", "registry", "rerun", "resume", "run", "save", "schema", "shell",
+    "show", "smoke", "status", "submit", "tag", "usage", "wait", "wait_all", "watch", "why",
 ]  # fmt: skip
 
 

@@ -21,7 +21,7 @@ COMMANDS = [
     f"eval {RUN}", f"save {RUN}", f"shell {RUN}", f"compare {RUN}", f"diff {RUN} {RUN}", f"rerun {RUN} --dry-run",
     f"report {RUN}", f"export {RUN}", "usage", "clean --dry-run", "list", "init fresh", "estimate llama.json",
     "plan exp.yaml", "prefetch exp.yaml", "submit exp.yaml --local --wait", "run exp.yaml", "show nope",
-    "submit exp.yaml resources.gpus=many",
+    "submit exp.yaml resources.gpus=many", f"tag {RUN} baseline", f"delete {RUN} --yes",
 ]  # fmt: skip
 COLOUR = re.compile(r"\x1b\[(?:\d+;)*(?:[349][0-8]|10[0-7])[;m]")
 # A path, a command, or a line of a script or a log, which is there to be copied.

@@ -4,6 +4,7 @@ from datetime import date, datetime, timedelta
 
 import pytest
 from project import until
+from stored_runs import Record
 
 import jobctl
 
@@ -128,6 +129,16 @@ def test_the_grant_counts_the_accounts_other_jobs_and_asks_sacct_only_for_what_i
     assert "as they were last seen" in done.stderr
     shutil.rmtree(project.home / "cache")
     assert "without the jobs outside jobctl" in " ".join(project.plan().notes)
+
+
+def test_without_a_grant_usage_counts_the_other_jobs_of_the_homes_users_who_still_have_a_login(project, slurm, account):
+    today = f"{datetime.now():%Y-%m-%d}"
+    Record(project.home, "a", today).trained(0)
+    Record(project.home, "b", today, user="has-left").trained(0)
+    since = datetime.now().replace(microsecond=0)
+    plain = plain_job(slurm, account, "--gres=gpu:2", "--wrap", "sleep 1")
+    outside = jobctl.usage(since=since).outside
+    assert (outside.users, outside.gpu_hours) == (["root"], pytest.approx(plain))
 
 
 def test_plain_jobs_alone_can_use_up_a_grant(project, slurm, account):

@@ -1,5 +1,6 @@
 """Where the GPU-hours of any SLURM jobs went. This writes nothing, and needs no profile, home or run."""
 
+import os
 import re
 import time
 from datetime import datetime
@@ -66,10 +67,11 @@ def _names(text: str | None, option: str) -> tuple[str, ...]:
 
 
 def _slurm_cluster(cluster: str | None) -> str | None:
-    """The one that the profile sends its jobs to."""
-    if not cluster:
-        return None
+    """The one that the profile, if there is one, sends its jobs to."""
+    name = cluster or os.environ.get("JOBCTL_CLUSTER")
+    if not name:
+        return os.environ.get("SLURM_CLUSTERS")
     from jobctl.login.config.load import load_profile  # pydantic is slow to import
     from jobctl.login.jobspec import site
 
-    return site.cluster_named(load_profile(cluster, Path.cwd()))
+    return site.cluster_named(load_profile(name, Path.cwd()))

@@ -70,7 +70,10 @@ def distinct(runs: Iterable[Run]) -> list[Run]:
 
 
 def locate_own(reference: Reference | None, cluster: str | None) -> Run:
-    run = locate(reference, cluster)
+    return require_own(locate(reference, cluster))
+
+
+def require_own(run: Run) -> Run:
     if run.identity.user != current_user():
         raise refuse(f"{run.id} belongs to {run.identity.user}", "only its owner can change it")
     return run

@@ -20,7 +20,8 @@ _SECTIONS = {
     "Starting": ("submit", "run", "generate"),
     "While it runs": ("status", "watch", "show", "logs", "why", "shell", "wait", "save", "cancel"),
     "Going on": ("resume", "eval", "rerun"),
-    "Afterwards": ("compare", "report", "diff", "usage", "publish", "export", "clean"),
+    "Afterwards": ("compare", "report", "diff", "usage", "publish", "export"),
+    "Tidying": ("tag", "clean", "delete"),
 }
 _COMMANDS = tuple(itertools.chain(*_SECTIONS.values()))
 

@@ -1,12 +1,19 @@
 import json
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import jobctl
 from jobctl.cli import options, output
 from jobctl.core.units import counted
+
+if TYPE_CHECKING:
+    from jobctl.login.report.comparison import Compared
+
+Columns = dict[str, list[object]]  # by heading
+_ROOM_FOR_SETTINGS = 10
+_WIDEST_VALUE = 36
 
 
 @click.command("compare")
@@ -24,12 +31,14 @@ def command(runs: tuple[str, ...], metric: str | None, cluster: str | None, as_j
 
 
 def print_comparison(comparison: "jobctl.Comparison") -> None:
-    _print_table(comparison)
+    _print_tables(comparison)
     total = f"{output.hours(comparison.gpu_hours)} GPU-hours in all"
     if comparison.metric:
         direction = "higher" if comparison.higher_is_better else "lower"
         total += f"; a {direction} {output.visible(comparison.metric)} is better"
     click.echo(f"\n{total}")
+    if not comparison.same_data:
+        _print_differing_data(comparison)
     for run in comparison.runs:
         if run.missing_scores:
             output.say(
@@ -38,21 +47,85 @@ def print_comparison(comparison: "jobctl.Comparison") -> None:
             )
 
 
-def _print_table(comparison: "jobctl.Comparison") -> None:
+def _print_tables(comparison: "jobctl.Comparison") -> None:
+    """The settings are columns if they fit, and else a table of their own."""
     from jobctl.cli import tables  # rich is slow to import
 
-    keys = list(comparison.runs[0].settings) if comparison.runs else []
-    rows = []
+    runs = comparison.runs
+    keys = list(runs[0].settings) if runs else []
+    ids: Columns = {"RUN": [run.id for run in runs]}
+    names: Columns = {"NAME": [run.name for run in runs]}
+    settings: Columns = {_short_key(key, keys): [_setting_text(run.settings[key]) for run in runs] for key in keys}
+    results: Columns = {
+        f"{comparison.metric or 'score'}>": [_score(run) for run in runs],
+        "STEP>": [run.step for run in runs],
+        "STATE": [tables.state(output.state_name(run)) for run in runs],
+        "GPU-H>": [output.hours(run.gpu_hours.total) for run in runs],
+    }
+    groups = {run.group for run in runs}
+    # The names of a sweep's runs only repeat their settings, and so many runs are best read as rows.
+    is_one_sweep = len(groups) == 1 and None not in groups and keys
+    if is_one_sweep and tables.fits(ids | settings | results, dict.fromkeys(settings, _ROOM_FOR_SETTINGS)):
+        _print_columns(ids | settings | results, wrapping=list(settings))
+    elif tables.fits(ids | names | settings | results, {}):
+        _print_columns(ids | names | settings | results, wrapping=["NAME"])
+    else:
+        _print_columns(ids | names | results, wrapping=["NAME"])
+        _print_settings(runs, keys)
+
+
+def _print_columns(columns: Columns, *, wrapping: list[str]) -> None:
+    from jobctl.cli import tables
+
+    tables.console().print(tables.table(list(columns), zip(*columns.values(), strict=True), wrapping=wrapping))
+
+
+def _print_settings(runs: "list[Compared]", keys: list[str]) -> None:
+    """Each key, and below it each of its values with the runs that have that."""
+    if not keys:
+        return
+    labels = _labels(runs)
+    click.secho("\nSettings that differ", bold=True)
+    for key in keys:
+        texts = [_setting_text(run.settings[key]) for run in runs]
+        values = [run.settings[key] for run in runs]
+        are_told_apart = len(set(texts)) == len({json.dumps(value) for value in values})
+        if not are_told_apart:  # files of one name in different folders
+            texts = [json.dumps(value) for value in values]
+        labels_by_text: dict[str, list[str]] = {}
+        for run, text in zip(runs, texts, strict=True):
+            labels_by_text.setdefault(output.visible(text or "(not set)"), []).append(labels[run.id])
+        output.echo(output.visible(key))
+        width = min(max(map(len, labels_by_text)), _WIDEST_VALUE)
+        for text, its_labels in labels_by_text.items():
+            output.say(f"  {text:<{width}}  {', '.join(its_labels)}", 4)
+
+
+def _print_differing_data(comparison: "jobctl.Comparison") -> None:
+    labels = _labels(comparison.runs)
+    runs_by_data: dict[str, list[Compared]] = {}
     for run in comparison.runs:
-        settings = [_setting_text(run.settings[key]) for key in keys]
-        score = output.figure(run.score) or "-"
-        if run.missing_scores:
-            score += "*"
-        state = tables.state(output.state_name(run))
-        rows.append((run.id, *settings, score, run.step, state, output.hours(run.gpu_hours.total)))
-    names = [_short_key(key, keys) for key in keys]
-    headings = ("RUN", *names, f"{comparison.metric or 'score'}>", "STEP>", "STATE", "GPU-H>")
-    tables.console().print(tables.table(headings, rows, wrapping=names))
+        if run.data_id:
+            runs_by_data.setdefault(run.data_id, []).append(run)
+    output.say("These scores come from different data, so their order may mean little:")
+    for data_id, runs in runs_by_data.items():
+        scored_on = output.visible(runs[0].scored_on or "")
+        output.say(f"  {scored_on} [{data_id}]: {', '.join(labels[run.id] for run in runs)}", 4)
+
+
+def _labels(runs: "list[Compared]") -> dict[str, str]:
+    """What to call each run, by its id: its name, if they all have short ones of their own."""
+    names = {run.id: output.visible(run.name) for run in runs}
+    if len(set(names.values())) == len(runs) and all(len(name) <= _WIDEST_VALUE for name in names.values()):
+        return names
+    return {run.id: run.id for run in runs}
+
+
+def _score(run: "Compared") -> str:
+    score = output.figure(run.score) or "-"
+    if run.missing_scores:
+        return f"{score}*"
+    return score
 
 
 def _short_key(key: str, keys: list[str]) -> str:

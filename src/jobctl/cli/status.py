@@ -1,3 +1,5 @@
+from datetime import datetime, timedelta
+
 import click
 
 import jobctl
@@ -5,23 +7,44 @@ from jobctl.cli import options, output
 from jobctl.core.units import counted, short_duration
 
 _MOST_UNFOLDED = 16
-_HEADINGS = ("RUN", "NAME", "STATE", "JOB", "STEP>", "LOSS>", "LEFT>", "GPU-H>")
+_ROOM_FOR_NAMES = 14
+_LATELY = timedelta(days=300)
 
 
 @click.command("status")
 @click.argument("runs", nargs=-1, metavar="[RUN]...", shell_complete=options.complete_run)
 @click.option("--all", "everything", is_flag=True, help="Every run, other users' too.")
+@click.option("--state", "states", multiple=True, metavar="STATE", help="Only runs in this state, or in one of these.")
+@click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only runs with this tag, or with all of these.")
+@click.option("--name", metavar="TEXT", help="Only runs whose name holds this, or fits a pattern with *.")
+@click.option("--model", metavar="TEXT", help="The same for the name of the run's model.")
+@click.option("--since", metavar="DATE|SPAN", help="Only runs submitted since 2026-01-31, say, or in the last 7d.")
 @options.cluster
 @options.as_json
-def command(runs: tuple[str, ...], everything: bool, cluster: str | None, as_json: bool) -> None:
-    """List your active runs and the newest 20."""
-    statuses = jobctl.status(runs, all=everything, cluster=cluster)
+def command(
+    runs: tuple[str, ...],
+    everything: bool,
+    states: tuple[str, ...],
+    tags: tuple[str, ...],
+    name: str | None,
+    model: str | None,
+    since: str | None,
+    cluster: str | None,
+    as_json: bool,
+) -> None:
+    """List your active runs and the newest 20, or all that pass a filter."""
+    statuses = jobctl.status(
+        runs, all=everything, state=states, tag=tags, name=name, model=model, since=since, cluster=cluster
+    )
+    is_filtered = any([states, tags, name, model, since])
     if as_json:
         output.print_json({"runs": statuses})
-    elif not statuses:
-        output.message("No runs yet. Start one with `jobctl submit FILE`.")
+    elif statuses:
+        print_table(statuses, fold=not (runs or everything or is_filtered))
+    elif is_filtered:
+        output.message("No run passes these filters.")
     else:
-        print_table(statuses, fold=not (runs or everything))
+        output.message("No runs yet. Start one with `jobctl submit FILE`.")
 
 
 def print_table(runs: "list[jobctl.RunStatus]", *, fold: bool = False) -> None:
@@ -53,18 +76,47 @@ def _large_sweeps(runs: "list[jobctl.RunStatus]") -> "dict[str, list[jobctl.RunS
 def _print_rows(runs: "list[jobctl.RunStatus]") -> None:
     from jobctl.cli import tables  # rich is slow to import
 
-    rows = []
-    for run in runs:
-        state = tables.state(run.state, stale=run.stale)
-        time_left = None
-        if run.time_left_s is not None:
-            time_left = short_duration(run.time_left_s)
-        gpu_hours = output.hours(run.gpu_hours.total)
-        if run.gpu_hours_source != "slurm":
-            gpu_hours += "*"
-        loss = output.figure(run.loss)
-        rows.append((run.id, run.name, state, run.job_id, output.steps(run), loss, time_left, gpu_hours))
-    tables.console().print(tables.table(_HEADINGS, rows, wrapping=["NAME"]))
+    columns: dict[str, list[object]] = {
+        "RUN": [run.id for run in runs],
+        "NAME": [" #".join([run.name, *run.tags]) for run in runs],
+        "DATE": [_date(run.created_at) for run in runs],
+        "STATE": [tables.state(run.state, stale=run.stale) for run in runs],
+        "JOB": [run.job_id for run in runs],
+        "STEP>": [output.steps(run) for run in runs],
+        "LOSS>": [output.figure(run.loss) for run in runs],
+        "LEFT>": [_time_left(run) for run in runs],
+        "GPU-H>": [_gpu_hours(run) for run in runs],
+    }
+    empty = [heading for heading, cells in columns.items() if not any(cells)]
+    for heading in [*empty, "JOB", "LOSS>"]:
+        if not tables.fits(columns, {"NAME": _ROOM_FOR_NAMES}):
+            columns.pop(heading, None)
+    tables.console().print(tables.table(list(columns), zip(*columns.values(), strict=True), wrapping=["NAME"]))
+
+
+def _date(iso: str | None) -> str | None:
+    """The time for today, and the year only for long ago."""
+    if iso is None:
+        return None
+    moment = datetime.fromisoformat(iso).astimezone()
+    now = datetime.now().astimezone()
+    if moment.date() == now.date():
+        return f"{moment:%H:%M}"
+    if now - moment < _LATELY:
+        return f"{moment:%b %d}"
+    return f"{moment:%Y-%m-%d}"
+
+
+def _time_left(run: "jobctl.RunStatus") -> str | None:
+    if run.time_left_s is None:
+        return None
+    return short_duration(run.time_left_s)
+
+
+def _gpu_hours(run: "jobctl.RunStatus") -> str:
+    if run.gpu_hours_source == "slurm":
+        return output.hours(run.gpu_hours.total)
+    return f"{output.hours(run.gpu_hours.total)}*"
 
 
 def _remarks(run: "jobctl.RunStatus") -> list[str]:
@@ -78,4 +130,6 @@ def _remarks(run: "jobctl.RunStatus") -> list[str]:
         remarks.append(f"{counted(run.evaluations_left, 'evaluation')} to go")
     if run.not_attached:
         remarks.append(f"not attached: {run.not_attached}")
+    if run.note:
+        remarks.append(f"note: {run.note}")
     return [*remarks, *run.warnings]

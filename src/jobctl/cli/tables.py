@@ -1,6 +1,6 @@
 """Output through rich. Every cell is plain text, so a user's brackets are never read as markup."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich.console import Console
 from rich.table import Table
@@ -8,6 +8,7 @@ from rich.text import Text
 
 from jobctl.cli.output import visible
 
+_GAP = 2
 _COLOURS = {
     "completed": "green",
     "running": "cyan",
@@ -61,6 +62,15 @@ def table(
                 cropped(cell)
         grid.add_row(*cells)
     return grid
+
+
+def fits(columns: Mapping[str, Sequence[object]], folded_widths: Mapping[str, int]) -> bool:
+    """Whether these columns, by heading, fit the screen once some are folded to the given widths."""
+    total = -_GAP
+    for heading, cells in columns.items():
+        width = max(_as_text(cell).cell_len for cell in [heading.rstrip(">"), *cells])
+        total += _GAP + min(width, folded_widths.get(heading, width))
+    return total <= console().width
 
 
 def _as_text(cell: object) -> Text:

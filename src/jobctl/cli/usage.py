@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     "--by",
     default="run",
     metavar="KEY",
-    help="One row for each run (the default), name, sweep, user, account, partition, gpu_type, outcome or month.",
+    help="One row for each run (the default), name, sweep, tag, user, account, partition, gpu_type, outcome or month.",
 )
 @click.option("--since", metavar="DATE|SPAN", help="From 2026-01 or 2026-01-31, say, or for the last 30d.")
 @click.option("--until", metavar="DATE|SPAN", help="Up to the start of this month or day, which is left out.")
@@ -90,6 +90,8 @@ def _caveats(usage: "Usage") -> list[str]:
         notes.append(f"counted {output.HOURS_SOURCES[usage.source]}")
     if usage.stale:
         notes.append("SLURM does not answer, so running jobs count up to when they were last seen")
+    if usage.by == "tag" and sum(row.runs for row in usage.rows) > usage.runs:
+        notes.append("a run with several tags counts in the row of each, and once in the total")
     if usage.no_outside:
         notes.append(f"the jobs outside jobctl are not counted: {output.visible(usage.no_outside)}")
     if usage.outside and usage.outside.stale:

@@ -85,6 +85,14 @@ class GroupDir(NamedTuple):
                 by_key[stored["key"]] = files.build(Member, stored)
         return Roster(list(by_key.values()), latest.get("max_parallel"))
 
+    def all_run_ids(self) -> set[str]:
+        """Also of the runs whose place a later one has taken."""
+        run_ids = set()
+        for number in files.numbers_in(self.dir / "rosters"):
+            stored = files.read_mapping(self.dir / "rosters" / str(number))
+            run_ids |= {member["run"] for member in stored.get("members", [])}
+        return run_ids
+
     def add(self, roster: Roster) -> None:
         number = max(files.numbers_in(self.dir / "rosters"), default=0) + 1
         stored = {"members": [vars(member) for member in roster.members], "max_parallel": roster.max_parallel}

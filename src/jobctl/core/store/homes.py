@@ -12,7 +12,7 @@ from jobctl.core.errors import InputError, closest_name, refuse
 from jobctl.core.store import files, jobs
 from jobctl.core.store.run import IDENTITY_FILE, Run, current_user
 
-FOLDERS = ("runs", "groups", "snapshots", "prefetched", "cache", "bad-nodes", "backlog")
+FOLDERS = ("runs", "groups", "snapshots", "prefetched", "cache", "bad-nodes", "backlog", "deleted")
 GROUP_FILE = "group.json"
 
 
@@ -61,6 +61,15 @@ def run_ids(home: Path) -> list[str]:
 
 def run_dir(home: Path, run_id: str) -> Path:
     return home / "runs" / run_id
+
+
+def deleted_file(home: Path, run_id: str) -> Path:
+    """What a deleted run has cost."""
+    return home / "deleted" / f"{run_id}.json"
+
+
+def deleted_ids(home: Path) -> list[str]:
+    return [name.removesuffix(".json") for name in files.names_in(home / "deleted") if name.endswith(".json")]
 
 
 def identity_files(home: Path) -> Iterator[tuple[str, str]]:

@@ -156,6 +156,10 @@ class Run:
         return self.dir / "inherited.json"
 
     @property
+    def tags_file(self) -> Path:
+        return self.dir / "tags.json"
+
+    @property
     def best_link(self) -> Path:
         return self.dir / "best"
 

@@ -27,8 +27,12 @@ def at_group(home: Path, file: str) -> AbstractContextManager[None]:
 
 
 def at_checkpoints(run: Run) -> AbstractContextManager[None]:
-    """For `clean`, and for the commands that pick a checkpoint and then queue a job for it."""
-    return _taking_turn(run.dir / ".turn", f"another `resume`, `eval` or `clean` of {run.id}")
+    """For `clean` and `delete`, and for the commands that pick a checkpoint and then queue a job for it."""
+    return _taking_turn(run.dir / ".turn", f"another `resume`, `eval`, `clean` or `delete` of {run.id}")
+
+
+def at_tags(run: Run) -> AbstractContextManager[None]:
+    return _taking_turn(run.dir / ".turn-tags", f"another `tag` of {run.id}")
 
 
 def at_copy(run: Run, owner: str) -> AbstractContextManager[None]:

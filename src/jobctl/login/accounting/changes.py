@@ -24,10 +24,11 @@ _ADVICE = {
     **dict.fromkeys(("requeued", "preempted"), _SAVE_AND_GO_ON),
     "node_failure": "save checkpoints as you train, and start again from the last one",
     "host_oom": "raise --mem, or use fewer data-loader workers",
-    "unknown": "read the end of their logs, which name no cause that jobctl knows. A job under jobctl always has a log",
+    "unknown": "read the end of their logs, which name no cause that jobctl knows",
     IDLE_GPUS: "ask for fewer GPUs, or start a process on each. Even at its peak, the work would have fitted on fewer",
 }
-_WITHOUT_LOGS = "leave out --no-logs to learn why these fail"
+_NO_LOG = "keep a log for each job, as with --output=%x-%j.out, since only that can say why it failed"
+_LOGS_NOT_READ = "leave out --no-logs to learn why these fail"
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,9 @@ class Example:
 
 def advice_on(verdict: Verdict) -> str | None:
     if verdict.cause == verdicts.UNKNOWN and verdict.log_problem == verdicts.NOT_READ:
-        return _WITHOUT_LOGS
+        return _LOGS_NOT_READ
+    if verdict.cause == verdicts.UNKNOWN and verdict.log_problem:
+        return _NO_LOG
     return verdict.advice or _ADVICE.get(verdict.cause)
 
 

@@ -1,4 +1,7 @@
-"""One run, reduced to what accounting needs of it. These are tuples, since an index holds many thousands."""
+"""One run, reduced to what accounting needs of it. These are tuples, since an index holds many thousands.
+
+They are also all that is kept of a deleted run, so a new field needs a default.
+"""
 
 import functools
 import re
@@ -11,7 +14,7 @@ from jobctl.core.state.hours import Trace
 from jobctl.core.state.job_state import JobState
 from jobctl.core.state.run_state import RunState
 from jobctl.core.state.waste import Loss
-from jobctl.core.store import attempts, files, jobs, spec
+from jobctl.core.store import attempts, files, jobs, spec, tags
 from jobctl.core.store import spec as specs
 from jobctl.core.store.jobs import Allocation, Job
 from jobctl.core.store.run import Run
@@ -56,6 +59,7 @@ class Entry(NamedTuple):
     group: str
     group_name: str | None
     outcome: str
+    tags: list[str]
     charges: list[Charge]
 
     @property
@@ -110,6 +114,7 @@ def entry_of(run_state: RunState) -> Entry:
         group=run.group_id or "",
         group_name=run.identity.origin.get("group_name"),
         outcome=run_state.training.state,
+        tags=tags.read(run).applied_to(facts.launch_record),
         charges=charges,
     )
 

@@ -13,6 +13,7 @@ from jobctl.core.state.run_state import RunState
 from jobctl.core.store import files, homes, jobs
 from jobctl.core.store.index import FOLDERS_OF_COST_AND_OUTCOME, Index, Table
 from jobctl.core.store.run import Run, has_had_no_job, is_run_dir
+from jobctl.login.accounting import deleted
 from jobctl.login.accounting.ledger import Entry, entry_from_json, entry_of
 
 _RUNS_PER_QUERY = 500  # bounds the memory, and the length of sacct's command line
@@ -64,7 +65,17 @@ def read(searched: list[Path]) -> Ledger:
     by_real_path = {os.path.realpath(home): home for home in searched}
     for home in by_real_path.values():
         _add_home(ledger, home)
+        _add_deleted_runs(ledger, home)
     return ledger
+
+
+def _add_deleted_runs(ledger: Ledger, home: Path) -> None:
+    for run_id in homes.deleted_ids(home):
+        path = homes.deleted_file(home, run_id)
+        try:
+            ledger.add(run_id, deleted.read(path))
+        except _UNREADABLE as error:
+            ledger.add_unread(path, error)
 
 
 def _add_home(ledger: Ledger, home: Path) -> None:

@@ -4,6 +4,7 @@ sacct's rows are cached in HOME/cache/sacct-USER-DIGEST.json, so that it is aske
 """
 
 import json
+import pwd
 import time
 import zlib
 from collections import defaultdict
@@ -64,7 +65,16 @@ def selection_for(ledger: Ledger, account: str | None) -> Selection:
     if account:
         return Selection(accounts=(account.lower(),))
     users = {entry.user for entry in ledger.entries.values() if any(charge.is_charged for charge in entry.charges)}
-    return Selection(users=tuple(sorted(users or {current_user()})))
+    known = sorted(filter(_has_login, users)) or [current_user()]
+    return Selection(users=tuple(known))
+
+
+def _has_login(user: str) -> bool:
+    """sacct refuses the whole query for one name that it does not know, as of someone who has left."""
+    with passing_over(KeyError):
+        pwd.getpwnam(user)
+        return True
+    return False
 
 
 def default_start(ledger: Ledger) -> float:

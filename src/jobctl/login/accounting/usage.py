@@ -15,7 +15,7 @@ from jobctl.login.accounting.periods import Period, Piece, month_of
 from jobctl.login.report.status import GpuHours
 
 # A row's key and name, from a run, one of its allocations, and the moment from which that is counted.
-GROUPINGS: dict[str, Callable[[Entry, Charge, float], tuple[str, str | None]]] = {
+_ROW_OF: dict[str, Callable[[Entry, Charge, float], tuple[str, str | None]]] = {
     "run": lambda entry, _, __: (entry.id, entry.name),
     "name": lambda entry, _, __: (entry.name, None),
     "sweep": lambda entry, _, __: (entry.group, entry.group_name),
@@ -26,6 +26,8 @@ GROUPINGS: dict[str, Callable[[Entry, Charge, float], tuple[str, str | None]]] =
     "outcome": lambda entry, _, __: (entry.outcome, None),
     "month": lambda _, __, moment: (month_of(moment), None),
 }
+BY_TAG = "tag"  # which puts a run in any number of rows
+GROUPINGS = (*_ROW_OF, BY_TAG)
 
 
 @dataclass(frozen=True)
@@ -103,16 +105,15 @@ class PriceList:
 
 def summarise(ledger: Ledger, by: str, period: Period, prices: PriceList) -> Usage:
     whole = _Tally()
-    row_of = GROUPINGS[by]
     tallies: dict[str, _Tally] = defaultdict(_Tally)
     names = {}
     for _, entry in sorted(ledger.entries.items()):  # so that the index cannot change a sum's last digit
         for charge in entry.charges:
             price = prices.price_of(charge)
             for piece in period.pieces(charge.started_at, charge.ended_at, monthly=by == "month"):
-                key, name = row_of(entry, charge, piece.begins_at)
-                names[key] = name
-                tallies[key].add(entry, charge, price, piece)
+                for key, name in _rows_of(by, entry, charge, piece):
+                    names[key] = name
+                    tallies[key].add(entry, charge, price, piece)
                 whole.add(entry, charge, price, piece)
     rows = [UsageRow(**vars(tallies.pop(key).totals()), key=key, name=names[key]) for key in sorted(tallies)]
     return Usage(
@@ -124,6 +125,12 @@ def summarise(ledger: Ledger, by: str, period: Period, prices: PriceList) -> Usa
         unread=ledger.unread,
         rows=rows,
     )
+
+
+def _rows_of(by: str, entry: Entry, charge: Charge, piece: Piece) -> list[tuple[str, str | None]]:
+    if by == BY_TAG:
+        return [(tag, None) for tag in entry.tags or [""]]
+    return [_ROW_OF[by](entry, charge, piece.begins_at)]
 
 
 class _Tally:

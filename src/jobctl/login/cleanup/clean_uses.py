@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,11 +38,14 @@ class Uses:
         return min(run_ids, default=None)
 
 
-def read(searched: list[Path]) -> Uses:
+def read(searched: list[Path], *, without: Collection[Path] = ()) -> Uses:
+    """`without` are the real paths of runs that are about to be deleted."""
     uses = Uses()
     for home in searched:
         for run_id in homes.run_ids(home):
             folder = homes.run_dir(home, run_id)
+            if without and folder.resolve() in without:
+                continue
             try:
                 _add_run(uses, Run.open(folder))
             except (InputError, OSError, *files.MISREAD):  # private, newer, or still being written

@@ -25,6 +25,7 @@ from jobctl.core import catalog, units
 from jobctl.core.catalog import references
 from jobctl.core.data import expressions
 from jobctl.core.errors import suggest
+from jobctl.core.store import tags
 from jobctl.login.config.document import Scalar, is_null, passed_through, typed
 from jobctl.login.config.validation import Invalid
 
@@ -191,6 +192,7 @@ _TASK_SUMMARIES = {name: task.summary for name, task in catalog.TASKS.items()}
 _TASK_SUMMARIES[catalog.SCRIPT_TASK] = catalog.SCRIPT_SUMMARY
 
 Word = Annotated[str, matching(r"\S+", "a name", "remove the white space")]
+RunTag = Annotated[str, matching(tags.PATTERN, "a tag", tags.REMEDY)]
 Words = Annotated[str, ValidateAs(Listed[Word], ",".join)]
 VariableName = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name", "use letters, digits and _")]
 Variables = dict[VariableName, str]

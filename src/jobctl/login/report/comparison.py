@@ -11,9 +11,9 @@ from jobctl.core.store import placeholders
 from jobctl.core.store.evaluations import Ranking
 from jobctl.core.store.files import Json
 from jobctl.login.config.keys import is_within
-from jobctl.login.report import status
+from jobctl.login.report import scored_data, status
 
-_NOT_SETTINGS = ("name", "cluster")
+_NOT_SETTINGS = ("name", "tags", "cluster")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,9 @@ class Compared:
     settings: Json
     gpu_hours: status.GpuHours
     missing_scores: list[int]  # the steps whose evaluation failed or is to come, any of which may be better
+    group: str | None  # the id of its sweep or pipeline
+    scored_on: str | None  # the data behind its score, in words
+    data_id: str | None  # the same for runs whose scores come from the same data
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Comparison:
     higher_is_better: bool | None
     runs: list[Compared]  # the best first, and last those without a score
     gpu_hours: float
+    same_data: bool = True  # whether all the scores come from the same data
 
 
 def compare(run_states: list[RunState], metric: str | None) -> Comparison:
@@ -49,7 +53,8 @@ def compare(run_states: list[RunState], metric: str | None) -> Comparison:
         return Comparison(None, None, rows, _total_gpu_hours(rows))
     sign = -1 if ranking.higher_is_better else 1
     rows.sort(key=lambda row: (row.score is None, sign * (row.score or 0)))
-    return Comparison(ranking.best, ranking.higher_is_better, rows, _total_gpu_hours(rows))
+    same_data = len({row.data_id for row in rows if row.data_id}) <= 1
+    return Comparison(ranking.best, ranking.higher_is_better, rows, _total_gpu_hours(rows), same_data)
 
 
 def flatten(section: Json, prefix: str = "") -> Json:
@@ -115,17 +120,24 @@ def _row(run_state: RunState, ranking: Ranking | None, settings: Json) -> Compar
     best_step = evaluating.best_step(run_state.evaluations.all, ranking)
     if best_step is None and rule and rule.only:
         best_step = 0
+    score = status.score_at(best_step, run_state.evaluations.all, ranking)
+    data = None
+    if ranking and score is not None:
+        data = scored_data.behind(ranking.best, run_state.facts)
     return Compared(
         id=run.id,
         name=run.name,
         state=run.state,
         cause=run.cause,
         step=run.step,
-        score=status.score_at(best_step, run_state.evaluations.all, ranking),
+        score=score,
         best_step=best_step,
         settings=settings,
         gpu_hours=run.gpu_hours,
         missing_scores=sorted(run_state.evaluations.without_score),
+        group=run.group,
+        scored_on=data.words if data else None,
+        data_id=data.id if data else None,
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jobctl.core.state.evaluating import Evaluation
 from jobctl.core.state.job_state import JobState
 from jobctl.core.state.run_state import RunState
-from jobctl.core.store import jobs, requests
+from jobctl.core.store import jobs, requests, tags
 from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.store.evaluations import Ranking
 from jobctl.core.units import counted, iso_time
@@ -47,6 +47,8 @@ class RunStatus:
     warnings: list[str]
     group: str | None  # the id of its sweep or pipeline
     not_attached: str | None  # why a program of the user's reports no steps
+    tags: list[str]
+    note: str | None
 
 
 def summarise(run_state: RunState) -> RunStatus:
@@ -54,6 +56,7 @@ def summarise(run_state: RunState) -> RunStatus:
     progress = run_state.facts.progress
     training = run_state.training
     diagnosis = diagnosis_of(run_state)
+    tag_edits = tags.read(run)
     cause = None
     if diagnosis and training.state != "pending":
         cause = diagnosis.cause
@@ -80,6 +83,8 @@ def summarise(run_state: RunState) -> RunStatus:
         warnings=_learning_warnings(run_state) + _job_warnings(run_state) + _unfinished_work(run_state),
         group=run.group_id,
         not_attached=why_not_attached(run_state.facts),
+        tags=tag_edits.applied_to(run_state.facts.launch_record),
+        note=tag_edits.note,
     )
 
 

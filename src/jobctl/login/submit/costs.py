@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from jobctl.core import units
 from jobctl.core.backends.backend import backend_of
-from jobctl.login.accounting.ledger import price_from
 from jobctl.login.submit.prepare import PreparedRun
 
 
@@ -26,11 +25,11 @@ def cost_of(prepared: PreparedRun, grant_left_gpu_hours: float | None) -> Cost |
     gpu_hours, basis = known
     price = None
     currency = None
-    stated = price_from(prepared.spec.train.price)
+    stated = prepared.spec.train.price
     # SLURM names a job's billing units only once it has taken the job.
-    if stated and stated.per_gpu_hour and not stated.per_billing_hour:
-        price = gpu_hours * stated.per_gpu_hour
-        currency = stated.currency
+    if stated and stated.get("per_gpu_hour") and not stated.get("per_billing_hour"):
+        price = gpu_hours * (stated["per_gpu_hour"] or 0)
+        currency = stated.get("currency")
     share = None
     if grant_left_gpu_hours is not None and grant_left_gpu_hours > 0:
         share = gpu_hours / grant_left_gpu_hours

@@ -11,7 +11,7 @@ from jobctl.core.store.run import Run
 from jobctl.login.submit.prepare import PreparedRun
 
 # They change where and how a run goes, and not what it learns.
-_CIRCUMSTANCES = ("name", "resources", "recovery", "budget", "notify", "cluster", "backend")
+_CIRCUMSTANCES = ("name", "tags", "resources", "recovery", "budget", "notify", "cluster", "backend")
 _SPLIT_OF_THE_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 

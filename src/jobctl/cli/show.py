@@ -64,6 +64,8 @@ def print_summary(run: "jobctl.RunDetails") -> None:
 
 
 def _print_record(run: "jobctl.RunDetails") -> None:
+    _print_field("tags", " ".join(run.tags))
+    _print_field("note", run.note)
     _print_field("folder", run.dir)
     _print_field("command", run.command)
     _print_field("program", run.program)

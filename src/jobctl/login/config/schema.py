@@ -35,6 +35,7 @@ from jobctl.login.config.values import (
     Positive,
     PreprocessStep,
     PresetOrConfig,
+    RunTag,
     Task,
     TimeLimit,
     VariableName,
@@ -369,6 +370,7 @@ ServiceName = Annotated[str, matching(r"[A-Za-z]\w*", "a name", "use letters, di
 
 class Experiment(Section):
     name: str = key("Any text. By default, the file's name.", "")
+    tags: Listed[RunTag] = key("Words to find the run by, in `status --tag` and `usage --by tag`.", factory=list)
     task: Task | None = key("What to run. It is `script` if you name a program of your own, and else `sft`.")
     command: CommandLine = key("Your own command, as one line or as a list of words.", factory=list)
     script: str | None = key("Your own program, which runs on every rank.")

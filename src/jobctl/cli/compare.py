@@ -87,14 +87,9 @@ def _print_settings(runs: "list[Compared]", keys: list[str]) -> None:
     labels = _labels(runs)
     click.secho("\nSettings that differ", bold=True)
     for key in keys:
-        texts = [_setting_text(run.settings[key]) for run in runs]
-        values = [run.settings[key] for run in runs]
-        are_told_apart = len(set(texts)) == len({json.dumps(value) for value in values})
-        if not are_told_apart:  # files of one name in different folders
-            texts = [json.dumps(value) for value in values]
         labels_by_text: dict[str, list[str]] = {}
-        for run, text in zip(runs, texts, strict=True):
-            labels_by_text.setdefault(output.visible(text or "(not set)"), []).append(labels[run.id])
+        for run in runs:
+            labels_by_text.setdefault(_whole_text(run.settings[key]), []).append(labels[run.id])
         output.echo(output.visible(key))
         width = min(max(map(len, labels_by_text)), _WIDEST_VALUE)
         for text, its_labels in labels_by_text.items():
@@ -135,6 +130,14 @@ def _short_key(key: str, keys: list[str]) -> str:
     if last_parts.count(last_part) > 1:
         return key
     return last_part
+
+
+def _whole_text(value: Any) -> str:
+    if value is None:
+        return "(not set)"
+    if isinstance(value, str):
+        return output.visible(value)
+    return json.dumps(value)
 
 
 def _setting_text(value: Any) -> str | None:

@@ -87,8 +87,9 @@ def _print_rows(runs: "list[jobctl.RunStatus]") -> None:
         "LEFT>": [_time_left(run) for run in runs],
         "GPU-H>": [_gpu_hours(run) for run in runs],
     }
-    empty = [heading for heading, cells in columns.items() if not any(cells)]
-    for heading in [*empty, "JOB", "LOSS>"]:
+    if not tables.fits(columns, {}):
+        columns = {heading: cells for heading, cells in columns.items() if any(cells)}
+    for heading in ("JOB", "LOSS>"):
         if not tables.fits(columns, {"NAME": _ROOM_FOR_NAMES}):
             columns.pop(heading, None)
     tables.console().print(tables.table(list(columns), zip(*columns.values(), strict=True), wrapping=["NAME"]))

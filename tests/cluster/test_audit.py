@@ -80,7 +80,7 @@ def test_each_job_gets_its_cause_from_its_steps_and_its_log_wherever_that_is(slu
     assert not project.home.exists()
 
     done = project.cli("audit", "--account", account)
-    assert "the log of 1 job was not found" in done.stderr
+    assert "for 1 job, the log was not found" in done.stderr
     assert "SLURM shows 2 jobs of these as COMPLETED" in done.stdout
     rows = csv.DictReader(io.StringIO(project.cli("audit", "--account", account, "--by", "job", "--csv").stdout))
     assert "'=a|b\nc" in [row["name"] for row in rows]

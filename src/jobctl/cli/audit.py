@@ -72,7 +72,7 @@ def _caveats(audit: "Audit") -> list[str]:
     problems = Counter(job.log_problem for job in audit.jobs)
     for problem, words in _LOG_PROBLEMS.items():
         if problems[problem]:
-            notes.append(f"the log of {counted(problems[problem], 'job')} {words}; `--by job` shows which")
+            notes.append(f"for {counted(problems[problem], 'job')}, the log {words}; `--by job` shows which")
     return notes
 
 

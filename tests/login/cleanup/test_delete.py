@@ -91,6 +91,7 @@ def test_a_stage_stays_for_the_next_and_a_pipeline_goes_whole(project):
     assert [row.key for row in jobctl.usage().rows] == [first.id]
 
 
+@pytest.mark.full
 def test_the_rest_of_a_sweep_outlives_one_run_which_is_then_missing(project):
     project.script("", "sweep: {grid: {args.n: [1, 2]}}")
     gone, kept = jobctl.submit("exp.yaml", local=True)

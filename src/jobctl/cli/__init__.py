@@ -15,12 +15,13 @@ from jobctl.core import debug_log
 from jobctl.core.errors import JobctlError
 
 _SECTIONS = {
-    "Setting up": ("init", "doctor", "import", "list", "schema"),
+    "Setting up": ("audit", "init", "doctor", "import", "list", "schema"),
     "Before a run": ("estimate", "plan", "smoke", "debug", "prefetch"),
     "Starting": ("submit", "run", "generate"),
     "While it runs": ("status", "watch", "show", "logs", "why", "shell", "wait", "save", "cancel"),
     "Going on": ("resume", "eval", "rerun"),
-    "Afterwards": ("compare", "report", "diff", "usage", "publish", "export", "clean"),
+    "Afterwards": ("compare", "report", "diff", "usage", "publish", "export"),
+    "Tidying": ("tag", "clean", "delete"),
 }
 _COMMANDS = tuple(itertools.chain(*_SECTIONS.values()))
 

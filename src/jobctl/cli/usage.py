@@ -1,6 +1,5 @@
 import csv
-import json
-import shutil
+import shlex
 import sys
 from datetime import datetime
 from typing import TYPE_CHECKING
@@ -9,13 +8,13 @@ import click
 
 import jobctl
 from jobctl.cli import options, output
+from jobctl.cli.figures import Layout, csv_text, period_lines, print_json
 from jobctl.core.units import counted
 
 if TYPE_CHECKING:
+    from jobctl.login.accounting.grant import Balance
+    from jobctl.login.accounting.outside import Outside
     from jobctl.login.accounting.usage import Totals, Usage
-
-_GAP = "  "
-_ROOM_FOR_NAMES = 20
 
 
 @click.command("usage")
@@ -23,7 +22,7 @@ _ROOM_FOR_NAMES = 20
     "--by",
     default="run",
     metavar="KEY",
-    help="One row for each run (the default), name, sweep, user, account, partition, gpu_type, outcome or month.",
+    help="One row for each run (the default), name, sweep, tag, user, account, partition, gpu_type, outcome or month.",
 )
 @click.option("--since", metavar="DATE|SPAN", help="From 2026-01 or 2026-01-31, say, or for the last 30d.")
 @click.option("--until", metavar="DATE|SPAN", help="Up to the start of this month or day, which is left out.")
@@ -34,12 +33,55 @@ def command(by: str, since: str | None, until: str | None, as_csv: bool, cluster
     """Total the GPU-hours, their price and what was wasted."""
     usage = jobctl.usage(by=by, since=since, until=until, cluster=cluster)
     if as_json:
-        _print_json(usage)
+        print_json(usage)
     elif as_csv:
         _print_csv(usage)
     else:
-        click.echo("\n".join([*_period(usage), *_table(usage), *_waste(usage)]))
+        click.echo("\n".join([*period_lines(usage.since, usage.until), *_table(usage), *_waste(usage)]))
+        _print_whole_bill(usage)
     output.print_notes(_caveats(usage))
+
+
+def _print_whole_bill(usage: "Usage") -> None:
+    lines = []
+    if usage.outside and usage.outside.jobs:
+        lines.append(_outside(usage.outside))
+    if usage.grant:
+        lines.append(_grant(usage.grant))
+    if lines:
+        output.say("\n" + "\n".join(lines))
+
+
+def _outside(outside: "Outside") -> str:
+    if outside.accounts:
+        whose = f"on the account {outside.accounts[0]}"
+        command = f"jobctl audit --account {shlex.quote(outside.accounts[0])}"
+    else:
+        whose = f"of {', '.join(outside.users)}"
+        command = f"jobctl audit --user {shlex.quote(','.join(outside.users))}"
+    return (
+        f"Outside jobctl: {output.hours(outside.gpu_hours)} GPU-hours more, in {counted(outside.jobs, 'job')} {whose} "
+        f"since {_date(outside.since)}. `{command} --since {_date(outside.since)}` explains them."
+    )
+
+
+def _grant(grant: "Balance") -> str:
+    size = f"{grant.gpu_hours:,.10g} GPU-hours"
+    if grant.left_gpu_hours <= 0:
+        return f"Grant: nothing is left of {size}, since {output.hours(grant.spent_gpu_hours)} have been spent."
+    left = f"Grant: {output.hours(grant.left_gpu_hours)} of {size} are left."
+    pace = f"At the present pace of {output.hours(grant.gpu_hours_per_day)} a day"
+    if grant.runs_out_at:
+        return f"{left} {pace}, it runs out on {_date(grant.runs_out_at)}."
+    if grant.gpu_hours_per_day:
+        return f"{left} {pace}, it lasts over ten years."
+    return f"{left} Nothing has been spent lately."
+
+
+def _date(iso: str | None) -> str:
+    if iso is None:
+        return "the start"
+    return f"{datetime.fromisoformat(iso).astimezone():%Y-%m-%d}"
 
 
 def _caveats(usage: "Usage") -> list[str]:
@@ -48,6 +90,12 @@ def _caveats(usage: "Usage") -> list[str]:
         notes.append(f"counted {output.HOURS_SOURCES[usage.source]}")
     if usage.stale:
         notes.append("SLURM does not answer, so running jobs count up to when they were last seen")
+    if usage.by == "tag" and sum(row.runs for row in usage.rows) > usage.runs:
+        notes.append("a run with several tags counts in the row of each, and once in the total")
+    if usage.no_outside:
+        notes.append(f"the jobs outside jobctl are not counted: {output.visible(usage.no_outside)}")
+    if usage.outside and usage.outside.stale:
+        notes.append("sacct does not answer, so the jobs outside jobctl count as they were last seen")
     if usage.billing_hours is not None and usage.gpu_hours_without_billing:
         notes.append(f"SLURM gave no billing units for {output.hours(usage.gpu_hours_without_billing)} GPU-hours")
     if usage.cost and usage.gpu_hours_without_price:
@@ -58,14 +106,6 @@ def _caveats(usage: "Usage") -> list[str]:
             f"  {output.visible(usage.unread[0].reason)}"
         )
     return notes
-
-
-def _print_json(usage: "Usage") -> None:
-    """Prints each row on one line: indenting 10,000 of them takes longer than counting them."""
-    encode = json.JSONEncoder(default=vars).encode
-    fields = [f"  {encode(name)}: {encode(value)}" for name, value in vars(usage).items() if name != "rows"]
-    rows = ",".join(f"\n    {encode(row)}" for row in usage.rows)
-    click.echo("{\n" + ",\n".join([*fields, f'  "rows": [{rows}\n  ]']) + "\n}")
 
 
 def _print_csv(usage: "Usage") -> None:
@@ -82,8 +122,8 @@ def _print_csv(usage: "Usage") -> None:
     writer.writerow(headings)
 
     for row in usage.rows:
-        name = _csv_text(row.name or "")
-        cells: list[object] = [_csv_text(row.key), name if usage.by == "run" else row.runs]
+        name = csv_text(row.name or "")
+        cells: list[object] = [csv_text(row.key), name if usage.by == "run" else row.runs]
         cells += [row.gpu_hours.train, row.gpu_hours.eval, row.gpu_hours.total, row.source]
         cells += [row.billing_hours, row.wasted.total]
         cells += [getattr(row.wasted, kind) for kind in waste_kinds]
@@ -92,25 +132,6 @@ def _print_csv(usage: "Usage") -> None:
             cells.append(name)
         cells += [row.cost.get(currency) for currency in currencies]
         writer.writerow(cells)
-
-
-def _csv_text(text: str) -> str:
-    """A cell that a spreadsheet will not run as a formula."""
-    text = text.encode(errors="backslashreplace").decode()
-    if text.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return f"'{text}"
-    return text
-
-
-def _period(usage: "Usage") -> list[str]:
-    edges = [
-        f"{word} {datetime.fromisoformat(edge).astimezone():%Y-%m-%d %H:%M %Z}"
-        for word, edge in (("from", usage.since), ("until", usage.until))
-        if edge
-    ]
-    if not edges:
-        return []
-    return [" ".join(edges), ""]
 
 
 def _table(usage: "Usage") -> list[str]:
@@ -134,9 +155,9 @@ def _table(usage: "Usage") -> list[str]:
     for currency in sorted(usage.cost):
         figures.append([output.visible(currency) or "COST", *(_cost(row, currency) for row in rows)])
 
-    layout = _Layout(texts, [*counts, *parts, *figures])
+    layout = Layout(texts, [*counts, *parts, *figures])
     if not layout.has_room_for_names:
-        layout = _Layout(texts, [*counts, *figures])
+        layout = Layout(texts, [*counts, *figures])
     return layout.lines()
 
 
@@ -164,50 +185,4 @@ def _waste(usage: "Usage") -> list[str]:
         ["GPU-HOURS", *(output.hours(waste.gpu_hours) for waste in wastes)],
         ["OF ALL", *(f"{waste.gpu_hours / usage.gpu_hours.total:.1%}" for waste in wastes)],
     ]
-    return ["", *_Layout(texts, figures).lines()]
-
-
-class _Layout:
-    """Columns of text, the last of which folds to fit the screen, then of figures. rich is too slow for 10,000 rows."""
-
-    def __init__(self, texts: list[list[str]], figures: list[list[str]]) -> None:
-        from rich.cells import cell_len  # slow to import
-
-        self._texts = [[output.visible(cell) for cell in column] for column in texts]
-        self._figures = figures
-        self._figure_widths = [max(len(cell) for cell in column) for column in figures]
-        *self._fixed_widths, longest_name = [max(cell_len(cell) for cell in column) for column in self._texts]
-        taken = sum(width + len(_GAP) for width in [*self._fixed_widths, *self._figure_widths])
-        room = shutil.get_terminal_size().columns - taken
-        self.has_room_for_names = room >= min(longest_name, _ROOM_FOR_NAMES)
-        self._name_width = min(longest_name, max(room, len("total")))
-
-    def lines(self) -> list[str]:
-        from rich.cells import cell_len, set_cell_size
-
-        text_widths = [*self._fixed_widths, self._name_width]
-        indent = " " * sum(width + len(_GAP) for width in self._fixed_widths)
-        text_rows = zip(*self._texts, strict=True)
-        figure_rows = zip(*self._figures, strict=True)
-        lines = []
-        for (*fixed, name), figures in zip(text_rows, figure_rows, strict=True):
-            overflow: list[str] = []
-            if cell_len(name) > self._name_width:
-                name, *overflow = _fold(name, self._name_width)
-            cells = [set_cell_size(text, width) for text, width in zip([*fixed, name], text_widths, strict=True)]
-            cells += [figure.rjust(width) for figure, width in zip(figures, self._figure_widths, strict=True)]
-            lines.append(_GAP.join(cells))
-            lines += [indent + piece for piece in overflow]
-        lines[0] = click.style(lines[0], bold=True)
-        return lines
-
-
-def _fold(text: str, width: int) -> list[str]:
-    from rich.cells import cell_len
-
-    pieces = [""]
-    for character in text:
-        if cell_len(pieces[-1] + character) > width:
-            pieces.append("")
-        pieces[-1] += character
-    return pieces
+    return ["", *Layout(texts, figures).lines()]

@@ -1,16 +1,20 @@
-"""One run, reduced to what accounting needs of it. These are tuples, since an index holds many thousands."""
+"""One run, reduced to what accounting needs of it. These are tuples, since an index holds many thousands.
+
+They are also all that is kept of a deleted run, so a new field needs a default.
+"""
 
 import functools
 import re
 from typing import Any, NamedTuple
 
+from jobctl.core.backends.queries import gpu_type_in
 from jobctl.core.debug_log import passing_over
 from jobctl.core.state import training, waste
 from jobctl.core.state.hours import Trace
 from jobctl.core.state.job_state import JobState
 from jobctl.core.state.run_state import RunState
 from jobctl.core.state.waste import Loss
-from jobctl.core.store import attempts, files, jobs, spec
+from jobctl.core.store import attempts, files, jobs, spec, tags
 from jobctl.core.store import spec as specs
 from jobctl.core.store.jobs import Allocation, Job
 from jobctl.core.store.run import Run
@@ -36,6 +40,8 @@ class Charge(NamedTuple):
     is_training: bool
     is_charged: bool
     by_clock: bool
+    job_id: str | None
+    is_whole_job: bool  # and not a step in the user's own
     account: str
     partition: str
     gpu_type: str  # as SLURM names it, or else as it was asked for
@@ -53,6 +59,7 @@ class Entry(NamedTuple):
     group: str
     group_name: str | None
     outcome: str
+    tags: list[str]
     charges: list[Charge]
 
     @property
@@ -109,6 +116,7 @@ def entry_of(run_state: RunState) -> Entry:
         group=run.group_id or "",
         group_name=run.identity.origin.get("group_name"),
         outcome=run_state.training.state,
+        tags=tags.read(run).applied_to(facts.launch_record),
         charges=charges,
     )
 
@@ -142,7 +150,6 @@ def _cause_in_log(run: Run, job_key: str) -> str | None:
 
 def _charge(job: JobState, shape: Shape, allocation: Allocation, losses: list[Loss]) -> Charge:
     started_at = allocation.started_at or 0
-    types = sorted(re.findall(r"(?:^|,)gres/gpu:([^=,]+)=", allocation.tres))
     return Charge(
         started_at=started_at,
         ended_at=max(started_at + allocation.elapsed_s, allocation.ended_at or 0),
@@ -152,9 +159,11 @@ def _charge(job: JobState, shape: Shape, allocation: Allocation, losses: list[Lo
         is_training=job.job.is_training,
         is_charged=job.backend.is_charged,
         by_clock=allocation.source == "clock",
+        job_id=job.job_id,
+        is_whole_job=job.backend.is_own_job,
         account=allocation.account,
         partition=allocation.partition,
-        gpu_type="+".join(types) or shape.gpu_type or "",
+        gpu_type=gpu_type_in(allocation.tres) or shape.gpu_type or "",
         gpu_type_asked=shape.gpu_type or "",
         price=price_from(shape.price),
         losses=losses,

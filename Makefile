@@ -48,7 +48,7 @@ test-full: lint
 test-gpu: $(INSTALLED)
 	$(BIN)/python tests/gpu/check.py
 
-BENCHMARKS := login_node data_check usage watch why supervision startup throughput padding overhead long_runs \
+BENCHMARKS := login_node data_check usage finding audit watch why supervision startup throughput padding overhead long_runs \
 	estimates any_model preparing halving out_of_memory saves recovery
 
 # All of them run, and it fails if any has missed a target.

@@ -90,6 +90,25 @@ def test_a_failed_step_followed_by_echo_done_is_a_failed_run(slurm, project, lin
     assert (project.dir / f"slurm-{run.job_id}.out").read_text().endswith("done\n")
 
 
+@pytest.mark.parametrize(
+    ("lines", "state"),
+    [
+        ("srun -K python one.py fails 2>&1 | tee train.log", "failed"),
+        pytest.param("srun -K python one.py crashes | tee train.log", "failed", marks=pytest.mark.full),
+        ("srun --overlap sleep 500 &\nsrun --overlap sleep 1", "completed"),
+    ],
+)
+def test_a_step_that_slurm_calls_cancelled_has_failed_only_if_a_task_has(slurm, project, lines, state):
+    code = """
+        import os, signal, sys, time
+        time.sleep(1 if os.environ["SLURM_PROCID"] == "1" else 500)
+        sys.exit(3) if sys.argv[1] == "fails" else os.kill(os.getpid(), signal.SIGSEGV)
+    """
+    project.write("one.py", code)
+    project.write("job.sbatch", f"#!/bin/bash\n#SBATCH --ntasks=2\n{lines}\necho done\n")
+    project.finish(jobctl.submit("job.sbatch", ["recovery.max_restarts=0"])[0], state)
+
+
 def test_an_array_becomes_a_group(slurm, project):
     project.write(
         "job.sbatch", "#!/bin/bash\n#SBATCH --array=3-7:4,12%2\nsrun printenv SLURM_ARRAY_TASK_ID SLURM_ARRAY_TASK_MAX"

@@ -87,6 +87,7 @@ def news(run: "Watched") -> Iterator[News]:
     if run.reason:
         reason_gist = (run.reason, bool(run.expected_start))
     yield News("reason", reason_gist, _reason(run))
+    yield News("starting", run.starting, run.starting or "")
 
     for warning in run.warnings:
         yield News(warning[:12], True, warning)  # by its start, since its figures keep changing
@@ -184,6 +185,8 @@ def _remarks(run: "Watched") -> list[Text]:
     remarks = []
     if run.reason:
         remarks.append(Text(output.visible(_reason(run))))
+    if run.starting:
+        remarks.append(Text(run.starting))
     if run.state == "failed":
         remarks.append(Text(f"`jobctl why {run.id}` says more", "dim"))
     return remarks + [Text(output.visible(warning), "yellow") for warning in run.warnings]

@@ -129,6 +129,8 @@ def _remarks(run: "jobctl.RunStatus") -> list[str]:
         remarks.append(reason)
     if run.evaluations_left and run.state != "running":
         remarks.append(f"{counted(run.evaluations_left, 'evaluation')} to go")
+    if run.starting:
+        remarks.append(run.starting)
     if run.not_attached:
         remarks.append(f"not attached: {run.not_attached}")
     if run.note:

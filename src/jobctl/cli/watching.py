@@ -109,6 +109,7 @@ class _Milestone(NamedTuple):
 
     state: str
     reason: str | None
+    starting: str | None
     tenth: int | None  # of the run
     stale: bool
     evaluations_left: int  # once training is no longer running
@@ -122,7 +123,7 @@ def _milestone(status: "RunStatus") -> _Milestone:
     else:
         tenth = 0
     evaluations_left = 0 if status.state == "running" else status.evaluations_left
-    return _Milestone(status.state, status.reason, tenth, status.stale, evaluations_left)
+    return _Milestone(status.state, status.reason, status.starting, tenth, status.stale, evaluations_left)
 
 
 def _detail(status: "RunStatus") -> str:
@@ -137,6 +138,8 @@ def _detail(status: "RunStatus") -> str:
         parts.append(f"{counted(status.evaluations_left, 'evaluation')} to go")
     if status.state == "pending" and status.reason:
         parts.append(status.reason)
+    if status.starting:
+        parts.append(status.starting)
     if status.stale:
         parts.append("(SLURM does not answer)")
     return "  ".join(parts)

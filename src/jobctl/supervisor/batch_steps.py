@@ -2,6 +2,7 @@
 
 import re
 import time
+from pathlib import Path
 
 from jobctl.core.backends import steps
 from jobctl.core.backends.queries import NoAccounting
@@ -9,7 +10,7 @@ from jobctl.core.backends.steps import Step
 from jobctl.core.catalog import launchers
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import SchedulerError
-from jobctl.core.store import files, protocol
+from jobctl.core.store import attempts, files, protocol
 from jobctl.core.store.attempts import Attempt
 from jobctl.supervisor.context import JobContext
 
@@ -17,6 +18,7 @@ _PATIENCE_S = 15
 # A step is named after its command.
 _MAY_TRAIN = re.compile(r"python.*|.*\.(py|sh)|(ba|z)?sh|env|uv|conda|singularity|apptainer|shifter|enroot")
 _FAILED = ("FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "TIMEOUT")
+_SIGNALS_OF_AN_ORDER = ("0", "9", "15")  # as when a step is left in the background, or the script ends it
 
 
 def end_all(context: JobContext) -> None:
@@ -44,19 +46,24 @@ def hidden_failure(context: JobContext, attempt: Attempt) -> str | None:
         return None
     with passing_over(SchedulerError):
         if steps.has_any_failed(context.allocation.job_id):
-            return _failed_step(context.allocation.job_id, attempt)
+            return _failed_step(
+                context.allocation.job_id, attempt, attempts.rank_log(context.run.attempt_dir(attempt.number), 0)
+            )
     return None
 
 
-def _failed_step(job_id: str, attempt: Attempt) -> str | None:
+def _failed_step(job_id: str, attempt: Attempt, log: Path) -> str | None:
     try:
         ended = _steps_once_accounted(job_id, attempt)
     except NoAccounting:
         is_first_in_allocation = attempt.number == 1
         return "one of its srun steps failed" if is_first_in_allocation else None
+    is_failed_task_unexplained = steps.log_tells_of_failed_task(log) and all(step.state != "FAILED" for step in ended)
     for index, step in enumerate(ended):
+        has_crashed = step.exit_code.partition(":")[2] not in _SIGNALS_OF_AN_ORDER
+        was_ended_by_failure = step.state == "CANCELLED" and (has_crashed or is_failed_task_unexplained)
         is_made_good = any(_makes_good(later, step) for later in ended[index + 1 :])
-        if step.state in _FAILED and not is_made_good:
+        if (step.state in _FAILED or was_ended_by_failure) and not is_made_good:
             return f"its step {step.id} ({step.name}) ended {step.state}, with code {step.exit_code}"
     return None
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from project import until
 
 import jobctl
 from jobctl.core.store import attempts, checkpoints, files
@@ -171,3 +172,25 @@ def test_performance_has_the_peak_of_all_attempts_and_speed_over_their_time(tmp_
     assert flops_utilisation("NVIDIA A100-SXM4-80GB", 2, 10**9, 10**9, 52_000) == 0.5
     assert flops_utilisation("NVIDIA A10", 1, 10**9, 0, 31_250) == 1
     assert flops_utilisation("NVIDIA RTX A4000", 1, 1, 1, 1) is None
+
+
+@pytest.mark.full
+def test_status_and_watch_say_what_start_up_is_doing(project, train, tiny_model):
+    waits = """
+        import os, time
+        from transformers import TrainerCallback
+
+        class Waits(TrainerCallback):
+            def on_train_begin(self, *_, **__):
+                while not os.path.exists(os.environ["GATE"]):
+                    time.sleep(0.1)
+    """
+    project.write("waits.py", waits)
+    project.sft(tiny_model, "data: {eval: null}\ntraining: {max_steps: 1}\ntrainer: {callbacks: waits.py:Waits}")
+    run = project.submit(f"env.GATE={project.home}/gate", local=True)
+    until(lambda: jobctl.show(run.id).starting == "importing the libraries")
+    until(lambda: jobctl.show(run.id).starting == "setting up the optimizer")
+    assert "setting up the optimizer" in project.cli("status").stdout
+    assert "setting up the optimizer" in project.cli("watch", "--once").stdout
+    (project.home / "gate").touch()
+    assert project.finish(run).starting is None

@@ -1,11 +1,15 @@
 """The steps of the job that this process runs in, which a user's batch script has started with its own `srun`."""
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from jobctl.core.backends.commands import call
+from jobctl.core.store import files
 
 _OURS = "jobctl-"  # the start of the names of jobctl's own steps
+_FAILED_TASK = re.compile(rb"srun: error: \S+: tasks? [\d,-]+: Exited with exit code")
+_TAIL_BYTES = 1 << 17
 
 
 class Step(NamedTuple):
@@ -50,3 +54,8 @@ def accounted(job_id: str) -> list[Step]:
 def _is_scripts(step_id: str, name: str) -> bool:
     number = step_id.rpartition(".")[2]
     return "." in step_id and number.isdecimal() and not name.startswith(_OURS)
+
+
+def log_tells_of_failed_task(log: Path) -> bool:
+    """sacct shows a step that `srun -K` ended for a failed task just as one that was left in the background."""
+    return _FAILED_TASK.search(files.read_tail(log, _TAIL_BYTES)) is not None

@@ -26,6 +26,7 @@ OUTCOME = "outcome.json"
 _ROOM_FOR_OUTCOME = ".outcome"  # so that a full disk can still be told
 _ROOM_BYTES = 2000
 _DONE = "done.json"
+_ACTIVITY = "activity.json"
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,19 @@ def latest_progress_among(run: Run, attempts: list[Attempt]) -> Progress | None:
         if progress:
             return progress
     return None
+
+
+def write_activity(folder: Path, activity: str | None) -> None:
+    """What rank 0 of the attempt in this folder is doing to start. None once it trains."""
+    if activity is None:
+        (folder / _ACTIVITY).unlink(missing_ok=True)
+    else:
+        files.write_json(folder / _ACTIVITY, activity)
+
+
+def read_activity(run: Run, number: int) -> str | None:
+    activity: str | None = files.read_json(run.attempt_dir(number) / _ACTIVITY)
+    return activity
 
 
 def read_timeline(run: Run, number: int) -> list[files.Json]:

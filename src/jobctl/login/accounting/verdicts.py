@@ -1,11 +1,11 @@
 """How one allocation of any job ended, and why."""
 
-import re
 import signal
 from pathlib import Path
 from typing import NamedTuple
 
 from jobctl.core.backends.history import PastAllocation, PastStep
+from jobctl.core.backends.steps import log_tells_of_failed_task
 from jobctl.core.debug_log import passing_over
 from jobctl.core.diagnosis import first_cause
 from jobctl.core.errors import InputError
@@ -40,8 +40,6 @@ _OUTCOME_OF_CAUSE = {  # any other cause is a failure
     **dict.fromkeys(("requeued", "preempted", "node_failure"), INTERRUPTED),
 }
 _BROKEN_STEP_STATES = ("FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "TIMEOUT", "CANCELLED")
-_FAILED_TASK = re.compile(rb"srun: error: \S+: tasks? [\d,-]+: Exited with exit code")
-_TAIL_BYTES = 1 << 17
 
 
 class Verdict(NamedTuple):
@@ -118,7 +116,7 @@ class Judge:
     def _log_tells_of_failed_task(self, allocation: PastAllocation) -> bool:
         for path in self._finder.logs_of(allocation).paths:
             with passing_over(OSError):
-                if _FAILED_TASK.search(files.read_tail(Path(path), _TAIL_BYTES)):
+                if log_tells_of_failed_task(Path(path)):
                     return True
         return False
 

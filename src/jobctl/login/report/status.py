@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jobctl.core.state.evaluating import Evaluation
 from jobctl.core.state.job_state import JobState
 from jobctl.core.state.run_state import RunState
-from jobctl.core.store import jobs, requests, tags
+from jobctl.core.store import attempts, jobs, requests, tags
 from jobctl.core.store.attempts import Diagnosis
 from jobctl.core.store.evaluations import Ranking
 from jobctl.core.units import counted, iso_time
@@ -49,6 +49,7 @@ class RunStatus:
     not_attached: str | None  # why a program of the user's reports no steps
     tags: list[str]
     note: str | None
+    starting: str | None  # what a running attempt does before its first step ends
 
 
 def summarise(run_state: RunState) -> RunStatus:
@@ -83,6 +84,7 @@ def summarise(run_state: RunState) -> RunStatus:
         warnings=_learning_warnings(run_state) + _job_warnings(run_state) + _unfinished_work(run_state),
         group=run.group_id,
         not_attached=why_not_attached(run_state.facts),
+        starting=_starting(run_state),
         tags=tag_edits.applied_to(run_state.facts.launch_record),
         note=tag_edits.note,
     )
@@ -137,6 +139,13 @@ def _reason(run_state: RunState, diagnosis: Diagnosis | None) -> str | None:
     if diagnosis and is_from_job_log:
         return diagnosis.summary
     return run_state.training.reason or _early_stop(run_state)
+
+
+def _starting(run_state: RunState) -> str | None:
+    facts = run_state.facts
+    if run_state.training.state != "running" or not facts.attempts or facts.attempts[-1].ended_at:
+        return None
+    return attempts.read_activity(facts.run, facts.attempts[-1].number)
 
 
 def _early_stop(run_state: RunState) -> str | None:

@@ -74,6 +74,7 @@ class Journal:
     def enter(self, phase: str) -> None:
         if phase == self.beat.phase:
             return
+        self.tell(None)
         now = time.monotonic()
         ended_phase = self.beat.phase
         if ended_phase in self._longest_s:
@@ -105,8 +106,15 @@ class Journal:
             return None
         return statistics.median_low(self._stalls_s)
 
+    def tell(self, activity: str | None) -> None:
+        """Says what start-up is doing, for `status` and `watch`. None when it is over."""
+        if self._attempt_dir and self.beat.phase == attempts.STARTING:
+            with passing_over(OSError):
+                attempts.write_activity(self._attempt_dir, activity)
+
     def begin_training(self) -> None:
         """The first step counts as training, though it warms up and so keeps start-up's allowance."""
+        self.tell("taking its first step")
         self._record_phase(attempts.TRAINING)
 
     def _record_phase(self, phase: str) -> None:

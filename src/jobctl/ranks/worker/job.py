@@ -24,6 +24,7 @@ def train(task: Task) -> None:
     if task.spec.mode == "smoke" and task.checkpoint is None:
         SmokeCallback(context, task.trainer, task.loader.loading_report)
     JobctlCallback(context, task.trainer, task)
+    context.journal.tell("restoring the checkpoint" if context.resume_from else "setting up the optimizer")
     checkpoint = restore.checkpoint_to_load(context)
     task.trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     devices.tear_down()

@@ -55,6 +55,7 @@ def _work(context: RankContext) -> None:
     spec = context.spec
     if context.eval_step is not None:
         _require_sound_checkpoint(context, context.eval_step)
+    context.journal.tell("importing the libraries")
     has_data = spec.train_data or spec.eval_data
     if spec.program or not has_data:
         _run_only_benchmarks(context)

@@ -36,6 +36,16 @@ def cached_commit(name: str, revision: str | None) -> str | None:
     return Path(config_path).parent.name
 
 
+def must_download(settings: Json) -> bool:
+    """Whether the model is on the hub, and its weights are not in the cache."""
+    if os.path.exists(settings["name"]) or settings["from_scratch"]:
+        return False
+    config_path = try_to_load_from_cache(settings["name"], "config.json", revision=settings["revision"])
+    if not isinstance(config_path, str):
+        return True
+    return not any(path.suffix in (".safetensors", ".bin") for path in Path(config_path).parent.iterdir())
+
+
 def stored_config(place: str | Path, revision: str | None) -> Json:
     config: Json = transformers.PreTrainedConfig.get_config_dict(place, revision=revision)[0]
     return config

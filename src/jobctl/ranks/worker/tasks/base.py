@@ -211,18 +211,27 @@ class Task:
     # Building the trainer.
 
     def build(self) -> None:
+        journal = self.context.journal
+        journal.tell("preparing the data")
         rows = self.read_inputs()
+        journal.tell(self._loading_activity())
         has_adapter = self.settings["lora"] is not None
         if has_adapter or (self.needs_original and self.is_training):
             model = self.loader.load(None)
         else:
             model = self.loader.load(self.checkpoint)
+        journal.tell("preparing the data")
         self.trainer = self.make_trainer(self._trainer_class_with_hooks(), model, rows)
         self._add_user_parts()
         if self.is_training:
             self._prepare_training()
         elif has_adapter and self.checkpoint:
             adapters.load_weights(self.trainer.model, self.checkpoint)
+
+    def _loading_activity(self) -> str:
+        if self.checkpoint is None and models.must_download(self.settings):
+            return "downloading the model"
+        return "loading the model"
 
     def read_inputs(self) -> Any:
         """Reads all but the model's weights. Returns the rows that the trainer is built with."""

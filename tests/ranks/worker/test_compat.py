@@ -22,6 +22,8 @@ def is_private_to_another(node):
 def test_the_worker_reaches_private_names_only_through_compat():
     uses = []
     for path in Path(compat.__file__).parent.rglob("*.py"):
+        if path.name == "tracer.py":  # which is sent as text, and so cannot import compat
+            continue
         for node in ast.walk(ast.parse(path.read_text())):
             if is_private_to_another(node):
                 uses.append(f"{path.name}:{node.lineno}: {ast.unparse(node)}")

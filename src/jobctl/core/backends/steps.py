@@ -8,7 +8,8 @@ from jobctl.core.backends.commands import call
 from jobctl.core.store import files
 
 _OURS = "jobctl-"  # the start of the names of jobctl's own steps
-_FAILED_TASK = re.compile(rb"srun: error: \S+: tasks? [\d,-]+: Exited with exit code")
+# The second is what `srun -K` says, whatever has ended the task.
+_FAILED_TASK = re.compile(rb"srun: error: \S+: tasks? [\d,-]+: Exited with exit code|srun: Terminating StepId=")
 _TAIL_BYTES = 1 << 17
 
 

@@ -12,6 +12,7 @@ from jobctl.ranks.worker.batching.task import BatchedTask
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _OWN_PARTS = {"collator": "collator", "loss": "loss", "class": "trainer class"}
 _STEPPING_IN_BACKWARD = ("lomo", "_layerwise")
+_BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
 _PLAIN_ORDERS = ("random", "sequential")
 
 
@@ -23,7 +24,7 @@ def why_micro_batches_matter(task: BatchedTask) -> str | None:
     model = task.trainer.model
     if _has_experts(model.config.get_text_config()):
         return "a mixture of experts balances its router over each micro-batch"
-    if any(isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for module in model.modules()):
+    if any(isinstance(module, _BATCH_NORMS) for module in model.modules()):
         return "the model normalises over each micro-batch"
     order = getattr(task.args, "train_sampling_strategy", "random")
     if order not in _PLAIN_ORDERS:

@@ -21,7 +21,7 @@ GLOBAL_BATCH = 128
 MICRO_BATCH = 8
 MAX_LENGTH = 1024
 WARM_UP = 2  # steps, in which jobctl also tries its heaviest batch
-MODEL = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 2, "head_dim": 64}
+MODEL = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 1, "head_dim": 64}
 # What one more micro-batch is taken to cost, in positions, for a model of 7B weights on GPUs.
 BATCH_COSTS = {"DDP": 76, "ZeRO-3": 1076}
 
@@ -38,8 +38,8 @@ class Kind(NamedTuple):
 KINDS = {
     "Alpaca-like": Kind(200, 0.6, 6, 2.0),
     "chats": Kind(684, 0.85, 4, 1.7),
-    "uniform": Kind(128, 0, 14, 0.98),
-    "packed": Kind(60, 0.6, 14, 0.98, {"packing": True, "max_length": 128}),
+    "uniform": Kind(64, 0, 22, 0.98),
+    "packed": Kind(30, 0.6, 22, 0.98, {"packing": True, "max_length": 64}),
 }
 
 

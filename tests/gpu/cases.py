@@ -127,6 +127,8 @@ def matches_its_estimate(result):
     if result.on_gpu:
         is_in_order = 0 < measured.start_reserved_gib <= measured.peak_reserved_gib <= measured.gpu_memory_gib
         expect(f"that start, peak and capacity are in order in {figures}", is_in_order, True)
+        is_counted = result.details.energy.estimated_kwh < result.details.energy.kwh
+        expect(f"that part of {result.details.energy} was measured", is_counted, True)
         is_near = abs(estimated_gib / measured.peak_reserved_gib - 1) <= _ESTIMATE_TOLERANCE
         expect(f"that the estimate is within {_ESTIMATE_TOLERANCE:.0%} of the peak in {figures}", is_near, True)
     return figures

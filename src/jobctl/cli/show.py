@@ -68,6 +68,8 @@ def print_summary(run: "jobctl.RunDetails") -> None:
 def _print_record(run: "jobctl.RunDetails") -> None:
     _print_field("tags", " ".join(run.tags))
     _print_field("note", run.note)
+    if run.energy:
+        _print_field("energy", str(run.energy))
     _print_field("folder", run.dir)
     _print_field("command", run.command)
     _print_field("program", run.program)

@@ -44,6 +44,8 @@ def command(by: str, since: str | None, until: str | None, as_csv: bool, cluster
 
 def _print_whole_bill(usage: "Usage") -> None:
     lines = []
+    if usage.energy:
+        lines.append(f"Energy of the GPUs: {usage.energy}.")
     if usage.outside and usage.outside.jobs:
         lines.append(_outside(usage.outside))
     if usage.grant:

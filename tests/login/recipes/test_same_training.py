@@ -46,7 +46,8 @@ def test_the_losses_equal_those_of_trls_script(project, tiny_model, monkeypatch,
     project.write("recipe.yaml", RECIPE.format(model=tiny_model, data=REPOSITORY / "jobs" / data, extra=extra))
     launch = project.write("launch.yaml", "distributed_type: MULTI_CPU\nnum_processes: 2")
     jobctl.import_recipe("recipe.yaml", accelerate=launch, output="exp.yaml")
-    ours = project.finish(project.submit(local=True, cluster=str(project.write("cpu.yaml", "device: cpu"))))
+    cluster = str(project.write("cpu.yaml", "device: cpu"))
+    ours = project.finish(project.submit("training.regroup=false", local=True, cluster=cluster))
 
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

@@ -106,6 +106,8 @@ class Usage:
     positions: int | None = None  # that were computed: the tokens, and their padding
     data_wait_s: float | None = None
     straggler_wait_s: float | None = None
+    gpu_energy_j: float = 0.0  # by the GPUs' own counters
+    gpu_energy_s: float = 0.0  # the GPU-seconds that those cover
 
 
 @dataclass(frozen=True)

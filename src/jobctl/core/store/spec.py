@@ -277,6 +277,7 @@ class Site:
     host_suffix: str | None = None
     poll_interval_s: float | None = None
     offline: bool = False
+    co2e_g_per_kwh: float | None = None
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ import stat
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jobctl.core.state.energy import Use
 from jobctl.core.state.waste import Loss
 from jobctl.core.store import files, homes
 from jobctl.core.store.run import IDENTITY_FILE, Run
 from jobctl.login.accounting.ledger import Charge, Entry, Price
 
-_Tuple = TypeVar("_Tuple", Entry, Charge, Price, Loss)
+_Tuple = TypeVar("_Tuple", Entry, Charge, Price, Loss, Use)
 
 
 def write(run: Run, entry: Entry) -> None:
@@ -26,7 +27,8 @@ def read(path: Path) -> Entry:
         if charge["price"]:
             price = _build(Price, charge["price"])
         losses = [_build(Loss, loss) for loss in charge["losses"]]
-        charges.append(_build(Charge, charge | {"price": price, "losses": losses}))
+        use = _build(Use, charge["energy"])
+        charges.append(_build(Charge, charge | {"price": price, "losses": losses, "energy": use}))
     return _build(Entry, stored | {"charges": charges})
 
 
@@ -40,7 +42,7 @@ def _as_json(entry: Entry) -> bytes:
 
 
 def _by_name(value: Any) -> Any:
-    if isinstance(value, Entry | Charge | Price | Loss):
+    if isinstance(value, Entry | Charge | Price | Loss | Use):
         return {name: _by_name(part) for name, part in value._asdict().items()}
     if isinstance(value, list):
         return [_by_name(item) for item in value]

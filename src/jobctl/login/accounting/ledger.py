@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jobctl.core.backends.queries import gpu_type_in
 from jobctl.core.debug_log import passing_over
 from jobctl.core.state import training, waste
+from jobctl.core.state.energy import Use
 from jobctl.core.state.hours import Trace
 from jobctl.core.state.job_state import JobState
 from jobctl.core.state.run_state import RunState
@@ -19,6 +20,7 @@ from jobctl.core.store import spec as specs
 from jobctl.core.store.jobs import Allocation, Job
 from jobctl.core.store.run import Run
 from jobctl.core.store.spec import Shape
+from jobctl.login.report import energy
 
 _LOG_TAIL_BYTES = 16_000
 
@@ -48,6 +50,7 @@ class Charge(NamedTuple):
     gpu_type_asked: str
     price: Price | None  # as recorded with the launch
     losses: list[Loss]
+    energy: Use
 
 
 class Entry(NamedTuple):
@@ -77,10 +80,10 @@ def entry_from_json(stored: list[Any]) -> Entry:
 
 
 def _charge_from_json(stored: list[Any]) -> Charge:
-    *about_allocation, price, losses = stored
+    *about_allocation, price, losses, use = stored
     if price is not None:
         price = Price._make(price)
-    return Charge._make([*about_allocation, price, [Loss._make(loss) for loss in losses]])
+    return Charge._make([*about_allocation, price, [Loss._make(loss) for loss in losses], Use._make(use)])
 
 
 def price_from(stated: specs.Price | None) -> Price | None:
@@ -108,7 +111,8 @@ def entry_of(run_state: RunState) -> Entry:
         if job.job.submission.prepares:
             shape = specs[launch, amendment].prepare or shape
         for allocation in job.allocations:
-            charges.append(_charge(job, shape, allocation, waste.losses(run_state, job, allocation, evidence)))
+            losses = waste.losses(run_state, job, allocation, evidence)
+            charges.append(_charge(job, shape, allocation, losses, energy.of_allocation(run_state, job, allocation)))
     return Entry(
         id=run.id,
         name=run.identity.name,
@@ -148,7 +152,7 @@ def _cause_in_log(run: Run, job_key: str) -> str | None:
     return None
 
 
-def _charge(job: JobState, shape: Shape, allocation: Allocation, losses: list[Loss]) -> Charge:
+def _charge(job: JobState, shape: Shape, allocation: Allocation, losses: list[Loss], use: Use) -> Charge:
     started_at = allocation.started_at or 0
     return Charge(
         started_at=started_at,
@@ -167,6 +171,7 @@ def _charge(job: JobState, shape: Shape, allocation: Allocation, losses: list[Lo
         gpu_type_asked=shape.gpu_type or "",
         price=price_from(shape.price),
         losses=losses,
+        energy=use,
     )
 
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from jobctl.core import units
-from jobctl.core.state import waste
+from jobctl.core.state import energy, waste
+from jobctl.core.state.energy import Energy
 from jobctl.core.units import iso_time
 from jobctl.login.accounting.grant import Balance
 from jobctl.login.accounting.ledger import Charge, Entry, Price
@@ -64,6 +65,7 @@ class Totals:
     gpu_hours_without_billing: float
     gpu_hours_without_price: float
     wasted: Waste
+    energy: Energy | None
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,7 @@ class _Tally:
         self.has_clock_rows = False
         self.has_slurm_rows = False
         self.cost: dict[str, float] = {}
+        self.energy = energy.Tally()
         self.wasted_gpu_hours: dict[tuple[str, str], float] = {}  # by kind and cause
 
     def add(self, entry: Entry, charge: Charge, price: Price | None, piece: Piece) -> None:
@@ -172,6 +175,7 @@ class _Tally:
         self._add_cost(price, gpu_hours, billing_hours)
         if gpu_hours:
             self._add_waste(charge, piece)
+            self.energy.add(charge.energy.times(piece.share))
 
     def _add_cost(self, price: Price | None, gpu_hours: float, billing_hours: float | None) -> None:
         if price is None or (price.per_billing_hour and billing_hours is None):
@@ -199,6 +203,7 @@ class _Tally:
             gpu_hours_without_billing=self.gpu_hours_without_billing,
             gpu_hours_without_price=self.gpu_hours_without_price,
             wasted=self._waste(),
+            energy=self.energy.total(),
         )
 
     def _source(self) -> str:

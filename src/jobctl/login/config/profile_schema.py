@@ -101,6 +101,7 @@ class Profile(Section):
     )
     gpu_type_in_request: bool = key("`false` where a constraint or a partition picks the type of GPU.", True)
     price: Price | None = key("What the site charges.")
+    co2e_g_per_kwh: Positive | None = key("The grams of CO₂e for each kWh of the site's grid.")
     grant: Grant | None = key("The project's grant of GPU-hours.")
     notify: Notify = key("How you are told that a run has ended, unless its experiment says.", factory=Notify)
     host: Word | None = key("On a laptop: the login node, as in `~/.ssh/config`, that each command is handed to.")

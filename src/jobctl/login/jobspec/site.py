@@ -29,6 +29,7 @@ def spec(loaded: LoadedExperiment) -> Site:
         host_suffix=profile.host_suffix,
         poll_interval_s=poll_interval_s,
         offline=profile.offline,
+        co2e_g_per_kwh=profile.co2e_g_per_kwh,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from jobctl.core.catalog import launchers
 from jobctl.core.errors import Damaged
 from jobctl.core.state import hours
+from jobctl.core.state.energy import Energy
 from jobctl.core.state.evaluating import Evaluation
 from jobctl.core.state.hours import Breakdown
 from jobctl.core.state.job_state import OVER
@@ -13,7 +14,7 @@ from jobctl.core.store import attempts, bad_nodes, checkpoints, files, generatio
 from jobctl.core.store.files import Json
 from jobctl.core.store.run import Run
 from jobctl.core.units import iso_time
-from jobctl.login.report import performance, status
+from jobctl.login.report import energy, performance, status
 from jobctl.login.report.performance import Performance
 from jobctl.login.report.status import RunStatus
 
@@ -78,6 +79,7 @@ class RunDetails(RunStatus):
     published: Json | None = None  # {repository, commit}
     output: str | None = None  # the answers of `task: generate`
     program: str | None = None  # the final command line of the user's own program
+    energy: Energy | None = None
 
 
 def describe(run_state: RunState) -> RunDetails:
@@ -112,6 +114,7 @@ def describe(run_state: RunState) -> RunDetails:
         estimate=files.read_json(run.estimate_file),
         output=_output(run_state),
         program=launchers.as_shown(launches[-1].get("program", [])) or None,
+        energy=energy.of_run(run_state),
         published=files.read_json(run.publication(facts.launch)),
     )
 

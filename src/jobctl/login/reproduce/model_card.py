@@ -93,6 +93,8 @@ def _cost(run: RunDetails) -> Iterator[list[str]]:
         total += " so far"
     yield ["GPU-hours", f"{total}: {_hours(run.gpu_hours.train)} training, {_hours(run.gpu_hours.eval)} evaluation"]
     yield ["counted by", _SOURCES[run.gpu_hours_source]]
+    if run.energy:
+        yield ["energy of the GPUs", str(run.energy)]
 
 
 def _hours(gpu_hours: float) -> str:

@@ -15,6 +15,7 @@ from jobctl.core.debug_log import passing_over
 from jobctl.core.store import attempts, files
 from jobctl.ranks.session.context import RankContext
 from jobctl.ranks.worker import compat, waiting
+from jobctl.ranks.worker.energy_counter import EnergyCounter
 
 # Dense 16-bit TFLOPS, from NVIDIA's data sheets. The first name that fits counts.
 _PEAK_TFLOPS = {
@@ -52,6 +53,8 @@ class _RankUsage(NamedTuple):
     start_reserved_bytes: float
     peak_reserved_bytes: float
     gpu_utilisation: float
+    energy_j: float
+    energy_s: float
 
 
 class Meter:
@@ -76,6 +79,7 @@ class Meter:
         self._since = time.monotonic()
         self._start_reserved_bytes = 0
         self._utilisations: list[float] = []
+        self._energy = EnergyCounter(device)
         if self._on_gpu:
             self._start_reserved_bytes = torch.cuda.memory_reserved(device)
             threading.Thread(target=self._sample_utilisation, daemon=True).start()
@@ -145,6 +149,7 @@ class Meter:
         peak_reserved_bytes = 0
         if self._on_gpu:
             peak_reserved_bytes = torch.cuda.max_memory_reserved(self._device)
+        energy_j, energy_s = self._energy.since_start()
         return _RankUsage(
             tokens=int(self._tokens),
             positions=self._positions,
@@ -152,6 +157,8 @@ class Meter:
             start_reserved_bytes=self._start_reserved_bytes,
             peak_reserved_bytes=peak_reserved_bytes,
             gpu_utilisation=statistics.fmean(self._utilisations or [0]),
+            energy_j=energy_j,
+            energy_s=energy_s,
         )
 
     def _total_usage(self, by_rank: list[_RankUsage]) -> attempts.Usage:
@@ -175,6 +182,8 @@ class Meter:
         tokens_per_s = tokens / (self._training_s or 1)
         return dataclasses.replace(
             usage,
+            gpu_energy_j=sum(rank.energy_j for rank in by_rank),
+            gpu_energy_s=sum(rank.energy_s for rank in by_rank),
             gpu_name=gpu.name,
             gpu_memory_gib=gpu.total_memory / _GIB,
             start_reserved_gib=max(rank.start_reserved_bytes for rank in by_rank) / _GIB,

@@ -163,7 +163,10 @@ class Regrouping:
         filler = self._examples[numbers[shortest]]
         step = []
         for places in self._deal(sizes)[self._task.context.rank]:
-            step.append(self._micro_batch([self._examples[numbers[place]] for place in places], filler))
+            rows = []
+            if places:  # in one read, as torch's loader would
+                rows = self._examples.__getitems__([numbers[place] for place in places])
+            step.append(self._micro_batch(rows, filler))
         return step
 
     def _micro_batch(self, rows: list[Record], filler: Record) -> MicroBatch:

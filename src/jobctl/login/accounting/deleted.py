@@ -27,7 +27,7 @@ def read(path: Path) -> Entry:
         if charge["price"]:
             price = _build(Price, charge["price"])
         losses = [_build(Loss, loss) for loss in charge["losses"]]
-        use = _build(Use, charge["energy"])
+        use = _build(Use, charge.get("energy", {}))
         charges.append(_build(Charge, charge | {"price": price, "losses": losses, "energy": use}))
     return _build(Entry, stored | {"charges": charges})
 

@@ -41,7 +41,7 @@ def slow_folder(rate: str) -> Iterator[Path]:
     if not shutil.which("bindfs"):
         subprocess.run(["apt-get", "install", "--yes", "--quiet", "bindfs"], check=True, capture_output=True)
     disk = Path("../disk").resolve()
-    folder = Path("../shared").resolve()
+    folder = Path("../throttled").resolve()
     disk.mkdir()
     folder.mkdir()
     subprocess.run(["bindfs", "--multithreaded", f"--write-rate={rate}", disk, folder], check=True)

@@ -69,13 +69,16 @@ def test_regrouping_trains_the_same_model_with_less_padding(project, train, stea
     regrouped = train(*overrides)
     plain = train(*overrides, "training.regroup=false")
 
+    is_packed = "training.packing=true" in overrides
     assert way in regrouped.performance.batching
     assert largest_difference(regrouped.model, plain.model) < 1e-4
     for ours, theirs in zip(logs_of(regrouped), logs_of(plain), strict=True):
         assert ours.keys() == theirs.keys()
+        if is_packed:  # whose padding TRL counts as tokens
+            assert 0 < ours.pop("num_tokens") <= theirs["num_tokens"]
         for name in {"loss", "grad_norm", "num_tokens", "rewards/margins"} & ours.keys():
             assert ours[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-5), name
-    if "training.packing=true" not in overrides:
+    if not is_packed:
         assert regrouped.performance.real_token_share > plain.performance.real_token_share + 0.05
 
 

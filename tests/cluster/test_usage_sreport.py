@@ -9,7 +9,7 @@ import jobctl
 HOUR_S = 3600
 
 
-def test_gpu_hours_and_billing_agree_with_sreport_over_a_requeue_and_a_failure(slurm, account, project):
+def test_gpu_hours_and_billing_agree_with_sreport_over_a_suspension_a_requeue_and_a_failure(slurm, account, project):
     project.write("clusters/priced.yaml", "device: cpu\nprice: {per_billing_hour: 3600, currency: SU}")
     project.script(
         """
@@ -25,7 +25,9 @@ def test_gpu_hours_and_billing_agree_with_sreport_over_a_requeue_and_a_failure(s
     requeued = project.submit("args=[wait]", cluster="priced")
     failed = project.submit("args=[fail]", "resources.gpus_per_node=1", cluster="priced")
     until(lambda: "started" in project.output(requeued))
-    time.sleep(1)  # SLURM bills whole seconds, and nothing for a job that ends in the second it began
+    slurm("scontrol", "suspend", requeued.job_id)
+    time.sleep(3)
+    slurm("scontrol", "resume", requeued.job_id)
     slurm("scontrol", "requeue", requeued.job_id)
     project.finish(failed, "failed")
     assert len(project.finish(requeued).allocations) == 2
@@ -41,7 +43,7 @@ def test_gpu_hours_and_billing_agree_with_sreport_over_a_requeue_and_a_failure(s
 
     completed, broken = jobctl.usage(by="outcome").rows
     assert 0 < completed.wasted.total < completed.gpu_hours.total
-    assert completed.wasted.total == pytest.approx(slurm.gpu_hours(slurm.rows([requeued.job_id])[:1]))
+    assert completed.wasted.total > slurm.gpu_hours(slurm.rows([requeued.job_id])[:1])  # which has no suspension
     assert broken.wasted.total == pytest.approx(broken.gpu_hours.total)
     assert {waste.cause for waste in broken.wasted.causes} == {"missing_module"}
     assert [row.key for row in jobctl.usage(by="gpu_type").rows] == ["a100"]

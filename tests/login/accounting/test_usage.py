@@ -93,9 +93,10 @@ def test_an_allocation_is_split_at_local_midnight_across_a_change_of_the_clocks(
     assert totals(until="2026-02-28T22:00") == totals(since="2026-04-01T05:00") == {}
 
 
-def test_a_suspended_job_is_charged_only_for_the_time_that_it_ran(home):
+def test_a_suspended_job_is_charged_for_all_the_time_that_it_held_its_gpus(home):
     Record(home, "paused", "2026-01-31T20:00").job("train-1", (0, 8, "COMPLETED"), elapsed_s=2 * HOUR)
-    assert totals(by="month") == {"2026-01": 2, "2026-02": 2}
+    assert totals(by="month") == {"2026-01": 8, "2026-02": 8}
+    assert jobctl.show("paused").gpu_hours.total == 16
 
 
 def test_waste_is_told_by_kind_and_cause_and_agrees_with_show(troubled):

@@ -212,8 +212,16 @@ def _allocations(job: Job, row: QueueRow | None, running_until: float | None) ->
             allocations.append(_allocation_by_clock(job, clock, running_until))
         else:
             allocations.append(_allocation_by_clock(job, clock))
-    started = [allocation for allocation in allocations if allocation.started_at is not None]
+    started = [_with_suspensions(allocation) for allocation in allocations if allocation.started_at is not None]
     return sorted(started, key=lambda allocation: allocation.started_at or 0)
+
+
+def _with_suspensions(allocation: Allocation) -> Allocation:
+    """SLURM's elapsed time leaves them out, but a suspended job keeps its GPUs, and sreport charges it for them."""
+    if allocation.started_at is None or allocation.ended_at is None:
+        return allocation
+    held_s = allocation.ended_at - allocation.started_at
+    return replace(allocation, elapsed_s=max(allocation.elapsed_s, held_s))
 
 
 def _known_to_slurm(job: Job, row: QueueRow | None) -> tuple[list[Allocation], list[AllocationClock]]:

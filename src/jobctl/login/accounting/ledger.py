@@ -35,7 +35,7 @@ class Charge(NamedTuple):
     """One allocation."""
 
     started_at: float
-    ended_at: float  # or now; more than `elapsed_s` later if the job was suspended
+    ended_at: float  # or now
     elapsed_s: float
     gpus: int
     billing_units: float | None
@@ -156,7 +156,7 @@ def _charge(job: JobState, shape: Shape, allocation: Allocation, losses: list[Lo
     started_at = allocation.started_at or 0
     return Charge(
         started_at=started_at,
-        ended_at=max(started_at + allocation.elapsed_s, allocation.ended_at or 0),
+        ended_at=started_at + allocation.elapsed_s,
         elapsed_s=allocation.elapsed_s,
         gpus=allocation.gpus,
         billing_units=_billing_units(job.job, allocation),

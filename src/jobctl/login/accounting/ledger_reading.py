@@ -19,7 +19,7 @@ from jobctl.login.accounting.ledger import Entry, entry_from_json, entry_of
 _RUNS_PER_QUERY = 500  # bounds the memory, and the length of sacct's command line
 # A colleague's private run, one from a newer release, or a record that lacks a file or a field.
 _UNREADABLE = (OSError, InputError, *files.MISREAD)
-_FINAL_ENTRIES = Table("usage", f"5/{jobctl.__version__}", entry_from_json, watches=FOLDERS_OF_COST_AND_OUTCOME)
+_FINAL_ENTRIES = Table("usage", f"6/{jobctl.__version__}", entry_from_json, watches=FOLDERS_OF_COST_AND_OUTCOME)
 
 
 @dataclass(frozen=True)

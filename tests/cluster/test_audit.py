@@ -81,7 +81,7 @@ def test_each_job_gets_its_cause_from_its_steps_and_its_log_wherever_that_is(slu
 
     done = project.cli("audit", "--account", account)
     assert "for 1 job, the log was not found" in done.stderr
-    assert "SLURM shows 2 jobs of these as COMPLETED" in done.stdout
+    assert "SLURM shows 2 jobs with this cause as COMPLETED" in done.stdout
     rows = csv.DictReader(io.StringIO(project.cli("audit", "--account", account, "--by", "job", "--csv").stdout))
     assert "'=a|b\nc" in [row["name"] for row in rows]
 

@@ -91,8 +91,8 @@ def _change(loss: Loss, worst: Example) -> Change:
     remarks = []
     if loss.shown_as_completed:
         remarks.append(
-            f"SLURM shows {counted(loss.shown_as_completed, 'job')} of these as COMPLETED, although a step failed. "
-            "Under jobctl, such a job fails."
+            f"SLURM shows {counted(loss.shown_as_completed, 'job')} with this cause as COMPLETED, although a step "
+            "failed. Under jobctl, such a job fails."
         )
     if worst.owner and worst.owner.run_id and cause != IDLE_GPUS:
         commands.append(f"jobctl why {worst.owner.run_id}")

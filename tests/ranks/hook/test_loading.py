@@ -38,3 +38,9 @@ def test_an_old_transformers_is_left_alone(project):
     run = run_of(project, "python", "main.py")
     assert "trained" in project.output(run)
     assert "needs transformers 4.46 or later, and the job has 4.40.1" in run.not_attached
+
+
+def test_a_program_that_dies_before_its_trainer_is_not_said_to_have_none(project):
+    project.write("main.py", "import no_such_module")
+    (run,) = jobctl.submit(None, words=["python", "main.py"], local=True)
+    assert project.finish(run, "failed").not_attached is None

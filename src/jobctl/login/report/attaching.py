@@ -1,6 +1,7 @@
 """Why a program's run shows no progress."""
 
 from jobctl.core.store import files, train_calls
+from jobctl.core.store.attempts import Attempt
 from jobctl.core.store.facts import Facts
 
 
@@ -24,4 +25,12 @@ def why_not_attached(facts: Facts) -> str | None:
         return f"no Python has loaded the hook{so_far}; -I, -E, -S, a reset PYTHONPATH or a container keeps it out"
     if is_running:
         return "no Trainer has begun to train so far"
+    if _died_of_an_error(attempt):  # perhaps before it came to its Trainer
+        return None
     return "the program ran no Trainer that the hook could see"
+
+
+def _died_of_an_error(attempt: Attempt) -> bool:
+    if attempt.state != "failed" or attempt.diagnosis is None:
+        return False
+    return attempt.diagnosis.cause != "time_limit"

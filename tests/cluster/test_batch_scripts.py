@@ -81,6 +81,19 @@ def test_a_script_is_a_full_run_with_its_own_logs_and_arguments(slurm, project):
     assert "<a b>" in project.cli("logs", again["id"]).stdout
 
 
+def test_the_advice_for_a_script_is_to_change_the_script_and_it_works(slurm, project):
+    project.write("train.py", "import sys\nif sys.argv[1] == '64':\n    raise RuntimeError('CUDA out of memory.')")
+    project.write("job.sbatch", "#!/bin/bash\nsrun python train.py 64\n")
+    (run,) = jobctl.submit("job.sbatch")
+    project.finish(run, "failed")
+    advice = jobctl.why(run.id).advice
+    assert advice.startswith("lower the batch size")
+    assert advice.endswith("`jobctl resume RUN --new-code`")
+    project.write("job.sbatch", "#!/bin/bash\nsrun python train.py 8\n")
+    project.cli("resume", run.id, "--new-code")
+    project.finish(run)
+
+
 @pytest.mark.parametrize("line", ["srun python bad.py", "python bad.py", "srun python bad.py | tee train.log"])
 def test_a_failed_step_followed_by_echo_done_is_a_failed_run(slurm, project, line):
     project.write("bad.py", "raise ValueError('no such column')")

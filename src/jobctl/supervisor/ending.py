@@ -49,6 +49,10 @@ def find_ending(context: JobContext, watch: TrainingWatch, attempt: Attempt) -> 
             diagnosis = decision.node_failure(down)
     if context.allocation and diagnosis.cause in ("node_failure", "gpu_hardware") and diagnosis.node:
         requeueing.record_bad_nodes(context, [diagnosis.node], diagnosis.cause)
+    if context.spec.program:
+        from jobctl.core.diagnosis import own_programs  # slow to import
+
+        diagnosis = own_programs.reworded(diagnosis, is_batch_script=context.runs_batch_script)
     return Ending(diagnosis=diagnosis), row
 
 

@@ -30,7 +30,7 @@ def _pieces_of_phrases(sign: Sign) -> list[list[str]]:
 
 
 # A message takes the first sign that it shows. Vague signs and echoes come last, and the rest keep their order.
-SIGNS = sorted((sign for topic in _TOPICS for sign in topic.SIGNS), key=_precedence)
+SIGNS: list[Sign] = sorted((sign for topic in _TOPICS for sign in topic.SIGNS), key=_precedence)
 _PHRASES = [(sign, _pieces_of_phrases(sign)) for sign in SIGNS]
 
 

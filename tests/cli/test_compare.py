@@ -27,11 +27,9 @@ def test_unrelated_runs_are_named_and_every_setting_is_whole_at_80_columns(proje
     lines = project.cli("compare", "baseline", "with-many-changes").stdout.splitlines()
     assert max(map(cell_len, lines)) <= 80
     assert lines[1].split()[:2] == ["my000000001", "baseline"]
-    at = lines.index("training.a_rather_long_setting_7")
-    assert [line.split() for line in lines[at + 1 : at + 3]] == [
-        ["(not", "set)", "baseline"],
-        ["value-7", "with-many-changes"],
-    ]
+    at = lines.index("training.learning_rate")
+    assert lines[at + 1 : at + 4] == ["  0.001  baseline", "  0.002  with-many-changes", "only in with-many-changes"]
+    assert lines[at + 4 : at + 12] == [f"  training.{key}: {value}" for key, value in many.items()]
 
 
 def test_scores_from_other_data_are_pointed_out_and_a_copy_of_the_data_is_not(project):

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Columns = dict[str, list[object]]  # by heading
 _ROOM_FOR_SETTINGS = 10
 _WIDEST_VALUE = 36
+_NOT_SET = "(not set)"
 
 
 @click.command("compare")
@@ -81,19 +82,35 @@ def _print_columns(columns: Columns, *, wrapping: list[str]) -> None:
 
 
 def _print_settings(runs: "list[Compared]", keys: list[str]) -> None:
-    """Each key, and below it each of its values with the runs that have that."""
+    """Each key with its values and their runs. A key with one value, which some runs lack, needs only a line."""
     if not keys:
         return
     labels = _labels(runs)
     click.secho("\nSettings that differ", bold=True)
+    lines_by_owners: dict[str, list[str]] = {}
     for key in keys:
-        labels_by_text: dict[str, list[str]] = {}
-        for run in runs:
-            labels_by_text.setdefault(_whole_text(run.settings[key]), []).append(labels[run.id])
+        owners_by_text = _owners_by_text(runs, key, labels)
+        stated = [text for text in owners_by_text if text != _NOT_SET]
+        if len(stated) == 1:
+            owners = owners_by_text[stated[0]]
+            lines_by_owners.setdefault(owners, []).append(f"{output.visible(key)}: {stated[0]}")
+            continue
         output.echo(output.visible(key))
-        width = min(max(map(len, labels_by_text)), _WIDEST_VALUE)
-        for text, its_labels in labels_by_text.items():
-            output.say(f"  {text:<{width}}  {', '.join(its_labels)}", 4)
+        width = min(max(map(len, owners_by_text)), _WIDEST_VALUE)
+        for text, owners in owners_by_text.items():
+            output.say(f"  {text:<{width}}  {owners}", 4)
+    for owners, lines in lines_by_owners.items():
+        output.say(f"only in {owners}")
+        for line in lines:
+            output.say(f"  {line}", 4)
+
+
+def _owners_by_text(runs: "list[Compared]", key: str, labels: dict[str, str]) -> dict[str, str]:
+    """Each value of a key, with the labels of the runs that have it."""
+    labels_by_text: dict[str, list[str]] = {}
+    for run in runs:
+        labels_by_text.setdefault(_whole_text(run.settings[key]), []).append(labels[run.id])
+    return {text: ", ".join(its_labels) for text, its_labels in labels_by_text.items()}
 
 
 def _print_differing_data(comparison: "jobctl.Comparison") -> None:
@@ -134,7 +151,7 @@ def _short_key(key: str, keys: list[str]) -> str:
 
 def _whole_text(value: Any) -> str:
     if value is None:
-        return "(not set)"
+        return _NOT_SET
     if isinstance(value, str):
         return output.visible(value)
     return json.dumps(value)

@@ -97,7 +97,7 @@ def test_without_tokenizer_json_the_text_is_still_shown_and_checked(project, row
     shutil.copytree(tiny_model, "other", ignore=shutil.ignore_patterns("tokenizer.json"))
     plan = project.plan("model.name=./other")
     assert (plan.samples, plan.tokens) == (whole.samples, None)
-    assert "tokenizer.json" in plan.no_tokens
+    assert plan.no_tokens == "the tokenizer's folder has no tokenizer.json"
 
 
 def test_a_hub_models_template_is_read_from_its_small_files(project, rows, tiny_model, hub):

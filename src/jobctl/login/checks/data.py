@@ -14,6 +14,7 @@ from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import InputError
 from jobctl.core.examples import adds_bos, samples
 from jobctl.core.examples.templates import TemplateCheck
+from jobctl.core.locations import LocalPath
 from jobctl.core.store import files
 from jobctl.core.store.run import current_user
 from jobctl.core.store.spec import SMALL_DATA_BYTES, DataFile
@@ -144,9 +145,16 @@ def _preview(loaded: LoadedExperiment, model: KnownModel, tokenizer: LightTokeni
     shown = previewer.samples(rows, samples.SHOWN if data.show_samples is None else data.show_samples)
     counts = previewer.token_counts(rows, are_all=training.is_whole)
     if counts is None:
-        return Preview(shown, missing="tokenizer.json is not on this machine; `jobctl prefetch` downloads a model's")
+        return Preview(shown, missing=_why_no_tokenizer_json(loaded))
     _judge_lengths(loaded, counts, is_tokenized=TOKENS in rows[0][1])
     return Preview(shown, counts)
+
+
+def _why_no_tokenizer_json(loaded: LoadedExperiment) -> str:
+    model = loaded.experiment.model
+    if isinstance(model.tokenizer_location or model.location, LocalPath):
+        return "the tokenizer's folder has no tokenizer.json"
+    return "tokenizer.json is not on this machine; `jobctl prefetch` downloads a model's"
 
 
 def _not_held_out(training: CheckedSet, wanted: float | None) -> list[Row]:

@@ -102,6 +102,8 @@ def _change(loss: Loss, worst: Example) -> Change:
     can_move_to_jobctl = not worst.owner and cause != IDLE_GPUS
     if can_move_to_jobctl and call and call.script and os.path.isfile(call.script):
         commands.append(_submit_command(worst.allocation.workdir, call.script))
+        if worst.verdict.outcome == verdicts.FAILED:
+            remarks.append("Mend the cause before you submit it.")
         if call.options.keys() - {"parsable", "wait"}:
             remarks.append("First move the options that you gave to sbatch into the script's #SBATCH lines.")
         if call.has_arguments:

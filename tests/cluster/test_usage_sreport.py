@@ -47,3 +47,13 @@ def test_gpu_hours_and_billing_agree_with_sreport_over_a_suspension_a_requeue_an
     assert broken.wasted.total == pytest.approx(broken.gpu_hours.total)
     assert {waste.cause for waste in broken.wasted.causes} == {"missing_module"}
     assert [row.key for row in jobctl.usage(by="gpu_type").rows] == ["a100"]
+
+
+def test_plan_prices_a_billing_hour_as_slurm_billed_the_last_job_like_it(slurm, project):
+    project.write("clusters/priced.yaml", "device: cpu\nprice: {per_gpu_hour: 10, per_billing_hour: 1, currency: SU}")
+    project.script("pass", "cluster: priced\nresources: {partition: gpu, gpus_per_node: 2, cpus_per_gpu: 3, time: 1h}")
+    assert project.plan().cost.price is None
+    project.finish(project.submit())
+    # This cluster bills a unit for each CPU.
+    assert project.plan("resources.gpus_per_node=4").cost.price == pytest.approx(4 * (10 + 3))
+    assert project.plan("resources.partition=urgent").cost.price is None

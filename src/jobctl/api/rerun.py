@@ -12,7 +12,7 @@ from jobctl.api.submit import Plan, Submitted, plan_of, with_backend
 from jobctl.core.errors import refuse
 from jobctl.login.reproduce import rerun as rerunning
 from jobctl.login.reproduce.rerun_original import Difference, Original
-from jobctl.login.submit import grants, start
+from jobctl.login.submit import costs, grants, start
 
 
 @dataclass(frozen=True)
@@ -94,5 +94,6 @@ def rerun(
 
 def _plan(repetition: rerunning.PreparedRerun, original: str, grant_left_gpu_hours: float | None) -> RerunPlan:
     prepared = rerunning.with_final_paths(repetition.prepared, repetition.staging, "NEW-RUN")
-    plan = plan_of(prepared, False, inherits=False, grant_left_gpu_hours=grant_left_gpu_hours)
+    (cost,) = costs.costs_of([prepared], [grant_left_gpu_hours])
+    plan = plan_of(prepared, cost, False, inherits=False)
     return RerunPlan(**vars(plan), original=original, differences=repetition.differences)

@@ -77,10 +77,11 @@ def plan(
     written = _read(file, changes, words)
     if written.section("stages"):
         stages = pipelines.prepare_pipeline(written, changes, cluster, check=check, force=True).stages
-        grant_left = _check_cost([stage.prepared for stage in stages], force=True)
+        runs = [stage.prepared for stage in stages]
+        run_costs = costs.costs_of(runs, _check_cost(runs, force=True))
         return [
-            plan_of(stage.prepared, check, inherits="needs" not in stage.origin, grant_left_gpu_hours=left)
-            for stage, left in zip(stages, grant_left, strict=True)
+            plan_of(stage.prepared, cost, check, inherits="needs" not in stage.origin)
+            for stage, cost in zip(stages, run_costs, strict=True)
         ]
     if written.section("sweep"):
         sweep = sweeps.prepare_sweep(written, cluster, check=check, force=True, anew=anew)
@@ -89,11 +90,8 @@ def plan(
             runs[0].notes.extend(sweep.notes)
     else:
         runs = [prepare(Loader(cluster).load(written), check=check, force=True)]
-    grant_left = _check_cost(runs, force=True)
-    return [
-        plan_of(run, check, inherits=True, grant_left_gpu_hours=left)
-        for run, left in zip(runs, grant_left, strict=True)
-    ]
+    run_costs = costs.costs_of(runs, _check_cost(runs, force=True))
+    return [plan_of(run, cost, check, inherits=True) for run, cost in zip(runs, run_costs, strict=True)]
 
 
 def submit(
@@ -174,7 +172,7 @@ def _check_cost(runs: list[PreparedRun], *, force: bool) -> list[float | None]:
     return grant_left
 
 
-def plan_of(prepared: PreparedRun, check: bool, *, inherits: bool, grant_left_gpu_hours: float | None = None) -> Plan:
+def plan_of(prepared: PreparedRun, cost: costs.Cost | None, check: bool, *, inherits: bool) -> Plan:
     spec = prepared.spec
     if inherits:
         inherit.find(prepared)  # for its notes and its refusals
@@ -199,7 +197,7 @@ def plan_of(prepared: PreparedRun, check: bool, *, inherits: bool, grant_left_gp
         program=launchers.as_shown(prepared.program_words) or None,
         prepare_script=prepared.prepare_script,
         launcher=programs.how_it_starts(spec) if spec.program else None,
-        cost=costs.cost_of(prepared, grant_left_gpu_hours),
+        cost=cost,
     )
 
 

@@ -36,6 +36,7 @@ def test_resume_merges_a_finished_runs_best_adapter_on_one_rank(project, train, 
         first.evaluations,
         [2, 1],
     )
+    assert (merged.max_steps, merged.loss, merged.warnings) == (8, first.loss, first.warnings)
     assert not (model / "adapter_config.json").exists()
     assert largest_difference(model / "adapter", first.best.path) == 0
     assert completion_loss(model, "other.jsonl") == pytest.approx(first.evaluations[0].metrics["loss"], abs=1e-4)

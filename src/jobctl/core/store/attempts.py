@@ -154,11 +154,25 @@ def last_progress(run: Run, launch: int) -> Progress | None:
 
 
 def latest_progress_among(run: Run, attempts: list[Attempt]) -> Progress | None:
-    for attempt in reversed(attempts):
-        progress = read_progress(run, attempt.number)
-        if progress:
-            return progress
-    return None
+    """An attempt that tells nothing of training, such as one that only merges, keeps what was told of its step."""
+    written = filter(None, (read_progress(run, attempt.number) for attempt in reversed(attempts)))
+    latest = next(written, None)
+    if latest is None or _tells_of_training(latest):
+        return latest
+    earlier = next(filter(_tells_of_training, written), None)
+    if earlier is None or earlier.step != latest.step:
+        return latest
+    return replace(
+        latest,
+        max_steps=earlier.max_steps,
+        loss=earlier.loss,
+        first_loss=earlier.first_loss,
+        warnings=earlier.warnings,
+    )
+
+
+def _tells_of_training(progress: Progress) -> bool:
+    return progress.max_steps is not None or progress.loss is not None or bool(progress.warnings)
 
 
 def write_activity(folder: Path, activity: str | None) -> None:

@@ -131,6 +131,8 @@ def test_a_shell_has_the_running_jobs_node_setup_and_variables(project, slurm):
         stdin=subprocess.DEVNULL,
     )
     assert shell.stdout.split() == [second, "1", "a", "b"]
+    of_newest = project.cli("shell", "--", "printenv", "SLURM_JOB_ID", stdin=subprocess.DEVNULL)
+    assert of_newest.stdout.split() == [run.job_id]
     terminal = Terminal("shell")
     terminal.answer(f"({run.id})", "echo job$SLURM_JOB_ID")
     terminal.answer(f"job{run.job_id}", "exit")

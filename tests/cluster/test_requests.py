@@ -46,6 +46,19 @@ def test_a_job_gets_its_gpus_share_of_the_node_and_its_step_all_of_that(
     assert seen["SLURM_CPUS_PER_TASK"] == cpus_of_a_task
 
 
+def test_more_gpus_for_a_run_on_one_node_fill_nodes_as_in_a_new_submission(slurm, project):
+    project.write("site.yaml", "device: cpu\nresources: {gpus_per_node: 4}")
+    project.script("pass", "resources: {gpus: 1}")
+    run = project.finish(project.submit(cluster="site.yaml"))
+    for overrides, size in [
+        (["resources.gpus=4"], (1, 4)),
+        (["resources.gpus=8"], (2, 4)),
+        (["resources.gpus=4", "resources.gpus_per_node=2"], (2, 2)),
+    ]:
+        (plan,) = jobctl.rerun(run.id, overrides, dry_run=True)
+        assert (plan.experiment["resources"]["nodes"], plan.experiment["resources"]["gpus_per_node"]) == size
+
+
 def test_a_second_gres_is_asked_for_beside_the_gpus(slurm, project):
     project.script(SHOW, "resources: {sbatch: {gres: 'nvme:100'}}")
     assert "--gres=gpu:1,nvme:100" in project.plan().script

@@ -9,9 +9,9 @@ from jobctl.core.locations import HubRepo, LocalPath
 from jobctl.core.store import checkpoints, hub_commits
 from jobctl.core.store.facts import Facts
 from jobctl.core.store.files import Json
-from jobctl.core.store.spec import BatchScript, DataSource, Program, all_sources
+from jobctl.core.store.spec import BatchScript, DataSource, Program, Shape, all_sources
 from jobctl.login.config import own_code
-from jobctl.login.config.compose import Override
+from jobctl.login.config.compose import Override, keys_of
 from jobctl.login.config.inputs import Inputs
 from jobctl.login.config.load import LoadedExperiment, load
 from jobctl.login.config.own_code import NamedCode
@@ -30,9 +30,29 @@ def load_again(facts: Facts, overrides: Sequence[Override], cluster: str | None)
     )
     profile = cluster or str(facts.run.profile_file(facts.launch))
     loaded = load(facts.run.experiment_file(facts.launch), overrides, profile, inputs)
+    if not earlier.batch:
+        loaded = _filling_nodes_first(loaded, facts, keys_of(overrides))
     if cluster is None:
         loaded = loaded.with_experiment(cluster=facts.launch_record["experiment"].get("cluster"))
     return dataclasses.replace(loaded, file=Path(facts.launch_record["file"]))
+
+
+def _filling_nodes_first(loaded: LoadedExperiment, facts: Facts, keys: set[str]) -> LoadedExperiment:
+    """A job on one node has its total as its gpus_per_node, which would spread a larger total over many nodes."""
+    profile = loaded.profile
+    if not (profile.resources.gpus_per_node or profile.gpu_type(loaded.gpu_type).resources.gpus_per_node):
+        return loaded
+
+    def has_new_total(section: str, shape: Shape) -> bool:
+        return shape.nodes == 1 and f"{section}.gpus" in keys and f"{section}.gpus_per_node" not in keys
+
+    if has_new_total("resources", facts.spec.train):
+        loaded = loaded.with_experiment(resources=loaded.experiment.resources.updated(gpus_per_node=None))
+    if has_new_total("evaluation.resources", facts.spec.shape(evaluating=True)):
+        evaluation = loaded.experiment.evaluation
+        evaluation = evaluation.updated(resources=evaluation.resources.updated(gpus_per_node=None))
+        loaded = loaded.with_experiment(evaluation=evaluation)
+    return loaded
 
 
 def new_own_code(loaded: LoadedExperiment, facts: Facts) -> list[NamedCode]:

@@ -42,6 +42,45 @@ def test_a_rank_that_sleeps_is_named_while_the_others_wait_for_it(project):
     assert why.evidence[0].endswith("in load_batch")
 
 
+@pytest.mark.parametrize(
+    "death, cause, summary",
+    [
+        (signal.SIGKILL, "unknown", "killed by signal 9"),
+        (signal.SIGSEGV, "unknown", "killed by signal 11"),
+        (signal.SIGABRT, "network", "connection"),  # as NCCL ends a rank that has lost its connection
+    ],
+)
+def test_a_broken_connection_in_a_ranks_log_does_not_hide_its_sudden_death(project, death, cause, summary):
+    """A loader's worker prints this when its rank dies as it fetches a batch."""
+    code = f"""
+        import os, traceback
+        try:
+            raise ConnectionResetError(104, "Connection reset by peer")
+        except OSError:
+            traceback.print_exc()
+        os.kill(os.getpid(), {death.value})
+    """
+    why = jobctl.why(run_script(project, code, "recovery: {max_restarts: 0}", "failed").id)
+    assert why.cause == cause
+    assert summary in why.summary
+
+
+def test_a_rank_that_is_killed_under_torchrun_is_not_taken_for_a_broken_network(project):
+    code = """
+        import os, signal, torch.distributed
+        torch.distributed.init_process_group("gloo")
+        torch.distributed.barrier()
+        if torch.distributed.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # so that it lives to print its error
+        torch.distributed.barrier()
+    """
+    settings = "launcher: torchrun\nresources: {gpus: 2}\nrecovery: {max_restarts: 0}"
+    run = run_script(project, code, settings, "failed")
+    assert "by peer" in project.output(run)
+    assert "killed by signal 9" in jobctl.why(run.id).summary
+
+
 def test_output_and_heartbeats_are_progress_and_saving_has_its_own_allowance(project):
     code = """
         import time, jobctl

@@ -43,11 +43,9 @@ def explain(context: JobContext, reports: RankReports, log_dir: Path, nodes: lis
     if clue and CAUSES[clue.cause].kind is not Kind.ECHO:
         return first_cause.as_diagnosis(clue)
 
-    # An echo is no cause while some rank failed without one.
-    echoing_ranks = {rank_clue.rank for rank_clue in rank_clues}
-    for rank in reports.failures:
-        if rank.number not in echoing_ranks:
-            return _by_exit_code(context, rank, log_dir)
+    culprit = _rank_behind_echoes(reports, rank_clues, log_dir)
+    if culprit:
+        return _by_exit_code(context, culprit, log_dir)
 
     last_lines = first_cause.last_lines(supervisor_log)
     missing = _explain_missing_ranks(context, reports, nodes, last_lines)
@@ -68,6 +66,24 @@ def _rank_clues(reports: RankReports, log_dir: Path) -> list[Clue]:
         if clue:
             clues.append(clue)
     return clues
+
+
+def _rank_behind_echoes(reports: RankReports, clues: list[Clue], log_dir: Path) -> Rank | None:
+    """The first rank that failed of something other than an echo."""
+    causes = {clue.rank: clue.cause for clue in clues}
+    for rank in reports.failures:
+        if rank.number not in causes:
+            return rank
+        # A killed process breaks the connections of those that share its log: loader workers, or a launcher's ranks.
+        is_first = rank is reports.failures[0]  # srun kills the later ones itself
+        if is_first and causes[rank.number] == "network" and _died_suddenly(rank, log_dir):
+            return rank
+    return None
+
+
+def _died_suddenly(rank: Rank, log_dir: Path) -> bool:
+    signal_number = _fatal_signal(rank, log_dir)
+    return signal_number is not None and signal_number not in signals.MAY_FOLLOW_A_FAILURE
 
 
 def _explain_missing_ranks(
@@ -122,10 +138,14 @@ def _signal_of(rank: Rank) -> int | None:
     return _SHELL_SIGNALS.get(code)
 
 
+def _fatal_signal(rank: Rank, log_dir: Path) -> int | None:
+    """The signal that killed the rank's program, or a process that it had launched."""
+    return _signal_of(rank) or first_cause.signal_in_tail(attempts.rank_log(log_dir, rank.number))
+
+
 def _by_exit_code(context: JobContext, rank: Rank, log_dir: Path) -> Diagnosis:
-    log = attempts.rank_log(log_dir, rank.number)
-    evidence = first_cause.last_lines(log)
-    signal_number = _signal_of(rank) or first_cause.signal_in_tail(log)
+    evidence = first_cause.last_lines(attempts.rank_log(log_dir, rank.number))
+    signal_number = _fatal_signal(rank, log_dir)
     if signal_number is None:
         summary = f"the program exited with code {rank.code}"
         return diagnose("user_code", summary, evidence=evidence, rank=rank.number, node=rank.node)

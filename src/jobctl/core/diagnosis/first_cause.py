@@ -58,8 +58,7 @@ def _tells_more(death: Exit, clue: Clue) -> bool:
     is_plain_exception = clue.cause == "user_code" and clue.match is None
     if is_plain_exception and clue.position == death.position:  # it reports the signal
         return True
-    may_follow_a_failure = death.signal in (signals.ABORT, signals.TERMINATE, signals.INTERRUPT)
-    if may_follow_a_failure:
+    if death.signal in signals.MAY_FOLLOW_A_FAILURE:
         return False
     if clue.cause == "network":  # the other ranks lose their connections before the launcher reports the death
         return True

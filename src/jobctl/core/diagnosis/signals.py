@@ -23,6 +23,7 @@ class Exit(NamedTuple):
 
 # By Linux's numbers, since a log may be read on a laptop that has others.
 HANG_UP, INTERRUPT, ILLEGAL, ABORT, BUS, ARITHMETIC, KILL, SEGFAULT, TERMINATE = 1, 2, 4, 6, 7, 8, 9, 11, 15
+MAY_FOLLOW_A_FAILURE = (ABORT, TERMINATE, INTERRUPT)
 _NUMBERS = {"HUP": 1, "INT": 2, "ILL": 4, "ABRT": 6, "BUS": 7, "FPE": 8, "KILL": 9, "SEGV": 11, "TERM": 15}
 _FIND_THE_LIBRARY = (
     "PYTHONFAULTHANDLER=1 shows in which library; install a version that was built for this torch and CUDA"

@@ -104,15 +104,17 @@ class Project:
     def rank_process(self, run, rank, evaluating=False):
         """The process of the program itself, which only this run's ranks can match."""
         wanted = {f"JOBCTL_RUN_ID={run.id}".encode(), f"RANK={rank}".encode()}
-        found = []
+        parents = {}
         for pid in filter(str.isdecimal, os.listdir("/proc")):
             try:
                 variables = set(Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"))
+                _, parent, *_ = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
             except OSError:
                 continue
             if wanted <= variables and evaluating == any(each.startswith(b"JOBCTL_EVAL_STEP=") for each in variables):
-                found.append(int(pid))
-        return min(found, default=None)
+                parents[int(pid)] = int(parent)
+        # Its children match too. Their ids may be lower, since ids wrap around.
+        return next((pid for pid, parent in parents.items() if parent not in parents), None)
 
     def process_of(self, run, role, key=None):
         """The `job` or the `supervise` process of one of the run's jobs."""

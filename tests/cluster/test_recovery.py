@@ -1,5 +1,6 @@
 """Faults on the real cluster. The countdown script's total is right only if no step is lost or done twice."""
 
+import json
 import os
 import signal
 import subprocess
@@ -280,13 +281,22 @@ def test_three_time_limits_and_a_preemption_end_in_the_uninterrupted_model(slurm
     run = project.submit(
         *settings, "resources.time=1", "resources.partition=scavenger", "recovery.save_before_limit=25s"
     )
-    project.reach_step(run, 3)
-    slurm.preempt(jobctl.show(run.id).attempts[0].nodes[0])
-    until(Path(run.dir, "attempts/5/progress.json").exists, 600)
-    project.reach_step(run, jobctl.show(run.id).attempts[4].resumed_from_step + 1, attempt=5)
+    third = Path(run.dir, "attempts/3/attempt.json")
+    until(lambda: third.exists() and json.loads(third.read_text())["ended_at"], 600)
+    # On a busy machine a start takes most of a minute, so a fourth limit could come before the preemption.
+    slurm("scontrol", "update", f"JobId={run.job_id}", "TimeLimit=10")
+
+    def once_it_trains(number):
+        until(Path(run.dir, f"attempts/{number}/progress.json").exists, 600)
+        attempt = jobctl.show(run.id).attempts[number - 1]
+        project.reach_step(run, attempt.resumed_from_step + 1, number)
+        return attempt
+
+    slurm.preempt(once_it_trains(4).nodes[0])
+    once_it_trains(5)
     jobctl.save(run.id, stop=True)
     details = project.finish(run, "stopped")
-    assert causes(details) == ["preempted", "time_limit", "time_limit", "time_limit", None]
+    assert causes(details) == ["time_limit", "time_limit", "time_limit", "preempted", None]
     assert details.gpu_hours_breakdown.redone == 0
 
     (last,) = details.checkpoints

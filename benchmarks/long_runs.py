@@ -13,7 +13,7 @@ import jobctl
 
 EARLY_STEP = 100
 LATE_STEP = 10_000
-ROUNDS = 3
+ROUNDS = 5
 MOST_RATIO = 1.1  # which allows for noise
 PLAIN = """
 import datasets, transformers, trl
@@ -55,9 +55,14 @@ def cached_mb(folder: str) -> tuple[float, float]:
 
 
 def resuming_is_flat() -> bool:
-    run = pretrain(width=8, layers=1, steps=LATE_STEP)
-    late_s = statistics.median(resuming_s(run, LATE_STEP) for _ in range(ROUNDS))
-    early_s = statistics.median(resuming_s(run, EARLY_STEP) for _ in range(ROUNDS))
+    runs = {step: pretrain(width=8, layers=1, steps=step) for step in (EARLY_STEP, LATE_STEP)}
+    times_s = {step: [] for step in runs}
+    # They take turns, so that a change in the machine's load falls on both.
+    for _ in range(ROUNDS):
+        for step, run in runs.items():
+            times_s[step].append(resuming_s(run, step))
+    late_s = statistics.median(times_s[LATE_STEP])
+    early_s = statistics.median(times_s[EARLY_STEP])
     met = late_s <= MOST_RATIO * early_s
     print(f"resuming late {late_s:.1f} s, early {early_s:.1f} s, ratio {late_s / early_s:.2f}; {verdict(met)}")
     return met

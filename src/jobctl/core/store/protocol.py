@@ -1,5 +1,7 @@
 """The words that pass between the supervisor, the rank starter and the program."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -43,6 +43,7 @@ def test_qlora_trains_quantized_weights_and_resumes_exactly(project, train, tiny
     project.sft(tiny_model, LORA + "    trainer: {callbacks: look.py:Look}")
     first = train("model.quantization=4bit", "deepspeed=zero2")
     assert "Linear4bit" in project.output(first)
+    assert "autograd kernel was not registered" not in project.output(first)
     assert first.evaluations[1].metrics["loss"] < first.evaluations[0].metrics["loss"]
     uninterrupted = shutil.copytree(first.model, project.home / "uninterrupted")
     assert largest_difference(project.finish(jobctl.resume(first.id, from_step=3)[0]).model, uninterrupted) == 0

@@ -66,6 +66,13 @@ def parameter_count(weight: Any) -> int:
     return int(weight.numel())
 
 
+def keep_4bit_layers_trainable(model: Any) -> None:
+    """On some CPUs, bitsandbytes repacks a layer at its first pass in eval mode. No gradient passes through it then."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # older versions never repack
+            module.support_avx512bf16_for_cpu = False
+
+
 def forget_zero3_trace(trainer: Any) -> None:
     """Call after forward passes that are unlike training's.
 

@@ -164,6 +164,7 @@ def load_model(
         if "attn_implementation" in options or "flash" not in str(error).lower():
             raise
         model = load(options)
+    compat.keep_4bit_layers_trainable(model)
     if settings["special_tokens"] or settings["tokenizer_path"]:
         return with_room_for(model, tokenizer)
     return model

@@ -307,7 +307,8 @@ def test_three_time_limits_and_a_preemption_end_in_the_uninterrupted_model(slurm
 @pytest.mark.full
 def test_deepspeed_ranks_recover_from_a_kill_and_a_stop(slurm, project, tiny_model):
     project.sft(tiny_model, SFT)
-    settings = ["deepspeed=zero3", "training.max_steps=60", "recovery={save_every: 2s, hang_timeout: 10s}"]
+    recovery = "recovery={save_every: 2s, hang_timeout: 10s, save_timeout: 30s}"  # the stop may come amid a save
+    settings = ["deepspeed=zero3", "training.max_steps=60", recovery]
     run = project.submit(*settings)
     for attempt, step, fault in [(1, 15, signal.SIGKILL), (2, 35, signal.SIGSTOP)]:
         project.reach_step(run, step, attempt)

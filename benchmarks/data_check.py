@@ -51,7 +51,9 @@ def main() -> bool:
     with workplace() as project:
         cache = project.parent / "home/cache"
         cache.mkdir(parents=True)
-        (project / "exp.yaml").write_text(f"model: {{name: {folder}}}\ndata: {{train: rows.jsonl}}\nbackend: local")
+        experiment = {"model": {"name": folder}, "data": {"train": "rows.jsonl"}, "backend": "local"}
+        experiment["training"] = {"save_total_limit": 1}  # or `plan` wants 57 GiB of free disk
+        (project / "exp.yaml").write_text(json.dumps(experiment))
         peer_s = measure([sys.executable, "-c", PEER, folder]).wall_s
         for count in (200, 5_000, 50_000):
             (project / "rows.jsonl").write_text(chats(count))

@@ -43,7 +43,12 @@ def test_gpu_hours_and_billing_agree_with_sreport_over_a_suspension_a_requeue_an
 
     completed, broken = jobctl.usage(by="outcome").rows
     assert 0 < completed.wasted.total < completed.gpu_hours.total
-    assert completed.wasted.total > slurm.gpu_hours(slurm.rows([requeued.job_id])[:1])  # which has no suspension
+    spans = slurm("sacct", "-D", "-X", "-n", "-P", "-j", requeued.job_id, "-o", "Start,End").splitlines()
+    began, ended = map(datetime.fromisoformat, spans[0].split("|"))
+    held_s = (ended - began).total_seconds()
+    first, *_ = slurm.rows([requeued.job_id])
+    assert held_s > int(first["ElapsedRaw"])  # which leaves out the suspension
+    assert completed.wasted.total == pytest.approx(slurm.gpu_hours([first | {"ElapsedRaw": held_s}]))
     assert broken.wasted.total == pytest.approx(broken.gpu_hours.total)
     assert {waste.cause for waste in broken.wasted.causes} == {"missing_module"}
     assert [row.key for row in jobctl.usage(by="gpu_type").rows] == ["a100"]

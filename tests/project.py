@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import jobctl
+from jobctl.ranks.starter import processes
 
 REPOSITORY = Path(__file__).parent.parent
 
@@ -108,7 +109,7 @@ class Project:
         for pid in filter(str.isdecimal, os.listdir("/proc")):
             try:
                 variables = set(Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"))
-                _, parent, *_ = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+                _, parent, *_ = processes.stat_fields(int(pid))
             except OSError:
                 continue
             if wanted <= variables and evaluating == any(each.startswith(b"JOBCTL_EVAL_STEP=") for each in variables):

@@ -9,7 +9,7 @@ import grimp
 PACKAGES = ("jobctl.ranks.hook", "jobctl.ranks.session", "jobctl.ranks.starter")
 
 
-def test_nothing_that_they_import_has_newer_syntax_or_annotations():
+def test_the_hook_session_and_starter_import_nothing_with_newer_syntax_or_annotations():
     graph = grimp.build_graph("jobctl", exclude_type_checking_imports=True, cache_dir=None)
     modules = set()
     for package in PACKAGES:

@@ -217,7 +217,7 @@ def _allocations(job: Job, row: QueueRow | None, running_until: float | None) ->
 
 
 def _with_suspensions(allocation: Allocation) -> Allocation:
-    """SLURM's elapsed time leaves them out, but a suspended job keeps its GPUs, and sreport charges it for them."""
+    """A suspended job keeps its GPUs, and sreport charges for that time. SLURM's elapsed time leaves it out."""
     if allocation.started_at is None or allocation.ended_at is None:
         return allocation
     held_s = allocation.ended_at - allocation.started_at

@@ -154,7 +154,7 @@ def last_progress(run: Run, launch: int) -> Progress | None:
 
 
 def latest_progress_among(run: Run, attempts: list[Attempt]) -> Progress | None:
-    """An attempt that tells nothing of training, such as one that only merges, keeps what was told of its step."""
+    """An attempt that does not train, such as one that only merges, keeps the earlier loss, length and warnings."""
     written = filter(None, (read_progress(run, attempt.number) for attempt in reversed(attempts)))
     latest = next(written, None)
     if latest is None or _tells_of_training(latest):

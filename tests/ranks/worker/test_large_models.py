@@ -308,6 +308,7 @@ def test_a_script_votes_on_its_own_gpu(gpus, monkeypatch, chosen, device):
 
 @pytest.mark.parametrize(("extra", "attention"), [({}, "flash_attention_2"), ({"vision_config": {}}, None)])
 def test_flash_attention_is_not_chosen_for_a_model_that_takes_images(gpus, monkeypatch, tmp_path, extra, attention):
+    import torch
     import transformers
 
     from jobctl.ranks.worker import models
@@ -316,8 +317,15 @@ def test_flash_attention_is_not_chosen_for_a_model_that_takes_images(gpus, monke
     monkeypatch.setattr(transformers.utils, "is_flash_attn_2_available", lambda: True)
     keys = "revision trust_remote_code attn_implementation quantization from_scratch special_tokens tokenizer_path"
     settings = dict.fromkeys(keys.split()) | {"name": str(tmp_path)}
-    kind = SimpleNamespace(from_pretrained=lambda _, **options: options)
-    assert models.load_model(kind, settings, None, None, {"dtype": "bfloat16"}).get("attn_implementation") == attention
+    asked_for = {}
+
+    def from_pretrained(_, **options):
+        asked_for.update(options)
+        return torch.nn.Module()
+
+    models.load_model(SimpleNamespace(from_pretrained=from_pretrained), settings, None, None, {"dtype": "bfloat16"})
+    assert asked_for["dtype"] == torch.bfloat16
+    assert asked_for.get("attn_implementation") == attention
 
 
 @full

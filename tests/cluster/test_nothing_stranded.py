@@ -12,10 +12,13 @@ import pytest
 from project import until
 
 import jobctl
+from jobctl.core.reconcile.outstanding import reconcile
+from jobctl.core.store.run import Run
 
 WAITS = "import os, time\nprint('up')\nwhile not os.path.exists('go'):\n    time.sleep(0.1)"
 TWO_STAGES = "stages: {a: {}, b: {after: a}}"
 HELD = "resources: {sbatch: {hold: true}}\n"
+NO_ROOM = 'echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2; exit 1'
 
 
 def await_start(run):
@@ -164,6 +167,71 @@ def test_a_sweep_with_a_cancelled_run_still_notifies(slurm, project, tmp_path, b
     if by == "jobctl":  # the last to end has no job to tell of it
         jobctl.cancel(held.id)
     assert told.read_text().endswith("has ended: 1 cancelled, 1 completed\n")
+
+
+def test_a_run_stays_in_the_backlog_until_sbatch_has_taken_it(slurm, project, monkeypatch):
+    project.script("", "resources: {qos: two-jobs, sbatch: {hold: true}}\nsweep: {seeds: 3}")
+    first, second, third = jobctl.submit("exp.yaml")
+    waiting = Run.open(Path(third.dir))
+    seen = project.dir / "backlog-during-sbatch"
+    project.wrap(monkeypatch, "sbatch", f'ls {project.home}/backlog/* >> {seen}; exec $real "$@"')
+    slurm("scancel", first.job_id, second.job_id)
+    until(lambda: not slurm("squeue", "-h", "--qos", "two-jobs"))
+    assert reconcile(waiting).live_jobs
+    assert seen.read_text().split() == [third.id]
+    assert not list(project.home.glob("backlog/*/*"))
+
+
+@pytest.mark.full
+def test_an_evaluation_stays_in_the_backlog_while_another_process_tries_it(slurm, project, monkeypatch):
+    full = project.dir / "queue-is-full"
+    project.wrap(monkeypatch, "sbatch", f'[[ -e {full} ]] || exec $real "$@"\n{NO_ROOM}')
+    project.countdown(HELD + "args: {steps: 100, step-seconds: 0}\nevaluation: {commands: {n: echo}}")
+    run = project.submit()
+    full.touch()
+    slurm("scontrol", "release", run.job_id)
+    slurm.await_end(run.job_id)
+    waiting = Run.open(Path(run.dir))
+    await_sbatch = slow_sbatch(project, monkeypatch, f"SLOW; {NO_ROOM}")
+    trying = threading.Thread(target=reconcile, args=[waiting])
+    trying.start()
+    await_sbatch()
+    reconcile(waiting)
+    in_backlog = [path.name for path in project.home.glob("backlog/*/*")]
+    trying.join()
+    assert in_backlog == [run.id]
+
+
+@pytest.mark.full
+def test_a_job_does_not_leave_a_waiting_run_to_another_that_is_giving_up(slurm, project, monkeypatch):
+    first_waits = "import os, sys, time\nwhile sys.argv[-1] == '0' and not os.path.exists('go'):\n    time.sleep(0.1)"
+    project.script(first_waits, "resources: {qos: two-jobs}\nsweep: {seeds: 3}")
+    # As if each of the second job's tries came just before the first had left.
+    is_the_second = "grep -qzx SLURM_ARRAY_TASK_ID=1 /proc/$PPID/environ"
+    project.wrap(monkeypatch, "sbatch", f'{is_the_second} || exec $real "$@"\n{NO_ROOM}')
+    runs = jobctl.submit("exp.yaml")
+    until(lambda: list(project.home.glob("groups/*/last-tries/*")))
+    (project.dir / "go").touch()
+    await_outcome(runs[2], 60)
+    assert [run.state for run in jobctl.wait_all("exp")] == ["completed"] * 3
+
+
+@pytest.mark.full
+def test_a_preempted_run_that_finds_the_queue_full_goes_on_when_another_job_ends(slurm, project, monkeypatch):
+    full = project.dir / "queue-is-full"
+    project.wrap(monkeypatch, "sbatch", f'[[ -e {full} && $* != *urgent* ]] || exec $real "$@"\n{NO_ROOM}')
+    project.countdown("args: {steps: 100, step-seconds: 0.1}\nresources: {partition: killgrace}")
+    run = project.submit()
+    project.reach_step(run, 1)
+    full.touch()
+    slurm.preempt(jobctl.show(run.id).attempts[0].nodes[0])
+    slurm.await_end(run.job_id)
+    assert not Path(run.dir, "jobs/train-2.json").exists()
+    full.unlink()
+    project.script("")
+    project.submit()
+    await_outcome(run)
+    assert project.finish(run).state == "completed"
 
 
 def test_why_says_that_nothing_is_left_to_queue_a_run(slurm, project):

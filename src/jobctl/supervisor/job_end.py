@@ -3,6 +3,7 @@
 import time
 
 from jobctl.core.backends import queries
+from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import SchedulerError
 from jobctl.core.state.run_state import RunState
 from jobctl.core.store import backlog, groups
@@ -54,6 +55,9 @@ def _submit_what_waits(context: JobContext, run_state: RunState) -> None:
                 return
         if not _should_try_again(context, is_first=retry == 0):
             return
+        if pause_s == _LAST_JOB_RETRIES_S[-1] and context.clock.job_id:
+            with passing_over(OSError):
+                backlog.announce_last_try(context.run, context.clock.job_id)
         time.sleep(pause_s)
         newer_state = background.reconcile_safely(context)
         if newer_state is None:
@@ -81,10 +85,12 @@ def _should_try_again(context: JobContext, *, is_first: bool) -> bool:
         return True
     if any(row.is_waiting for row in related):  # that one will try when it ends
         return False
-    if is_first or not related:
+    if is_first:
         return True
-    highest_job_id = max(row.allocation.job_id or "" for row in related)
-    return highest_job_id == context.clock.job_id
+    # One that is giving up could make its last try before this job has left the queue.
+    staying_ids = {row.allocation.job_id or "" for row in related} - backlog.jobs_giving_up(context.run)
+    own_id = context.clock.job_id or ""
+    return all(job_id <= own_id for job_id in staying_ids)
 
 
 def _related_rows(context: JobContext) -> list[queries.QueueRow]:

@@ -11,7 +11,7 @@ from jobctl.core.reconcile import arrays, dispatch, leftover_copies, pipelines
 from jobctl.core.reconcile.best_model import put_best_in_model_folder
 from jobctl.core.reconcile.observe import observe_one
 from jobctl.core.state import budget, retention
-from jobctl.core.state.job_state import OVER, WAITING
+from jobctl.core.state.job_state import OVER, WAITING, JobState
 from jobctl.core.state.run_state import RunState
 from jobctl.core.store import backlog, checkpoints, claims, evaluations, groups, jobs
 from jobctl.core.store import spec as specs
@@ -33,8 +33,29 @@ def reconcile(run: Run, *, in_job: bool = False) -> RunState:
         is_held_up = isinstance(error, Unanswered) or submitting.is_silence(str(error))
         return replace(observe_one(run), held_up=is_held_up)
     if has_changed:
-        return observe_one(run)
+        run_state = observe_one(run)
+    if not _needs_a_job(run_state):  # never sooner: a job that ends meanwhile must see that this run waits
+        backlog.remove(run)
     return run_state
+
+
+def _needs_a_job(run_state: RunState) -> bool:
+    """Whether its training or an evaluation has no job to go on in."""
+    if run_state.facts.damage:
+        return False
+    if _steps_needing_a_job(run_state):
+        return True
+    if any(job_state.is_unanswered for job_state in run_state.live_jobs):  # sbatch may yet refuse it
+        return True
+    if run_state.has_ended:
+        return False
+    return not any(_will_train(job_state) for job_state in run_state.live_jobs)
+
+
+def _will_train(job_state: JobState) -> bool:
+    if not job_state.job.is_training:
+        return False
+    return job_state.phase == WAITING or not job_state.job.supervisor_has_ended
 
 
 def _do_outstanding(run_state: RunState, in_job: bool) -> bool:
@@ -208,7 +229,6 @@ def _submit_evaluations(run_state: RunState, in_job: bool) -> bool:
                 raise SchedulerError(setback.reason)
             return True  # the rest would meet the same limit
         left_gpu_hours -= budget.at_its_limit_gpu_hours(run_state.facts.spec.eval)
-    backlog.remove(run)
     return bool(steps)
 
 

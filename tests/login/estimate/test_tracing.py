@@ -13,6 +13,7 @@ from jobctl.login.checks.job_python import JobPython
 from jobctl.login.checks.tracing import CachedTracer
 from jobctl.login.estimate import NoEstimate, adapters, architectures, memory, speed, traced
 from jobctl.login.estimate.training import Batch, Training
+from jobctl.ranks.worker import tracer
 
 ALL_LINEAR = {"r": 8, "target_modules": "all-linear"}
 REQUEST = traced.Request({"model_type": "cohere"}, "causal", None, eager=False, half=True)
@@ -117,6 +118,14 @@ def test_config_that_transformers_cannot_build_gives_no_estimate(config, reason)
 
 
 @pytest.mark.full
+def test_trace_stops_when_a_models_code_makes_real_tensors_past_the_limit(monkeypatch):
+    """xLSTM makes its states with torch.zeros, so they are real. At its usual size they would take over 20 GB."""
+    monkeypatch.setattr(tracer, "_MOST_REAL_MB", 20)
+    config = {"model_type": "xlstm", "hidden_size": 1024, "num_heads": 1, "num_hidden_layers": 1}
+    with pytest.raises(NoEstimate, match="more than 20 MB of real tensors"):
+        in_torch.ours(config)
+
+
 def test_images_count_as_tokens_and_leave_the_batches_alone(estimate, project):
     project.write("rows.jsonl", '{"prompt": "What is it?", "completion": "A cat.", "images": ["a.png", "b.png"]}\n')
     said = " ".join(estimate("training.max_length=4096", model=any_config.usual("gemma3"))["assumptions"])

@@ -33,6 +33,7 @@ _ROWS = 2
 _LENGTHS = (256, 512)  # whole chunks, for the layers that pad a row to chunks
 _SHORT_LENGTHS = (32, 64)  # for a model that takes its tokens one by one, which is slow
 _TUNINGS = ("frozen", "trained")
+_MOST_REAL_MB = 500  # a model's code may make tensors that are not fake, and a login node is shared
 _OUTSIDE = -1  # in place of a kind of layer
 # With these a config could have code fetched, or a quantizer loaded.
 _IGNORED_KEYS = ("auto_map", "quantization_config", "attn_implementation", "_attn_implementation")
@@ -273,6 +274,7 @@ class _Tracer:
             run,
         ):
             self.model(**inputs)
+        run.release_tensors()
         return run
 
 
@@ -313,7 +315,8 @@ class _Pass(TorchDispatchMode):
         self.operations = 0
         self._kind = _OUTSIDE
         self._shared: set[int] = set()
-        self._storages: list[Any] = []  # held, so that no other gets the same address
+        self._storages: dict[int, Any] = {}  # held, so that no other gets the same address
+        self._real_bytes = 0
         self._of_weights = {self._key(weight) for weight in weights or []}
 
     @contextlib.contextmanager
@@ -369,8 +372,17 @@ class _Pass(TorchDispatchMode):
 
     def _key(self, tensor: torch.Tensor) -> int:
         storage = tensor.untyped_storage()
-        self._storages.append(storage)
-        return int(storage._cdata)
+        key = int(storage._cdata)
+        if key not in self._storages and not isinstance(tensor, FakeTensor):
+            self._real_bytes += storage.nbytes()
+            if self._real_bytes > _MOST_REAL_MB * 1e6:
+                raise RuntimeError(f"its code makes more than {_MOST_REAL_MB} MB of real tensors")
+        self._storages[key] = storage
+        return key
+
+    def release_tensors(self) -> None:
+        self._storages.clear()
+        self.first_calls.clear()
 
 
 def _dealt_evenly(shape: torch.Size, choices: int) -> torch.Tensor:

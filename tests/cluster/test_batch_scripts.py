@@ -11,8 +11,9 @@ import jobctl
 COMPARED = (
     "Partition", "TimeLimit", "NumNodes", "NumCPUs", "NumTasks", "CPUs/Task", "ReqTRES", "MinMemoryNode",
     "MinMemoryCPU", "Features", "Comment", "TresPerNode", "TresPerJob", "TresPerTask", "Requeue", "OverSubscribe",
-    "Nice", "NtasksPerN:B:S:C", "ExcNodeList",
+    "Nice", "TRES", "NtasksPerN:B:S:C", "ExcNodeList",
 )  # fmt: skip
+KILLS_ITS_SERVER = "srun -n1 python one.py serves &\nuntil test -s pid; do sleep 1; done\nxargs kill <pid; wait"
 
 
 def request_of(slurm, job_id):
@@ -47,7 +48,7 @@ def test_the_command_line_beats_the_shells_variables_which_beat_the_script(slurm
     (run,) = project.json("submit", "job.sbatch", "--time", "9m", "--nodes", "2", "--gpus", "4")["runs"]
     request = request_of(slurm, run["job_id"])
     assert (request["Partition"], request["TimeLimit"], request["NumNodes"]) == ("scavenger", "00:09:00", "2-2")
-    assert "gres/gpu=4" in request["ReqTRES"] or "gpu:2" in request["TresPerNode"]
+    assert "gres/gpu=4" in (request["ReqTRES"] or request["TRES"])  # the second in SLURM 22.05
 
 
 def test_a_script_is_a_full_run_with_its_own_logs_and_arguments(slurm, project):
@@ -107,15 +108,26 @@ def test_a_failed_step_followed_by_echo_done_is_a_failed_run(slurm, project, lin
     ("lines", "state"),
     [
         ("srun -K python one.py fails 2>&1 | tee train.log", "failed"),
-        pytest.param("srun -K python one.py crashes | tee train.log", "failed", marks=pytest.mark.full),
-        ("srun --overlap sleep 500 &\nsrun --overlap sleep 1", "completed"),
+        ("srun -K python one.py SIGKILL | tee train.log", "failed"),
+        ("srun --overlap python one.py serves &\nsrun --overlap sleep 1", "completed"),
+        pytest.param("srun -K python one.py SIGSEGV | tee train.log", "failed", marks=pytest.mark.full),
+        pytest.param("srun -K python one.py fails >train.log 2>&1 &\nwait", "failed", marks=pytest.mark.full),
+        pytest.param("srun -n1 python one.py SIGKILL | tee train.log", "failed", marks=pytest.mark.full),
+        pytest.param("srun python one.py serves &\nsleep 3; kill $!", "completed", marks=pytest.mark.full),
+        pytest.param(KILLS_ITS_SERVER, "completed", marks=pytest.mark.full),
     ],
 )
 def test_a_step_that_slurm_calls_cancelled_has_failed_only_if_a_task_has(slurm, project, lines, state):
     code = """
         import os, signal, sys, time
-        time.sleep(1 if os.environ["SLURM_PROCID"] == "1" else 500)
-        sys.exit(3) if sys.argv[1] == "fails" else os.kill(os.getpid(), signal.SIGSEGV)
+        fate = sys.argv[1]
+        with open("pid", "w") as file:
+            file.write(str(os.getpid()))
+        is_last_task = int(os.environ["SLURM_PROCID"]) + 1 == int(os.environ["SLURM_NTASKS"])
+        time.sleep(1 if is_last_task and fate != "serves" else 500)
+        if fate == "fails":
+            sys.exit(3)
+        os.kill(os.getpid(), signal.Signals[fate])
     """
     project.write("one.py", code)
     project.write("job.sbatch", f"#!/bin/bash\n#SBATCH --ntasks=2\n{lines}\necho done\n")

@@ -2,7 +2,6 @@
 
 import re
 import time
-from pathlib import Path
 
 from jobctl.core.backends import steps
 from jobctl.core.backends.queries import NoAccounting
@@ -12,6 +11,7 @@ from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import SchedulerError
 from jobctl.core.store import attempts, files, protocol
 from jobctl.core.store.attempts import Attempt
+from jobctl.core.store.spec import BatchScript
 from jobctl.supervisor.context import JobContext
 
 _PATIENCE_S = 15
@@ -46,21 +46,21 @@ def hidden_failure(context: JobContext, attempt: Attempt) -> str | None:
         return None
     with passing_over(SchedulerError):
         if steps.has_any_failed(context.allocation.job_id):
-            return _failed_step(
-                context.allocation.job_id, attempt, attempts.rank_log(context.run.attempt_dir(attempt.number), 0)
-            )
+            return _failed_step(context, context.allocation.job_id, attempt)
     return None
 
 
-def _failed_step(job_id: str, attempt: Attempt, log: Path) -> str | None:
+def _failed_step(context: JobContext, job_id: str, attempt: Attempt) -> str | None:
     try:
         ended = _steps_once_accounted(job_id, attempt)
     except NoAccounting:
         is_first_in_allocation = attempt.number == 1
         return "one of its srun steps failed" if is_first_in_allocation else None
+    assert context.spec.batch is not None
+    log = attempts.rank_log(context.run.attempt_dir(attempt.number), 0)
     is_failed_task_unexplained = steps.log_tells_of_failed_task(log) and all(step.state != "FAILED" for step in ended)
     for index, step in enumerate(ended):
-        has_crashed = step.exit_code.partition(":")[2] not in _SIGNALS_OF_AN_ORDER
+        has_crashed = _has_crashed(step, context.spec.batch)
         was_ended_by_failure = step.state == "CANCELLED" and (has_crashed or is_failed_task_unexplained)
         is_made_good = any(_makes_good(later, step) for later in ended[index + 1 :])
         if (step.state in _FAILED or was_ended_by_failure) and not is_made_good:
@@ -68,12 +68,27 @@ def _failed_step(job_id: str, attempt: Attempt, log: Path) -> str | None:
     return None
 
 
+def _has_crashed(step: Step, batch: BatchScript) -> bool:
+    """Whether a signal that the script has not sent ended the step, as when memory runs out."""
+    signal_number = step.exit_code.partition(":")[2]
+    if signal_number not in _SIGNALS_OF_AN_ORDER:
+        return True
+    if step.was_ended_on_request or batch.kills_by_name:
+        return False
+    return _may_train(step)
+
+
+def _may_train(step: Step) -> bool:
+    return bool(_MAY_TRAIN.fullmatch(step.name)) or step.name in launchers.LAUNCHERS
+
+
 def _makes_good(later: Step, failed: Step) -> bool:
     """Whether the script has tried again with success, or has only probed with a tool, as in `srun df || true`."""
     if later.state != "COMPLETED":
         return False
-    may_have_trained = _MAY_TRAIN.fullmatch(failed.name) or failed.name in launchers.LAUNCHERS
-    return not may_have_trained or (later.name == failed.name and later.elapsed_s >= failed.elapsed_s)
+    if not _may_train(failed):
+        return True
+    return later.name == failed.name and later.elapsed_s >= failed.elapsed_s
 
 
 def _steps_once_accounted(job_id: str, attempt: Attempt) -> list[Step]:

@@ -8,8 +8,8 @@ from jobctl.core.backends.commands import call
 from jobctl.core.store import files
 
 _OURS = "jobctl-"  # the start of the names of jobctl's own steps
-# The second is what `srun -K` says, whatever has ended the task.
-_FAILED_TASK = re.compile(rb"srun: error: \S+: tasks? [\d,-]+: Exited with exit code|srun: Terminating StepId=")
+# The second is what `srun -K` says, whatever has ended the task. SLURM 22.05 puts its plugin and function first.
+_FAILED_TASK = re.compile(rb"srun: error: \S+: tasks? [\d,-]+: Exited with exit code|srun: (\S+: )*Terminating StepId=")
 _TAIL_BYTES = 1 << 17
 
 
@@ -20,6 +20,7 @@ class Step(NamedTuple):
     exit_code: str  # as 1:0, with the signal second
     started_at: float
     elapsed_s: int
+    was_ended_on_request: bool  # as by scancel, or by a signal to its srun
 
 
 def running(job_id: str) -> list[str]:
@@ -48,7 +49,9 @@ def accounted(job_id: str) -> list[Step]:
     for line in call(["sacct", "--noheader", "-P", f"--jobs={job_id}", fields]).splitlines():
         row = line.split("|", 5)
         if len(row) == 6 and _is_scripts(row[0], row[5]) and row[3].isdecimal():
-            steps.append(Step(row[0], row[5], row[1].partition(" ")[0], row[2], float(row[3]), int(row[4] or 0)))
+            step_id, state_in_full, exit_code, start, elapsed_s, name = row
+            state, _, requester = state_in_full.partition(" ")  # as in CANCELLED by 1234
+            steps.append(Step(step_id, name, state, exit_code, float(start), int(elapsed_s or 0), bool(requester)))
     return steps
 
 

@@ -20,6 +20,7 @@ _KEYS = ("partition", "account", "qos", "constraint", "exclude", "time", *_OPTIO
 _RIVALS = {"mem": ("mem-per-cpu", "mem-per-gpu"), "cpus-per-gpu": ("cpus-per-task",)}
 _DEFAULT_SIGNAL_LEAD_S = 60
 _GPUS_IN_GRES = re.compile(r"(?:^|,)(?:gres[/:])?gpu(?::([\w.-]*[A-Za-z][\w.-]*))?(?::(\d+))?(?=,|$)")
+_KILLS_BY_NAME = re.compile(r"^[^#\n]*\b(pkill|killall|pgrep|pidof|fuser|xargs\b.*\bkill)\b", re.M)
 _RESETS_PYTHONPATH = re.compile(r"^[^#\n]*(\bPYTHONPATH=(?![^\n]*\$\{?PYTHONPATH)|unset\s+PYTHONPATH)", re.M)
 
 
@@ -121,6 +122,7 @@ def spec(loaded: LoadedExperiment) -> BatchScript:
         signal_number=signal_number,
         signal_lead_s=signal_lead_s,
         needs_task_prolog=_loses_the_hook(loaded),
+        kills_by_name=bool(_KILLS_BY_NAME.search(commands.source_of(loaded.experiment))),
     )
 
 

@@ -163,7 +163,8 @@ def test_a_sweep_with_a_cancelled_run_still_notifies(slurm, project, tmp_path, b
     if by == "scancel":
         slurm("scancel", held.job_id)
         array_id = held.job_id.partition("_")[0]
-        until(lambda: "CANCELLED" in slurm("sacct", "--jobs", array_id))  # squeue of 22.05 forgets the task at once
+        # In 22.05 squeue forgets the task at once, and sacct takes some seconds to learn its name.
+        until(lambda: ".array-" in slurm("sacct", "-P", "--jobs", array_id, "--format", "JobName"))
     (project.dir / "go").touch()
     project.finish(running)
     if by == "jobctl":  # the last to end has no job to tell of it

@@ -11,7 +11,6 @@ from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import SchedulerError
 from jobctl.core.store import attempts, files, protocol
 from jobctl.core.store.attempts import Attempt
-from jobctl.core.store.spec import BatchScript
 from jobctl.supervisor.context import JobContext
 
 _PATIENCE_S = 15
@@ -31,6 +30,7 @@ def end_all(context: JobContext) -> None:
             step_ids = steps.running(context.allocation.job_id)
             if not step_ids:
                 return
+            context.killed_step_ids.update(step_ids)
             with passing_over(SchedulerError):  # one has just ended
                 steps.kill(step_ids)
             time.sleep(0.5)
@@ -56,11 +56,10 @@ def _failed_step(context: JobContext, job_id: str, attempt: Attempt) -> str | No
     except NoAccounting:
         is_first_in_allocation = attempt.number == 1
         return "one of its srun steps failed" if is_first_in_allocation else None
-    assert context.spec.batch is not None
     log = attempts.rank_log(context.run.attempt_dir(attempt.number), 0)
     is_failed_task_unexplained = steps.log_tells_of_failed_task(log) and all(step.state != "FAILED" for step in ended)
     for index, step in enumerate(ended):
-        has_crashed = _has_crashed(step, context.spec.batch)
+        has_crashed = _has_crashed(context, step)
         was_ended_by_failure = step.state == "CANCELLED" and (has_crashed or is_failed_task_unexplained)
         is_made_good = any(_makes_good(later, step) for later in ended[index + 1 :])
         if (step.state in _FAILED or was_ended_by_failure) and not is_made_good:
@@ -68,12 +67,14 @@ def _failed_step(context: JobContext, job_id: str, attempt: Attempt) -> str | No
     return None
 
 
-def _has_crashed(step: Step, batch: BatchScript) -> bool:
+def _has_crashed(context: JobContext, step: Step) -> bool:
     """Whether a signal that the script has not sent ended the step, as when memory runs out."""
     signal_number = step.exit_code.partition(":")[2]
     if signal_number not in _SIGNALS_OF_AN_ORDER:
         return True
-    if step.was_ended_on_request or batch.kills_by_name:
+    if step.was_ended_on_request or step.id in context.killed_step_ids:
+        return False
+    if context.spec.batch and context.spec.batch.kills_by_name:
         return False
     return _may_train(step)
 

@@ -46,6 +46,7 @@ class JobContext:
         self.in_users_allocation = not backend.is_own_job
         self.last_row: QueueRow | None = None
         self.log_dir: Path | None = None
+        self.killed_step_ids: set[str] = set()  # which a batch script had left running
         self.budget_ends_at = math.inf
         self.copy = ProjectCopy(run, self.spec, self.submission, self.say)
         os.umask(self.spec.umask)

@@ -77,6 +77,8 @@ class Faults:
     def take_a_node_down(self):
         job = self._running_job()
         if job:
+            # Else it returns at once, and SLURM holds a job that is sent there while its old step lives.
+            self.slurm("scontrol", "update", f"NodeName={job.node}", "State=DRAIN", "Reason=test")
             with self.slurm.node_down(job.node):
                 until(lambda: not self.slurm.has_steps(job.node), 120)  # as after a reboot
         return job

@@ -114,6 +114,8 @@ def test_a_failed_step_followed_by_echo_done_is_a_failed_run(slurm, project, lin
         pytest.param("srun -K python one.py fails >train.log 2>&1 &\nwait", "failed", marks=pytest.mark.full),
         pytest.param("srun -n1 python one.py SIGKILL | tee train.log", "failed", marks=pytest.mark.full),
         pytest.param("srun python one.py serves &\nsleep 3; kill $!", "completed", marks=pytest.mark.full),
+        pytest.param("srun -n1 -J lab-trainer python one.py SIGKILL | tee train.log", "failed", marks=pytest.mark.full),
+        pytest.param("srun --overlap sleep 500 &\nsrun --overlap sleep 1", "completed", marks=pytest.mark.full),
         pytest.param(KILLS_ITS_SERVER, "completed", marks=pytest.mark.full),
     ],
 )

@@ -74,20 +74,16 @@ def _has_crashed(context: JobContext, step: Step) -> bool:
         return True
     if step.was_ended_on_request or step.id in context.killed_step_ids:
         return False
-    if context.spec.batch and context.spec.batch.kills_by_name:
-        return False
-    return _may_train(step)
-
-
-def _may_train(step: Step) -> bool:
-    return bool(_MAY_TRAIN.fullmatch(step.name)) or step.name in launchers.LAUNCHERS
+    assert context.spec.batch is not None
+    return not context.spec.batch.kills_by_name
 
 
 def _makes_good(later: Step, failed: Step) -> bool:
     """Whether the script has tried again with success, or has only probed with a tool, as in `srun df || true`."""
     if later.state != "COMPLETED":
         return False
-    if not _may_train(failed):
+    may_have_trained = _MAY_TRAIN.fullmatch(failed.name) or failed.name in launchers.LAUNCHERS
+    if not may_have_trained:
         return True
     return later.name == failed.name and later.elapsed_s >= failed.elapsed_s
 

@@ -55,7 +55,8 @@ def _submit_what_waits(context: JobContext, run_state: RunState) -> None:
                 return
         if not _should_try_again(context, is_first=retry == 0):
             return
-        if pause_s == _LAST_JOB_RETRIES_S[-1] and context.clock.job_id:
+        is_last_try = retry == len(_LAST_JOB_RETRIES_S) - 1
+        if is_last_try and context.clock.job_id:
             with passing_over(OSError):
                 backlog.announce_last_try(context.run, context.clock.job_id)
         time.sleep(pause_s)
@@ -87,8 +88,8 @@ def _should_try_again(context: JobContext, *, is_first: bool) -> bool:
         return False
     if is_first:
         return True
-    # One that is giving up could make its last try before this job has left the queue.
-    staying_ids = {row.allocation.job_id or "" for row in related} - backlog.jobs_giving_up(context.run)
+    # A job on its last try cannot be counted on: that try may come before this job has left the queue.
+    staying_ids = {row.allocation.job_id or "" for row in related} - backlog.jobs_on_last_try(context.run)
     own_id = context.clock.job_id or ""
     return all(job_id <= own_id for job_id in staying_ids)
 

@@ -34,7 +34,8 @@ def reconcile(run: Run, *, in_job: bool = False) -> RunState:
         return replace(observe_one(run), held_up=is_held_up)
     if has_changed:
         run_state = observe_one(run)
-    if not _needs_a_job(run_state):  # never sooner: a job that ends meanwhile must see that this run waits
+    # The run stays in the backlog until it has a job, so that any job which ends meanwhile tries for it.
+    if not _needs_a_job(run_state):
         backlog.remove(run)
     return run_state
 

@@ -33,7 +33,7 @@ def announce_last_try(run: Run, job_id: str) -> None:
     files.write_bytes(_last_tries_dir(run) / job_id, b"")
 
 
-def jobs_giving_up(run: Run) -> set[str]:
+def jobs_on_last_try(run: Run) -> set[str]:
     return set(files.names_in(_last_tries_dir(run)))
 
 

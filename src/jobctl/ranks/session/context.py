@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import os
@@ -23,6 +24,7 @@ from jobctl.ranks.session.agreement import Agreement
 from jobctl.ranks.session.journal import Journal
 
 _LOOK_EVERY_S = 0.2
+_PAUSE_AT_EXIT_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class RankContext:
         self._requests_read_at = 0.0
         self._saved_at = time.monotonic()
         self._time_between_faults_s = variables.time_between_faults_s
+        if world_size > 1:
+            _pause_at_exit()
 
     def begin_at(self, step: int, *, keeps_progress: bool = True) -> None:
         """Opens the journal, whose first heartbeat tells the supervisor that this rank has joined."""
@@ -200,6 +204,15 @@ def this_rank() -> RankContext:
 def has_joined() -> bool:
     """Whether this process has called `this_rank`."""
     return this_rank.cache_info().currsize > 0
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """Lets a thread of torch's free the last collective's tensors, for which it needs the GIL.
+
+    If it gets the GIL once Python is shutting down, the process aborts, even after `destroy_process_group`.
+    """
+    atexit.register(time.sleep, _PAUSE_AT_EXIT_S)
 
 
 def _place(torchs_name: str, slurms_name: str, alone: int) -> int:

@@ -117,6 +117,7 @@ def test_a_failed_step_followed_by_echo_done_is_a_failed_run(slurm, project, lin
         pytest.param("srun -n1 -J lab-trainer python one.py SIGKILL | tee train.log", "failed", marks=pytest.mark.full),
         pytest.param("srun --overlap sleep 500 &\nsrun --overlap sleep 1", "completed", marks=pytest.mark.full),
         pytest.param(KILLS_ITS_SERVER, "completed", marks=pytest.mark.full),
+        pytest.param("pgrep stale\nsrun -n1 python one.py SIGKILL | tee train.log", "failed", marks=pytest.mark.full),
     ],
 )
 def test_a_step_that_slurm_calls_cancelled_has_failed_only_if_a_task_has(slurm, project, lines, state):
@@ -133,6 +134,16 @@ def test_a_step_that_slurm_calls_cancelled_has_failed_only_if_a_task_has(slurm, 
     """
     project.write("one.py", code)
     project.write("job.sbatch", f"#!/bin/bash\n#SBATCH --ntasks=2\n{lines}\necho done\n")
+    project.finish(jobctl.submit("job.sbatch", ["recovery.max_restarts=0"])[0], state)
+
+
+@pytest.mark.parametrize(
+    ("line", "state"),
+    [("srun ./lab-trainer | tee train.log", "failed"), ("srun df /no/such/folder || true", "completed")],
+)
+def test_a_later_step_makes_up_for_a_failed_tool_and_for_no_other_program(slurm, project, line, state):
+    project.write("lab-trainer", "#!/bin/sh\nexit 3\n").chmod(0o755)
+    project.write("job.sbatch", f"#!/bin/bash\n{line}\nsrun echo done\n")
     project.finish(jobctl.submit("job.sbatch", ["recovery.max_restarts=0"])[0], state)
 
 

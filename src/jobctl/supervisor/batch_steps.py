@@ -1,12 +1,10 @@
 """The steps of a user's batch script: ending them, and finding a failure that the script's exit code hides."""
 
-import re
 import time
 
 from jobctl.core.backends import steps
 from jobctl.core.backends.queries import NoAccounting
 from jobctl.core.backends.steps import Step
-from jobctl.core.catalog import launchers
 from jobctl.core.debug_log import passing_over
 from jobctl.core.errors import SchedulerError
 from jobctl.core.store import attempts, files, protocol
@@ -14,8 +12,12 @@ from jobctl.core.store.attempts import Attempt
 from jobctl.supervisor.context import JobContext
 
 _PATIENCE_S = 15
-# A step is named after its command.
-_MAY_TRAIN = re.compile(r"python.*|.*\.(py|sh)|(ba|z)?sh|env|uv|conda|singularity|apptainer|shifter|enroot")
+# A step is named after its command. Any that is not listed here may be the training.
+_TOOLS = (
+    "nvidia-smi", "rocm-smi", "amd-smi", "dcgmi", "nvcc", "ibstat", "ibv_devinfo", "ip", "ping", "hostname", "uname",
+    "lscpu", "free", "df", "du", "ls", "cat", "grep", "which", "test", "printenv", "ps", "pgrep", "pkill", "killall",
+    "mkdir", "rm", "ray", "tensorboard",
+)  # fmt: skip
 _FAILED = ("FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "TIMEOUT")
 _SIGNALS_OF_AN_ORDER = ("0", "9", "15")  # as when a step is left in the background, or the script ends it
 
@@ -82,8 +84,7 @@ def _makes_good(later: Step, failed: Step) -> bool:
     """Whether the script has tried again with success, or has only probed with a tool, as in `srun df || true`."""
     if later.state != "COMPLETED":
         return False
-    may_have_trained = _MAY_TRAIN.fullmatch(failed.name) or failed.name in launchers.LAUNCHERS
-    if not may_have_trained:
+    if failed.name in _TOOLS:
         return True
     return later.name == failed.name and later.elapsed_s >= failed.elapsed_s
 

@@ -21,6 +21,8 @@ _RIVALS = {"mem": ("mem-per-cpu", "mem-per-gpu"), "cpus-per-gpu": ("cpus-per-tas
 _DEFAULT_SIGNAL_LEAD_S = 60
 _GPUS_IN_GRES = re.compile(r"(?:^|,)(?:gres[/:])?gpu(?::([\w.-]*[A-Za-z][\w.-]*))?(?::(\d+))?(?=,|$)")
 _KILLS_BY_NAME = re.compile(r"^[^#\n]*\b(pkill|killall|pgrep|pidof|fuser|xargs\b.*\bkill)\b", re.M)
+# The line has srun, or closes a quotation or a block that may have it, and then has a lone &.
+_STEP_IN_BACKGROUND = re.compile(r"""^([^#\n]*\bsrun\b|[ \t]*['")}]).*(?<![&<>|])&(?![&>])""", re.M)
 _RESETS_PYTHONPATH = re.compile(r"^[^#\n]*(\bPYTHONPATH=(?![^\n]*\$\{?PYTHONPATH)|unset\s+PYTHONPATH)", re.M)
 
 
@@ -122,8 +124,14 @@ def spec(loaded: LoadedExperiment) -> BatchScript:
         signal_number=signal_number,
         signal_lead_s=signal_lead_s,
         needs_task_prolog=_loses_the_hook(loaded),
-        kills_by_name=bool(_KILLS_BY_NAME.search(commands.source_of(loaded.experiment))),
+        kills_by_name=may_kill_own_step(commands.source_of(loaded.experiment)),
     )
+
+
+def may_kill_own_step(script: str) -> bool:
+    """A script waits for a step in the foreground, so only one in the background can meet its `pkill`."""
+    whole_lines = script.replace("\\\n", " ")
+    return bool(_KILLS_BY_NAME.search(whole_lines) and _STEP_IN_BACKGROUND.search(whole_lines))
 
 
 def _own_signal(loaded: LoadedExperiment) -> tuple[int, int] | None:

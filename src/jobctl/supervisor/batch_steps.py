@@ -15,8 +15,9 @@ _PATIENCE_S = 15
 # A step is named after its command. Any that is not listed here may be the training.
 _TOOLS = (
     "nvidia-smi", "rocm-smi", "amd-smi", "dcgmi", "nvcc", "ibstat", "ibv_devinfo", "ip", "ping", "hostname", "uname",
-    "lscpu", "free", "df", "du", "ls", "cat", "grep", "which", "test", "printenv", "ps", "pgrep", "pkill", "killall",
-    "mkdir", "rm", "ray", "tensorboard",
+    "lscpu", "free", "df", "du", "ls", "cat", "grep", "find", "stat", "which", "test", "false", "printenv",
+    "ps", "pgrep", "pkill", "killall", "mkdir", "rmdir", "rm", "cp", "mv", "ln", "touch", "chmod", "rsync", "tar",
+    "ray", "tensorboard",
 )  # fmt: skip
 _FAILED = ("FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "TIMEOUT")
 _SIGNALS_OF_AN_ORDER = ("0", "9", "15")  # as when a step is left in the background, or the script ends it

@@ -135,6 +135,7 @@ def test_the_tutorial_works_with_a_tiny_model_under_the_real_ones_name(slurm, pr
 
 
 @pytest.mark.full
+@pytest.mark.timeout(2400)  # a real model trains on the CPUs, beside other tests
 def test_the_tutorial_gives_the_answers_on_the_page_with_the_real_model(slurm, project, monkeypatch):
     monkeypatch.delenv("HF_HUB_OFFLINE")
     write_files_of_page(project)

@@ -144,8 +144,8 @@ def test_a_full_home_is_disk_full(slurm, project, monkeypatch, tmp_path):
         assert project.finish(run, "failed").cause == "disk_full"
 
 
-def test_stages_behind_a_job_that_was_cancelled_in_slurm_are_cancelled_and_free_the_grant(slurm, project):
-    project.write("site.yaml", "device: cpu\ngrant: {gpu_hours: 1}")
+def test_stages_behind_a_job_that_was_cancelled_in_slurm_are_cancelled_and_free_the_grant(slurm, project, account):
+    project.write("site.yaml", f"device: cpu\nresources: {{account: {account}}}\ngrant: {{gpu_hours: 1}}")
     project.script("", HELD + "budget: {gpu_hours: 0.4}\n" + TWO_STAGES)
     first, second = jobctl.submit("exp.yaml", cluster="site.yaml")
     slurm("scancel", first.job_id)

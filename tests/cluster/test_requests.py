@@ -132,8 +132,15 @@ def test_a_refused_cpu_binding_fails_once_and_blames_no_node(slurm, project, mon
     assert ([attempt.cause for attempt in details.attempts], details.excluded_nodes) == (["config_mismatch"], [])
 
 
-def test_an_srun_that_times_out_is_tried_again(slurm, project, monkeypatch, tmp_path):
-    error_line = "srun: error: Unable to create step for job 1: Socket timed out on send/recv operation"
+@pytest.mark.parametrize(
+    "error_line",
+    [
+        "srun: error: Unable to create step for job 1: Socket timed out on send/recv operation",
+        "srun: error: Unable to confirm allocation for job 1: Connection reset by peer",
+        "srun: error: Unable to confirm allocation for job 1: Zero Bytes were transmitted or received",
+    ],
+)
+def test_an_srun_that_the_controller_does_not_answer_is_tried_again(slurm, project, monkeypatch, tmp_path, error_line):
     project.wrap(
         monkeypatch,
         "srun",

@@ -106,6 +106,7 @@ ALONE = [
     ("hang", "2026-12-25 10:00:00 jobctl: error [hang]: no progress for 15m while training"),
     ("slurm_refused", "sbatch: error: Batch job submission failed: Invalid qos specification"),
     ("slurm_busy", "srun: error: Unable to allocate resources: Unable to contact slurm controller (connect failure)"),
+    ("slurm_busy", "srun: error: Unable to confirm allocation for job 7: Connection reset by peer"),
     ("cancelled", "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-12-25T10:00:00 ***"),
     ("nccl_error", "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.hpp:275, unhandled cuda error"),
     ("killed", "/var/spool/slurmd/job7/slurm_script: line 9:  4242 Killed                  python train.py"),

@@ -13,9 +13,14 @@ from jobctl.core.errors import SchedulerError
 from jobctl.core.store.jobs import Submission
 from jobctl.core.store.spec import Options
 
-_NO_ANSWER = re.compile(r"timed out|Zero Bytes|Unexpected message|Communication connection|Connection reset", re.I)
+# After these, the controller may or may not have done what was asked.
+_NO_ANSWER = re.compile(
+    r"timed out|Zero Bytes|Unexpected message|Communication connection|Connection reset|missing socket"
+    r"|(send|receive|shutdown) failure",
+    re.I,
+)
+_NOT_NOW = re.compile(r"Unable to contact|temporarily|standby mode|Rate limit exceeded", re.I)
 _TOO_MANY = re.compile(r"MaxSubmitJob|GrpSubmitJobs", re.I)
-_TEMPORARY = re.compile(r"Unable to contact|temporarily|timed out", re.I)
 _REMEDIES = {
     "invalid partition": "set resources.partition to one that `sinfo -s` lists",
     "invalid account": "set resources.account to one that `sacctmgr show assoc user=$USER` lists",
@@ -38,7 +43,7 @@ _REMEDIES = {
 
 def is_silence(words: str) -> bool:
     """Whether a refusal only says that the controller is out of reach."""
-    return bool(_TEMPORARY.search(words))
+    return bool(_NO_ANSWER.search(words) or _NOT_NOW.search(words))
 
 
 def _remedy_for(words: str) -> str:

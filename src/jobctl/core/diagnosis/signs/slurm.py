@@ -23,6 +23,10 @@ SIGNS = [
         submission failed: Zero Bytes were transmitted
         error: Unable to…Socket timed out on send/recv
         error: Unable to…Unable to contact slurm controller
+        srun: error: Unable to…Connection reset by peer
+        srun: error: Unable to…Zero Bytes were transmitted
+        srun: error: Unable to…Unexpected message received
+        srun: error: Unable to…Unexpected missing socket error
         MaxJobCount limit reached
         """,
     ),

@@ -13,11 +13,7 @@ from weights import largest_difference
 import jobctl
 
 STEPS = 70
-UNDER_THREAT = [
-    "resources.partition=scavenger",
-    "resources.time=1m",
-    "recovery.max_restarts=5",  # on a busy machine, a minute may be too short to start in
-]
+UNDER_THREAT = ["resources.partition=scavenger", "resources.time=1m", "recovery.max_restarts=5"]
 HEADER = "#!/bin/bash\n#SBATCH -N2 --gres=gpu:1\n#SBATCH --ntasks-per-node=1\n"
 RENDEZVOUS = "export MASTER_ADDR=127.0.0.1 MASTER_PORT=$((20000 + SLURM_JOB_ID % 1000 + $$ % 9000))\n"
 TORCHRUN = "torchrun --nnodes 2 --nproc_per_node 1 --rdzv_backend c10d --rdzv_endpoint $MASTER_ADDR:$MASTER_PORT"
@@ -69,12 +65,15 @@ def survive(slurm, project, submit, output):
     slow.touch()
     (run,) = submit(output, [*UNDER_THREAT, f"env.STEPS_LOG={steps_log}"])
 
-    def attempt_after_a_save():
+    def attempts():
         details = jobctl.show(run.id)
         assert details.state in ("pending", "running"), project.cli("logs", run.id).stdout[-5000:]
-        return details.attempts and details.attempts[-1].resumed_from_step and details.attempts[-1]
+        return details.attempts
 
-    attempt = until(attempt_after_a_save, 400)
+    second = until(lambda: attempts()[1:], 200)[0]
+    if not second.resumed_from_step:  # on a busy machine, a minute may be too short to start in
+        slurm("scontrol", "update", f"JobId={second.job_id}", "TimeLimit=2")
+    attempt = until(lambda: [each for each in attempts() if each.resumed_from_step], 400)[0]
     slurm("scontrol", "update", f"JobId={attempt.job_id}", "TimeLimit=30")
     project.reach_step(run, attempt.resumed_from_step + 2, attempt.number)
     slurm.preempt(attempt.nodes[0])

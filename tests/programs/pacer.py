@@ -17,7 +17,7 @@ def pace():
             with open(os.environ["STEPS_LOG"], "a") as file:
                 print(state.global_step, args.world_size, file=file)
         if os.path.exists(os.environ["STEPS_LOG"] + ".slow"):
-            time.sleep(1)
+            time.sleep(2)
         return on_step_end(self, args, state, control, **kwargs)
 
     flow.on_step_end = paced

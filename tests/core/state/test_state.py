@@ -38,6 +38,15 @@ def test_rows_that_lag_behind_are_not_stored_as_final():
     assert job_state.accounting_from(job, QueueAnswer(), [first, row("COMPLETED", 20, 10)], NOW).final
 
 
+def test_a_requeued_row_that_never_got_its_start_does_not_hold_up_the_later_rows():
+    job = Job(SUBMISSION, [clock(0, 0, 1), clock(1, 20, 900)])
+    first = Allocation("7", "REQUEUED", None, 1, 0, 0, "sacct", nodes="n1")
+    lagging = Allocation("7", "COMPLETED", None, 920, 0, 0, "sacct", nodes="n1")
+    assert job_state.accounting_from(job, QueueAnswer(), [first, lagging], NOW) is None
+    accounting = job_state.accounting_from(job, QueueAnswer(), [first, row("COMPLETED", 20, 900)], NOW)
+    assert job_state.derive(Job(SUBMISSION, job.clocks, accounting), None, NOW).gpu_hours == 1
+
+
 def test_a_job_cancelled_just_after_a_requeue_is_cancelled():
     job = Job(SUBMISSION, [clock(0, 0, 9)])
     accounting = job_state.accounting_from(job, QueueAnswer(), [row("REQUEUED", 0, 10)], NOW)

@@ -179,8 +179,7 @@ def accounting_from(job: Job, queue_answer: QueueAnswer, rows: list[Allocation],
         if queue_row is None or len(ended) < queue_row.restarts:
             return None
         return Accounting(ended, queue_row.restarts, final=False)
-    started = [row for row in ended if row.started_at is not None]
-    if not rows or len(ended) < len(rows) or len(started) < len(job.clocks):
+    if not rows or len(ended) < len(rows) or _count_started(rows) < len(job.clocks):
         return None
     if not backend_of(job.submission).is_own_job:
         state = None
@@ -189,6 +188,12 @@ def accounting_from(job: Job, queue_answer: QueueAnswer, rows: list[Allocation],
     else:
         state = rows[-1].state
     return Accounting(ended, len(ended), final=True, state=state)
+
+
+def _count_started(rows: list[Allocation]) -> int:
+    """SLURM 22.05 may never record the start of an allocation that is requeued within seconds."""
+    is_last_start_known = rows[-1].started_at is not None
+    return sum(row.started_at is not None or (row.state == "REQUEUED" and is_last_start_known) for row in rows)
 
 
 def accounting_without_records(job: Job, queue_answer: QueueAnswer, *, final: bool) -> Accounting | None:

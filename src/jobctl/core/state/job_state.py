@@ -192,8 +192,11 @@ def accounting_from(job: Job, queue_answer: QueueAnswer, rows: list[Allocation],
 
 def _count_started(rows: list[Allocation]) -> int:
     """SLURM 22.05 may never record the start of an allocation that is requeued within seconds."""
-    is_last_start_known = rows[-1].started_at is not None
-    return sum(row.started_at is not None or (row.state == "REQUEUED" and is_last_start_known) for row in rows)
+    started = [row for row in rows if row.started_at is not None]
+    if rows[-1].started_at is None:  # sacct may only be lagging
+        return len(started)
+    requeued_without_start = [row for row in rows if row.started_at is None and row.state == "REQUEUED"]
+    return len(started) + len(requeued_without_start)
 
 
 def accounting_without_records(job: Job, queue_answer: QueueAnswer, *, final: bool) -> Accounting | None:

@@ -119,7 +119,7 @@ class BatchScript:
     signal_number: int | None = None  # from --signal=B:…
     signal_lead_s: int = 0
     needs_task_prolog: bool = False  # its srun would start tasks without the hook
-    kills_by_name: bool = False  # as with pkill, which ends a step just as a failure would
+    kills_by_name: bool = False  # it may end a background step with pkill, which looks just like a failure
 
 
 @dataclass(frozen=True)

@@ -139,9 +139,15 @@ def test_a_step_that_slurm_calls_cancelled_has_failed_only_if_a_task_has(slurm, 
 
 @pytest.mark.parametrize(
     ("line", "state"),
-    [("srun ./lab-trainer | tee train.log", "failed"), ("srun df /no/such/folder || true", "completed")],
+    [
+        ("srun ./lab-trainer | tee train.log", "failed"),
+        ("srun df /no/such/folder || true", "completed"),
+        ("srun cp -r no-such-data copy | tee copy.log", "failed"),
+        ("srun rm no-such-file || true", "completed"),
+        pytest.param("srun tar xf no-such-data.tar &\nwait", "failed", marks=pytest.mark.full),
+    ],
 )
-def test_a_later_step_makes_up_for_a_failed_tool_and_for_no_other_program(slurm, project, line, state):
+def test_a_later_step_makes_up_only_for_a_failure_that_does_no_harm(slurm, project, line, state):
     project.write("lab-trainer", "#!/bin/sh\nexit 3\n").chmod(0o755)
     project.write("job.sbatch", f"#!/bin/bash\n{line}\nsrun echo done\n")
     project.finish(jobctl.submit("job.sbatch", ["recovery.max_restarts=0"])[0], state)

@@ -12,12 +12,11 @@ from jobctl.core.store.attempts import Attempt
 from jobctl.supervisor.context import JobContext
 
 _PATIENCE_S = 15
-# A step is named after its command. Any that is not listed here may be the training.
-_TOOLS = (
+# A step is named after its command. No training depends on the work of these.
+_PROBES = (
     "nvidia-smi", "rocm-smi", "amd-smi", "dcgmi", "nvcc", "ibstat", "ibv_devinfo", "ip", "ping", "hostname", "uname",
     "lscpu", "free", "df", "du", "ls", "cat", "grep", "find", "stat", "which", "test", "false", "printenv",
-    "ps", "pgrep", "pkill", "killall", "mkdir", "rmdir", "rm", "cp", "mv", "ln", "touch", "chmod", "rsync", "tar",
-    "ray", "tensorboard",
+    "ps", "pgrep", "pkill", "killall", "tensorboard",
 )  # fmt: skip
 _FAILED = ("FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "TIMEOUT")
 _SIGNALS_OF_AN_ORDER = ("0", "9", "15")  # as when a step is left in the background, or the script ends it
@@ -64,7 +63,7 @@ def _failed_step(context: JobContext, job_id: str, attempt: Attempt) -> str | No
     for index, step in enumerate(ended):
         has_crashed = _has_crashed(context, step)
         was_ended_by_failure = step.state == "CANCELLED" and (has_crashed or is_failed_task_unexplained)
-        is_made_good = any(_makes_good(later, step) for later in ended[index + 1 :])
+        is_made_good = any(_makes_good(context, later, step) for later in ended[index + 1 :])
         if (step.state in _FAILED or was_ended_by_failure) and not is_made_good:
             return f"its step {step.id} ({step.name}) ended {step.state}, with code {step.exit_code}"
     return None
@@ -81,11 +80,12 @@ def _has_crashed(context: JobContext, step: Step) -> bool:
     return not context.spec.batch.kills_by_name
 
 
-def _makes_good(later: Step, failed: Step) -> bool:
-    """Whether the script has tried again with success, or has only probed with a tool, as in `srun df || true`."""
+def _makes_good(context: JobContext, later: Step, failed: Step) -> bool:
+    """Whether the script has tried again with success, or could do without the step, as in `srun df || true`."""
     if later.state != "COMPLETED":
         return False
-    if failed.name in _TOOLS:
+    assert context.spec.batch is not None
+    if failed.name in _PROBES or failed.name in context.spec.batch.tools_allowed_to_fail:
         return True
     return later.name == failed.name and later.elapsed_s >= failed.elapsed_s
 

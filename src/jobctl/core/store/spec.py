@@ -120,6 +120,7 @@ class BatchScript:
     signal_lead_s: int = 0
     needs_task_prolog: bool = False  # its srun would start tasks without the hook
     kills_by_name: bool = False  # it may end a background step with pkill, which looks just like a failure
+    tools_allowed_to_fail: list[str] = field(default_factory=list)  # as rm, after `srun rm old || true`
 
 
 @dataclass(frozen=True)

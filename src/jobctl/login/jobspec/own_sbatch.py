@@ -10,7 +10,7 @@ from jobctl.login.config import commands
 from jobctl.login.config.batch_scripts import TASK_VARIABLE
 from jobctl.login.config.load import LoadedExperiment
 from jobctl.login.config.schema import Resources
-from jobctl.login.jobspec import site
+from jobctl.login.jobspec import script_text, site
 
 # jobctl has a name, a log and a folder of its own for the job, and gives the script these in another way.
 _CARRIED_OUT = ("job-name", "output", "error", "open-mode", "chdir")
@@ -20,9 +20,6 @@ _KEYS = ("partition", "account", "qos", "constraint", "exclude", "time", *_OPTIO
 _RIVALS = {"mem": ("mem-per-cpu", "mem-per-gpu"), "cpus-per-gpu": ("cpus-per-task",)}
 _DEFAULT_SIGNAL_LEAD_S = 60
 _GPUS_IN_GRES = re.compile(r"(?:^|,)(?:gres[/:])?gpu(?::([\w.-]*[A-Za-z][\w.-]*))?(?::(\d+))?(?=,|$)")
-_KILLS_BY_NAME = re.compile(r"^[^#\n]*\b(pkill|killall|pgrep|pidof|fuser|xargs\b.*\bkill)\b", re.M)
-# The line has srun, or closes a quotation or a block that may have it, and then has a lone &.
-_STEP_IN_BACKGROUND = re.compile(r"""^([^#\n]*\bsrun\b|[ \t]*['")}]).*(?<![&<>|])&(?![&>])""", re.M)
 _RESETS_PYTHONPATH = re.compile(r"^[^#\n]*(\bPYTHONPATH=(?![^\n]*\$\{?PYTHONPATH)|unset\s+PYTHONPATH)", re.M)
 
 
@@ -115,6 +112,7 @@ def spec(loaded: LoadedExperiment) -> BatchScript:
     is_array_task = TASK_VARIABLE in loaded.experiment.env
     default_output = "slurm-%A_%a.out" if is_array_task else "slurm-%j.out"
     signal_number, signal_lead_s = _own_signal(loaded) or (None, 0)
+    script = commands.source_of(loaded.experiment)
     return BatchScript(
         job_name=str(options.get("job-name", loaded.experiment.name)),
         output=str(options.get("output") or default_output),
@@ -124,14 +122,9 @@ def spec(loaded: LoadedExperiment) -> BatchScript:
         signal_number=signal_number,
         signal_lead_s=signal_lead_s,
         needs_task_prolog=_loses_the_hook(loaded),
-        kills_by_name=may_kill_own_step(commands.source_of(loaded.experiment)),
+        kills_by_name=script_text.may_kill_own_step(script),
+        tools_allowed_to_fail=script_text.tools_allowed_to_fail(script),
     )
-
-
-def may_kill_own_step(script: str) -> bool:
-    """A script waits for a step in the foreground, so only one in the background can meet its `pkill`."""
-    whole_lines = script.replace("\\\n", " ")
-    return bool(_KILLS_BY_NAME.search(whole_lines) and _STEP_IN_BACKGROUND.search(whole_lines))
 
 
 def _own_signal(loaded: LoadedExperiment) -> tuple[int, int] | None:

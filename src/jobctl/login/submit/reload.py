@@ -101,7 +101,12 @@ def _batch_kept(program: Program, facts: Facts, new_code: bool) -> BatchScript |
     batch = dataclasses.replace(program.batch, folder=earlier.folder)
     if new_code:
         return batch
-    return dataclasses.replace(batch, needs_task_prolog=earlier.needs_task_prolog, kills_by_name=earlier.kills_by_name)
+    return dataclasses.replace(
+        batch,
+        needs_task_prolog=earlier.needs_task_prolog,
+        kills_by_name=earlier.kills_by_name,
+        tools_allowed_to_fail=earlier.tools_allowed_to_fail,
+    )
 
 
 def original_of(model: Json) -> Json:

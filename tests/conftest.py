@@ -83,8 +83,7 @@ def slurm(started_sandbox, isolated, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", started_sandbox.conf)
     monkeypatch.setenv("PATH", started_sandbox.path)
     monkeypatch.setenv("JOBCTL_CLUSTER", str(REPOSITORY / "jobs/clusters/cpu.yaml"))
-    # In SLURM 22.05 an earlier test's preempting job can stay pending, and hold up all others for its node.
-    started_sandbox("scancel", "--partition", "urgent", "--state", "PENDING")
+    started_sandbox.free_lost_gpus()
     return started_sandbox
 
 

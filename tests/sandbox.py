@@ -18,6 +18,7 @@ NUMBER = os.environ.get("SANDBOX") or str(int(os.environ.get("PYTEST_XDIST_WORKE
 class Sandbox:
     dir = Path(f"/tmp/slurm-sandbox-{NUMBER}")
     conf = str(dir / "slurm.conf")
+    may_have_lost_gpus = False
 
     @classmethod
     @contextlib.contextmanager
@@ -103,6 +104,16 @@ class Sandbox:
 
     def outage(self, seconds):
         self.script("outage", seconds)
+        self.may_have_lost_gpus = self.version == "22.05"
+
+    def free_lost_gpus(self):
+        """SLURM 22.05 can go on counting the GPUs of jobs that ended just as its controller came back.
+
+        A preempting job, which asks for all of a node's GPUs, would then never start.
+        """
+        if self.may_have_lost_gpus:
+            self("scontrol", "reconfigure")
+            self.may_have_lost_gpus = False
 
     def jobs_named(self, *ids):
         """The ids of those in the queue that belong to these runs or groups."""

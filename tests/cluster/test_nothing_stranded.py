@@ -234,7 +234,7 @@ def test_a_preempted_run_that_finds_the_queue_full_goes_on_when_another_job_ends
     project.script("")
     project.submit()
     await_outcome(run)
-    assert project.finish(run).state == "completed"
+    assert [attempt.cause for attempt in project.finish(run).attempts] == ["preempted", None]
 
 
 def test_why_says_that_nothing_is_left_to_queue_a_run(slurm, project):
@@ -251,11 +251,13 @@ def test_why_says_that_nothing_is_left_to_queue_a_run(slurm, project):
 @pytest.mark.full
 @pytest.mark.parametrize("strike", ["preempt", "kill its rank", "kill its supervisor"])
 def test_an_evaluation_that_is_struck_as_it_starts_is_tried_again(slurm, project, strike):
-    scored = """evaluation: {resources: {partition: scavenger}, commands: {n: 'sleep 3; echo "{\\"n\\": 1}"'}}"""
+    tried = project.dir / "tried"
+    # Only a second try gives a score.
+    project.write("score.sh", f"""if mkdir {tried}; then sleep 90; else echo '{{"n": 1}}'; fi""")
+    scored = "evaluation: {resources: {partition: scavenger}, commands: {n: bash score.sh}}"
     project.countdown("args: {steps: 100, step-seconds: 0}\n" + scored)
     run = project.submit()
-    log = Path(run.dir, "evals/100/eval-100-1/rank-0.log")
-    until(log.exists)
+    until(tried.exists)
     if strike == "preempt":
         slurm.preempt(slurm.field(jobctl.show(run.id).evaluations[0].job_id, "NodeList"))
     elif strike == "kill its rank":

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import random
 import signal
@@ -179,12 +180,27 @@ def test_every_run_ends_with_nothing_lost_doubled_or_miscounted(slurm, project):
     assert set(completed.values()) <= {1}
     assert any(run.state == "completed" for run in runs)
 
-    def hours_by_sacct():
+    def expected_hours():
         job_ids = slurm("sacct", "-n", "-X", "-P", "-S", "now-1hour", "-o", "JobID,JobName%200").splitlines()
         own = {line.partition("|")[0].partition("_")[0] for line in job_ids if set(ids) & set(line.split("."))}
-        return slurm.gpu_hours(slurm.rows(own))
+        rows = slurm.rows(own)
+        return slurm.gpu_hours(rows) + hours_by_clock(project, rows)
 
-    until(lambda: jobctl.usage().gpu_hours.total == pytest.approx(hours_by_sacct(), abs=1e-9), 60)
+    until(lambda: jobctl.usage().gpu_hours.total == pytest.approx(expected_hours(), abs=1e-9), 60)
+
+
+def hours_by_clock(project, rows):
+    """After an outage, SLURM 22.05 may start a job without its GPU.
+
+    If the job is struck before it finds that out, it looks like one on a cluster that does not account for GPUs.
+    """
+    without_gpus = {row["JobID"] for row in rows} - {row["JobID"] for row in rows if "gres/gpu" in row["AllocTRES"]}
+    seconds = 0
+    for path in project.home.glob("runs/*/jobs/*.stay-*.json"):
+        clock = json.loads(path.read_text())
+        if clock["job_id"] in without_gpus and clock["interrupted_by"] != "no_gpus":
+            seconds += clock["seen_at"] - clock["started_at"]
+    return seconds / 3600
 
 
 def check_run(project, run):

@@ -25,9 +25,10 @@ def pace():
 
 def spare_deepspeed_its_compiler():
     """On CPUs it would compile an optional kernel at each start, which takes minutes."""
-    while not hasattr(sys.modules.get("deepspeed.ops"), "__compatible_ops__"):
+    while "deepspeed.ops" not in sys.modules:
         time.sleep(0.05)
-    sys.modules["deepspeed.ops"].__compatible_ops__["deepspeed_shm_comm"] = False
+    # Not read first: DeepSpeed fills it on first use, and would race this thread.
+    sys.modules["deepspeed.ops"].__compatible_ops__ = {"deepspeed_shm_comm": False}
 
 
 if "JOBCTL_DEEPSPEED_CONFIG" in os.environ:

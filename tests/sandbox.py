@@ -4,11 +4,14 @@ import contextlib
 import os
 import re
 import subprocess
+from collections import Counter
+from datetime import timedelta
 from pathlib import Path
 
 from project import until
 
 SCRIPT = Path(__file__).parent / "slurm-sandbox"
+HOUR = timedelta(hours=1)
 VERSIONS = {"22.05": [], "24.11": ["newer"]}
 NEWER_PROGRAMS = "/var/tmp/slurm-24.11/bin"
 # Each of pytest-xdist's workers has a cluster of its own.
@@ -82,8 +85,15 @@ class Sandbox:
         return sum(int(row["ElapsedRaw"]) * int(n[1]) for row, n in zip(rows, counts, strict=True) if n) / 3600
 
     def reported_s(self, account, start, end):
-        """By TRES. sreport has only whole hours, and only those that have been rolled up."""
-        first, last = (f"{moment:%Y-%m-%dT%H:%M:%S}" for moment in (start, end))
+        """By TRES. sreport leaves the present hour out of a longer period, so each hour is asked for alone."""
+        used_s = Counter()
+        for hours in range((end - start) // HOUR):
+            used_s.update(self.reported_in_hour_s(account, start + hours * HOUR))
+        return used_s
+
+    def reported_in_hour_s(self, account, start):
+        """sreport has only whole hours, and only those that have been rolled up."""
+        first, last = (f"{moment:%Y-%m-%dT%H:%M:%S}" for moment in (start, start + HOUR))
         self("sacctmgr", "-i", "rollup", first, last)
         report = ["cluster", "AccountUtilizationByUser", f"start={first}", f"end={last}", f"accounts={account}"]
         lines = self("sreport", "-nP", "-t", "seconds", "-T", "gres/gpu,billing", *report, "format=Login,TresName,Used")

@@ -30,7 +30,7 @@ def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
 
 
 def _represent_as_written(dumper: yaml.SafeDumper, number: AsWritten) -> yaml.Node:
-    tag = dumper.resolve(yaml.ScalarNode, number.text, (True, False))  # type: ignore[no-untyped-call]
+    tag = dumper.resolve(yaml.ScalarNode, number.text, (True, False))
     return dumper.represent_scalar(tag, number.text)
 
 
